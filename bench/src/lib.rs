@@ -1,0 +1,1 @@
+//! Tickspool's open-loop load generator.

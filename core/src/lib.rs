@@ -1,0 +1,1 @@
+//! Tickspool's queue semantics, free of I/O.

@@ -1,0 +1,1 @@
+//! Tickspool's journal: frames, segments and recovery, free of I/O.

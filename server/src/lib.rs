@@ -1,0 +1,1 @@
+//! A durable message queue broker for low-latency feeds.

@@ -1,0 +1,1 @@
+//! One core's share of a Tickspool broker.

@@ -1,0 +1,1 @@
+//! Tests that run Tickspool as a whole.

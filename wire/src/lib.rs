@@ -1,0 +1,1 @@
+//! The BlazingMQ client protocol, as Tickspool speaks it.
