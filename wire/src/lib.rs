@@ -1,1 +1,60 @@
-//! The BlazingMQ client protocol, as Tickspool speaks it.
+//! The BlazingMQ client protocol, as Tickspool speaks it: bytes to views and back.
+//!
+//! This crate keeps no connection state, does no I/O and reads no clock. No input makes it panic.
+//!
+//! - To read, cut the stream into events with [`frame`], then hand each body to [`PutIter`], [`PushIter`],
+//!   [`AckIter`], [`ConfirmIter`] or a type in [`control`]. Messages borrow from the event.
+//! - To write, append to an [`EventWriter`].
+//! - A message's *application data* is an optional [`Properties`] area and then the payload. Its [`Format`] says how
+//!   to read it, and a [`Transcoder`] rewrites it for a peer that cannot.
+//!
+//! ```
+//! use tickspool_wire::{EventWriter, Guid, Put, PutIter, Format, frame};
+//!
+//! let mut writer = EventWriter::new();
+//! writer.put(&Put::new(7, Guid::from_parts(0, 1, *b"client"), Format::PLAIN, b"hello"));
+//! let bytes = writer.take();
+//!
+//! let event = frame(&bytes)?.expect("a whole event");
+//! for put in PutIter::new(event.body(&bytes)) {
+//!     let put = put?;
+//!     put.validate()?;
+//!     assert_eq!((put.queue_id, put.data), (7, &b"hello"[..]));
+//! }
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod compression;
+pub mod control;
+mod event;
+mod features;
+mod format;
+mod guid;
+mod message;
+mod properties;
+mod push;
+mod put;
+mod records;
+mod transcoder;
+mod uri;
+mod writer;
+
+pub use compression::{Compressor, Decompressor, ExpandError};
+pub use event::{
+    CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, Encoding, EventHeader, EventType, FrameError, frame, padding,
+};
+pub use features::Features;
+pub use format::{Compression, Format, PropertyStyle};
+pub use guid::Guid;
+pub use message::{DATA_BYTES_MAX, MessageError, crc32c};
+pub use properties::{
+    PROPERTIES_MAX, PROPERTY_NAME_BYTES_MAX, Properties, PropertyError, PropertyIter, Value, write_properties,
+};
+pub use push::{Push, PushHeader, PushIter, Stamp, SubscriptionIds};
+pub use put::{Put, PutIter};
+pub use records::{Ack, AckIter, AckStatus, Confirm, ConfirmIter, Position};
+pub use transcoder::Transcoder;
+pub use uri::{QUEUE_NAME_BYTES_MAX, URI_BYTES_MAX, Uri, UriError, UriErrorKind, is_valid_app_id, is_valid_domain};
+pub use writer::{BATCH_BYTES_MAX, EventWriter};

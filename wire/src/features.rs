@@ -1,0 +1,88 @@
+//! The feature string of an identity: `FIELD:VALUE,VALUE;FIELD:VALUE`.
+
+use std::fmt;
+
+use crate::Encoding;
+
+/// The features that we know, out of those that a peer lists. `Display` writes the feature string.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Features {
+    /// `PROTOCOL_ENCODING:BER`.
+    pub ber: bool,
+    /// `PROTOCOL_ENCODING:JSON`.
+    pub json: bool,
+    /// `MPS:MESSAGE_PROPERTIES_EX`: new-style properties.
+    pub new_properties: bool,
+    /// `SUBSCRIPTIONS:CONFIGURE_STREAM`: the configure request that carries expressions.
+    pub configure_stream: bool,
+    /// `COMPRESSION:LZ4`, an extension: compression type 7.
+    pub lz4: bool,
+    /// `TICKSPOOL:SEQUENCE`, an extension: a stamp on each PUSH and a position on each CONFIRM and REJECT.
+    pub sequence: bool,
+    /// `TICKSPOOL:REJECT`, an extension: REJECT events from a client.
+    pub reject: bool,
+}
+
+impl Features {
+    /// Everything that we know.
+    pub const ALL: Self = Self {
+        ber: true,
+        json: true,
+        new_properties: true,
+        configure_stream: true,
+        lz4: true,
+        sequence: true,
+        reject: true,
+    };
+
+    /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
+    pub fn parse(text: &str) -> Self {
+        let mut features = Self::default();
+        for (name, value, flag) in features.table() {
+            *flag = text
+                .split(';')
+                .filter_map(|field| field.split_once(':'))
+                .find(|&(field, _)| field == name)
+                .is_some_and(|(_, values)| values.split(',').any(|listed| listed == value));
+        }
+        features
+    }
+
+    /// What a broker advertises to a client with these features: the standard ones, and the extensions it listed.
+    pub fn answer(&self) -> Self {
+        Self { lz4: self.lz4, sequence: self.sequence, reject: self.reject, ..Self::ALL }
+    }
+
+    /// The encoding in which to answer a client with these features.
+    pub fn encoding(&self) -> Encoding {
+        if self.json && !self.ber { Encoding::Json } else { Encoding::Ber }
+    }
+
+    /// Field, value and flag of each feature. The values of one field are adjacent.
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 7] {
+        [
+            ("PROTOCOL_ENCODING", "BER", &mut self.ber),
+            ("PROTOCOL_ENCODING", "JSON", &mut self.json),
+            ("MPS", "MESSAGE_PROPERTIES_EX", &mut self.new_properties),
+            ("SUBSCRIPTIONS", "CONFIGURE_STREAM", &mut self.configure_stream),
+            ("COMPRESSION", "LZ4", &mut self.lz4),
+            ("TICKSPOOL", "SEQUENCE", &mut self.sequence),
+            ("TICKSPOOL", "REJECT", &mut self.reject),
+        ]
+    }
+}
+
+impl fmt::Display for Features {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut features = *self;
+        let mut previous = None;
+        for (name, value, _) in features.table().into_iter().filter(|(_, _, flag)| **flag) {
+            match previous.replace(name) {
+                None => write!(f, "{name}:{value}")?,
+                Some(previous) if previous == name => write!(f, ",{value}")?,
+                Some(_) => write!(f, ";{name}:{value}")?,
+            }
+        }
+        Ok(())
+    }
+}

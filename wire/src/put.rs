@@ -1,0 +1,137 @@
+//! PUT: a message on its way from a producer.
+//!
+//! ```text
+//! 0        12                       28        32          34
+//! | prefix | GUID or correlation id | CRC-32C | schema id | reserved |
+//! ```
+
+use zerocopy::big_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::message::{Prefix, check_data, next_message, read_header, schema_id};
+use crate::{DATA_BYTES_MAX, Format, FrameError, Guid, MessageError, crc32c};
+
+const FLAG_ACK_REQUESTED: u8 = 1;
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub(crate) struct PutLayout {
+    prefix: Prefix,
+    guid: Guid,
+    crc: U32,
+    schema_id: U16,
+    reserved: U16,
+}
+
+const _: () = assert!(size_of::<PutLayout>() == 36);
+
+/// One message of a PUT event. Trust `format` and `data` only after [`validate`](Self::validate).
+#[derive(Debug, Clone, Copy)]
+pub struct Put<'a> {
+    /// The client's number for the queue.
+    pub queue_id: u32,
+    /// The message's identity, if the client's identity says that it makes GUIDs.
+    pub guid: Guid,
+    /// Bytes 1 to 3 of `guid`: what a client that makes no GUIDs wants back in the ACK, or 0 for no ACK.
+    /// Writing ignores it.
+    pub correlation_id: u32,
+    /// Whether the producer wants an ACK on success too.
+    pub ack_requested: bool,
+    /// The producer's CRC-32C of `data`.
+    pub crc: u32,
+    /// How to read `data`.
+    pub format: Format,
+    /// The application data, without padding.
+    pub data: &'a [u8],
+    /// The whole message, which [`PutIter`] can read again. Empty unless it came from there.
+    pub raw: &'a [u8],
+    fault: Option<MessageError>,
+}
+
+impl<'a> Put<'a> {
+    /// A message to write, with its CRC computed and an ACK requested.
+    #[inline]
+    pub fn new(queue_id: u32, guid: Guid, format: Format, data: &'a [u8]) -> Self {
+        let (correlation_id, crc) = (correlation_id(guid), crc32c(data));
+        Self { queue_id, guid, correlation_id, ack_requested: true, crc, format, data, raw: &[], fault: None }
+    }
+
+    /// Checks the layout, size, CRC, compression type and properties, without allocating.
+    ///
+    /// Nothing is expanded, so corrupt compressed data passes, as do properties that
+    /// [are compressed](Format::hides_properties). [`Transcoder::expand`](crate::Transcoder::expand) checks those.
+    #[inline]
+    pub fn validate(&self) -> Result<(), MessageError> {
+        if let Some(fault) = self.fault {
+            return Err(fault);
+        }
+        if self.data.len() > DATA_BYTES_MAX {
+            return Err(MessageError::TooLarge(self.data.len()));
+        }
+        let actual = crc32c(self.data);
+        if actual != self.crc {
+            return Err(MessageError::Crc { stated: self.crc, actual });
+        }
+        check_data(self.format, self.data)
+    }
+
+    #[inline]
+    pub(crate) fn layout(&self) -> PutLayout {
+        let flags = if self.ack_requested { FLAG_ACK_REQUESTED } else { 0 };
+        PutLayout {
+            prefix: Prefix::new(flags, self.format, self.queue_id, size_of::<PutLayout>(), 0, self.data.len()),
+            guid: self.guid,
+            crc: U32::new(self.crc),
+            schema_id: U16::new(schema_id(self.format)),
+            reserved: U16::ZERO,
+        }
+    }
+}
+
+#[inline]
+fn correlation_id(Guid([_, a, b, c, ..]): Guid) -> u32 {
+    u32::from_be_bytes([0, a, b, c])
+}
+
+/// The messages of a PUT event. An `Err` means that the next one cannot be found, and ends the iteration.
+#[derive(Debug, Clone)]
+pub struct PutIter<'a> {
+    rest: &'a [u8],
+}
+
+impl<'a> PutIter<'a> {
+    /// Reads an event's body, or any run of whole messages cut from one.
+    #[inline]
+    pub fn new(body: &'a [u8]) -> Self {
+        Self { rest: body }
+    }
+
+    /// The bytes not yet read.
+    #[inline]
+    pub fn remaining(&self) -> &'a [u8] {
+        self.rest
+    }
+}
+
+impl<'a> Iterator for PutIter<'a> {
+    type Item = Result<Put<'a>, FrameError>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(next_message(&mut self.rest)?.map(|(raw, parts)| {
+            let header: PutLayout = read_header(parts.header);
+            let format = header.prefix.format(header.schema_id.get());
+            Put {
+                queue_id: header.prefix.queue_id.get(),
+                guid: header.guid,
+                correlation_id: correlation_id(header.guid),
+                ack_requested: header.prefix.flags() & FLAG_ACK_REQUESTED != 0,
+                crc: header.crc.get(),
+                format: format.unwrap_or_default(),
+                data: parts.data,
+                raw,
+                fault: parts.fault.or(format.err()),
+            }
+        }))
+    }
+}

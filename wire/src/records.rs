@@ -1,0 +1,207 @@
+//! The fixed-size records of ACK, CONFIRM and REJECT events.
+//!
+//! ```text
+//! batch            | header words (4 bits) | record words (4) | reserved (24) | records ...
+//! ACK              | status (8 bits) | correlation id (24) | GUID | queue id |
+//! CONFIRM, REJECT  | queue id | GUID | sub id |       and with SEQUENCE:  | epoch u64 | sequence u64 |
+//! ```
+
+use zerocopy::big_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::{FrameError, Guid};
+
+#[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
+#[repr(C)]
+pub(crate) struct RecordLayout {
+    first: U32,
+    guid: Guid,
+    last: U32,
+}
+
+pub(crate) type PositionLayout = [U64; 2];
+
+const _: () = assert!(size_of::<RecordLayout>() == 24);
+
+/// The result of a PUT.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum AckStatus {
+    /// Accepted, or a duplicate of one that was.
+    Success = 0,
+    /// The queue or its domain is at its message quota.
+    LimitMessages = 1,
+    /// The queue or its domain is at its byte quota.
+    LimitBytes = 2,
+    /// Any other failure. The message may have been stored.
+    Unknown = 5,
+    /// The write failed, or the store is full.
+    StorageFailure = 6,
+    /// Between brokers: try again.
+    NotReady = 7,
+}
+
+/// One record of an ACK event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Ack {
+    /// The result.
+    pub status: AckStatus,
+    /// The PUT's 24-bit correlation id; 0 for a client that makes GUIDs.
+    pub correlation_id: u32,
+    /// The message's identity.
+    pub guid: Guid,
+    /// The client's number for the queue.
+    pub queue_id: u32,
+}
+
+impl Ack {
+    #[inline]
+    pub(crate) fn layout(&self) -> RecordLayout {
+        let first = (self.status as u32) << 24 | self.correlation_id & 0xff_ffff;
+        RecordLayout { first: U32::new(first), guid: self.guid, last: U32::new(self.queue_id) }
+    }
+}
+
+/// A message's place in its queue.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Position {
+    /// Changes whenever the queue's sequence numbers could recur.
+    pub epoch: u64,
+    /// The message's number in its queue, from 1.
+    pub sequence: u64,
+}
+
+impl Position {
+    #[inline]
+    pub(crate) fn layout(&self) -> PositionLayout {
+        [U64::new(self.epoch), U64::new(self.sequence)]
+    }
+}
+
+/// One record of a CONFIRM or REJECT event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Confirm {
+    /// The client's number for the queue.
+    pub queue_id: u32,
+    /// The message's identity.
+    pub guid: Guid,
+    /// The client's number for the app, as given in its open. Not the subscription id.
+    pub sub_id: u32,
+    /// The SEQUENCE extension. A record with sequence 0 reads as `None`.
+    pub position: Option<Position>,
+}
+
+impl Confirm {
+    #[inline]
+    pub(crate) fn layout(&self) -> RecordLayout {
+        RecordLayout { first: U32::new(self.queue_id), guid: self.guid, last: U32::new(self.sub_id) }
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Records<'a> {
+    rest: &'a [u8],
+    record_bytes: usize,
+}
+
+impl<'a> Records<'a> {
+    #[inline]
+    fn new(body: &'a [u8]) -> Result<Self, FrameError> {
+        let sizes = usize::from(body.first().copied().unwrap_or(0));
+        let (header_bytes, record_bytes) = ((sizes >> 4) * 4, (sizes & 0xf) * 4);
+        match body.get(header_bytes..) {
+            Some(rest)
+                if header_bytes > 0 && record_bytes >= size_of::<RecordLayout>() && rest.len() % record_bytes == 0 =>
+            {
+                Ok(Self { rest, record_bytes })
+            }
+            _ => Err(FrameError::BadBatch { length: body.len() }),
+        }
+    }
+
+    /// The next record's standard fields, and whatever follows them.
+    #[inline]
+    fn next(&mut self) -> Option<(&'a RecordLayout, &'a [u8])> {
+        RecordLayout::ref_from_prefix(self.rest.split_off(..self.record_bytes)?).ok()
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let count = self.rest.len() / self.record_bytes;
+        (count, Some(count))
+    }
+}
+
+/// The records of an ACK event.
+#[derive(Debug, Clone)]
+pub struct AckIter<'a>(Records<'a>);
+
+impl<'a> AckIter<'a> {
+    /// Reads an event's body.
+    #[inline]
+    pub fn new(body: &'a [u8]) -> Result<Self, FrameError> {
+        Records::new(body).map(Self)
+    }
+}
+
+impl Iterator for AckIter<'_> {
+    type Item = Ack;
+
+    #[inline]
+    fn next(&mut self) -> Option<Ack> {
+        let (record, _) = self.0.next()?;
+        let status = match record.first.get() >> 24 & 0xf {
+            0 => AckStatus::Success,
+            1 => AckStatus::LimitMessages,
+            2 => AckStatus::LimitBytes,
+            6 => AckStatus::StorageFailure,
+            7 => AckStatus::NotReady,
+            _ => AckStatus::Unknown,
+        };
+        Some(Ack {
+            status,
+            correlation_id: record.first.get() & 0xff_ffff,
+            guid: record.guid,
+            queue_id: record.last.get(),
+        })
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl ExactSizeIterator for AckIter<'_> {}
+
+/// The records of a CONFIRM or REJECT event.
+#[derive(Debug, Clone)]
+pub struct ConfirmIter<'a>(Records<'a>);
+
+impl<'a> ConfirmIter<'a> {
+    /// Reads an event's body.
+    #[inline]
+    pub fn new(body: &'a [u8]) -> Result<Self, FrameError> {
+        Records::new(body).map(Self)
+    }
+}
+
+impl Iterator for ConfirmIter<'_> {
+    type Item = Confirm;
+
+    #[inline]
+    fn next(&mut self) -> Option<Confirm> {
+        let (record, extension) = self.0.next()?;
+        let position = PositionLayout::ref_from_prefix(extension)
+            .ok()
+            .map(|([epoch, sequence], _)| Position { epoch: epoch.get(), sequence: sequence.get() })
+            .filter(|position| position.sequence != 0);
+        Some(Confirm { queue_id: record.first.get(), guid: record.guid, sub_id: record.last.get(), position })
+    }
+
+    #[inline]
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        self.0.size_hint()
+    }
+}
+
+impl ExactSizeIterator for ConfirmIter<'_> {}
