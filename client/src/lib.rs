@@ -1,1 +1,54 @@
 //! The Rust client for Tickspool and BlazingMQ brokers.
+//!
+//! ```
+//! # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+//! # let broker = mock::Broker::start();
+//! # let address = broker.address();
+//! use tickspool_client::{Client, QueueOptions};
+//!
+//! let mut client = Client::connect(address)?; // such as "127.0.0.1:30114"
+//! let queue = client.open("bmq://local.priority/trades", QueueOptions::read_write())?;
+//!
+//! client.send(queue, "VOD.L 300 @ 101.25")?; // returns once the broker has stored it
+//!
+//! let message = client.receive()?;
+//! assert_eq!(message.payload(), b"VOD.L 300 @ 101.25");
+//! client.confirm(&message)?;
+//! client.close()?;
+//! # Ok::<(), tickspool_client::Error>(())
+//! ```
+//!
+//! | Driver | For | Threads |
+//! |---|---|---|
+//! | [`Client`] | ordinary blocking code | one that only sends signs of life |
+//! | [`PollClient`] | busy loops, and many connections on one thread | none |
+//! | `AsyncClient` | Tokio, with the `tokio` feature | one that only sends signs of life |
+//! | [`protocol::Protocol`] | your own I/O, or a simulator | none, and no socket or clock either |
+//!
+//! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and rides out a
+//! broker's restart: it reconnects, reopens its queues and resends what was not acknowledged.
+
+mod config;
+mod driver;
+mod error;
+mod event;
+mod message;
+mod post;
+pub mod protocol;
+mod queue;
+mod stats;
+
+pub use config::Config;
+#[cfg(feature = "tokio")]
+pub use driver::AsyncClient;
+pub use driver::{Client, PollClient};
+pub use error::Error;
+pub use event::Event;
+pub use message::{Delivery, Message};
+pub use post::{Ack, Post, Token};
+pub use queue::{Queue, QueueOptions, Subscription};
+pub use stats::{Counters, QueueStats};
+pub use tickspool_wire::control::StatusCategory;
+pub use tickspool_wire::{
+    AckStatus, Compression, Guid, MessageError, Position, Properties, PropertyError, Uri, UriError, Value,
+};

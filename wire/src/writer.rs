@@ -49,6 +49,12 @@ impl EventWriter {
         self.buffer.is_empty()
     }
 
+    /// The bytes that can be appended without allocating.
+    #[inline]
+    pub fn spare(&self) -> usize {
+        self.buffer.capacity() - self.buffer.len()
+    }
+
     /// Makes room for `additional` bytes, reusing the buffer if all that was taken from it has been dropped.
     #[inline]
     pub fn reserve(&mut self, additional: usize) {

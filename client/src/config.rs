@@ -1,0 +1,153 @@
+//! The settings of a client.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use crate::Error;
+
+const DEFAULT_BROKER: &str = "localhost:30114";
+const BROKER_VARIABLE: &str = "BMQ_BROKER_URI";
+/// An ACK finds its post by the 22-bit counter in the GUID.
+const POSTS_MAX: usize = 1 << 22;
+/// Stands in for "for ever", and can be added to a time without overflow.
+const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 32);
+
+/// The settings of a client. An address converts into one with the defaults.
+///
+/// ```
+/// use std::time::Duration;
+/// use tickspool_client::Config;
+///
+/// let config = Config::with_brokers(["10.0.0.1:30114", "10.0.0.2:30114"]).request_timeout(Duration::from_secs(10));
+/// assert_eq!(config.brokers().len(), 2);
+/// ```
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub(crate) brokers: Vec<String>,
+    pub(crate) wait_for_broker: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) request_timeout: Duration,
+    pub(crate) close_timeout: Duration,
+    pub(crate) post_timeout: Duration,
+    pub(crate) reconnect: bool,
+    pub(crate) extensions: bool,
+    pub(crate) post_bytes_max: usize,
+    pub(crate) posts_max: usize,
+    pub(crate) broadcast_bytes_max: usize,
+    pub(crate) stats_interval: Duration,
+}
+
+impl Config {
+    /// The defaults, for the broker at `host:port` or `tcp://host:port`.
+    pub fn new(broker: impl ToString) -> Self {
+        Self::with_brokers([broker])
+    }
+
+    /// The defaults, for several brokers that are tried in turn.
+    pub fn with_brokers(brokers: impl IntoIterator<Item: ToString>) -> Self {
+        let bare = |address: String| address.strip_prefix("tcp://").unwrap_or(&address).to_owned();
+        Self {
+            brokers: brokers.into_iter().map(|broker| bare(broker.to_string())).collect(),
+            wait_for_broker: Duration::ZERO,
+            connect_timeout: Duration::from_secs(5),
+            request_timeout: Duration::from_secs(300),
+            close_timeout: Duration::from_secs(30),
+            post_timeout: Duration::from_secs(5),
+            reconnect: true,
+            extensions: true,
+            post_bytes_max: 128 << 20,
+            posts_max: 1 << 20,
+            broadcast_bytes_max: 64 << 20,
+            stats_interval: Duration::from_secs(300),
+        }
+    }
+
+    /// The defaults, for the broker named by `BMQ_BROKER_URI`, or else `localhost:30114`.
+    pub fn from_env() -> Self {
+        Self::new(std::env::var(BROKER_VARIABLE).unwrap_or_else(|_| DEFAULT_BROKER.into()))
+    }
+
+    /// The brokers, each as `host:port`.
+    pub fn brokers(&self) -> &[String] {
+        &self.brokers
+    }
+
+    /// How long the first connection keeps trying once every broker has failed. By default it does not.
+    pub fn wait_for_broker(self, patience: Duration) -> Self {
+        Self { wait_for_broker: patience.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// How long one broker has to accept a connection, and then to answer it. 5 s by default.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: timeout.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// How long opening, configuring or closing a queue may take, reconnections included. 300 s by default.
+    pub fn request_timeout(self, timeout: Duration) -> Self {
+        Self { request_timeout: timeout.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// How long closing the client waits for ACKs and for the broker's answer. 30 s by default.
+    pub fn close_timeout(self, timeout: Duration) -> Self {
+        Self { close_timeout: timeout.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// How long a blocking or async post waits for room before it gives [`Error::Full`]. 5 s by default.
+    pub fn post_timeout(self, timeout: Duration) -> Self {
+        Self { post_timeout: timeout.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// Whether a lost connection is made again, without end. On by default; when off, a loss stops the client.
+    pub fn reconnect(self, reconnect: bool) -> Self {
+        Self { reconnect, ..self }
+    }
+
+    /// Whether to offer Tickspool's extensions: LZ4, sequence numbers and reject. On by default.
+    pub fn extensions(self, extensions: bool) -> Self {
+        Self { extensions, ..self }
+    }
+
+    /// The bytes of posts kept for sending and resending. The last post may overshoot. 128 MiB by default.
+    pub fn post_bytes_max(self, bytes: usize) -> Self {
+        Self { post_bytes_max: bytes.max(1), ..self }
+    }
+
+    /// The posts whose ACK has not been taken. 1,048,576 by default, and at most four times that.
+    pub fn posts_max(self, posts: usize) -> Self {
+        Self { posts_max: posts.clamp(1, POSTS_MAX), ..self }
+    }
+
+    /// The bytes of broadcast messages received but not taken; more are dropped and counted. 64 MiB by default.
+    pub fn broadcast_bytes_max(self, bytes: usize) -> Self {
+        Self { broadcast_bytes_max: bytes.max(1), ..self }
+    }
+
+    /// How often each queue's statistics go to `tracing`. 300 s by default, and at least 1 s; zero means never.
+    pub fn stats_interval(self, interval: Duration) -> Self {
+        let floor = if interval.is_zero() { interval } else { Duration::from_secs(1) };
+        Self { stats_interval: interval.clamp(floor, TIMEOUT_MAX), ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let is_address = |text: &str| {
+            text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
+        };
+        match self.brokers.iter().find(|broker| !is_address(broker)) {
+            Some(broker) => Err(Error::BadAddress(broker.clone())),
+            None if self.brokers.is_empty() => Err(Error::Invalid("no broker is given; name at least one")),
+            None => Ok(()),
+        }
+    }
+}
+
+macro_rules! config_from {
+    ($($address:ty),*) => {$(
+        impl From<$address> for Config {
+            fn from(broker: $address) -> Self {
+                Self::new(broker)
+            }
+        }
+    )*};
+}
+
+config_from!(&str, String, &String, SocketAddr);

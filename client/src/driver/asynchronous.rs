@@ -1,0 +1,201 @@
+//! The driver for Tokio.
+
+use std::net::TcpStream;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::engine::Engine;
+use super::{shared_methods, steps};
+use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
+
+/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread. It spawns no task.
+///
+/// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
+/// `timeout`. Any other call that is cancelled still takes effect, and leaves its result to
+/// [`next_ack`](Self::next_ack) or [`next_event`](Self::next_event).
+///
+/// ```
+/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tickspool_client::Error> {
+/// # let broker = mock::Broker::start();
+/// # let address = broker.address();
+/// use tickspool_client::{AsyncClient, QueueOptions};
+///
+/// let mut client = AsyncClient::connect(address).await?;
+/// let queue = client.open("bmq://local.priority/trades", QueueOptions::read_write()).await?;
+/// client.send(queue, "VOD.L 300 @ 101.25").await?;
+/// let message = client.receive().await?;
+/// client.confirm(&message)?;
+/// client.close().await
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct AsyncClient {
+    engine: Engine,
+    registration: Option<AsyncFd<Arc<TcpStream>>>,
+}
+
+impl AsyncClient {
+    /// Connects to the first broker that answers.
+    pub async fn connect(config: impl Into<Config>) -> Result<Self, Error> {
+        let mut client = Self { engine: Engine::new(config.into(), true)?, registration: None };
+        client.run(steps::connected).await.map(|()| client)
+    }
+
+    /// Opens a queue, creating it if need be.
+    pub async fn open(&mut self, uri: impl AsRef<str>, options: QueueOptions) -> Result<Queue, Error> {
+        let queue = self.engine.protocol.open(self.engine.now(), uri, options)?;
+        self.run(steps::completed(queue)).await.map(|()| queue)
+    }
+
+    /// Posts one message and waits for its ACK. Any result but success is [`Error::PostFailed`].
+    pub async fn send<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Guid, Error> {
+        let token = self.post(queue, Post { wants_ack: true, ..post.into() }).await?;
+        self.run(steps::acknowledged(token)).await
+    }
+
+    /// Adds a message to the current batch, as [`Client::post`](crate::Client::post) does.
+    pub async fn post<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Token, Error> {
+        let mut posted = steps::posted(queue, post.into());
+        if self.engine.should_write() {
+            self.cooperative_turn().await;
+        }
+        if let Some(result) = posted(&mut self.engine) {
+            return result;
+        }
+        let deadline = self.engine.deadline_after(self.engine.protocol.config().post_timeout);
+        self.run_until(deadline, posted).await?.ok_or(Error::Full)
+    }
+
+    /// Waits until every buffered post and confirm has been written to the socket.
+    pub async fn flush(&mut self) -> Result<(), Error> {
+        self.cooperative_turn().await;
+        self.run(steps::flushed).await
+    }
+
+    /// Takes ACKs until every post has had one. It stops at a failure, with [`Error::PostFailed`]; call it again for
+    /// the rest.
+    pub async fn wait_for_acks(&mut self) -> Result<(), Error> {
+        self.run(steps::all_acknowledged).await
+    }
+
+    /// Waits for the next message of any queue. [`Error::Unreadable`] concerns that message alone.
+    pub async fn receive(&mut self) -> Result<Message, Error> {
+        if self.engine.is_overdue() {
+            self.cooperative_turn().await;
+        }
+        self.run(steps::received).await
+    }
+
+    /// Sends what is buffered, and waits until a message, an ACK or an event can be taken.
+    pub async fn wait(&mut self) -> Result<(), Error> {
+        self.cooperative_turn().await;
+        self.run(steps::news).await
+    }
+
+    /// Tells the broker that a message is done with, as [`Client::confirm`](crate::Client::confirm) does.
+    pub fn confirm(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
+        self.engine.protocol.confirm(delivery)?;
+        if !self.engine.protocol.has_messages() || self.engine.is_overdue() {
+            self.turn();
+        }
+        Ok(())
+    }
+
+    /// Gives a message back for redelivery, which counts as a failed attempt. It needs a Tickspool broker.
+    pub fn reject(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
+        self.engine.protocol.reject(delivery)?;
+        self.turn();
+        Ok(())
+    }
+
+    /// Replaces a reader's subscriptions; none pauses it. If the broker refuses, the old ones stay.
+    pub async fn configure(
+        &mut self,
+        queue: Queue,
+        subscriptions: impl IntoIterator<Item = Subscription>,
+    ) -> Result<(), Error> {
+        self.engine.start_configure(queue, subscriptions)?;
+        self.run(steps::completed(queue)).await
+    }
+
+    /// Closes a queue, once its posts are acknowledged. Its unconfirmed messages go back to the broker.
+    pub async fn close_queue(&mut self, queue: Queue) -> Result<(), Error> {
+        self.engine.start_close_queue(queue)?;
+        self.run(steps::completed(queue)).await
+    }
+
+    /// Closes the client as [`Client::close`](crate::Client::close) does.
+    pub async fn close(mut self) -> Result<(), Error> {
+        self.engine.protocol.stop(self.engine.now());
+        self.run(steps::stopped).await
+    }
+
+    shared_methods!();
+
+    async fn run<T>(&mut self, step: impl FnMut(&mut Engine) -> Option<Result<T, Error>>) -> Result<T, Error> {
+        self.run_until(None, step).await?.ok_or(Error::Timeout)
+    }
+
+    /// Nothing is awaited between a step's result and the return, which is what makes cancelling safe.
+    async fn run_until<T>(
+        &mut self,
+        deadline: Option<Duration>,
+        mut step: impl FnMut(&mut Engine) -> Option<Result<T, Error>>,
+    ) -> Result<Option<T>, Error> {
+        let (mut progress, mut expired) = (true, false);
+        loop {
+            if let Some(result) = step(&mut self.engine) {
+                return result.map(Some);
+            }
+            self.engine.check_alive()?;
+            if expired {
+                return Ok(None);
+            }
+            if !progress {
+                let patience = self.engine.patience(deadline);
+                tokio::time::timeout(patience, self.sleep()).await.unwrap_or(Ok(()))?;
+            }
+            progress = self.cooperative_turn().await;
+            expired = deadline.is_some_and(|deadline| self.engine.now() >= deadline);
+        }
+    }
+
+    /// Lets other tasks run now and then, even if the socket is always ready.
+    async fn cooperative_turn(&mut self) -> bool {
+        tokio::task::coop::consume_budget().await;
+        self.turn()
+    }
+
+    fn turn(&mut self) -> bool {
+        let progress = self.engine.turn();
+        // The registration shares the socket, and would keep an abandoned connection open.
+        let socket = self.engine.socket();
+        self.registration.take_if(|old| socket.is_none_or(|socket| !Arc::ptr_eq(socket, old.get_ref())));
+        progress
+    }
+
+    /// Waits until a turn could make progress, the protocol's timers apart.
+    async fn sleep(&mut self) -> Result<(), Error> {
+        if let Some(broker) = self.engine.unresolved {
+            let addresses = tokio::net::lookup_host(self.engine.protocol.config().brokers()[broker].clone()).await;
+            self.engine.resolved(addresses);
+            return Ok(());
+        }
+        let Some(socket) = self.engine.socket() else { return std::future::pending().await };
+        let failed = |error| Error::System(format!("wait for the socket: {error}"));
+        let registration = match &mut self.registration {
+            Some(registration) => registration,
+            none => none.insert(AsyncFd::new(socket.clone()).map_err(failed)?),
+        };
+        let interest =
+            if self.engine.wants_write() { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        // Clearing first is safe, because the next sleep comes only after a turn that found the socket idle.
+        registration.ready(interest).await.map_err(failed)?.clear_ready();
+        Ok(())
+    }
+}

@@ -1,0 +1,152 @@
+//! The driver for ordinary blocking code.
+
+use std::time::Duration;
+
+use super::engine::Engine;
+use super::{shared_methods, steps};
+use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
+
+/// A blocking client. All its I/O happens in its calls, on the caller's thread.
+///
+/// A second thread only sends signs of life while the caller is busy elsewhere, so a slow handler keeps its connection.
+/// End with [`close`](Self::close): to the broker, a client that is merely dropped has crashed.
+///
+/// For throughput, post many messages and then wait once:
+///
+/// ```
+/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+/// # let broker = mock::Broker::start();
+/// # let address = broker.address();
+/// use tickspool_client::{Client, Post, QueueOptions};
+///
+/// let mut client = Client::connect(address)?;
+/// let queue = client.open("bmq://local.priority/trades", QueueOptions::writer())?;
+/// for qty in 1..=1000 {
+///     client.post(queue, Post::new("a trade").properties(&[("qty", qty.into()), ("sym", "VOD.L".into())]))?;
+/// }
+/// client.wait_for_acks()?;
+/// client.close()?;
+/// # Ok::<(), tickspool_client::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Client {
+    engine: Engine,
+}
+
+impl Client {
+    /// Connects to the first broker that answers.
+    pub fn connect(config: impl Into<Config>) -> Result<Self, Error> {
+        let mut engine = Engine::new(config.into(), true)?;
+        engine.block_on(steps::connected).map(|()| Self { engine })
+    }
+
+    /// Opens a queue, creating it if need be.
+    pub fn open(&mut self, uri: impl AsRef<str>, options: QueueOptions) -> Result<Queue, Error> {
+        let queue = self.engine.protocol.open(self.engine.now(), uri, options)?;
+        self.engine.block_on(steps::completed(queue)).map(|()| queue)
+    }
+
+    /// Posts one message and waits for its ACK. Any result but success is [`Error::PostFailed`].
+    pub fn send<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Guid, Error> {
+        let token = self.post(queue, Post { wants_ack: true, ..post.into() })?;
+        self.engine.block_on(steps::acknowledged(token))
+    }
+
+    /// Adds a message to the current batch, which leaves when it is full, on [`flush`](Self::flush), or when any call
+    /// waits. Take the result with [`next_ack`](Self::next_ack) or [`wait_for_acks`](Self::wait_for_acks).
+    ///
+    /// With the buffer full, it waits for [`Config::post_timeout`] and then gives [`Error::Full`].
+    pub fn post<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Token, Error> {
+        if self.engine.should_write() {
+            self.engine.resolving_turn();
+        }
+        let mut posted = steps::posted(queue, post.into());
+        posted(&mut self.engine).unwrap_or_else(|| {
+            let deadline = self.engine.deadline_after(self.engine.protocol.config().post_timeout);
+            self.engine.block_until(deadline, posted)?.ok_or(Error::Full)
+        })
+    }
+
+    /// Waits until every buffered post and confirm has been written to the socket.
+    pub fn flush(&mut self) -> Result<(), Error> {
+        self.engine.resolving_turn();
+        self.engine.block_on(steps::flushed)
+    }
+
+    /// Takes ACKs until every post has had one. It stops at a failure, with [`Error::PostFailed`]; call it again for
+    /// the rest.
+    pub fn wait_for_acks(&mut self) -> Result<(), Error> {
+        self.engine.block_on(steps::all_acknowledged)
+    }
+
+    /// Waits for the next message of any queue. [`Error::Unreadable`] concerns that message alone.
+    pub fn receive(&mut self) -> Result<Message, Error> {
+        self.catch_up();
+        self.engine.block_on(steps::received)
+    }
+
+    /// Like [`receive`](Self::receive), but gives `None` after `timeout`.
+    pub fn receive_timeout(&mut self, timeout: Duration) -> Result<Option<Message>, Error> {
+        self.catch_up();
+        self.engine.block_until(self.engine.deadline_after(timeout), steps::received)
+    }
+
+    /// Sends what is buffered, and waits until a message, an ACK or an event can be taken. False after `timeout`.
+    pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
+        self.engine.resolving_turn();
+        Ok(self.engine.block_until(self.engine.deadline_after(timeout), steps::news)?.is_some())
+    }
+
+    /// Tells the broker that a message is done with.
+    ///
+    /// While more messages wait to be taken, the confirms of up to a millisecond share a write, which a later call
+    /// makes. [`flush`](Self::flush) makes it now.
+    pub fn confirm(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
+        self.engine.protocol.confirm(delivery)?;
+        if !self.engine.protocol.has_messages() || self.engine.is_overdue() {
+            self.engine.resolving_turn();
+        }
+        Ok(())
+    }
+
+    /// Gives a message back for redelivery, which counts as a failed attempt. It needs a Tickspool broker.
+    pub fn reject(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
+        self.engine.protocol.reject(delivery)?;
+        self.engine.resolving_turn();
+        Ok(())
+    }
+
+    /// Replaces a reader's subscriptions; none pauses it. If the broker refuses, the old ones stay.
+    pub fn configure(
+        &mut self,
+        queue: Queue,
+        subscriptions: impl IntoIterator<Item = Subscription>,
+    ) -> Result<(), Error> {
+        self.engine.start_configure(queue, subscriptions)?;
+        self.engine.block_on(steps::completed(queue))
+    }
+
+    /// Closes a queue, once its posts are acknowledged. Its unconfirmed messages go back to the broker.
+    pub fn close_queue(&mut self, queue: Queue) -> Result<(), Error> {
+        self.engine.start_close_queue(queue)?;
+        self.engine.block_on(steps::completed(queue))
+    }
+
+    /// Sends what is buffered, waits for the ACKs still due, and takes leave of the broker.
+    ///
+    /// A failed post whose ACK was never taken is reported here. Without a connection it ends at once, and open posts
+    /// fail as unknown.
+    pub fn close(mut self) -> Result<(), Error> {
+        self.engine.protocol.stop(self.engine.now());
+        self.engine.block_on(steps::stopped)
+    }
+
+    /// Keeps output and timers going while messages already received keep the caller from waiting.
+    fn catch_up(&mut self) {
+        if self.engine.is_overdue() {
+            self.engine.resolving_turn();
+        }
+    }
+
+    shared_methods!();
+}

@@ -1,0 +1,329 @@
+//! A protocol with a non-blocking socket and a clock: what every driver is made of.
+
+use std::io;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::io::Errno;
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+
+use super::outlet::{Baton, Keeper, Outlet};
+use crate::protocol::{Action, Identity, Protocol};
+use crate::{Config, Error, Queue, Subscription};
+
+/// How long a post or confirm may wait in the buffer of a client that is kept busy with messages already received.
+const LINGER: Duration = Duration::from_millis(1);
+
+struct Connection {
+    socket: Arc<TcpStream>,
+    established: bool,
+    baton: Baton,
+    /// Whether the outlet still held bytes when we last had it.
+    backlog: bool,
+    keeper: Option<Keeper>,
+}
+
+pub(super) struct Engine {
+    pub(super) protocol: Protocol,
+    started: Instant,
+    last_turn: Duration,
+    connection: Option<Connection>,
+    wants_keeper: bool,
+    /// The broker whose name the driver must resolve next.
+    pub(super) unresolved: Option<usize>,
+    /// The addresses of that name that are still to be tried, last first.
+    addresses: Vec<SocketAddr>,
+    /// Rotates the addresses of a name, so that one that never answers does not use up every attempt.
+    attempts: usize,
+}
+
+impl Engine {
+    pub(super) fn new(config: Config, wants_keeper: bool) -> Result<Self, Error> {
+        Ok(Self {
+            protocol: Protocol::new(config, identity()?)?,
+            started: Instant::now(),
+            last_turn: Duration::ZERO,
+            connection: None,
+            wants_keeper,
+            unresolved: None,
+            addresses: Vec::new(),
+            attempts: 0,
+        })
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    pub(super) fn socket(&self) -> Option<&Arc<TcpStream>> {
+        self.connection.as_ref().map(|connection| &connection.socket)
+    }
+
+    pub(super) fn wants_write(&self) -> bool {
+        self.connection.as_ref().is_some_and(|c| !c.established || c.backlog || self.protocol.has_output())
+    }
+
+    pub(super) fn is_flushed(&self) -> bool {
+        !self.protocol.has_unsent_posts()
+            && !self.connection.as_ref().is_some_and(|c| c.established && self.wants_write())
+    }
+
+    /// Whether a driver that has no need to wait should take a turn all the same.
+    pub(super) fn is_overdue(&self) -> bool {
+        self.now() >= self.last_turn + LINGER
+    }
+
+    /// Whether a full batch of posts is ready, and worth a write.
+    pub(super) fn should_write(&self) -> bool {
+        self.protocol.has_full_batch() && (self.connection.as_ref().is_some_and(|c| !c.backlog) || self.is_overdue())
+    }
+
+    /// How long to wait for the socket: until the protocol's next deadline, or the caller's.
+    pub(super) fn patience(&self, deadline: Option<Duration>) -> Duration {
+        let deadline = deadline.into_iter().chain(self.protocol.deadline()).min();
+        deadline.map_or(Duration::ZERO, |deadline| deadline.saturating_sub(self.now()))
+    }
+
+    pub(super) fn deadline_after(&self, timeout: Duration) -> Option<Duration> {
+        self.now().checked_add(timeout)
+    }
+
+    /// Writes, reads once and runs the timers, without blocking. False means that the socket had nothing to give or
+    /// take, so that even an edge-triggered wait is safe.
+    pub(super) fn turn(&mut self) -> bool {
+        let now = self.now();
+        self.last_turn = now;
+        let mut progress = self.follow_actions();
+        progress |= self.establish(now);
+        progress |= self.write(now);
+        progress |= self.read(now);
+        self.protocol.handle_time(now);
+        progress |= self.follow_actions();
+        if self.protocol.has_output() {
+            progress |= self.write(now);
+        }
+        self.start_keeper();
+        progress
+    }
+
+    fn follow_actions(&mut self) -> bool {
+        let mut acted = false;
+        while let Some(action) = self.protocol.poll_action() {
+            acted = true;
+            self.connection = None;
+            self.unresolved = if let Action::Connect(broker) = action { Some(broker) } else { None };
+        }
+        acted
+    }
+
+    /// Starts connecting to what the name of the `unresolved` broker stands for.
+    pub(super) fn resolved(&mut self, addresses: io::Result<impl Iterator<Item = SocketAddr>>) {
+        self.unresolved = None;
+        self.addresses.clear();
+        let error = addresses.map(|addresses| self.addresses.extend(addresses)).err();
+        let rotation = self.attempts / self.protocol.config().brokers().len() % self.addresses.len().max(1);
+        self.attempts += 1;
+        self.addresses.rotate_left(rotation);
+        self.addresses.reverse();
+        self.dial(error.unwrap_or_else(|| io::Error::other("the name has no address")));
+    }
+
+    /// Tries the next address. With none left, `error` is why the broker cannot be reached.
+    fn dial(&mut self, mut error: io::Error) {
+        self.connection = None;
+        while let Some(address) = self.addresses.pop() {
+            match start_connecting(address).map(Arc::new) {
+                Ok(socket) => {
+                    let baton = Outlet::baton(socket.clone());
+                    self.connection =
+                        Some(Connection { socket, established: false, baton, backlog: false, keeper: None });
+                    return;
+                }
+                Err(next) => error = next,
+            }
+        }
+        self.protocol.handle_closed(self.now(), &error.to_string());
+    }
+
+    fn establish(&mut self, now: Duration) -> bool {
+        let Some(connection) = self.connection.as_mut().filter(|c| !c.established) else { return false };
+        let socket = &connection.socket;
+        match (socket.take_error(), socket.peer_addr()) {
+            (Ok(Some(error)) | Err(error), _) => self.dial(error),
+            (Ok(None), Err(_)) => return false,
+            // Retrying a local port that nobody listens on can join a socket to itself, and keep the broker off it.
+            (Ok(None), Ok(peer)) if socket.local_addr().is_ok_and(|local| local == peer) => {
+                self.dial(io::ErrorKind::ConnectionRefused.into());
+            }
+            (Ok(None), Ok(_)) => {
+                connection.established = true;
+                self.protocol.handle_connected(now);
+            }
+        }
+        true
+    }
+
+    fn write(&mut self, now: Duration) -> bool {
+        let Some(connection) = self.connection.as_mut().filter(|c| c.established) else { return false };
+        if !connection.backlog && !self.protocol.has_output() {
+            return false;
+        }
+        // The keeper has it for the length of one write, so the caller should come straight back.
+        let Some(mut outlet) = connection.baton.take() else { return true };
+        let wrote = outlet.write(|| self.protocol.poll_output(now));
+        connection.backlog = !outlet.is_empty();
+        connection.baton.store(Some(outlet));
+        wrote
+    }
+
+    fn read(&mut self, now: Duration) -> bool {
+        let Some(connection) = self.connection.as_ref().filter(|c| c.established) else { return false };
+        let buffer = self.protocol.input_buffer();
+        let received = rustix::net::recv(&connection.socket, buffer.spare_capacity_mut(), RecvFlags::empty());
+        let cause = match received.map(|((filled, _), _)| filled.len()) {
+            Err(Errno::AGAIN) => return false,
+            Err(Errno::INTR) => return true,
+            Err(errno) => io::Error::from(errno).to_string(),
+            Ok(0) => "closed by the broker".into(),
+            Ok(count) => {
+                // SAFETY: `recv` returned the first `count` bytes of the spare capacity as an initialised slice.
+                unsafe { buffer.set_len(buffer.len() + count) };
+                self.protocol.handle_buffered_input(now);
+                return true;
+            }
+        };
+        self.connection = None;
+        self.protocol.handle_closed(now, &cause);
+        true
+    }
+
+    fn start_keeper(&mut self) {
+        if self.wants_keeper
+            && let Some(connection) = self.connection.as_mut().filter(|c| c.keeper.is_none())
+            && let Some(interval) = self.protocol.heartbeat_interval()
+        {
+            match Keeper::start(connection.baton.clone(), interval) {
+                Ok(keeper) => connection.keeper = Some(keeper),
+                Err(error) => self.protocol.finish(Err(Error::System(format!("start the keeper thread: {error}")))),
+            }
+        }
+    }
+
+    pub(super) fn start_configure(
+        &mut self,
+        queue: Queue,
+        subscriptions: impl IntoIterator<Item = Subscription>,
+    ) -> Result<(), Error> {
+        self.forget_completions(queue);
+        self.protocol.configure(self.now(), queue, subscriptions)
+    }
+
+    pub(super) fn start_close_queue(&mut self, queue: Queue) -> Result<(), Error> {
+        self.forget_completions(queue);
+        self.protocol.close_queue(self.now(), queue)
+    }
+
+    /// An earlier request that nobody waited for must not be taken for the answer to the next.
+    fn forget_completions(&mut self, queue: Queue) {
+        while self.protocol.take_completion(queue).is_some() {}
+    }
+}
+
+/// The ways of the two drivers that may block their thread.
+impl Engine {
+    /// A [`turn`](Self::turn) that also resolves a broker's name, which blocks unless it is an IP address.
+    pub(super) fn resolving_turn(&mut self) -> bool {
+        let progress = self.turn();
+        if let Some(broker) = self.unresolved {
+            self.resolved(self.protocol.config().brokers()[broker].to_socket_addrs());
+        }
+        progress
+    }
+
+    /// Runs until `step` gives a result, or gives `None` at the deadline. There is at least one turn before that.
+    pub(super) fn block_until<T>(
+        &mut self,
+        deadline: Option<Duration>,
+        mut step: impl FnMut(&mut Self) -> Option<Result<T, Error>>,
+    ) -> Result<Option<T>, Error> {
+        let (mut progress, mut expired) = (true, false);
+        loop {
+            if let Some(result) = step(self) {
+                return result.map(Some);
+            }
+            self.check_alive()?;
+            if expired {
+                return Ok(None);
+            }
+            if !progress {
+                self.sleep(deadline)?;
+            }
+            progress = self.resolving_turn();
+            expired = deadline.is_some_and(|deadline| self.last_turn >= deadline);
+        }
+    }
+
+    pub(super) fn block_on<T>(&mut self, step: impl FnMut(&mut Self) -> Option<Result<T, Error>>) -> Result<T, Error> {
+        self.block_until(None, step)?.ok_or(Error::Timeout)
+    }
+
+    pub(super) fn check_alive(&self) -> Result<(), Error> {
+        self.protocol.outcome().map_or(Ok(()), |_| self.protocol.check_running())
+    }
+
+    fn sleep(&self, deadline: Option<Duration>) -> Result<(), Error> {
+        // Reading stays wanted while a write is blocked: the broker may be waiting for us to read.
+        let flags = if self.wants_write() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let mut descriptor = self.socket().map(|socket| PollFd::new(socket, flags));
+        let timeout = Timespec::try_from(self.patience(deadline)).ok();
+        match rustix::event::poll(descriptor.as_mut_slice(), timeout.as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(errno) => Err(Error::System(format!("wait for the socket: {errno}"))),
+        }
+    }
+}
+
+/// No disconnect request is sent, so the broker counts a failed attempt for each unconfirmed message. That is what
+/// catches a message that makes its handler panic or fail.
+impl Drop for Engine {
+    fn drop(&mut self) {
+        self.write(self.now());
+        self.protocol.finish(Ok(()));
+    }
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("socket", &self.socket()).finish_non_exhaustive()
+    }
+}
+
+fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let socket =
+        rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?;
+    rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
+    match rustix::net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+fn identity() -> Result<Identity, Error> {
+    // The kernel never cuts a request this small short.
+    let mut random = [0; 14];
+    rustix::io::retry_on_intr(|| rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty()))
+        .map_err(|errno| Error::System(format!("draw a client id: {errno}")))?;
+    let [a, b, c, d, e, f, seed @ ..] = random;
+    Ok(Identity {
+        client_id: [a, b, c, d, e, f],
+        seed: u64::from_le_bytes(seed),
+        started_ns: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as u64),
+        host_name: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+        process_name: std::env::args_os().next().unwrap_or_default().to_string_lossy().into_owned(),
+        pid: std::process::id(),
+    })
+}

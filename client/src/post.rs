@@ -1,0 +1,101 @@
+//! A message to post, and its result.
+
+use crate::{AckStatus, Compression, Error, Guid, Queue, Value};
+
+/// A message to post. A reference to any bytes or text converts into one.
+///
+/// ```
+/// use tickspool_client::{Compression, Post};
+///
+/// let properties = [("qty", 300.into()), ("sym", "VOD.L".into())];
+/// let post = Post::new("the payload").properties(&properties).compression(Compression::Lz4);
+/// ```
+#[derive(Debug, Clone, Copy)]
+pub struct Post<'a> {
+    pub(crate) payload: &'a [u8],
+    pub(crate) properties: &'a [(&'a str, Value<'a>)],
+    pub(crate) compression: Compression,
+    pub(crate) guid: Option<Guid>,
+    pub(crate) wants_ack: bool,
+}
+
+impl<'a> Post<'a> {
+    /// A message with this payload, of 1 byte to 64 MiB.
+    #[inline]
+    pub fn new(payload: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
+        Self { payload: payload.as_ref(), properties: &[], compression: Compression::None, guid: None, wants_ack: true }
+    }
+
+    /// Up to 255 named values, which subscriptions can test. Names are unique and start with a letter or digit.
+    #[inline]
+    pub fn properties(self, properties: &'a [(&'a str, Value<'a>)]) -> Self {
+        Self { properties, ..self }
+    }
+
+    /// A hint to compress the payload. It is ignored under 1 KiB, when nothing is gained, and for LZ4 when the broker
+    /// lacks it. Consumers always get the original.
+    #[inline]
+    pub fn compression(self, compression: Compression) -> Self {
+        Self { compression, ..self }
+    }
+
+    /// Your own identity for the message. Within its deduplication time, a queue stores each GUID once.
+    #[inline]
+    pub fn guid(self, guid: Guid) -> Self {
+        Self { guid: Some(guid), ..self }
+    }
+
+    /// Asks for no ACK. Once sent, the message is not sent again, and a failure is only an
+    /// [`Event::PostDropped`](crate::Event::PostDropped).
+    #[inline]
+    pub fn without_ack(self) -> Self {
+        Self { wants_ack: false, ..self }
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Post<'a> {
+    #[inline]
+    fn from(payload: &'a T) -> Self {
+        Self::new(payload)
+    }
+}
+
+/// Ties an [`Ack`] to its post.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub(crate) u64);
+
+impl Token {
+    /// How many posts this client had taken before, on any queue. Use it to index your own tables.
+    #[inline]
+    pub fn index(self) -> u64 {
+        self.0
+    }
+}
+
+/// The result of a post. Each post that asked for one gets exactly one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Ack {
+    /// What the post returned.
+    pub token: Token,
+    /// Where it was posted.
+    pub queue: Queue,
+    /// The message's identity, which consumers see too.
+    pub guid: Guid,
+    /// The result. After [`AckStatus::Unknown`] the message may have been stored.
+    pub status: AckStatus,
+}
+
+impl Ack {
+    /// Whether the broker accepted the message.
+    #[inline]
+    pub fn is_success(&self) -> bool {
+        self.status == AckStatus::Success
+    }
+
+    /// The GUID, or [`Error::PostFailed`].
+    #[inline]
+    pub fn result(self) -> Result<Guid, Error> {
+        if self.is_success() { Ok(self.guid) } else { Err(Error::PostFailed(self)) }
+    }
+}

@@ -1,0 +1,360 @@
+//! Posts, from the call to the ACK.
+//!
+//! A post is encoded once, into a batch that is one PUT event. The same bytes are sent and kept for resending, and are
+//! freed once every post up to the batch's end is resolved. Tokens are consecutive, so they index the table of posts.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use tickspool_wire::{
+    Compressor, DATA_BYTES_MAX, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Transcoder, frame,
+    write_properties,
+};
+
+use super::Protocol;
+use super::queues::QueueState;
+use crate::{Ack, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
+
+/// The size of a batch, and of the buffers that batches are cut from.
+const BATCH_BYTES: usize = 128 << 10;
+/// More than an event's header and a message's header and padding.
+const OVERHEAD_BYTES: usize = 64;
+const COMPRESS_BYTES_MIN: usize = 1024;
+const COUNTER_MASK: u64 = (1 << 22) - 1;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Awaits {
+    Ack,
+    /// It asked for no ACK.
+    Sending,
+    Nothing,
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Entry {
+    guid: Guid,
+    queue: Queue,
+    queue_id: u32,
+    awaits: Awaits,
+}
+
+/// What the posts of a batch have in common.
+#[derive(Debug, Default)]
+struct Batch {
+    event: Bytes,
+    tokens: std::ops::Range<u64>,
+    /// When it was first sent or found waiting: never after the broker first saw it.
+    since: Option<Duration>,
+    /// The most demanding style and compression in it.
+    needs: Format,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Outbox {
+    client_id: [u8; 6],
+    last_tick: u64,
+    /// Every post from the oldest unresolved one, whose token is `first`.
+    entries: VecDeque<Entry>,
+    first: u64,
+    unacked: usize,
+
+    sealed: VecDeque<Batch>,
+    sealed_bytes: usize,
+    /// How many of `sealed` the present connection has had.
+    sent: usize,
+    open: Batch,
+    writer: EventWriter,
+
+    /// Finds the posts below `indexed` that their GUID's counter does not. Empty while ACKs come in order.
+    index: BTreeSet<(u32, Guid, u64)>,
+    indexed: u64,
+
+    compressor: Compressor,
+    scratch: Vec<u8>,
+}
+
+impl Outbox {
+    pub(super) fn new(client_id: [u8; 6]) -> Self {
+        Self { client_id, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.sealed_bytes + self.writer.len()
+    }
+
+    #[inline]
+    pub(super) fn unacked(&self) -> usize {
+        self.unacked
+    }
+
+    #[inline]
+    pub(super) fn has_full_batch(&self) -> bool {
+        self.sent < self.sealed.len()
+    }
+
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        self.has_full_batch() || !self.writer.is_empty()
+    }
+
+    pub(super) fn is_open(&self, Token(token): Token) -> bool {
+        self.entry(token).is_some_and(|entry| entry.awaits != Awaits::Nothing)
+    }
+
+    #[inline]
+    fn entry(&self, token: u64) -> Option<&Entry> {
+        self.entries.get(token.checked_sub(self.first)? as usize)
+    }
+
+    pub(super) fn add(
+        &mut self,
+        now: Duration,
+        state: &mut QueueState,
+        post: &Post<'_>,
+        lz4: bool,
+    ) -> Result<Token, Error> {
+        if post.payload.is_empty() {
+            return Err(MessageError::Empty.into());
+        }
+        if post.guid.is_some_and(Guid::is_zero) {
+            return Err(Error::Invalid("a GUID cannot be all zeros"));
+        }
+        let compression = match post.compression {
+            _ if post.payload.len() < COMPRESS_BYTES_MIN => Compression::None,
+            Compression::Lz4 if !lz4 => Compression::None,
+            compression => compression,
+        };
+        if post.properties.is_empty() && compression == Compression::None {
+            check_size(post.payload.len())?;
+            return Ok(self.append(now, state, post, Format::PLAIN, post.payload));
+        }
+        let mut data = std::mem::take(&mut self.scratch);
+        data.clear();
+        let token = self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, post, f, &data));
+        if data.capacity() <= 8 * BATCH_BYTES {
+            self.scratch = data;
+        }
+        token
+    }
+
+    /// Writes properties and payload into `data`.
+    fn assemble(
+        &mut self,
+        state: &mut QueueState,
+        post: &Post<'_>,
+        compression: Compression,
+        data: &mut Vec<u8>,
+    ) -> Result<Format, Error> {
+        if !post.properties.iter().all(|(name, _)| name.starts_with(|c: char| c.is_ascii_alphanumeric())) {
+            return Err(Error::Invalid("a property name must start with a letter or digit"));
+        }
+        let style =
+            write_properties(data, PropertyStyle::New, post.properties.iter().copied()).map_err(MessageError::from)?;
+        let area_len = data.len();
+        // The limit holds before compression too, or no consumer could expand the message.
+        check_size(area_len + post.payload.len())?;
+        if !self.compressor.compress(compression, post.payload, data) {
+            data.extend_from_slice(post.payload);
+            return Ok(Format { style, compression: Compression::None });
+        }
+        state.meter.total.compressed += 1;
+        state.meter.total.ratio_sum += post.payload.len() as f64 / (data.len() - area_len) as f64;
+        Ok(Format { style, compression })
+    }
+
+    #[inline]
+    fn append(&mut self, now: Duration, state: &mut QueueState, post: &Post<'_>, format: Format, data: &[u8]) -> Token {
+        let bytes = data.len() + OVERHEAD_BYTES;
+        if self.writer.spare() < bytes || self.writer.len() + bytes > BATCH_BYTES {
+            // Sealing first means that a growing buffer never copies what it holds.
+            self.seal();
+            self.writer.reserve(bytes.max(BATCH_BYTES));
+        }
+        let token = self.open.tokens.end;
+        self.open.tokens.end += 1;
+        if format.style == PropertyStyle::New {
+            self.open.needs.style = format.style;
+        }
+        if format.compression == Compression::Lz4 {
+            self.open.needs.compression = format.compression;
+        }
+        let guid = post.guid.unwrap_or_else(|| {
+            // A batch shares one reading of the clock, yet the broker's deduplication wants ticks that rise.
+            self.last_tick = (self.last_tick + 1).max(now.as_nanos() as u64);
+            Guid::from_parts(token as u32, self.last_tick, self.client_id)
+        });
+        let mut put = Put::new(state.queue_id, guid, format, data);
+        put.ack_requested = post.wants_ack;
+        self.writer.put(&put);
+
+        let awaits = if post.wants_ack { Awaits::Ack } else { Awaits::Sending };
+        self.entries.push_back(Entry { guid, queue: state.handle, queue_id: state.queue_id, awaits });
+        self.unacked += usize::from(post.wants_ack);
+        state.unacked += usize::from(post.wants_ack);
+        state.meter.total.messages_out += 1;
+        state.meter.total.bytes_out += data.len() as u64;
+        Token(token)
+    }
+
+    fn seal(&mut self) {
+        if self.writer.is_empty() {
+            return;
+        }
+        let end = self.open.tokens.end;
+        let batch = std::mem::replace(&mut self.open, Batch { tokens: end..end, ..Batch::default() });
+        let event = self.writer.take();
+        if event.len() > BATCH_BYTES {
+            // Lets the buffer of a large message go with it.
+            self.writer = EventWriter::new();
+        }
+        self.sealed_bytes += event.len();
+        self.sealed.push_back(Batch { event, ..batch });
+    }
+
+    /// The next PUT event for a broker with these features.
+    pub(super) fn next_batch(&mut self, now: Duration, broker: &Features) -> Option<Bytes> {
+        if !self.has_full_batch() {
+            self.seal();
+        }
+        while let Some(batch) = self.sealed.get_mut(self.sent) {
+            self.sent += 1;
+            batch.since.get_or_insert(now);
+            let start = batch.tokens.start.max(self.first);
+            let entries = (start - self.first) as usize..(batch.tokens.end - self.first) as usize;
+            let open = |entry: &Entry| entry.awaits != Awaits::Nothing;
+            let whole = start == batch.tokens.start && self.entries.range(entries.clone()).all(open);
+            let event = if whole && batch.needs.is_readable_by(broker) {
+                batch.event.clone()
+            } else {
+                let skipped = (start - batch.tokens.start) as usize;
+                let keep = std::iter::repeat_n(false, skipped).chain(self.entries.range(entries.clone()).map(open));
+                rebuild(&batch.event, keep, broker)
+            };
+            for entry in self.entries.range_mut(entries).filter(|entry| entry.awaits == Awaits::Sending) {
+                entry.awaits = Awaits::Nothing;
+            }
+            self.trim();
+            if !event.is_empty() {
+                return Some(event);
+            }
+        }
+        None
+    }
+
+    /// Starts again from the oldest unresolved post, for a new connection.
+    pub(super) fn rewind(&mut self) {
+        self.sent = 0;
+    }
+
+    /// Resolves the post that an ACK names, if one awaits it.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, queue_id: u32, guid: Guid, status: AckStatus) -> Option<Ack> {
+        let is_it = |token: &u64| {
+            self.entry(*token).is_some_and(|e| e.guid == guid && e.queue_id == queue_id && e.awaits == Awaits::Ack)
+        };
+        let by_counter = self.first + (u64::from(guid.counter()).wrapping_sub(self.first) & COUNTER_MASK);
+        let token = [self.first, by_counter].into_iter().find(is_it).or_else(|| self.search(queue_id, guid))?;
+        let ack = self.resolve(token, status);
+        self.trim();
+        Some(ack)
+    }
+
+    /// Finds a post whose GUID the application supplied, and whose ACK has overtaken another.
+    #[cold]
+    fn search(&mut self, queue_id: u32, guid: Guid) -> Option<u64> {
+        let start = self.indexed.max(self.first);
+        for (entry, token) in self.entries.range((start - self.first) as usize..).zip(start..) {
+            if entry.awaits == Awaits::Ack {
+                self.index.insert((entry.queue_id, entry.guid, token));
+            }
+        }
+        self.indexed = self.open.tokens.end;
+        self.index.range((queue_id, guid, 0)..=(queue_id, guid, u64::MAX)).next().map(|&(_, _, token)| token)
+    }
+
+    #[inline]
+    fn resolve(&mut self, token: u64, status: AckStatus) -> Ack {
+        let entry = &mut self.entries[(token - self.first) as usize];
+        self.unacked -= usize::from(entry.awaits == Awaits::Ack);
+        entry.awaits = Awaits::Nothing;
+        if token < self.indexed {
+            self.index.remove(&(entry.queue_id, entry.guid, token));
+        }
+        Ack { token: Token(token), queue: entry.queue, guid: entry.guid, status }
+    }
+
+    /// Frees the resolved posts at the front, and their batches.
+    #[inline]
+    fn trim(&mut self) {
+        while self.entries.pop_front_if(|entry| entry.awaits == Awaits::Nothing).is_some() {
+            self.first += 1;
+        }
+        while let Some(batch) = self.sealed.pop_front_if(|batch| batch.tokens.end <= self.first) {
+            self.sealed_bytes -= batch.event.len();
+            self.sent = self.sent.saturating_sub(1);
+        }
+    }
+}
+
+impl Protocol {
+    /// Fails the posts that a broker could no longer tell from new ones.
+    pub(super) fn expire_posts(&mut self) {
+        self.fail_posts(|state, age| age >= state.deduplication_time);
+    }
+
+    /// Fails, as unknown, each open post that `doomed` picks by its queue and age.
+    pub(super) fn fail_posts(&mut self, doomed: impl Fn(&QueueState, Duration) -> bool) {
+        let outbox = &mut self.outbox;
+        outbox.seal();
+        for index in 0..outbox.sealed.len() {
+            let batch = &mut outbox.sealed[index];
+            let age = self.now - *batch.since.get_or_insert(self.now);
+            for token in batch.tokens.clone() {
+                let Some(&Entry { queue, guid, awaits, .. }) = outbox.entry(token) else { continue };
+                let Some(state) = self.queues.get_mut(queue) else { continue };
+                if awaits == Awaits::Nothing || !doomed(state, age) {
+                    continue;
+                }
+                let ack = outbox.resolve(token, AckStatus::Unknown);
+                if awaits == Awaits::Ack {
+                    state.unacked -= 1;
+                    self.inbox.acks.push_back(ack);
+                } else {
+                    self.inbox.notify(Event::PostDropped { guid, status: ack.status });
+                }
+            }
+        }
+        outbox.trim();
+    }
+}
+
+fn check_size(bytes: usize) -> Result<(), MessageError> {
+    if bytes > DATA_BYTES_MAX { Err(MessageError::TooLarge(bytes)) } else { Ok(()) }
+}
+
+/// A copy of one of our PUT events with only the messages to `keep`, in a form that the broker reads.
+#[cold]
+fn rebuild(event: &[u8], keep: impl Iterator<Item = bool>, broker: &Features) -> Bytes {
+    const OURS: &str = "the event was written by this client";
+    let header = frame(event).ok().flatten().expect(OURS);
+    let (mut writer, mut transcoder) = (EventWriter::new(), Transcoder::new());
+    for (put, _) in PutIter::new(header.body(event)).zip(keep).filter(|&(_, keep)| keep) {
+        let put = put.expect(OURS);
+        if put.format.is_readable_by(broker) {
+            writer.put_raw(put.raw);
+        } else {
+            let (format, data) = transcoder.rewrite(put.format, put.data, broker, &[]).expect(OURS);
+            let mut rewritten = Put::new(put.queue_id, put.guid, format, data);
+            rewritten.ack_requested = put.ack_requested;
+            writer.put(&rewritten);
+        }
+    }
+    writer.take()
+}

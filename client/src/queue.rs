@@ -1,0 +1,114 @@
+//! The handle of an open queue, and the options to open one with.
+
+use crate::Error;
+
+const PRIORITIES: std::ops::Range<i32> = -(1 << 30)..1 << 30;
+/// With these two limits a configure request fits a control event.
+const SUBSCRIPTIONS_MAX: usize = 4096;
+const EXPRESSIONS_BYTES_MAX: usize = 512 << 10;
+
+/// A queue that one client has opened. It means nothing to another client.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Queue {
+    pub(crate) slot: u32,
+    /// Tells this queue from a later one in the same slot.
+    pub(crate) serial: u32,
+}
+
+impl Queue {
+    /// A small number for indexing your own tables. They count from 0, and a closed queue's is used again.
+    #[inline]
+    pub fn index(self) -> usize {
+        self.slot as usize
+    }
+}
+
+/// The roles to take on a queue, and what to read from it.
+///
+/// ```
+/// use tickspool_client::{QueueOptions, Subscription};
+///
+/// let large_trades = Subscription::matching("qty >= 1000").max_unconfirmed_messages(100);
+/// let options = QueueOptions::reader().subscribe(large_trades);
+/// ```
+#[derive(Debug, Clone)]
+pub struct QueueOptions {
+    pub(crate) read: bool,
+    pub(crate) write: bool,
+    pub(crate) subscriptions: Vec<Subscription>,
+}
+
+impl QueueOptions {
+    /// To receive. For a fanout queue, name the app in the URI: `bmq://domain/queue?id=app`.
+    pub fn reader() -> Self {
+        Self { read: true, write: false, subscriptions: Vec::new() }
+    }
+
+    /// To post.
+    pub fn writer() -> Self {
+        Self { read: false, write: true, subscriptions: Vec::new() }
+    }
+
+    /// To post and to receive.
+    pub fn read_write() -> Self {
+        Self { read: true, write: true, subscriptions: Vec::new() }
+    }
+
+    /// Adds a subscription. A reader with none gets [`Subscription::all`].
+    pub fn subscribe(mut self, subscription: Subscription) -> Self {
+        self.subscriptions.push(subscription);
+        self
+    }
+}
+
+/// Which messages a reader wants, how many at a time, and with what priority.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Subscription {
+    pub(crate) expression: Option<String>,
+    pub(crate) messages: u64,
+    pub(crate) bytes: u64,
+    pub(crate) priority: i32,
+}
+
+impl Subscription {
+    /// Every message, with a window of 1,000 messages and 32 MiB, at priority 0.
+    pub fn all() -> Self {
+        Self { expression: None, messages: 1000, bytes: 32 << 20, priority: 0 }
+    }
+
+    /// Like [`all`](Self::all), for messages whose properties satisfy `expression`, such as `sym == "VOD.L"`.
+    pub fn matching(expression: impl Into<String>) -> Self {
+        Self { expression: Some(expression.into()), ..Self::all() }
+    }
+
+    /// The broker pauses once this many messages are unconfirmed. Zero pauses it at once.
+    pub fn max_unconfirmed_messages(self, messages: u64) -> Self {
+        Self { messages, ..self }
+    }
+
+    /// The broker pauses once this many bytes are unconfirmed. Zero pauses it at once.
+    pub fn max_unconfirmed_bytes(self, bytes: u64) -> Self {
+        Self { bytes, ..self }
+    }
+
+    /// Only the consumers with the highest priority are served. It lies between -2^30 and 2^30 - 1.
+    pub fn priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
+    }
+
+    pub(crate) fn validate(subscriptions: &[Self]) -> Result<(), Error> {
+        let expressions = || subscriptions.iter().filter_map(|subscription| subscription.expression.as_deref());
+        let fault = if subscriptions.iter().any(|subscription| !PRIORITIES.contains(&subscription.priority)) {
+            "a priority must lie between -1073741824 and 1073741823"
+        } else if expressions().any(|expression| expression.trim().is_empty()) {
+            "an expression is empty; use Subscription::all to match everything"
+        } else if subscriptions.len() > SUBSCRIPTIONS_MAX {
+            "a queue takes at most 4,096 subscriptions"
+        } else if expressions().map(str::len).sum::<usize>() > EXPRESSIONS_BYTES_MAX {
+            "a queue's expressions may have 512 KiB in all"
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(fault))
+    }
+}
