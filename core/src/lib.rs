@@ -1,1 +1,45 @@
-//! Tickspool's queue semantics, free of I/O.
+//! Tickspool's queue semantics. This crate does no I/O, reads no clock, starts no thread and knows nothing of Raft.
+//!
+//! Two types matter. A [`Store`] is a partition's replicated state, a function of its log. A [`Dispatcher`] wraps the
+//! store on the partition's leader: it takes [`Request`]s, decides, writes its decisions as log entries, and gives
+//! [`Output`]s once those entries are as durable as each domain asks.
+
+#![forbid(unsafe_code)]
+
+mod dispatch;
+mod domain;
+mod expression;
+mod id;
+mod notice;
+mod record;
+mod request;
+mod store;
+mod text;
+
+pub use dispatch::{DispatchConfig, Dispatcher, Entry, PUSH_CREDIT_BYTES, Watermarks};
+pub use domain::{
+    App, BUILT_IN_DOMAINS, Domain, DomainFile, DomainFileError, Durability, Limits, Mode, Settings, built_in_domain,
+    parse_domain_file,
+};
+pub use expression::{Expression, ExpressionError};
+pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Timestamp};
+pub use notice::{Notice, Severity};
+pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
+pub use record::codec::Malformed;
+pub use record::{Failure, QueueAddress, RECORD_VERSION};
+pub use request::{
+    BatchAddress, ClientRequest, DeadLetter, Declaration, Output, PeerRequest, Profile, PutBatch, Reader, Reply,
+    Request, Roles, Subscription,
+};
+pub use store::checkpoint::Checkpoint;
+pub use store::queue::Usage;
+pub use store::relocate::Census;
+pub use store::{Store, StoreLimits};
+pub use text::{NotText, decode_text};
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(0x71c5);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

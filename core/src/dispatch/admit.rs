@@ -1,0 +1,230 @@
+//! Decides the fate of each posted message: a duplicate, unwanted, refused, or stored.
+
+use std::ops::Range;
+
+use bytes::BytesMut;
+use tickspool_wire::{Ack, AckStatus, Guid, PutIter};
+
+use super::Dispatcher;
+use super::log::Deferred;
+use super::quota::Headroom;
+use crate::domain::{App, Durability};
+use crate::id::{ClientId, Epoch, QueueId, Sequence};
+use crate::record::batch::{BatchWriter, HEADER_BYTES, Message, ProducerId, Stamp};
+use crate::record::{AppSlot, Change, NewChange};
+use crate::request::{ClientRequest, Output, PeerRequest, PutBatch, Reply, Request};
+use crate::store::queue::only;
+
+/// Batches that bypass the journal are cut from buffers of up to this size.
+const BUFFER_BYTES_MAX: usize = 64 << 10;
+
+/// Messages that ask to join a queue together.
+pub(super) struct Offer {
+    pub(super) queue: QueueId,
+    /// `None` for a dead letter, which is not deduplicated by its GUID.
+    pub(super) producer: Option<ProducerId>,
+    /// At least what the messages take in a batch.
+    pub(super) bytes: usize,
+    pub(super) has_space: bool,
+}
+
+/// What an offer came to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Outcome {
+    /// What the answer has to wait for.
+    pub(super) awaits: Option<Durability>,
+    /// The end of the stored messages, which consumers may see at the same time.
+    pub(super) stored_up_to: Option<Sequence>,
+}
+
+impl Dispatcher {
+    /// About what `request` would add to the journal, if it asks to store messages there.
+    pub fn journal_bytes(&self, request: &Request) -> Option<usize> {
+        let (is_journaled, bytes) = match request {
+            Request::Client(client, ClientRequest::Put(batch)) => {
+                let queue = self.clients[self.clients.key_of(*client)?].handles.get(&batch.handle)?.queue;
+                (self.store.queues.get(&queue)?.settings().is_journaled(), batch.messages.len())
+            }
+            Request::Peer(PeerRequest::Deliver { declaration, letter }) => {
+                (declaration.domain.settings.is_journaled(), letter.data.len())
+            }
+            _ => return None,
+        };
+        is_journaled.then_some(bytes + 2 * HEADER_BYTES)
+    }
+
+    pub(super) fn put(&mut self, client: ClientId, batch: &PutBatch, has_space: bool) {
+        let attached = self.clients.key_of(client).map(|key| &self.clients[key]);
+        let producer = attached.map(|client| client.profile.producer).unwrap_or_default();
+        let handle = attached.and_then(|client| client.handles.get(&batch.handle)).filter(|handle| handle.is_writer);
+        let queue = handle.map(|handle| handle.queue);
+
+        let messages = PutIter::new(&batch.messages).flatten().zip(0..).map(|(put, position)| {
+            let (guid, correlation_id, wants_ack) = match batch.first_tick {
+                Some(tick) => {
+                    (Guid::from_parts(0, tick + position, producer), put.correlation_id, put.correlation_id != 0)
+                }
+                None => (put.guid, 0, put.ack_requested),
+            };
+            (Message { guid, format: put.format, crc: put.crc, data: put.data }, (correlation_id, wants_ack))
+        });
+        let mut acks = std::mem::take(&mut self.acks);
+        let mut answer = |guid, (correlation_id, wants_ack), status| {
+            if wants_ack || status != AckStatus::Success {
+                acks.ack(&Ack { status, correlation_id, guid, queue_id: batch.handle });
+            }
+        };
+        let outcome = match queue {
+            Some(queue) => {
+                let offer = Offer { queue, producer: Some(producer), bytes: batch.messages.len(), has_space };
+                self.admit(&offer, messages, answer)
+            }
+            None => {
+                messages.for_each(|(message, tag)| answer(message.guid, tag, AckStatus::Unknown));
+                Outcome::default()
+            }
+        };
+        let reply = Reply::Acked { batch: batch.number, events: acks.take() };
+        self.acks = acks;
+        self.after(outcome.awaits, Deferred::Output(Output::Reply(client, reply)));
+        if let Some((queue, end)) = queue.zip(outcome.stored_up_to) {
+            self.after(outcome.awaits, Deferred::Publish { queue, end });
+        }
+    }
+
+    /// Stores those of `messages` that may be stored, as one batch, and tells `answer` the status of each.
+    pub(super) fn admit<'a, Tag>(
+        &mut self,
+        offer: &Offer,
+        messages: impl Iterator<Item = (Message<'a>, Tag)>,
+        mut answer: impl FnMut(Guid, Tag, AckStatus),
+    ) -> Outcome {
+        let queue = &self.store.queues[&offer.queue];
+        let (settings, mut headroom) = (queue.settings(), self.headroom(queue));
+        let live = self.queues.get_mut(&offer.queue).expect("every stored queue is live");
+        let (durability, is_broadcast) = (settings.durability, live.feed.is_some());
+        let remembers = offer.producer.is_some() && !is_broadcast;
+        let stamp = Stamp {
+            queue: offer.queue,
+            first: live.feed.as_ref().map_or(queue.next, |feed| feed.next),
+            epoch: Epoch::following(queue.latest_epoch(), self.term_start, durability == Some(Durability::Quorum)),
+            arrival: self.now,
+            producer: offer.producer.unwrap_or_default(),
+            remembered_ms: if remembers { settings.deduplication_ms } else { 0 },
+        };
+        if is_broadcast {
+            headroom = Headroom::UNLIMITED;
+        }
+        let is_selective = settings.apps.is_empty() || settings.apps.iter().any(|app| !app.subscriptions.is_empty());
+        let has_space = offer.has_space || durability.is_none();
+        let bytes = if has_space { HEADER_BYTES + offer.bytes } else { HEADER_BYTES };
+        let mut writer = BatchWriter::new(match durability {
+            Some(_) => self.log.draft(bytes, self.now),
+            None => with_room(&mut live.buffer, bytes),
+        });
+
+        let (mut has_duplicate, mut refused_by, mut declined) = (false, None, Declined::default());
+        for (message, tag) in messages {
+            let status = if remembers && self.store.history.contains(offer.queue, message.guid, self.now) {
+                has_duplicate = true;
+                AckStatus::Success
+            } else if is_selective && !declined.ask(&settings.apps, &message) {
+                AckStatus::Success
+            } else if let Err((status, scope)) = headroom.take(message.data.len()) {
+                refused_by = refused_by.max(Some(scope));
+                status
+            } else if !has_space {
+                AckStatus::StorageFailure
+            } else {
+                if is_selective {
+                    declined.record(stamp.first + writer.count());
+                }
+                writer.push(&message);
+                self.store.history.remember(&stamp, message.guid);
+                AckStatus::Success
+            };
+            answer(message.guid, tag, status);
+        }
+
+        let batch = writer.finish(stamp, durability.is_some());
+        let stored_up_to = batch.map(|batch| batch.sequences().end);
+        if let Some(batch) = batch.filter(|_| !is_broadcast) {
+            self.store.append(&batch);
+        }
+        if batch.is_some() && durability.is_none() {
+            let bytes = live.buffer.split().freeze();
+            match &mut live.feed {
+                Some(feed) => feed.publish(&bytes),
+                None => self.store.payloads.pin((offer.queue, stamp.first), bytes),
+            }
+        }
+        if !is_broadcast {
+            self.confirm_declined(offer.queue, &declined, durability.is_some());
+            self.usage_changed(offer.queue);
+        }
+        if let Some(scope) = refused_by {
+            self.quota_refused(offer.queue, scope);
+        }
+        // The original of a duplicate may not be durable yet. A refusal has nothing to wait for.
+        Outcome { awaits: durability.filter(|_| has_duplicate || stored_up_to.is_some()), stored_up_to }
+    }
+
+    /// Confirms messages for the apps whose subscriptions declined them. This goes in the entry that stores them, or
+    /// a crash between the two would deliver them after all.
+    fn confirm_declined(&mut self, queue: QueueId, declined: &Declined, is_journaled: bool) {
+        for (app, ranges) in declined.ranges.iter().enumerate().filter(|(_, ranges)| !ranges.is_empty()) {
+            let change: NewChange<'_> = Change::Confirm(app as AppSlot, ranges);
+            if is_journaled {
+                change.encode(queue, self.log.same_entry());
+            }
+            self.store.change(queue, &change);
+        }
+    }
+}
+
+/// The messages of a batch that each app's subscriptions decline.
+#[derive(Default)]
+struct Declined {
+    ranges: Vec<Vec<Range<Sequence>>>,
+    /// The apps that declined the message last asked about.
+    latest: Vec<usize>,
+}
+
+impl Declined {
+    /// Returns whether any app wants the message.
+    fn ask(&mut self, apps: &[App], message: &Message<'_>) -> bool {
+        let properties = message.properties();
+        let wants =
+            |app: &App| app.subscriptions.is_empty() || app.subscriptions.iter().any(|it| it.matches(&properties));
+        self.latest.clear();
+        self.latest.extend((0..apps.len()).filter(|&slot| !wants(&apps[slot])));
+        self.latest.len() < apps.len()
+    }
+
+    /// The message last asked about is stored as `sequence`.
+    fn record(&mut self, sequence: Sequence) {
+        for &app in &self.latest {
+            if self.ranges.len() <= app {
+                self.ranges.resize_with(app + 1, Vec::new);
+            }
+            extend(&mut self.ranges[app], sequence);
+        }
+    }
+}
+
+/// Adds `sequence` to a list of ranges, joining it to the last where it can.
+#[inline]
+pub(super) fn extend(ranges: &mut Vec<Range<Sequence>>, sequence: Sequence) {
+    match ranges.last_mut() {
+        Some(last) if last.end == sequence => last.end += 1,
+        _ => ranges.push(only(sequence)),
+    }
+}
+
+/// One message that outlives its neighbours keeps their buffer, so the buffer's size follows the messages'.
+fn with_room(buffer: &mut BytesMut, bytes: usize) -> &mut BytesMut {
+    if !buffer.try_reclaim(bytes) {
+        *buffer = BytesMut::with_capacity((bytes * 16).min(BUFFER_BYTES_MAX).max(bytes));
+    }
+    buffer
+}

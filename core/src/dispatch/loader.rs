@@ -1,0 +1,142 @@
+//! Finds a message's bytes, and has them read back from the journal when they are not in memory.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use rustc_hash::FxHashSet;
+
+use crate::id::{QueueId, Sequence};
+use crate::record::batch::{Batch, HEADER_BYTES, Message, Stamp, message_at};
+use crate::request::{BatchAddress, Output};
+use crate::store::payloads::{BatchKey, Payloads};
+use crate::store::queue::Queue;
+
+/// How far one reader reads ahead. O_DIRECT does none for us.
+const READ_AHEAD_BYTES_MAX: u64 = 4 << 20;
+const READ_AHEAD_BATCHES_MAX: usize = 64;
+
+/// The reads in flight.
+#[derive(Default)]
+pub(super) struct Loader {
+    reading: FxHashSet<BatchKey>,
+    reading_bytes: u64,
+    /// Queues that need a read which the limit has no room for.
+    blocked: Vec<QueueId>,
+    /// The queues that have needed the disk lately, which share the read-ahead.
+    cold: FxHashSet<QueueId>,
+}
+
+/// A reader's position in a batch. It holds no bytes, so a stalled consumer keeps nothing in memory.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Bookmark {
+    batch: Sequence,
+    next: Sequence,
+    offset: usize,
+}
+
+/// Walks through a queue's messages, fastest when they are asked for in order.
+pub(super) struct Cursor<'a> {
+    queue: &'a Queue,
+    payloads: &'a Payloads,
+    open: Option<OpenBatch<'a>>,
+    pub(super) bookmark: Bookmark,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct OpenBatch<'a> {
+    pub(super) bytes: &'a Bytes,
+    pub(super) stamp: Stamp,
+    end: Sequence,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(queue: &'a Queue, payloads: &'a Payloads, bookmark: Bookmark) -> Self {
+        Self { queue, payloads, open: None, bookmark }
+    }
+
+    /// The stored message `sequence`. If it is not in memory, its queue is served again when it is.
+    #[inline]
+    pub(super) fn read(
+        &mut self,
+        sequence: Sequence,
+        loader: &mut Loader,
+        outputs: &mut VecDeque<Output>,
+    ) -> Option<(Message<'a>, OpenBatch<'a>)> {
+        let batch = match self.open {
+            Some(batch) if (batch.stamp.first..batch.end).contains(&sequence) => batch,
+            _ => self.open_batch(sequence, loader, outputs)?,
+        };
+        if self.bookmark.batch != batch.stamp.first || self.bookmark.next > sequence {
+            self.bookmark = Bookmark { batch: batch.stamp.first, next: batch.stamp.first, offset: HEADER_BYTES };
+        }
+        loop {
+            let (message, next) = message_at(batch.bytes, self.bookmark.offset).expect("a batch holds its count");
+            if self.bookmark.next == sequence {
+                // The bookmark stays on this message, which may have to wait and be read again.
+                return Some((message, batch));
+            }
+            self.bookmark.offset = next;
+            self.bookmark.next += 1;
+        }
+    }
+
+    fn open_batch(
+        &mut self,
+        sequence: Sequence,
+        loader: &mut Loader,
+        outputs: &mut VecDeque<Output>,
+    ) -> Option<OpenBatch<'a>> {
+        let run = self.queue.run_of(sequence).expect("a message that is wanted has a run");
+        let held = self.payloads.get((self.queue.id, run.first));
+        if held.is_none_or(|held| held.was_read_back && self.bookmark.batch != run.first) {
+            loader.read_from(self.queue, run.first, self.payloads, outputs);
+        }
+        let bytes = &held?.bytes;
+        let stamp = Batch::parse(bytes).expect("only whole batches are held").stamp();
+        self.open = Some(OpenBatch { bytes, stamp, end: run.end() });
+        self.open
+    }
+}
+
+impl Loader {
+    /// Asks for the batch at `first` and those after it, as far as they are not in memory.
+    fn read_from(&mut self, queue: &Queue, first: Sequence, payloads: &Payloads, outputs: &mut VecDeque<Output>) {
+        self.cold.insert(queue.id);
+        let bytes_max = payloads.reads_bytes_max();
+        let mut ahead = READ_AHEAD_BYTES_MAX.min(bytes_max / self.cold.len() as u64);
+        for run in queue.runs_from(first).take(READ_AHEAD_BATCHES_MAX) {
+            let (key, cost) = ((queue.id, run.first), Payloads::read_cost(run.length));
+            let is_needed_now = run.first == first;
+            if run.place.0 == 0 || (cost > ahead && !is_needed_now) {
+                return;
+            }
+            ahead = ahead.saturating_sub(cost);
+            if payloads.get(key).is_some() || self.reading.contains(&key) {
+                continue;
+            }
+            if self.reading_bytes > 0 && self.reading_bytes + cost > bytes_max {
+                if is_needed_now && !self.blocked.contains(&queue.id) {
+                    self.blocked.push(queue.id);
+                }
+                return;
+            }
+            self.reading.insert(key);
+            self.reading_bytes += cost;
+            let address = BatchAddress { queue: queue.id, first: run.first, place: run.place, length: run.length };
+            outputs.push_back(Output::Load(address));
+        }
+    }
+
+    /// Notes that a read is over, and yields the queues that may get further now.
+    pub(super) fn finish(&mut self, address: BatchAddress) -> impl Iterator<Item = QueueId> + use<> {
+        if self.reading.remove(&(address.queue, address.first)) {
+            self.reading_bytes -= Payloads::read_cost(address.length);
+        }
+        // Those that were turned away go first, or a queue that is being served could take every free slot.
+        std::mem::take(&mut self.blocked).into_iter().chain([address.queue])
+    }
+
+    pub(super) fn forget_cold_queues(&mut self) {
+        self.cold.clear();
+    }
+}

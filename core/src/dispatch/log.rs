@@ -1,0 +1,170 @@
+//! The entry being drafted, and the outputs that wait for entries to become durable.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+
+use crate::domain::Durability;
+use crate::id::{LogIndex, QueueId, Sequence, Timestamp};
+use crate::request::Output;
+
+/// An entry takes no further decision beyond this size.
+const ENTRY_BYTES_TARGET: usize = 512 << 10;
+/// Entries are cut from buffers of this size, so that small ones do not cost an allocation each.
+const BUFFER_BYTES: usize = 1 << 20;
+/// Room for the usual small record.
+const SMALL_RECORD_BYTES: usize = 256;
+/// How long a decision that nobody waits for, such as a confirm, may go unwritten.
+const WRITE_DELAY: Duration = Duration::from_millis(1);
+
+/// The decisions of one turn.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The index that it must get.
+    pub index: LogIndex,
+    /// The leader's time.
+    pub time: Timestamp,
+    /// When its write is due, if nothing comes to wait for it sooner.
+    pub write_by: Timestamp,
+    /// Its records.
+    pub data: Bytes,
+}
+
+/// How far the log has come.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Watermarks {
+    /// The last entry in the leader's log.
+    pub appended: LogIndex,
+    /// The last that the leader has synced.
+    pub durable: LogIndex,
+    /// The last that a majority has synced.
+    pub committed: LogIndex,
+}
+
+/// Something that must not happen before an entry is durable.
+#[derive(Debug)]
+pub(super) enum Deferred {
+    Output(Output),
+    /// Consumers may see the queue's messages below `end`.
+    Publish {
+        queue: QueueId,
+        end: Sequence,
+    },
+    /// The queue's dead letters up to `number` may be sent.
+    Letter {
+        queue: QueueId,
+        number: u64,
+    },
+}
+
+const LEVELS: [Durability; 3] = [Durability::Memory, Durability::Disk, Durability::Quorum];
+
+pub(super) struct Log {
+    pub(super) watermarks: Watermarks,
+    draft: BytesMut,
+    draft_write_by: Timestamp,
+    sealed: VecDeque<Entry>,
+    last_sealed: LogIndex,
+    /// For each of [`LEVELS`], in the order of the log.
+    waiting: [VecDeque<(LogIndex, Deferred)>; 3],
+}
+
+impl Log {
+    pub(super) fn new(last: LogIndex) -> Self {
+        Self {
+            watermarks: Watermarks { appended: last, durable: last, committed: last },
+            draft: BytesMut::new(),
+            draft_write_by: Timestamp(0),
+            sealed: VecDeque::new(),
+            last_sealed: last,
+            waiting: Default::default(),
+        }
+    }
+
+    /// The buffer for a new decision of about `bytes`. It may be that of a new entry.
+    pub(super) fn draft(&mut self, bytes: usize, now: Timestamp) -> &mut BytesMut {
+        if self.draft.len() + bytes > ENTRY_BYTES_TARGET {
+            self.seal(now);
+        }
+        if self.draft.is_empty() {
+            self.draft_write_by = now + WRITE_DELAY;
+        }
+        let bytes = bytes + SMALL_RECORD_BYTES;
+        if self.draft.capacity() - self.draft.len() < bytes {
+            self.draft.reserve(bytes.max(BUFFER_BYTES));
+        }
+        &mut self.draft
+    }
+
+    /// The buffer of the last decision, for more records that must share its fate in a crash.
+    pub(super) fn same_entry(&mut self) -> &mut BytesMut {
+        &mut self.draft
+    }
+
+    /// Holds `deferred` until all that was decided so far is durable at `level`, or hands it back if it is already.
+    pub(super) fn defer(&mut self, level: Option<Durability>, deferred: Deferred) -> Option<Deferred> {
+        let tail = self.tail();
+        match level {
+            Some(level) if tail > self.watermark(level) => {
+                self.waiting[level as usize].push_back((tail, deferred));
+                None
+            }
+            _ => Some(deferred),
+        }
+    }
+
+    /// The weakest level goes first, so that the answer to a close follows the ACKs of every level.
+    pub(super) fn take_released(&mut self) -> Option<Deferred> {
+        LEVELS.into_iter().find_map(|level| {
+            let watermark = self.watermark(level);
+            self.waiting[level as usize].pop_front_if(|(index, _)| *index <= watermark).map(|(_, deferred)| deferred)
+        })
+    }
+
+    pub(super) fn take_entry(&mut self, now: Timestamp, flush: bool) -> Option<Entry> {
+        if flush || self.draft_due().is_some_and(|due| due <= now) {
+            self.seal(now);
+        }
+        self.sealed.pop_front()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        if self.sealed.is_empty() { self.draft_due() } else { Some(Timestamp(0)) }
+    }
+
+    pub(super) fn untaken_bytes(&self) -> usize {
+        self.draft.len() + self.sealed.iter().map(|entry| entry.data.len()).sum::<usize>()
+    }
+
+    pub(super) fn awaits_disk(&self) -> bool {
+        let mut newest = self.waiting[Durability::Disk as usize..].iter().filter_map(VecDeque::back);
+        newest.any(|&(index, _)| index > self.watermarks.durable)
+    }
+
+    fn draft_due(&self) -> Option<Timestamp> {
+        let is_awaited = || self.waiting.iter().filter_map(VecDeque::back).any(|&(index, _)| index > self.last_sealed);
+        (!self.draft.is_empty()).then(|| if is_awaited() { Timestamp(0) } else { self.draft_write_by })
+    }
+
+    fn seal(&mut self, now: Timestamp) {
+        if !self.draft.is_empty() {
+            self.last_sealed = self.tail();
+            let data = self.draft.split().freeze();
+            self.sealed.push_back(Entry { index: self.last_sealed, time: now, write_by: self.draft_write_by, data });
+        }
+    }
+
+    fn tail(&self) -> LogIndex {
+        LogIndex(self.last_sealed.0 + u64::from(!self.draft.is_empty()))
+    }
+
+    fn watermark(&self, level: Durability) -> LogIndex {
+        match level {
+            Durability::Memory => self.watermarks.appended,
+            Durability::Disk => self.watermarks.durable,
+            // A majority can have an entry before its leader does. Waiting for both keeps the levels in order.
+            Durability::Quorum => self.watermarks.committed.min(self.watermarks.durable),
+        }
+    }
+}

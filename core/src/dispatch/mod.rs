@@ -1,0 +1,340 @@
+//! The leader's half of a partition: it decides what to store and whom to give it to.
+//!
+//! Nothing here outlives a term. Consumers, windows and messages in flight are rebuilt as sessions attach again.
+
+mod admit;
+mod app;
+mod attach;
+mod clients;
+mod consumer;
+mod deliveries;
+mod feed;
+mod letters;
+mod live;
+mod loader;
+mod log;
+mod quota;
+mod registrar;
+mod settle;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use rustc_hash::FxHashMap;
+use tickspool_wire::EventWriter;
+
+use self::clients::Clients;
+pub use self::clients::PUSH_CREDIT_BYTES;
+use self::live::LiveQueue;
+use self::loader::Loader;
+use self::log::{Deferred, Log};
+pub use self::log::{Entry, Watermarks};
+use self::quota::DomainQuotas;
+use self::registrar::Registrar;
+use self::sweep::Sweep;
+use crate::domain::Durability;
+use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::notice::Notice;
+use crate::record::codec::Malformed;
+use crate::record::{NewChange, Structure};
+use crate::request::{BatchAddress, ClientRequest, Output, PeerRequest, Reply, Request};
+use crate::store::Store;
+
+/// The most messages that one call of [`Dispatcher::deliver`] looks at, and the most that one app of one queue gets
+/// of those. The first bounds a shard's turn; the second keeps a backlog from delaying a live queue.
+const TURN_STEPS_MAX: usize = 8192;
+const APP_STEPS_MAX: usize = 1024;
+
+/// What a dispatcher must know of the broker around it.
+#[derive(Clone, Copy, Debug)]
+pub struct DispatchConfig {
+    /// The partition that it leads.
+    pub partition: PartitionId,
+    /// How many partitions there are.
+    pub partition_count: u16,
+    /// How long a queue may be empty and unattached before it is collected.
+    pub queue_keepalive: Duration,
+}
+
+/// The leader of one partition.
+///
+/// Each turn, in this order:
+/// 1. [`set_time`](Self::set_time), then [`handle`](Self::handle) each request and [`loaded`](Self::loaded) each read;
+/// 2. [`take_entry`](Self::take_entry) until there is none, telling [`appended`](Self::appended) of each;
+/// 3. [`advance`](Self::advance) to the log's watermarks, then [`deliver`](Self::deliver);
+/// 4. [`poll_output`](Self::poll_output) until there is none.
+///
+/// The next turn is due at [`deadline`](Self::deadline), unless an input comes first.
+///
+/// The store runs ahead of the log. If an entry that was taken is not appended, drop the dispatcher and rebuild the
+/// store from the journal.
+pub struct Dispatcher {
+    config: DispatchConfig,
+    store: Store,
+    log: Log,
+    now: Timestamp,
+    term_start: Timestamp,
+    clients: Clients,
+    queues: FxHashMap<QueueId, LiveQueue>,
+    /// Queues that may have something to deliver.
+    ready: VecDeque<QueueId>,
+    timers: BinaryHeap<Reverse<(Timestamp, QueueId)>>,
+    loader: Loader,
+    quotas: DomainQuotas,
+    registrar: Registrar,
+    sweep: Sweep,
+    outputs: VecDeque<Output>,
+    acks: EventWriter,
+    /// Scratch space, kept to spare an allocation for each batch.
+    ranges: Vec<Range<Sequence>>,
+}
+
+impl Dispatcher {
+    /// Takes over a store whose log is committed up to its end, at `last_index`.
+    pub fn new(config: DispatchConfig, store: Store, last_index: LogIndex, now: Timestamp) -> Self {
+        // Past the last term's, so that this one's epochs are its own.
+        let now = now.max(store.time() + Duration::from_nanos(2));
+        let mut dispatcher = Self {
+            config,
+            queues: store.queues.values().map(|queue| (queue.id, LiveQueue::new(queue, now))).collect(),
+            store,
+            log: Log::new(last_index),
+            now,
+            term_start: now,
+            clients: Clients::default(),
+            ready: VecDeque::new(),
+            timers: BinaryHeap::new(),
+            loader: Loader::default(),
+            quotas: DomainQuotas::default(),
+            registrar: Registrar::default(),
+            sweep: Sweep::new(now),
+            outputs: VecDeque::new(),
+            acks: EventWriter::new(),
+            ranges: Vec::new(),
+        };
+        dispatcher.announce_catalog();
+        dispatcher.share_usage();
+        dispatcher
+    }
+
+    /// The replicated state. It matches the log whenever [`take_entry`](Self::take_entry) has nothing left.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// The store, for [`Store::relocate`].
+    pub fn store_mut(&mut self) -> &mut Store {
+        &mut self.store
+    }
+
+    /// Moves the clock forward.
+    pub fn set_time(&mut self, now: Timestamp) {
+        self.now = self.now.max(now);
+    }
+
+    /// Acts on a request. Without `has_space`, whatever would add a message or a queue to the journal is refused.
+    pub fn handle(&mut self, request: Request, has_space: bool) {
+        match request {
+            Request::Client(client, request) => self.handle_client(client, request, has_space),
+            Request::Peer(request) => self.handle_peer(request, has_space),
+        }
+    }
+
+    fn handle_client(&mut self, client: ClientId, request: ClientRequest, has_space: bool) {
+        match request {
+            ClientRequest::Put(batch) => self.put(client, &batch, has_space),
+            ClientRequest::Confirm(records) => self.settle(client, &records, false),
+            ClientRequest::Reject(records) => self.settle(client, &records, true),
+            ClientRequest::Credit(bytes) => self.credit(client, bytes),
+            ClientRequest::Resolve { handle, uri } => self.resolve(client, handle, &uri, has_space),
+            ClientRequest::Open { handle, declaration, profile, roles } => {
+                self.open(client, handle, &declaration, profile, &roles);
+            }
+            ClientRequest::Configure { handle, sub_id, subscriptions } => {
+                self.configure(client, handle, sub_id, subscriptions);
+            }
+            ClientRequest::Close { handle, roles } => self.close(client, handle, &roles),
+            ClientRequest::Detach { orderly } => self.detach(client, orderly),
+            ClientRequest::Reconfigure { domain } => self.reconfigure(client, domain),
+        }
+    }
+
+    fn handle_peer(&mut self, request: PeerRequest, has_space: bool) {
+        match request {
+            PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, has_space),
+            PeerRequest::Define { domain, asker } => {
+                self.define(&domain);
+                if let Some(asker) = asker {
+                    self.after_commit(Output::Reply(asker, Reply::Reconfigured(Ok(()))));
+                }
+            }
+            PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
+            PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
+            PeerRequest::Usage { from, domain, usage, has_refused } => {
+                self.hear_usage(from, domain, usage, has_refused)
+            }
+            PeerRequest::Route { target, letter } => self.route_letter(&target, letter, has_space),
+            PeerRequest::Deliver { declaration, letter } => self.receive_letter(&declaration, &letter, has_space),
+            PeerRequest::LetterAnswered { queue, number, outcome } => self.letter_answered(queue, number, outcome),
+        }
+    }
+
+    /// Takes the bytes that an [`Output::Load`] asked for.
+    ///
+    /// # Errors
+    /// They are not the batch that was written there. The journal is corrupt.
+    pub fn loaded(&mut self, address: BatchAddress, bytes: Bytes) -> Result<(), Malformed> {
+        address.verify(&bytes)?;
+        if self.store.holds(address) {
+            self.store.payloads.cache_read_back((address.queue, address.first), bytes);
+        }
+        for queue in self.loader.finish(address) {
+            self.mark_ready(queue);
+        }
+        Ok(())
+    }
+
+    /// The next entry for the log, if one is due. With `flush`, whatever has been decided is due.
+    pub fn take_entry(&mut self, flush: bool) -> Option<Entry> {
+        self.log.take_entry(self.now, flush)
+    }
+
+    /// The entry is in the log, and the journal has put its bytes at `place`.
+    pub fn appended(&mut self, entry: &Entry, place: Place) {
+        self.store.locate(&entry.data, entry.index, entry.time, place);
+    }
+
+    /// The bytes that have been decided on and not yet taken as an entry.
+    pub fn untaken_bytes(&self) -> usize {
+        self.log.untaken_bytes()
+    }
+
+    /// Whether an answer is waiting for the disk, so that the journal should write at once.
+    pub fn awaits_disk(&self) -> bool {
+        self.log.awaits_disk()
+    }
+
+    /// Releases what was waiting for the log to come this far.
+    pub fn advance(&mut self, watermarks: Watermarks) {
+        self.log.watermarks = watermarks;
+        while let Some(deferred) = self.log.take_released() {
+            self.carry_out(deferred);
+        }
+    }
+
+    /// Does a bounded amount of the work that is due: timers, then PUSHes.
+    pub fn deliver(&mut self) {
+        self.run_timers();
+        let mut steps = 0;
+        for _ in 0..self.ready.len() {
+            if steps >= TURN_STEPS_MAX {
+                break;
+            }
+            let Some(queue) = self.ready.pop_front() else { break };
+            steps += 1 + self.serve(queue);
+        }
+        self.clients.flush(&mut self.outputs);
+        self.store.payloads.trim(self.log.watermarks.durable);
+    }
+
+    /// The next thing to do.
+    pub fn poll_output(&mut self) -> Option<Output> {
+        self.outputs.pop_front()
+    }
+
+    /// When the next turn is due.
+    pub fn deadline(&self) -> Timestamp {
+        if !self.ready.is_empty() || !self.outputs.is_empty() {
+            return self.now;
+        }
+        let timer = self.timers.peek().map(|&Reverse((due, _))| due);
+        [timer, self.log.deadline(), self.quotas.share_due].into_iter().flatten().fold(self.sweep.due, Timestamp::min)
+    }
+
+    fn run_timers(&mut self) {
+        while let Some(&Reverse((due, queue))) = self.timers.peek()
+            && due <= self.now
+        {
+            self.timers.pop();
+            if self.queues.get_mut(&queue).is_some_and(|live| live.wake_at.take_if(|at| *at == due).is_some()) {
+                self.mark_ready(queue);
+            }
+        }
+        if self.quotas.share_due.is_some_and(|due| due <= self.now) {
+            self.share_usage();
+        }
+        if self.sweep.due <= self.now {
+            self.sweep_some();
+        }
+    }
+
+    fn mark_ready(&mut self, queue: QueueId) {
+        if self.queues.get_mut(&queue).is_some_and(|live| !std::mem::replace(&mut live.is_ready, true)) {
+            self.ready.push_back(queue);
+        }
+    }
+
+    fn wake_at(&mut self, queue: QueueId, due: Timestamp) {
+        if let Some(live) = self.queues.get_mut(&queue).filter(|live| live.wake_at.is_none_or(|at| due < at)) {
+            live.wake_at = Some(due);
+            self.timers.push(Reverse((due, queue)));
+        }
+    }
+
+    /// Changes a queue's messages, and logs that if they are in the journal.
+    fn change(&mut self, queue: QueueId, change: &NewChange<'_>) {
+        if self.store.queues.get(&queue).is_some_and(|queue| queue.settings().is_journaled()) {
+            change.encode(queue, self.log.draft(0, self.now));
+        }
+        self.store.change(queue, change);
+        self.usage_changed(queue);
+    }
+
+    fn restructure(&mut self, structure: Structure) {
+        structure.encode(self.log.draft(0, self.now));
+        self.store.restructure(structure);
+    }
+
+    /// Carries out `deferred` once all that has been decided so far is durable at `level`.
+    fn after(&mut self, level: Option<Durability>, deferred: Deferred) {
+        if let Some(deferred) = self.log.defer(level, deferred) {
+            self.carry_out(deferred);
+        }
+    }
+
+    fn after_commit(&mut self, output: Output) {
+        self.after(Some(Durability::Quorum), Deferred::Output(output));
+    }
+
+    fn carry_out(&mut self, deferred: Deferred) {
+        match deferred {
+            Deferred::Output(output) => self.outputs.push_back(output),
+            Deferred::Publish { queue, end } => {
+                if let Some(live) = self.queues.get_mut(&queue) {
+                    live.visible = live.visible.max(end);
+                    self.mark_ready(queue);
+                }
+            }
+            Deferred::Letter { queue, number } => {
+                if let Some(live) = self.queues.get_mut(&queue) {
+                    live.postman.committed = number;
+                    self.mark_ready(queue);
+                }
+            }
+        }
+    }
+
+    fn reply(&mut self, client: ClientId, reply: Reply) {
+        self.outputs.push_back(Output::Reply(client, reply));
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        self.outputs.push_back(Output::Notice(notice));
+    }
+}

@@ -1,0 +1,188 @@
+//! The catalog's leader: it has domain files read, and gives each new queue its address.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tickspool_wire::Uri;
+use tickspool_wire::control::{Status, StatusCategory};
+
+use super::Dispatcher;
+use super::quota::Level;
+use crate::domain::{Domain, Settings};
+use crate::id::{ClientId, DomainId, PartitionId};
+use crate::notice::Notice;
+use crate::record::{QueueAddress, Structure};
+use crate::request::{DeadLetter, Declaration, Output, PeerRequest, Reply};
+
+/// The codes that BlazingMQ refuses with.
+const INVALID_DOMAIN: i32 = -10;
+const TOO_MANY_QUEUES: i32 = -205;
+
+#[derive(Default)]
+pub(super) struct Registrar {
+    /// The names, aliases included, whose files have been read in this term. A failure is not remembered, so that
+    /// a file can be mended without a restart.
+    known: BTreeMap<String, DomainId>,
+    reading: BTreeMap<String, Vec<Waiter>>,
+    queue_count_levels: BTreeMap<DomainId, Level>,
+}
+
+/// Someone who needs a domain's settings.
+enum Waiter {
+    Open { client: ClientId, handle: u32, queue: String },
+    Letter { letter: Box<DeadLetter>, queue: String },
+    Reconfigure(ClientId),
+    Startup,
+}
+
+impl Dispatcher {
+    /// Repeats all that the catalog holds, in case a crash cut short the telling, and looks for changed files.
+    pub(super) fn announce_catalog(&mut self) {
+        for listing in std::rc::Rc::clone(&self.store.catalog).domains.values() {
+            self.announce_domain(&listing.domain, None);
+            for (name, &address) in &listing.queues {
+                let declaration = Declaration { address, name: name.clone(), domain: Arc::clone(&listing.domain) };
+                self.after_commit(Output::Send(address.partition, PeerRequest::Declare(declaration.into())));
+            }
+            self.read_domain(&listing.domain.name, Waiter::Startup);
+        }
+    }
+
+    pub(super) fn resolve(&mut self, client: ClientId, handle: u32, uri: &Uri, has_space: bool) {
+        self.with_domain(uri.domain(), Waiter::Open { client, handle, queue: uri.queue().to_owned() }, has_space);
+    }
+
+    pub(super) fn route_letter(&mut self, target: &Uri, letter: Box<DeadLetter>, has_space: bool) {
+        self.with_domain(target.domain(), Waiter::Letter { letter, queue: target.queue().to_owned() }, has_space);
+    }
+
+    pub(super) fn reconfigure(&mut self, client: ClientId, domain: String) {
+        self.read_domain(&domain, Waiter::Reconfigure(client));
+    }
+
+    pub(super) fn domain_read(&mut self, name: String, found: Result<(String, Settings), Status>, has_space: bool) {
+        let domain = found.and_then(|(true_name, settings)| self.record_domain(true_name, settings));
+        let waiters = self.registrar.reading.remove(&name).unwrap_or_default();
+        if let Ok(id) = domain {
+            self.registrar.known.insert(name, id);
+        }
+        for waiter in waiters {
+            self.answer(waiter, domain.clone(), has_space);
+        }
+    }
+
+    pub(super) fn release(&mut self, domain: DomainId, name: String, address: QueueAddress) {
+        let listing = self.store.catalog.domains.get(&domain);
+        if listing.is_some_and(|listing| listing.queues.get(&name) == Some(&address)) {
+            self.restructure(Structure::CatalogRelease { domain, name });
+            self.watch_queue_count(domain, false);
+        }
+    }
+
+    fn with_domain(&mut self, name: &str, waiter: Waiter, has_space: bool) {
+        match self.registrar.known.get(name) {
+            Some(&id) => self.answer(waiter, Ok(id), has_space),
+            None => self.read_domain(name, waiter),
+        }
+    }
+
+    fn read_domain(&mut self, name: &str, waiter: Waiter) {
+        let waiters = self.registrar.reading.entry(name.to_owned()).or_default();
+        if waiters.is_empty() {
+            self.outputs.push_back(Output::ReadDomain(name.to_owned()));
+        }
+        waiters.push(waiter);
+    }
+
+    fn answer(&mut self, waiter: Waiter, domain: Result<DomainId, Status>, has_space: bool) {
+        let output = match (waiter, domain) {
+            (Waiter::Open { client, handle, queue }, domain) => {
+                let outcome = domain.and_then(|domain| self.assign(domain, queue, has_space));
+                Output::Reply(client, Reply::Resolved { handle, outcome })
+            }
+            (Waiter::Letter { letter, queue }, domain) => match domain.and_then(|it| self.assign(it, queue, has_space))
+            {
+                Ok(to) => Output::Send(to.address.partition, PeerRequest::Deliver { declaration: to, letter }),
+                Err(status) => Output::Send(letter.source.partition, letter.answer(Err(status.message))),
+            },
+            (Waiter::Reconfigure(client), Ok(domain)) => {
+                return self.announce_domain(&Arc::clone(&self.store.catalog.domains[&domain].domain), Some(client));
+            }
+            (Waiter::Reconfigure(client), Err(status)) => Output::Reply(client, Reply::Reconfigured(Err(status))),
+            (Waiter::Startup, Ok(_)) => return,
+            (Waiter::Startup, Err(status)) => {
+                let text = format!("{}; its stored messages are kept, but its queues cannot be opened", status.message);
+                Output::Notice(Notice::alarm("DOMAIN_UNAVAILABLE", text))
+            }
+        };
+        // An address that a crash took back could be given to another queue.
+        self.after_commit(output);
+    }
+
+    fn record_domain(&mut self, name: String, settings: Settings) -> Result<DomainId, Status> {
+        let (id, revision) = match self.store.catalog.by_name(&name) {
+            None => (self.store.catalog.next_domain_id(), 1),
+            Some(listing) if listing.domain.settings == settings => return Ok(listing.domain.id),
+            Some(listing) if listing.queues.is_empty() || listing.domain.settings.can_become(&settings) => {
+                (listing.domain.id, listing.domain.revision + 1)
+            }
+            Some(_) => {
+                let text = format!("the domain {name} has queues, so its mode and storage type cannot change");
+                return Err(Status::new(StatusCategory::Refused, INVALID_DOMAIN, text));
+            }
+        };
+        let domain = Arc::new(Domain { id, revision, name, settings });
+        self.restructure(Structure::CatalogDefine(Arc::clone(&domain)));
+        self.announce_domain(&domain, None);
+        Ok(id)
+    }
+
+    fn announce_domain(&mut self, domain: &Arc<Domain>, asker: Option<ClientId>) {
+        for partition in (0..self.config.partition_count).map(PartitionId) {
+            self.after_commit(Output::Send(partition, PeerRequest::Define { domain: Arc::clone(domain), asker }));
+        }
+    }
+
+    /// Finds a queue's address, or gives it one.
+    fn assign(&mut self, id: DomainId, name: String, has_space: bool) -> Result<Arc<Declaration>, Status> {
+        let listing = &self.store.catalog.domains[&id];
+        let domain = Arc::clone(&listing.domain);
+        if let Some(&address) = listing.queues.get(&name) {
+            return Ok(Arc::new(Declaration { address, name, domain }));
+        }
+        let limit = domain.settings.queues_max as usize;
+        if limit > 0 && listing.queues.len() >= limit {
+            self.watch_queue_count(id, true);
+            let text = format!("the domain {} already has its maxQueues of {limit}", domain.name);
+            return Err(Status::new(StatusCategory::Refused, TOO_MANY_QUEUES, text));
+        }
+        if !has_space {
+            let text = "the journal is full, so no queue can be made; consume messages or raise --journal-bytes";
+            return Err(Status::new(StatusCategory::Refused, -1, text));
+        }
+        let address = self.store.catalog.next_address(self.config.partition_count);
+        self.restructure(Structure::CatalogAssign { domain: id, name: name.clone(), address });
+        self.watch_queue_count(id, false);
+        // The partition must hear of it even if the client never gets there, or nothing would ever collect it.
+        let declaration = Arc::new(Declaration { address, name, domain });
+        self.after_commit(Output::Send(address.partition, PeerRequest::Declare(Arc::clone(&declaration))));
+        Ok(declaration)
+    }
+
+    fn watch_queue_count(&mut self, id: DomainId, has_refused: bool) {
+        let listing = &self.store.catalog.domains[&id];
+        let (count, limit) = (listing.queues.len(), listing.domain.settings.queues_max as usize);
+        let level = if has_refused {
+            Level::Full
+        } else if limit > 0 && count * 5 >= limit * 4 {
+            Level::High
+        } else {
+            Level::Normal
+        };
+        if self.registrar.queue_count_levels.insert(id, level).unwrap_or_default() < level {
+            let code = if has_refused { "DOMAIN_QUEUE_LIMIT_FULL" } else { "DOMAIN_QUEUE_LIMIT_HIGH_WATERMARK" };
+            let text = format!("the domain {} has {count} of its maxQueues of {limit}", listing.domain.name);
+            self.notify(Notice::alarm(code, text));
+        }
+    }
+}

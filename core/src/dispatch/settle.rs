@@ -1,0 +1,114 @@
+//! The end of a delivery: a confirm, a reject, a timeout or a lost consumer.
+
+use std::ops::Range;
+
+use tickspool_wire::{Confirm, ConfirmIter};
+
+use super::Dispatcher;
+use super::admit::extend;
+use super::clients::Seat;
+use crate::id::{ClientId, Epoch, QueueId, Sequence};
+use crate::record::{Change, Failure, RANGES_MAX};
+use crate::request::Reply;
+use crate::store::queue::clip;
+
+/// The session hears of worked-through confirms in amounts of this size, so that each does not cost a reply.
+const SETTLED_REPORT_BYTES: usize = 64 << 10;
+/// The search for overdue messages looks at all that are held, so it runs at most this often in a timeout's length.
+const TIMEOUT_CHECKS: u32 = 8;
+
+impl Dispatcher {
+    pub(super) fn settle(&mut self, client: ClientId, body: &[u8], is_reject: bool) {
+        if let Ok(records) = ConfirmIter::new(body) {
+            let mut records = records.peekable();
+            while let Some(&Confirm { queue_id, sub_id, .. }) = records.peek() {
+                let is_same_reader = |record: &Confirm| (record.queue_id, record.sub_id) == (queue_id, sub_id);
+                let stretch = std::iter::from_fn(|| records.next_if(is_same_reader)).take(RANGES_MAX);
+                match self.seat(client, queue_id, sub_id) {
+                    Some((queue, seat)) => self.settle_for(queue, seat, stretch, is_reject),
+                    None => stretch.for_each(drop),
+                }
+            }
+        }
+        let settled = match self.clients.key_of(client).map(|key| &mut self.clients[key].settled_bytes) {
+            Some(saved) if *saved + body.len() < SETTLED_REPORT_BYTES => return *saved += body.len(),
+            Some(saved) => std::mem::take(saved) + body.len(),
+            None => body.len(),
+        };
+        self.reply(client, Reply::Settled(settled));
+    }
+
+    fn settle_for(&mut self, id: QueueId, seat: Seat, records: impl Iterator<Item = Confirm>, is_reject: bool) {
+        let (queue, live) = (&self.store.queues[&id], self.queues.get_mut(&id).expect("every stored queue is live"));
+        let Some(app) = live.apps.get_mut(seat.app) else { return records.for_each(drop) };
+        let state = app.state(queue);
+        let mut ranges = std::mem::take(&mut self.ranges);
+        for record in records {
+            let sequence = match record.position {
+                Some(position) => Some(Sequence(position.sequence)).filter(|&sequence| {
+                    sequence < live.visible && queue.epoch_of(sequence) == Some(Epoch(position.epoch))
+                }),
+                None => app.deliveries.find(record.guid, seat.consumer),
+            };
+            let is_pending = |sequence| state.is_some_and(|state| state.pending.contains(&sequence));
+            match sequence {
+                Some(sequence) if is_reject && app.reject(seat.consumer, sequence) => extend(&mut ranges, sequence),
+                Some(sequence) if !is_reject && (app.confirm(seat.consumer, sequence) || is_pending(sequence)) => {
+                    extend(&mut ranges, sequence);
+                }
+                _ => self.sweep.ignored_confirms += 1,
+            }
+        }
+        if !ranges.is_empty() {
+            app.progress_at = self.now;
+            match app.slot {
+                Some(_) if is_reject => self.count_failures(id, seat.app, &ranges, Failure::Rejected),
+                Some(slot) => self.change(id, &Change::Confirm(slot, &ranges)),
+                None => {}
+            }
+            self.mark_ready(id);
+        }
+        ranges.clear();
+        self.ranges = ranges;
+    }
+
+    /// Takes back the messages that have been held for longer than the domain allows.
+    pub(super) fn take_back_overdue(&mut self, id: QueueId) {
+        let Some(live) = self.queues.get_mut(&id).filter(|live| live.timeouts_due.is_some_and(|due| due <= self.now))
+        else {
+            return;
+        };
+        live.timeouts_due = None;
+        let Some(timeout) = self.store.queues[&id].settings().confirm_timeout() else { return };
+        let (mut overdue, soonest) = (Vec::new(), self.now + timeout / TIMEOUT_CHECKS);
+        for (key, app) in &mut live.apps {
+            let taken = app.take_back(|delivery| {
+                let due = delivery.at + timeout;
+                if due > self.now {
+                    live.timeouts_due = Some(live.timeouts_due.map_or(due, |earlier| earlier.min(due)).max(soonest));
+                }
+                due <= self.now
+            });
+            overdue.push((key, Vec::from_iter(taken)));
+        }
+        for (app, ranges) in overdue {
+            self.count_failures(id, app, &ranges, Failure::TimedOut);
+        }
+    }
+
+    /// Counts a failed attempt against each message, and gives up on those that have had their last.
+    pub(super) fn count_failures(&mut self, id: QueueId, app: usize, ranges: &[Range<Sequence>], failure: Failure) {
+        let Some(slot) = self.queues[&id].apps.get(app).and_then(|app| app.slot) else { return };
+        for ranges in ranges.chunks(RANGES_MAX) {
+            self.change(id, &Change::Attempt(slot, ranges));
+        }
+        let queue = &self.store.queues[&id];
+        let (attempts, limit) = (&queue.apps[usize::from(slot)].attempts, queue.settings().attempts_max);
+        let spent = ranges.iter().filter(|_| limit > 0).flat_map(|range| {
+            attempts.overlapping(range).filter(|&(_, &count)| count >= limit).map(|(spent, _)| clip(spent, range))
+        });
+        for range in spent.collect::<Vec<_>>() {
+            (range.start.0..range.end.0).for_each(|sequence| self.give_up(id, app, Sequence(sequence), failure));
+        }
+    }
+}

@@ -1,0 +1,1 @@
+//! The rules of the queue model, each shown on a dispatcher under a fake clock.

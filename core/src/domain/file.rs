@@ -1,0 +1,357 @@
+//! Reads BlazingMQ's domain files.
+//!
+//! Every check runs inside a `Deserialize` implementation, because that is where the line and the key are known.
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use tickspool_wire::Uri;
+use tickspool_wire::control::DEFAULT_APP_ID;
+
+use super::{App, Durability, Limits, Mode, Settings};
+use crate::expression::Expression;
+use crate::text::{NotText, decode_text};
+
+/// The most apps in a fanout domain. It bounds what one batch can add to a log entry.
+const APPS_MAX: usize = 256;
+const ATTEMPTS_MAX: u64 = 63;
+const KNOWN_KEYS: &str = "definition redirect location parameters name mode priority fanout broadcast appIDs \
+    publishAppIdMetrics storage config fileBacked inMemory domainLimits queueLimits messages bytes \
+    messagesWatermarkRatio bytesWatermarkRatio consistency strong eventual messageTtl maxDeliveryAttempts \
+    deduplicationTimeMs maxProducers maxConsumers maxQueues maxIdleTime subscriptions appId expression version text \
+    msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs exposeSequence";
+
+/// What a domain file says.
+#[derive(Clone, Debug, PartialEq)]
+pub enum DomainFile {
+    /// It defines a domain.
+    Definition(Box<Settings>),
+    /// It is an alias of the named domain.
+    Redirect(String),
+}
+
+/// Why a domain file is refused.
+#[derive(Debug, thiserror::Error)]
+pub enum DomainFileError {
+    /// It is not text.
+    #[error(transparent)]
+    Encoding(#[from] NotText),
+    /// It is not JSON, or a value is missing or wrong.
+    #[error("line {line}, at {key}: {cause}")]
+    Invalid {
+        /// The line, counted from 1.
+        line: usize,
+        /// The path of the key, with dots.
+        key: String,
+        /// What is wrong.
+        cause: String,
+    },
+}
+
+/// Parses a domain file, and returns it with the warnings that it draws.
+///
+/// # Errors
+/// The file is not JSON, lacks a required key, or has a value out of range.
+pub fn parse_domain_file(bytes: &[u8]) -> Result<(DomainFile, Vec<String>), DomainFileError> {
+    let text = decode_text(bytes)?;
+    let mut warnings = Vec::new();
+    let mut json = serde_json::Deserializer::from_str(&text);
+    let mut on_unknown = |path: serde_ignored::Path<'_>| warnings.push(unknown_key_warning(&path));
+    let parsed = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut on_unknown));
+    let Checked(file, more_warnings) =
+        parsed.map_err(|error| invalid(&error.path().to_string(), error.inner(), &text))?;
+    json.end().map_err(|error| invalid(".", &error, &text))?;
+    warnings.extend(more_warnings);
+    Ok((file, warnings))
+}
+
+fn invalid(path: &str, error: &serde_json::Error, text: &str) -> DomainFileError {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    DomainFileError::Invalid {
+        // A check of the whole file has no position of its own.
+        line: if error.line() == 0 { text.lines().count() } else { error.line() },
+        key: if path == "." { "the top level".to_owned() } else { path.escape_debug().to_string() },
+        cause: cause.replace("missing field", "missing key"),
+    }
+}
+
+fn unknown_key_warning(path: &serde_ignored::Path<'_>) -> String {
+    let key = match path {
+        serde_ignored::Path::Map { key, .. } => key.as_str(),
+        _ => "",
+    };
+    let distance = |known: &str| strsim::damerau_levenshtein(&known.to_lowercase(), &key.to_lowercase());
+    let nearest = KNOWN_KEYS.split(' ').filter(|&known| known != key).min_by_key(|known| distance(known));
+    let shown = path.to_string().replace(".?", "");
+    match nearest {
+        _ if KNOWN_KEYS.split(' ').any(|known| known == key) => format!("the key {shown:?} is ignored in this place"),
+        Some(nearest) => format!("the unknown key {shown:?} is ignored; the nearest known key is {nearest:?}"),
+        None => format!("the unknown key {shown:?} is ignored"),
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "File")]
+struct Checked(DomainFile, Vec<String>);
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with `definition` or `redirect`")]
+struct File {
+    definition: Option<Definition>,
+    redirect: Option<String>,
+}
+
+impl TryFrom<File> for Checked {
+    type Error = String;
+
+    fn try_from(file: File) -> Result<Self, String> {
+        match (file.definition, file.redirect) {
+            (Some(Definition { parameters: Resolved(settings, warnings), .. }), None) => {
+                Ok(Self(DomainFile::Definition(Box::new(settings)), warnings))
+            }
+            (None, Some(target)) if tickspool_wire::is_valid_domain(&target) => {
+                Ok(Self(DomainFile::Redirect(target), Vec::new()))
+            }
+            (None, Some(target)) => Err(format!("`redirect` names {target:?}, which is not a domain name")),
+            _ => Err("give exactly one of the keys `definition` and `redirect`".to_owned()),
+        }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Definition {
+    #[serde(rename = "location")]
+    _location: Option<IgnoredAny>,
+    parameters: Resolved,
+}
+
+#[derive(Deserialize)]
+#[serde(from = "Parameters")]
+struct Resolved(Settings, Vec<String>);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an object")]
+struct Parameters {
+    #[serde(rename = "name")]
+    _name: Option<IgnoredAny>,
+    #[serde(rename = "msgGroupIdConfig")]
+    _message_groups: Option<IgnoredAny>,
+    mode: ModeChoice,
+    storage: Storage,
+    consistency: Consistency,
+    message_ttl: UpTo<{ i64::MAX as u64 }>,
+    #[serde(default)]
+    max_delivery_attempts: UpTo<ATTEMPTS_MAX>,
+    deduplication_time_ms: Option<Count>,
+    #[serde(default)]
+    max_producers: Count,
+    #[serde(default)]
+    max_consumers: Count,
+    #[serde(default)]
+    max_queues: Count,
+    #[serde(default)]
+    max_idle_time: Count,
+    #[serde(default)]
+    subscriptions: Vec<Subscription>,
+    durability: Option<Durability>,
+    dead_letter_queue: Option<QueueUri>,
+    #[serde(default)]
+    confirm_timeout_ms: Count,
+    #[serde(default)]
+    expose_sequence: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum ModeChoice {
+    Priority {},
+    Fanout {
+        #[serde(rename = "appIDs", default)]
+        apps: AppNames,
+        #[serde(rename = "publishAppIdMetrics")]
+        _publish_metrics: Option<bool>,
+    },
+    Broadcast {},
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an object")]
+struct Storage {
+    config: StorageKind,
+    domain_limits: FileLimits,
+    queue_limits: FileLimits,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum StorageKind {
+    FileBacked {},
+    InMemory {},
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum Consistency {
+    Strong {},
+    Eventual {},
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an object")]
+struct FileLimits {
+    messages: UpTo<{ i64::MAX as u64 }>,
+    bytes: UpTo<{ i64::MAX as u64 }>,
+    messages_watermark_ratio: Option<Ratio>,
+    bytes_watermark_ratio: Option<Ratio>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase", expecting = "an object")]
+struct Subscription {
+    #[serde(default)]
+    app_id: String,
+    expression: VersionedExpression,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct VersionedExpression {
+    #[serde(rename = "version")]
+    _version: ExpressionVersion,
+    text: Expression,
+}
+
+#[derive(Deserialize)]
+enum ExpressionVersion {
+    #[serde(rename = "E_VERSION_1")]
+    One,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(try_from = "serde_json::Value")]
+struct UpTo<const MAX: u64>(u64);
+
+/// BlazingMQ keeps these in signed 32-bit integers.
+type Count = UpTo<{ i32::MAX as u64 }>;
+
+impl<const MAX: u64> TryFrom<serde_json::Value> for UpTo<MAX> {
+    type Error = String;
+
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        // Tools that hold every number as a double write `1000.0` and `1e6`. Up to 2^53 those are exact.
+        let exact = |number: &f64| number.fract() == 0.0 && (0.0..=2f64.powi(53)).contains(number);
+        let whole = value.as_u64().or_else(|| value.as_f64().filter(exact).map(|number| number as u64));
+        whole.filter(|&whole| whole <= MAX).map(Self).ok_or(format!("{value} is not a whole number from 0 to {MAX}"))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "f64")]
+struct Ratio(f64);
+
+impl TryFrom<f64> for Ratio {
+    type Error = String;
+
+    fn try_from(ratio: f64) -> Result<Self, String> {
+        if (0.0..=1.0).contains(&ratio) { Ok(Self(ratio)) } else { Err(format!("{ratio} is not between 0 and 1")) }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+struct AppNames(Vec<String>);
+
+impl TryFrom<Vec<String>> for AppNames {
+    type Error = String;
+
+    fn try_from(names: Vec<String>) -> Result<Self, String> {
+        if names.len() > APPS_MAX {
+            return Err(format!("{} apps are more than the limit of {APPS_MAX}", names.len()));
+        }
+        for (position, name) in names.iter().enumerate() {
+            if !tickspool_wire::is_valid_app_id(name) || name == DEFAULT_APP_ID {
+                return Err(format!("{name:?} is not an app id; use letters, digits, `-`, `.` and `_`"));
+            }
+            if names[..position].contains(name) {
+                return Err(format!("the app {name:?} is listed twice"));
+            }
+        }
+        Ok(Self(names))
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct QueueUri(String);
+
+impl TryFrom<String> for QueueUri {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        match text.parse::<Uri>() {
+            Ok(uri) if uri.app_id().is_none() => Ok(Self(text)),
+            Ok(_) => Err("messages are posted to a queue, not to an app; remove `?id=`".to_owned()),
+            Err(error) => Err(error.to_string()),
+        }
+    }
+}
+
+impl From<FileLimits> for Limits {
+    fn from(limits: FileLimits) -> Self {
+        let or_default = |ratio: Option<Ratio>| ratio.map_or(0.8, |ratio| ratio.0);
+        Self {
+            messages: limits.messages.0,
+            bytes: limits.bytes.0,
+            messages_watermark: or_default(limits.messages_watermark_ratio),
+            bytes_watermark: or_default(limits.bytes_watermark_ratio),
+        }
+    }
+}
+
+impl From<Parameters> for Resolved {
+    fn from(file: Parameters) -> Self {
+        let mut warnings = Vec::new();
+        let (mode, names) = match file.mode {
+            ModeChoice::Priority {} => (Mode::Priority, vec![DEFAULT_APP_ID.to_owned()]),
+            ModeChoice::Fanout { apps, .. } => (Mode::Fanout, apps.0),
+            ModeChoice::Broadcast {} => (Mode::Broadcast, vec![DEFAULT_APP_ID.to_owned()]),
+        };
+        let mut apps: Vec<_> = names.into_iter().map(|name| App { name, subscriptions: Vec::new() }).collect();
+        for Subscription { app_id, expression } in file.subscriptions {
+            match apps.iter_mut().find(|app| mode != Mode::Fanout || app.name == app_id) {
+                Some(app) => app.subscriptions.push(expression.text),
+                None => warnings.push(format!("the subscription for {app_id:?} is ignored: `appIDs` does not list it")),
+            }
+        }
+
+        let is_strong = matches!(file.consistency, Consistency::Strong {});
+        let is_journaled = mode != Mode::Broadcast && matches!(file.storage.config, StorageKind::FileBacked {});
+        if mode == Mode::Broadcast && is_strong {
+            warnings.push("broadcast messages are never stored, so `strong` runs as `eventual`".to_owned());
+        }
+        if !is_journaled && file.durability.is_some() {
+            warnings.push("`durability` is ignored: this domain's messages do not reach the journal".to_owned());
+        }
+        let by_consistency = if is_strong { Durability::Quorum } else { Durability::Disk };
+
+        let settings = Settings {
+            mode,
+            apps,
+            durability: is_journaled.then(|| file.durability.unwrap_or(by_consistency)),
+            queue_limits: file.storage.queue_limits.into(),
+            domain_limits: file.storage.domain_limits.into(),
+            ttl_seconds: file.message_ttl.0,
+            attempts_max: file.max_delivery_attempts.0 as u8,
+            deduplication_ms: file.deduplication_time_ms.map_or(300_000, |time| time.0 as u32),
+            producers_max: file.max_producers.0 as u32,
+            consumers_max: file.max_consumers.0 as u32,
+            queues_max: file.max_queues.0 as u32,
+            idle_seconds_max: file.max_idle_time.0 as u32,
+            confirm_timeout_ms: file.confirm_timeout_ms.0 as u32,
+            dead_letter_queue: file.dead_letter_queue.map(|uri| uri.0),
+            expose_sequence: file.expose_sequence,
+        };
+        Self(settings, warnings)
+    }
+}

@@ -1,0 +1,132 @@
+//! Domains: the settings that a family of queues shares.
+
+mod built_in;
+mod file;
+#[cfg(test)]
+mod tests;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::built_in::{BUILT_IN_DOMAINS, built_in_domain};
+pub use self::file::{DomainFile, DomainFileError, parse_domain_file};
+use crate::expression::Expression;
+use crate::id::DomainId;
+
+/// A domain as the catalog recorded it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Domain {
+    /// Its number.
+    pub id: DomainId,
+    /// Rises with each change, so that a partition can tell news from a late copy.
+    pub revision: u64,
+    /// Its name, with the tier if it has one.
+    pub name: String,
+    /// Its settings.
+    pub settings: Settings,
+}
+
+/// Everything that a domain file decides.
+///
+/// The journal holds this as JSON, so the field names are part of the disk format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    /// How messages reach consumers.
+    pub mode: Mode,
+    /// The independent readers of each queue. Outside fanout mode there is exactly one.
+    pub apps: Vec<App>,
+    /// What an ACK waits for. `None` keeps messages out of the journal.
+    pub durability: Option<Durability>,
+    /// The quota of each queue.
+    pub queue_limits: Limits,
+    /// The quota of all queues together.
+    pub domain_limits: Limits,
+    /// The age, in whole seconds, beyond which a message expires.
+    pub ttl_seconds: u64,
+    /// The failed deliveries after which a message is poison; 0 for no limit.
+    pub attempts_max: u8,
+    /// How long a GUID is remembered.
+    pub deduplication_ms: u32,
+    /// Writers for each queue; 0 for no limit.
+    pub producers_max: u32,
+    /// Readers for each queue and app; 0 for no limit.
+    pub consumers_max: u32,
+    /// Queues in the domain; 0 for no limit.
+    pub queues_max: u32,
+    /// How long an app may make no progress before an alarm; 0 for no alarm.
+    pub idle_seconds_max: u32,
+    /// How long a consumer may hold a message; 0 for ever.
+    pub confirm_timeout_ms: u32,
+    /// The URI of the queue that takes poison messages.
+    pub dead_letter_queue: Option<String>,
+    /// Whether each delivery carries its epoch, sequence and arrival time as properties.
+    pub expose_sequence: bool,
+}
+
+/// How messages reach consumers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    /// Each message goes to one consumer.
+    Priority,
+    /// Each message goes to one consumer of each app.
+    Fanout,
+    /// Each message goes to everyone who is listening, and is then forgotten.
+    Broadcast,
+}
+
+/// What an ACK and a PUSH wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Durability {
+    /// The leader's append. The write follows within a millisecond.
+    Memory,
+    /// The leader's synced write.
+    Disk,
+    /// A synced write on a majority of replicas.
+    Quorum,
+}
+
+/// An independent reader of a domain's queues.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct App {
+    /// The id that its consumers give.
+    pub name: String,
+    /// The app takes a message if any of these matches, or if there are none.
+    pub subscriptions: Vec<Expression>,
+}
+
+/// A quota, and the shares of it at which an alarm is raised.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// The most messages held at once.
+    pub messages: u64,
+    /// The most bytes of properties and payload held at once.
+    pub bytes: u64,
+    /// The share of `messages` that raises the alarm.
+    pub messages_watermark: f64,
+    /// The share of `bytes` that raises the alarm.
+    pub bytes_watermark: f64,
+}
+
+impl Settings {
+    /// Whether messages survive a restart.
+    pub fn is_journaled(&self) -> bool {
+        self.durability.is_some()
+    }
+
+    /// Whether queues that hold messages under these settings can go on under `next`.
+    pub(crate) fn can_become(&self, next: &Self) -> bool {
+        self.mode == next.mode && self.is_journaled() == next.is_journaled()
+    }
+
+    /// The age at which a message has expired: the first at which its whole seconds exceed the TTL.
+    pub(crate) fn lifetime(&self) -> Duration {
+        Duration::from_secs(self.ttl_seconds.saturating_add(1))
+    }
+
+    pub(crate) fn confirm_timeout(&self) -> Option<Duration> {
+        (self.confirm_timeout_ms > 0).then(|| Duration::from_millis(self.confirm_timeout_ms.into()))
+    }
+}

@@ -1,0 +1,139 @@
+//! Builds an expression's tree from its tokens, by recursive descent.
+
+use super::lex::{Token, tokens};
+use super::{ExpressionError, NESTING_MAX, Node, NodeIndex, Operator};
+
+struct Level {
+    operators: &'static [Operator],
+    chains: bool,
+}
+
+/// The binary operators, loosest first.
+const LEVELS: [Level; 6] = {
+    use Operator::*;
+    [
+        Level { operators: &[Or], chains: true },
+        Level { operators: &[And], chains: true },
+        Level { operators: &[Equal, NotEqual], chains: false },
+        Level { operators: &[Less, LessOrEqual, Greater, GreaterOrEqual], chains: false },
+        Level { operators: &[Add, Subtract], chains: true },
+        Level { operators: &[Multiply, Divide, Remainder], chains: true },
+    ]
+};
+
+pub(super) fn parse(text: &str) -> Result<Vec<Node>, ExpressionError> {
+    let tokens = tokens(text)?;
+    let mut parser = Parser { tokens: &tokens, nodes: Vec::new(), nesting: 0 };
+    parser.binary(0)?;
+    match parser.peek() {
+        Token::End => Ok(parser.nodes),
+        Token::Integer(..0) => Err(parser.error("a minus that touches a digit is part of the number; add a space")),
+        _ => Err(parser.error("expected an operator or the end")),
+    }
+}
+
+struct Parser<'a> {
+    /// Never empty: nothing steps over [`Token::End`].
+    tokens: &'a [(usize, Token<'a>)],
+    nodes: Vec<Node>,
+    nesting: usize,
+}
+
+type Parsed = Result<NodeIndex, ExpressionError>;
+
+impl<'a> Parser<'a> {
+    fn peek(&self) -> Token<'a> {
+        self.tokens[0].1
+    }
+
+    fn step(&mut self) {
+        self.tokens = &self.tokens[1..];
+    }
+
+    fn error(&self, cause: &'static str) -> ExpressionError {
+        ExpressionError::Syntax { position: self.tokens[0].0, cause }
+    }
+
+    fn add(&mut self, node: Node) -> NodeIndex {
+        self.nodes.push(node);
+        // Each node takes at least a byte of text, and the text's limit is far below the index's.
+        (self.nodes.len() - 1) as NodeIndex
+    }
+
+    fn binary(&mut self, depth: usize) -> Parsed {
+        let Some(level) = LEVELS.get(depth) else { return self.unary() };
+        let mut left = self.binary(depth + 1)?;
+        let mut is_first = true;
+        while let Token::Operator(operator) = self.peek()
+            && level.operators.contains(&operator)
+        {
+            if !is_first && !level.chains {
+                return Err(self.error("comparisons do not chain; join them with `&&`"));
+            }
+            is_first = false;
+            self.step();
+            let right = self.binary(depth + 1)?;
+            let is_equality = matches!(operator, Operator::Equal | Operator::NotEqual);
+            let wanted = |literal: bool| literal == (operator == Operator::Equal);
+            let node = match (&self.nodes[usize::from(left)], &self.nodes[usize::from(right)]) {
+                (_, &Node::Boolean(literal)) if is_equality => Node::Is(left, wanted(literal)),
+                (&Node::Boolean(literal), _) if is_equality => Node::Is(right, wanted(literal)),
+                _ => Node::Binary(operator, left, right),
+            };
+            left = self.add(node);
+        }
+        Ok(left)
+    }
+
+    fn unary(&mut self) -> Parsed {
+        let node = match self.peek() {
+            Token::Not => Node::Not(self.nested(Self::unary)?),
+            Token::Operator(Operator::Subtract) => Node::Negate(self.nested(Self::unary)?),
+            Token::Open => {
+                let inner = self.nested(|parser| parser.binary(0))?;
+                return self.close().map(|()| inner);
+            }
+            _ => self.atom()?,
+        };
+        Ok(self.add(node))
+    }
+
+    /// Steps over the token that opens a level, and parses what is inside.
+    fn nested(&mut self, inside: fn(&mut Self) -> Parsed) -> Parsed {
+        if self.nesting == NESTING_MAX {
+            return Err(ExpressionError::TooDeep(self.tokens[0].0));
+        }
+        self.step();
+        self.nesting += 1;
+        let inner = inside(self);
+        self.nesting -= 1;
+        inner
+    }
+
+    fn atom(&mut self) -> Result<Node, ExpressionError> {
+        let node = match self.peek() {
+            Token::Integer(integer) => Node::Integer(integer),
+            Token::String(text) => Node::String(text.as_bytes().into()),
+            Token::Name("true") => Node::Boolean(true),
+            Token::Name("false") => Node::Boolean(false),
+            Token::Name("exists") if self.tokens[1].1 == Token::Open => {
+                self.tokens = &self.tokens[2..];
+                let Token::Name(name) = self.peek() else { return Err(self.error("expected a property's name")) };
+                self.step();
+                return self.close().map(|()| Node::Exists(name.into()));
+            }
+            Token::Name(name) => Node::Property(name.into()),
+            _ => return Err(self.error("expected a name, a number, a string or `(`")),
+        };
+        self.step();
+        Ok(node)
+    }
+
+    fn close(&mut self) -> Result<(), ExpressionError> {
+        if self.peek() != Token::Close {
+            return Err(self.error("expected `)`"));
+        }
+        self.step();
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+//! What a partition's leader is asked, and what it gives out.
+//!
+//! These are plain values whose bulk is shared [`Bytes`], so they cross to another core as cheaply as they stay on one.
+//! Between one sender and one partition they keep their order. A `handle` is the client's own number for a queue.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tickspool_wire::control::Status;
+use tickspool_wire::{Features, Format, Guid, Uri};
+
+use crate::domain::{Domain, Settings};
+use crate::expression::Expression;
+use crate::id::{ClientId, DomainId, PartitionId, Place, QueueId, Sequence};
+use crate::notice::Notice;
+use crate::record::QueueAddress;
+use crate::store::queue::Usage;
+
+/// An input to a [`Dispatcher`](crate::Dispatcher).
+#[derive(Debug)]
+pub enum Request {
+    /// From a client's session.
+    Client(ClientId, ClientRequest),
+    /// From another partition, or from the host.
+    Peer(PeerRequest),
+}
+
+/// What a session asks on its client's behalf.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "each variant's doc covers its fields")]
+pub enum ClientRequest {
+    /// Asks the catalog where a queue lives, creating it if need be. Answered by [`Reply::Resolved`].
+    Resolve { handle: u32, uri: Box<Uri> },
+    /// Takes up roles that the handle does not have yet. Answered by [`Reply::Opened`] or [`Reply::Retired`].
+    Open { handle: u32, declaration: Arc<Declaration>, profile: Profile, roles: Box<Roles> },
+    /// Replaces a reader's subscriptions. [`Reply::Configured`] parts the PUSHes of the old ones from the new.
+    Configure { handle: u32, sub_id: u32, subscriptions: Vec<Subscription> },
+    /// Gives up roles. [`Reply::Closed`] follows their last ACK and PUSH, once their confirms are durable.
+    Close { handle: u32, roles: Box<Roles> },
+    /// Posts messages. Answered by [`Reply::Acked`].
+    Put(PutBatch),
+    /// The body of a CONFIRM event. Records for handles on other partitions are passed over.
+    Confirm(Bytes),
+    /// The body of a REJECT event, likewise.
+    Reject(Bytes),
+    /// This many bytes of PUSHes have left for the client.
+    Credit(usize),
+    /// The client is gone, of its own will or not. If it was `orderly`, [`Reply::Detached`] follows as for a close.
+    Detach { orderly: bool },
+    /// Has the catalog read a domain's file again. Answered by [`Reply::Reconfigured`].
+    Reconfigure { domain: String },
+}
+
+/// What partitions tell each other, and what the host answers them.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "each variant's doc covers its fields")]
+pub enum PeerRequest {
+    /// Answers [`Output::ReadDomain`] with the name that any redirect leads to, and the settings there.
+    DomainRead { name: String, found: Box<Result<(String, Settings), Status>> },
+    /// From the catalog: a domain's settings. `asker` gets a [`Reply::Reconfigured`] once they are in force.
+    Define { domain: Arc<Domain>, asker: Option<ClientId> },
+    /// From the catalog: a queue that the partition should have.
+    Declare(Arc<Declaration>),
+    /// To the catalog: the queue has been collected.
+    Release { domain: DomainId, name: String, address: QueueAddress },
+    /// What a domain holds on the sending partition, and whether the domain's quota has refused a PUT there.
+    Usage { from: PartitionId, domain: DomainId, usage: Usage, has_refused: bool },
+    /// To the catalog: a dead letter, to be passed on to the queue at `target`.
+    Route { target: Box<Uri>, letter: Box<DeadLetter> },
+    /// From the catalog: a dead letter for this queue.
+    Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
+    /// To a letter's source: it is durable at its destination, or else why it is not.
+    LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), String> },
+}
+
+/// A partition's answer to a session.
+#[derive(Debug)]
+#[expect(missing_docs, reason = "each variant's doc covers its fields")]
+pub enum Reply {
+    /// Where the queue lives.
+    Resolved { handle: u32, outcome: Result<Arc<Declaration>, Status> },
+    /// The roles are taken up, under these settings.
+    Opened { handle: u32, outcome: Result<Arc<Domain>, Status> },
+    /// The queue was collected after it was resolved. Resolve it again.
+    Retired { handle: u32 },
+    /// The subscriptions are replaced.
+    Configured { handle: u32 },
+    /// The roles are given up.
+    Closed { handle: u32 },
+    /// Every message of the batch is decided. `events` holds the ACKs, and is empty if none is due.
+    Acked { batch: u64, events: Bytes },
+    /// Whole PUSH events. Their length is owed back as [`ClientRequest::Credit`].
+    Pushes(Bytes),
+    /// The same, in three pieces, because the last message is large enough to share rather than copy.
+    SharedPush { head: Bytes, data: Bytes, padding: &'static [u8] },
+    /// This many bytes of CONFIRM and REJECT events have been worked through. Small amounts are saved up.
+    Settled(usize),
+    /// Nothing more will come from this partition.
+    Detached,
+    /// One partition follows the new settings, and each of the others will say so too. A refusal comes alone.
+    Reconfigured(Result<(), Status>),
+}
+
+/// What a [`Dispatcher`](crate::Dispatcher) wants done.
+#[derive(Debug)]
+pub enum Output {
+    /// Send this to a client's session.
+    Reply(ClientId, Reply),
+    /// Send this to a partition's leader.
+    Send(PartitionId, PeerRequest),
+    /// Read this batch from the journal, and hand it to [`Dispatcher::loaded`](crate::Dispatcher::loaded).
+    Load(BatchAddress),
+    /// Read the file of this domain, and answer with [`PeerRequest::DomainRead`].
+    ReadDomain(String),
+    /// Write this to a file, durably, and answer with [`PeerRequest::LetterAnswered`]. It may be asked for again.
+    SaveLetter(Box<DeadLetter>),
+    /// Log this.
+    Notice(Notice),
+}
+
+/// A stored batch, and where it lies on this member's disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BatchAddress {
+    /// Its queue.
+    pub queue: QueueId,
+    /// Its first message.
+    pub first: Sequence,
+    /// Its first byte.
+    pub place: Place,
+    /// Its length in bytes.
+    pub length: u32,
+}
+
+/// All that a partition needs to create a queue.
+///
+/// An open carries one too, so it does not matter whether the catalog's own copy arrives first.
+#[derive(Debug)]
+pub struct Declaration {
+    /// Where the queue lives.
+    pub address: QueueAddress,
+    /// Its name within the domain.
+    pub name: String,
+    /// Its domain.
+    pub domain: Arc<Domain>,
+}
+
+/// What a client's identity says of how to serve it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Profile {
+    /// What it can read.
+    pub features: Features,
+    /// The client id in its GUIDs.
+    pub producer: [u8; 6],
+}
+
+/// The ways in which a handle is attached to its queue.
+#[derive(Clone, Debug, Default)]
+pub struct Roles {
+    /// It posts.
+    pub writer: bool,
+    /// It consumes.
+    pub reader: Option<Reader>,
+}
+
+/// One consumer on a handle.
+#[derive(Clone, Debug)]
+pub struct Reader {
+    /// The client's number for it.
+    pub sub_id: u32,
+    /// The app that it reads for.
+    pub app: String,
+}
+
+/// What a consumer wants, and how much of it at a time.
+#[derive(Clone, Debug)]
+pub struct Subscription {
+    /// The id that its PUSHes carry.
+    pub id: u32,
+    /// Which messages.
+    pub expression: Expression,
+    /// Among subscriptions with the same text, only the highest is served.
+    pub priority: i32,
+    /// The most that may be outstanding. Zero in either pauses it.
+    pub window: Usage,
+}
+
+/// Consecutive PUT messages for one handle, each of which has passed validation.
+#[derive(Debug)]
+pub struct PutBatch {
+    /// The queue.
+    pub handle: u32,
+    /// The session's number for the batch.
+    pub number: u64,
+    /// The messages as they arrived: at most [`BATCH_MESSAGES_MAX`](crate::BATCH_MESSAGES_MAX).
+    pub messages: Bytes,
+    /// For a client that makes no GUIDs, the tick of the first message's. The others count on from it.
+    pub first_tick: Option<u64>,
+}
+
+/// A poison message, with its origin and the reason among its properties where they fit.
+#[derive(Debug)]
+pub struct DeadLetter {
+    /// The queue that it comes from.
+    pub source: QueueAddress,
+    /// Rises with each letter of that queue.
+    pub number: u64,
+    /// The URI of that queue.
+    pub origin: String,
+    /// The message's GUID.
+    pub guid: Guid,
+    /// How to read `data`.
+    pub format: Format,
+    /// Properties and payload.
+    pub data: Bytes,
+}

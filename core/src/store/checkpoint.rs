@@ -1,0 +1,317 @@
+//! Freezes a store, writes it out a slice at a time while the live one moves on, and reads it back.
+//!
+//! A slice is a row of frames, as an entry is. No frame is large, however large the store. `docs/format.md` gives
+//! their layouts.
+
+use std::iter::once;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use tickspool_wire::Guid;
+
+use super::dedup::{Chosen, Seen};
+use super::queue::{Letter, Queue, Usage};
+use super::run::{Run, Sizes};
+use super::{DomainShare, Store};
+use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::record::codec::{Decoder, Encode, Malformed, framed, frames};
+use crate::record::{Failure, Structure};
+
+/// A slice ends with the frame that takes it past this size.
+const SLICE_BYTES_TARGET: usize = 64 << 10;
+const ITEMS_PER_FRAME: usize = 1024;
+
+const TIME: u32 = 101;
+const RETIRED: u32 = 102;
+const DOMAIN: u32 = 103;
+const CATALOG_DOMAIN: u32 = 104;
+const CATALOG_QUEUES: u32 = 105;
+const CATALOG_LAST_IDS: u32 = 106;
+const QUEUE: u32 = 107;
+const EPOCHS: u32 = 108;
+const PENDING: u32 = 109;
+const ATTEMPTS: u32 = 110;
+const RUNS: u32 = 111;
+const OUTBOX: u32 = 112;
+const LETTERS_RECEIVED: u32 = 113;
+const SEEN: u32 = 114;
+const CHOSEN: u32 = 115;
+
+/// Writes some frames when its turn comes.
+type Step = Box<dyn FnOnce(&mut BytesMut)>;
+
+/// A store as it was at one point in its log.
+pub struct Checkpoint {
+    steps: Box<dyn Iterator<Item = Step>>,
+    written: BytesMut,
+}
+
+impl Checkpoint {
+    /// The next slice for [`Store::restore`], until the whole store has been given.
+    pub fn next_slice(&mut self) -> Option<Bytes> {
+        while self.written.len() < SLICE_BYTES_TARGET
+            && let Some(step) = self.steps.next()
+        {
+            step(&mut self.written);
+        }
+        let ends = frames(&self.written).flatten().map(|(span, ..)| span.end);
+        let end = ends.reduce(|end, next| if end < SLICE_BYTES_TARGET { next } else { end })?;
+        Some(self.written.split_to(end).freeze())
+    }
+}
+
+fn step(write: impl FnOnce(&mut BytesMut) + 'static) -> Step {
+    Box::new(write)
+}
+
+/// Writes `items` as frames of one kind that each begin with `head`.
+fn put_list<T>(
+    out: &mut BytesMut,
+    (kind, head): (u32, &[u8]),
+    items: impl IntoIterator<Item = T>,
+    put: impl Fn(&mut BytesMut, T),
+) {
+    let mut items = items.into_iter().peekable();
+    while items.peek().is_some() {
+        framed(out, kind, |out| {
+            out.put_slice(head);
+            items.by_ref().take(ITEMS_PER_FRAME).for_each(|item| put(out, item));
+        });
+    }
+}
+
+impl Store {
+    /// Freezes the store, for the price of a reference to each queue and to each chunk of its GUID history.
+    pub fn freeze(&self) -> Checkpoint {
+        let (time, retired, catalog) = (self.time, self.retired.clone(), Rc::clone(&self.catalog));
+        let domains: Vec<_> = self.domains.values().map(|share| Arc::clone(&share.domain)).collect();
+        let head = step(move |out| {
+            framed(out, TIME, |out| out.put_u64_le(time.0));
+            put_list(out, (RETIRED, &[]), retired, |out, ids| {
+                out.put_range(&(Sequence(ids.start.0)..Sequence(ids.end.0)))
+            });
+            domains.iter().for_each(|domain| framed(out, DOMAIN, |out| out.put_domain(domain)));
+            for (id, listing) in &catalog.domains {
+                framed(out, CATALOG_DOMAIN, |out| out.put_domain(&listing.domain));
+                put_list(out, (CATALOG_QUEUES, &id.0.to_le_bytes()), &listing.queues, |out, (name, &address)| {
+                    out.put_text(name);
+                    out.put_address(address);
+                });
+            }
+            put_list(out, (CATALOG_LAST_IDS, &[]), &catalog.partitions, |out, (partition, load)| {
+                out.put_u16_le(partition.0);
+                out.put_u64_le(load.last_queue.0);
+            });
+        });
+
+        let queues: Vec<_> = self.queues.values().cloned().collect();
+        let is_journaled = |id: &QueueId| self.queues.get(id).is_some_and(|queue| queue.settings().is_journaled());
+        let rings = self.history.rings.iter().filter(|((queue, _), _)| is_journaled(queue));
+        let rings: Vec<_> = rings.map(|(&key, ring)| (key, ring.clone())).collect();
+        let seen = rings.into_iter().flat_map(|((queue, producer), ring)| {
+            ring.into_chunks().map(move |chunk| {
+                let head = [&queue.0.to_le_bytes()[..], &producer].concat();
+                step(move |out| put_list(out, (SEEN, &head), chunk.iter(), |out, seen| out.put_u128_le(seen.0)))
+            })
+        });
+        let in_memory = self.queues.keys().copied().filter(|id| !is_journaled(id));
+        let in_memory: Rc<rustc_hash::FxHashSet<_>> = Rc::new(in_memory.collect());
+        let chosen = self.history.chosen.clone().into_chunks().map(move |chunk| {
+            let in_memory = Rc::clone(&in_memory);
+            step(move |out| {
+                let kept = chunk.iter().filter(|chosen| !in_memory.contains(&chosen.queue));
+                put_list(out, (CHOSEN, &[]), kept, |out, chosen| {
+                    out.put_u64_le(chosen.queue.0);
+                    out.put_slice(&chosen.guid.0);
+                    out.put_u64_le(chosen.expiry_ms);
+                });
+            })
+        });
+        let steps = once(head).chain(queues.into_iter().flat_map(queue_steps)).chain(seen).chain(chosen);
+        Checkpoint { steps: Box::new(steps), written: BytesMut::new() }
+    }
+
+    /// At most what a checkpoint would take now. It looks at every queue.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        let settings = |domain: &crate::domain::Domain| {
+            let apps = domain.settings.apps.iter();
+            let texts = apps.flat_map(|app| once(&*app.name).chain(app.subscriptions.iter().map(|it| it.text())));
+            4096 + texts.map(|text| 32 + 2 * text.len()).sum::<usize>()
+        };
+        let queue = |queue: &Rc<Queue>| {
+            let apps = queue.apps.iter().map(|app| 40 + 17 * app.pending.len() + 18 * app.attempts.len());
+            let letters = queue.outbox.front().map_or(0, |letter| 32 + letter.app.len()) * queue.outbox.len();
+            let marks = 17 * queue.epochs.len() + 19 * queue.letters_received.len();
+            256 + apps.sum::<usize>() + letters + marks + (queue.index_bytes + queue.index_bytes / 64) as usize
+        };
+        let listings = self.catalog.domains.values().map(|it| settings(&it.domain) + 80 * it.queues.len());
+        let domains = self.domains.values().map(|share| settings(&share.domain));
+        let rest = listings.chain(domains).chain(self.queues.values().map(queue)).sum::<usize>();
+        (1024 + 17 * self.retired.len() + rest) as u64 + self.history.checkpoint_bytes()
+    }
+
+    /// Adds the next slice of a checkpoint to a store that began empty.
+    ///
+    /// # Errors
+    /// The slice holds something that this build cannot read. The store is then of no further use.
+    pub fn restore(&mut self, slice: &[u8]) -> Result<(), Malformed> {
+        frames(slice).try_for_each(|frame| {
+            let (_, kind, mut body) = frame?;
+            self.restore_frame(kind, &mut body)
+        })
+    }
+
+    fn restore_frame(&mut self, kind: u32, from: &mut Decoder<'_>) -> Result<(), Malformed> {
+        match kind {
+            TIME => self.time = Timestamp(from.u64()?),
+            RETIRED => {
+                let ranges = from.until_end(Decoder::range)?;
+                self.retired.extend(ranges.into_iter().map(|ids| QueueId(ids.start.0)..QueueId(ids.end.0)));
+            }
+            DOMAIN => self.restructure(Structure::Settings(from.domain()?)),
+            CATALOG_DOMAIN => self.restructure(Structure::CatalogDefine(from.domain()?)),
+            CATALOG_QUEUES => {
+                let domain = DomainId(from.u32()?);
+                for (name, address) in from.until_end(|from| Ok((from.text()?, from.address()?)))? {
+                    self.restructure(Structure::CatalogAssign { domain, name, address });
+                }
+            }
+            CATALOG_LAST_IDS => {
+                for (partition, last) in from.until_end(|from| Ok((PartitionId(from.u16()?), QueueId(from.u64()?))))? {
+                    Rc::make_mut(&mut self.catalog).partitions.entry(partition).or_default().last_queue = last;
+                }
+            }
+            QUEUE => {
+                let (id, domain, name) = (QueueId(from.u64()?), DomainId(from.u32()?), from.text()?);
+                let DomainShare { domain, usage } = self.domains.get_mut(&domain).ok_or(OUT_OF_PLACE)?;
+                let mut queue = Queue::new(id, name, Arc::clone(domain));
+                queue.next = Sequence(from.u64()?);
+                queue.usage = Usage { messages: from.u64()?, bytes: from.u64()? };
+                queue.last_letter = from.u64()?;
+                *usage += queue.usage;
+                self.queues.insert(id, Rc::new(queue));
+            }
+            SEEN => {
+                let key = (QueueId(from.u64()?), from.array()?);
+                let seen = from.until_end(|from| from.array().map(u128::from_le_bytes).map(Seen))?;
+                self.history.add_all_seen(key, &seen);
+            }
+            CHOSEN => {
+                let chosen = |from: &mut Decoder<'_>| {
+                    Ok(Chosen { queue: QueueId(from.u64()?), guid: Guid(from.array()?), expiry_ms: from.u64()? })
+                };
+                from.until_end(chosen)?.into_iter().for_each(|chosen| self.history.add_chosen(chosen));
+            }
+            _ => {
+                let queue = self.queues.get_mut(&QueueId(from.u64()?)).ok_or(OUT_OF_PLACE)?;
+                restore_part(Rc::make_mut(queue), kind, from)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+const OUT_OF_PLACE: Malformed = Malformed("a part of a checkpoint without the part that it belongs to");
+
+fn queue_steps(queue: Rc<Queue>) -> impl Iterator<Item = Step> {
+    // The log knows only that an in-memory queue exists, and a checkpoint must say no more than the log.
+    let queue = match queue.settings().is_journaled() {
+        true => queue,
+        false => Rc::new(Queue::new(queue.id, queue.name.clone(), Arc::clone(&queue.domain))),
+    };
+    let id = queue.id.0.to_le_bytes();
+    let runs = queue.runs.clone().into_chunks();
+    let runs = runs.map(move |chunk| step(move |out| put_list(out, (RUNS, &id), chunk.iter(), put_run)));
+    once(step(move |out| put_queue(out, &queue))).chain(runs)
+}
+
+fn put_queue(out: &mut BytesMut, queue: &Queue) {
+    let id = queue.id.0.to_le_bytes();
+    framed(out, QUEUE, |out| {
+        out.put_slice(&id);
+        out.put_u32_le(queue.domain.id.0);
+        out.put_text(&queue.name);
+        for field in [queue.next.0, queue.usage.messages, queue.usage.bytes, queue.last_letter] {
+            out.put_u64_le(field);
+        }
+    });
+    put_list(out, (EPOCHS, &id), &queue.epochs, |out, (first, epoch)| {
+        out.put_u64_le(first.0);
+        out.put_u64_le(epoch.0);
+    });
+    for (slot, app) in (0u16..).zip(&queue.apps) {
+        let head = [&id[..], &slot.to_le_bytes()].concat();
+        put_list(out, (PENDING, &head), app.pending.iter(), |out, range| out.put_range(range));
+        put_list(out, (ATTEMPTS, &head), app.attempts.iter(), |out, (range, &count)| {
+            out.put_range(range);
+            out.put_u8(count);
+        });
+    }
+    put_list(out, (OUTBOX, &id), &queue.outbox, |out, letter| {
+        out.put_u64_le(letter.number);
+        out.put_u64_le(letter.sequence.0);
+        out.put_text(&letter.app);
+        out.put_slice(&[letter.attempts, letter.failure as u8]);
+    });
+    put_list(out, (LETTERS_RECEIVED, &id), &queue.letters_received, |out, (&source, &number)| {
+        out.put_address(source);
+        out.put_u64_le(number);
+    });
+}
+
+fn put_run(out: &mut BytesMut, run: &Run) {
+    out.put_u64_le(run.first.0);
+    out.put_u64_le(run.arrival.0);
+    out.put_u64_le(run.place.0);
+    out.put_u16_le(run.count);
+    out.put_u16_le(run.live);
+    match &run.sizes {
+        Sizes::Same(size) => out.put_u32_le(*size),
+        // No message is empty, so zero is free to say that each has its own size.
+        Sizes::Each(sizes) => once(&0).chain(sizes.iter()).for_each(|&size| out.put_u32_le(size)),
+    }
+}
+
+fn run(from: &mut Decoder<'_>) -> Result<Run, Malformed> {
+    let (first, arrival, place) = (Sequence(from.u64()?), Timestamp(from.u64()?), Place(from.u64()?));
+    let (count, live) = (from.u16()?, from.u16()?);
+    let sizes = match from.u32()? {
+        0 => {
+            let (sizes, _) = from.bytes(4 * usize::from(count))?.as_chunks();
+            Sizes::Each(sizes.iter().copied().map(u32::from_le_bytes).collect())
+        }
+        size => Sizes::Same(size),
+    };
+    Ok(Run { place, live, ..Run::new(first, arrival, count, sizes) })
+}
+
+fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<(), Malformed> {
+    match kind {
+        EPOCHS => queue.epochs.extend(from.until_end(|from| Ok((Sequence(from.u64()?), Epoch(from.u64()?))))?),
+        PENDING => {
+            let app = queue.apps.get_mut(usize::from(from.u16()?)).ok_or(OUT_OF_PLACE)?;
+            app.pending.extend(from.until_end(Decoder::range)?);
+        }
+        ATTEMPTS => {
+            let app = queue.apps.get_mut(usize::from(from.u16()?)).ok_or(OUT_OF_PLACE)?;
+            app.attempts.extend(from.until_end(|from| Ok((from.range()?, from.u8()?)))?);
+        }
+        RUNS => {
+            for run in from.until_end(run)? {
+                queue.index_bytes += run.checkpoint_bytes();
+                queue.runs.push(run);
+            }
+        }
+        OUTBOX => {
+            let letter = |from: &mut Decoder<'_>| {
+                let (number, sequence, app) = (from.u64()?, Sequence(from.u64()?), from.text()?);
+                Ok(Letter { number, sequence, app, attempts: from.u8()?, failure: Failure::decode(from)? })
+            };
+            from.until_end(letter)?.into_iter().for_each(|letter| queue.post_letter(letter));
+        }
+        LETTERS_RECEIVED => queue.letters_received.extend(from.until_end(|from| Ok((from.address()?, from.u64()?)))?),
+        _ => return Err(Malformed("a part of a checkpoint of an unknown kind")),
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! A partition's replicated state, which is a function of its log.
+//!
+//! Applying a record reads no clock and no configuration, and a record that names something unknown does nothing.
+//! The leader makes each change as it decides on it, through the same functions that recovery replays it with.
+
+pub(crate) mod catalog;
+pub(crate) mod checkpoint;
+pub(crate) mod chunks;
+pub(crate) mod dedup;
+pub(crate) mod payloads;
+pub(crate) mod queue;
+pub(crate) mod relocate;
+pub(crate) mod run;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rangemap::RangeSet;
+use rustc_hash::FxHashMap;
+
+use self::catalog::Catalog;
+use self::dedup::History;
+use self::payloads::Payloads;
+use self::queue::{Queue, Usage};
+use crate::domain::Domain;
+use crate::id::{DomainId, LogIndex, Place, QueueId, Sequence, Timestamp};
+use crate::record::batch::Batch;
+use crate::record::codec::Malformed;
+use crate::record::{self, Change, Record, Structure};
+
+/// The memory that a partition may spend beyond its index.
+#[derive(Clone, Copy, Debug)]
+pub struct StoreLimits {
+    /// For messages that the journal also holds.
+    pub cache_bytes_max: u64,
+    /// For the GUIDs that SDKs made, at 16 bytes each. Those that applications chose get as much again, at 128 each.
+    pub history_bytes_max: u64,
+}
+
+/// The queues of one partition.
+#[derive(Debug)]
+pub struct Store {
+    /// Shared with a checkpoint that is being written, like the catalog. Whoever changes one copies it first.
+    pub(crate) queues: FxHashMap<QueueId, Rc<Queue>>,
+    pub(crate) catalog: Rc<Catalog>,
+    pub(crate) domains: BTreeMap<DomainId, DomainShare>,
+    /// Ids are given out in order, so this has at most one range more than there are queues.
+    pub(crate) retired: RangeSet<QueueId>,
+    pub(crate) history: History,
+    pub(crate) payloads: Payloads,
+    /// The leader's time at the last entry.
+    pub(crate) time: Timestamp,
+}
+
+/// A domain, and what its queues on this partition hold.
+#[derive(Debug)]
+pub(crate) struct DomainShare {
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) usage: Usage,
+}
+
+impl Store {
+    /// A partition with nothing in it.
+    pub fn new(limits: StoreLimits) -> Self {
+        Self {
+            queues: FxHashMap::default(),
+            catalog: Rc::default(),
+            domains: BTreeMap::new(),
+            retired: RangeSet::new(),
+            history: History::new(limits.history_bytes_max),
+            payloads: Payloads::new(limits.cache_bytes_max),
+            time: Timestamp(0),
+        }
+    }
+
+    /// The time of the last entry. The next leader's clock must not start below it.
+    pub fn time(&self) -> Timestamp {
+        self.time
+    }
+
+    /// Applies an entry that was read from the journal, where its bytes begin at `place`.
+    ///
+    /// # Errors
+    /// The entry holds something that this build cannot read. The store is then of no further use.
+    pub fn apply(&mut self, entry: &[u8], time: Timestamp, place: Place) -> Result<(), Malformed> {
+        self.time = time;
+        for record in record::records(entry) {
+            match record? {
+                (span, Record::Put(batch)) => {
+                    let stamp = batch.stamp();
+                    batch.messages().for_each(|message| self.history.remember(&stamp, message.guid));
+                    self.append(&batch);
+                    self.set_place(stamp.queue, stamp.first, Place(place.0 + span.start as u64));
+                }
+                (_, Record::Change(queue, change)) => self.change(queue, &change),
+                (_, Record::Structure(structure)) => self.restructure(structure),
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes where the journal put an entry that the leader has already applied, and caches its batches.
+    pub(crate) fn locate(&mut self, entry: &Bytes, index: LogIndex, time: Timestamp, place: Place) {
+        self.time = time;
+        let mut charged = 0;
+        for (span, batch) in record::batches(entry) {
+            let stamp = batch.stamp();
+            if self.set_place(stamp.queue, stamp.first, Place(place.0 + span.start as u64)) {
+                let cost = (span.end - std::mem::replace(&mut charged, span.end)) as u64;
+                self.payloads.cache_appended((stamp.queue, stamp.first), entry.slice(span), cost, index);
+            }
+        }
+    }
+
+    pub(crate) fn append(&mut self, batch: &Batch<'_>) {
+        self.update(batch.stamp().queue, |queue, _| queue.append(batch));
+    }
+
+    pub(crate) fn change(&mut self, queue: QueueId, change: &Change<impl AsRef<[Range<Sequence>]>>) {
+        self.update(queue, |queue, payloads| queue.change(change, payloads));
+    }
+
+    pub(crate) fn restructure(&mut self, structure: Structure) {
+        match structure {
+            Structure::Settings(domain) => {
+                for queue in self.queues_of(domain.id) {
+                    self.update(queue, |queue, payloads| queue.follow(Arc::clone(&domain), payloads));
+                }
+                let usage = self.domains.get(&domain.id).map_or_else(Usage::default, |share| share.usage);
+                self.domains.insert(domain.id, DomainShare { domain, usage });
+            }
+            Structure::Create { queue, domain, name } => {
+                if let Some(share) = self.domains.get(&domain) {
+                    self.queues
+                        .entry(queue)
+                        .or_insert_with(|| Rc::new(Queue::new(queue, name, Arc::clone(&share.domain))));
+                }
+            }
+            Structure::Retire(queue) => {
+                self.queues.remove(&queue);
+                self.retired.insert(queue..QueueId(queue.0 + 1));
+            }
+            Structure::CatalogDefine(domain) => Rc::make_mut(&mut self.catalog).define(domain),
+            Structure::CatalogAssign { domain, name, address } => {
+                Rc::make_mut(&mut self.catalog).assign(domain, name, address);
+            }
+            Structure::CatalogRelease { domain, name } => Rc::make_mut(&mut self.catalog).release(domain, &name),
+        }
+    }
+
+    pub(crate) fn queues_of(&self, domain: DomainId) -> Vec<QueueId> {
+        self.queues.values().filter(|queue| queue.domain.id == domain).map(|queue| queue.id).collect()
+    }
+
+    /// Returns whether the batch is still stored.
+    fn set_place(&mut self, queue: QueueId, first: Sequence, place: Place) -> bool {
+        let run = self.queues.get_mut(&queue).and_then(|queue| Rc::make_mut(queue).run_mut(first));
+        run.map(|run| run.place = place).is_some()
+    }
+
+    /// Changes a queue, and keeps its domain's account in step.
+    fn update(&mut self, queue: QueueId, change: impl FnOnce(&mut Queue, &mut Payloads)) {
+        let Some(queue) = self.queues.get_mut(&queue).map(Rc::make_mut) else { return };
+        let before = queue.usage;
+        change(queue, &mut self.payloads);
+        if let Some(share) = self.domains.get_mut(&queue.domain.id) {
+            share.usage += queue.usage;
+            share.usage -= before;
+        }
+    }
+}

@@ -1,0 +1,313 @@
+//! One queue's stored state: which messages exist, and who still wants each.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::{AddAssign, Range, SubAssign};
+use std::sync::Arc;
+
+use rangemap::{RangeMap, RangeSet};
+
+use super::chunks::Chunks;
+use super::payloads::Payloads;
+use super::run::Run;
+use crate::domain::{Domain, Settings};
+use crate::id::{Epoch, QueueId, Sequence, Timestamp};
+use crate::record::batch::Batch;
+use crate::record::{AppSlot, Change, Failure, QueueAddress};
+
+pub(crate) type Sequences = RangeSet<Sequence>;
+
+/// Every sequence that a queue can have.
+pub(crate) const ALL: Range<Sequence> = Sequence(0)..Sequence(u64::MAX);
+
+/// What stored messages cost against a quota.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// How many there are.
+    pub messages: u64,
+    /// The bytes of their properties and payloads, as sent.
+    pub bytes: u64,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.messages += other.messages;
+        self.bytes += other.bytes;
+    }
+}
+
+impl SubAssign for Usage {
+    fn sub_assign(&mut self, other: Self) {
+        self.messages -= other.messages;
+        self.bytes -= other.bytes;
+    }
+}
+
+/// A message is stored for exactly as long as an app has it pending or the outbox holds it.
+#[derive(Clone, Debug)]
+pub(crate) struct Queue {
+    pub(crate) id: QueueId,
+    pub(crate) name: String,
+    pub(crate) domain: Arc<Domain>,
+    pub(crate) next: Sequence,
+    pub(crate) usage: Usage,
+    pub(crate) runs: Chunks<Run, 64>,
+    /// The sum of [`Run::checkpoint_bytes`].
+    pub(crate) index_bytes: u64,
+    /// The sequence at which each epoch began. The latest stays even when its messages are gone.
+    pub(crate) epochs: VecDeque<(Sequence, Epoch)>,
+    /// In the order of the domain's settings.
+    pub(crate) apps: Vec<AppState>,
+    pub(crate) outbox: VecDeque<Letter>,
+    /// For each message in the outbox, how many letters name it: two apps can give up on the same one.
+    pub(crate) in_outbox: BTreeMap<Sequence, u16>,
+    pub(crate) last_letter: u64,
+    /// For each queue that sends its dead letters here, the number of the last one taken.
+    pub(crate) letters_received: BTreeMap<QueueAddress, u64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct AppState {
+    /// The messages that the app has yet to confirm.
+    pub(crate) pending: Sequences,
+    /// The failed deliveries of pending messages that have had any.
+    pub(crate) attempts: RangeMap<Sequence, u8>,
+}
+
+/// A poison message on its way out.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Letter {
+    pub(crate) number: u64,
+    pub(crate) sequence: Sequence,
+    pub(crate) app: String,
+    pub(crate) attempts: u8,
+    pub(crate) failure: Failure,
+}
+
+impl AppState {
+    pub(crate) fn failures(&self, sequence: Sequence) -> u8 {
+        self.attempts.get(&sequence).copied().unwrap_or(0)
+    }
+
+    /// The first stretch of pending messages within `range`.
+    pub(crate) fn first_pending(&self, range: &Range<Sequence>) -> Option<Range<Sequence>> {
+        first_overlap(&self.pending, range)
+    }
+}
+
+pub(crate) fn first_overlap(set: &Sequences, range: &Range<Sequence>) -> Option<Range<Sequence>> {
+    if range.is_empty() { None } else { set.overlapping(range).next().map(|found| clip(found, range)) }
+}
+
+pub(crate) fn clip(range: &Range<Sequence>, bounds: &Range<Sequence>) -> Range<Sequence> {
+    range.start.max(bounds.start)..range.end.min(bounds.end)
+}
+
+pub(crate) fn only(sequence: Sequence) -> Range<Sequence> {
+    sequence..sequence + 1
+}
+
+impl Queue {
+    pub(crate) fn new(id: QueueId, name: String, domain: Arc<Domain>) -> Self {
+        Self {
+            id,
+            name,
+            apps: vec![AppState::default(); domain.settings.apps.len()],
+            domain,
+            next: Sequence::FIRST,
+            usage: Usage::default(),
+            runs: Chunks::default(),
+            index_bytes: 0,
+            epochs: VecDeque::new(),
+            outbox: VecDeque::new(),
+            in_outbox: BTreeMap::new(),
+            last_letter: 0,
+            letters_received: BTreeMap::new(),
+        }
+    }
+
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.domain.settings
+    }
+
+    pub(crate) fn uri(&self) -> String {
+        format!("bmq://{}/{}", self.domain.name, self.name)
+    }
+
+    pub(crate) fn slot_of(&self, app: &str) -> Option<AppSlot> {
+        self.settings().apps.iter().position(|known| known.name == app).map(|slot| slot as AppSlot)
+    }
+
+    /// The runs that hold `sequence` or a later one.
+    pub(crate) fn runs_from(&self, sequence: Sequence) -> impl Iterator<Item = &Run> {
+        self.runs.iter_from(self.runs.seek(|run| run.end() <= sequence))
+    }
+
+    pub(crate) fn run_of(&self, sequence: Sequence) -> Option<&Run> {
+        self.runs.get(self.runs.seek(|run| run.end() <= sequence)).filter(|run| run.first <= sequence)
+    }
+
+    pub(crate) fn run_mut(&mut self, first: Sequence) -> Option<&mut Run> {
+        self.runs.get_mut(self.runs.seek(|run| run.first < first)).filter(|run| run.first == first)
+    }
+
+    pub(crate) fn latest_epoch(&self) -> Option<Epoch> {
+        self.epochs.back().map(|&(_, epoch)| epoch)
+    }
+
+    pub(crate) fn epoch_of(&self, sequence: Sequence) -> Option<Epoch> {
+        self.epochs.iter().rev().find(|&&(first, _)| first <= sequence).map(|&(_, epoch)| epoch)
+    }
+
+    /// The oldest message that any app has pending.
+    pub(crate) fn oldest_pending(&self) -> Option<Sequence> {
+        self.apps.iter().filter_map(|app| Some(app.pending.first()?.start)).min()
+    }
+
+    /// The sequence below which pending messages have expired by `now`, if any has.
+    pub(crate) fn expired_below(&self, now: Timestamp) -> Option<Sequence> {
+        let has_expired = |run: &Run| run.arrival + self.settings().lifetime() <= now;
+        if !has_expired(self.runs.first()?) {
+            return None;
+        }
+        let below = self.runs.get(self.runs.seek(has_expired)).map_or(self.next, |run| run.first);
+        (self.oldest_pending()? < below).then_some(below)
+    }
+
+    /// Stores a batch as pending for every app.
+    pub(crate) fn append(&mut self, batch: &Batch<'_>) {
+        let (run, epoch) = (Run::of(batch), batch.stamp().epoch);
+        if self.latest_epoch() != Some(epoch) {
+            let oldest = self.runs.first().map_or(run.first, |oldest| oldest.first);
+            self.epochs.push_back((run.first, epoch));
+            while self.epochs.get(1).is_some_and(|&(first, _)| first <= oldest) {
+                self.epochs.pop_front();
+            }
+        }
+        self.next = run.end();
+        self.usage += Usage { messages: run.count.into(), bytes: run.bytes(&run.sequences()) };
+        self.index_bytes += run.checkpoint_bytes();
+        self.apps.iter_mut().for_each(|app| app.pending.insert(run.sequences()));
+        self.runs.push(run);
+    }
+
+    pub(crate) fn change(&mut self, change: &Change<impl AsRef<[Range<Sequence>]>>, payloads: &mut Payloads) {
+        match *change {
+            Change::Confirm(app, ref ranges) => {
+                ranges.as_ref().iter().for_each(|range| self.release(app.into(), range.clone(), payloads));
+            }
+            Change::Attempt(app, ref ranges) => {
+                ranges.as_ref().iter().for_each(|range| self.count_attempt(app.into(), range.clone()));
+            }
+            Change::Expire(below) => {
+                (0..self.apps.len()).for_each(|app| self.release(app, Sequence(0)..below, payloads));
+            }
+            Change::DeadLetter { app, sequence, number, failure } => {
+                let app = usize::from(app);
+                let Some(state) = self.apps.get(app).filter(|state| state.pending.contains(&sequence)) else { return };
+                let (name, attempts) = (self.settings().apps[app].name.clone(), state.failures(sequence));
+                self.post_letter(Letter { number, sequence, app: name, attempts, failure });
+                self.release(app, only(sequence), payloads);
+            }
+            Change::LetterSent => {
+                let Some(Letter { sequence, .. }) = self.outbox.pop_front() else { return };
+                match self.in_outbox.get_mut(&sequence) {
+                    Some(letters @ 2..) => *letters -= 1,
+                    _ => drop(self.in_outbox.remove(&sequence)),
+                }
+                self.free_unwanted(only(sequence), payloads);
+            }
+            Change::LetterReceived { source, number } => drop(self.letters_received.insert(source, number)),
+        }
+    }
+
+    pub(crate) fn post_letter(&mut self, letter: Letter) {
+        self.last_letter = self.last_letter.max(letter.number);
+        *self.in_outbox.entry(letter.sequence).or_default() += 1;
+        self.outbox.push_back(letter);
+    }
+
+    /// Takes on new settings. An app that is gone releases its messages, and a new one starts with none.
+    pub(crate) fn follow(&mut self, domain: Arc<Domain>, payloads: &mut Payloads) {
+        let old = std::mem::replace(&mut self.domain, domain);
+        for (slot, app) in old.settings.apps.iter().enumerate() {
+            if self.slot_of(&app.name).is_none() {
+                self.release(slot, ALL, payloads);
+            }
+        }
+        let mut states = std::mem::take(&mut self.apps);
+        let state_of = |app: &crate::domain::App| {
+            let slot = old.settings.apps.iter().position(|known| known.name == app.name);
+            slot.map(|slot| std::mem::take(&mut states[slot])).unwrap_or_default()
+        };
+        self.apps = self.domain.settings.apps.iter().map(state_of).collect();
+    }
+
+    /// The first stretch within `range` that an app or the outbox still wants.
+    pub(crate) fn first_wanted(&self, range: &Range<Sequence>) -> Option<Range<Sequence>> {
+        if range.is_empty() {
+            return None;
+        }
+        let in_outbox = self.in_outbox.range(range.clone()).next().map(|(&sequence, _)| only(sequence));
+        let pending = self.apps.iter().filter_map(|app| app.first_pending(range));
+        pending.chain(in_outbox).min_by_key(|wanted| (wanted.start, std::cmp::Reverse(wanted.end)))
+    }
+
+    fn count_attempt(&mut self, app: usize, mut range: Range<Sequence>) {
+        let Some(app) = self.apps.get_mut(app) else { return };
+        while let Some(mut part) = app.first_pending(&range) {
+            // Go by stretches of equal counts.
+            let failures = match app.attempts.overlapping(&part).next() {
+                Some((counted, &failures)) if counted.start <= part.start => {
+                    part.end = part.end.min(counted.end);
+                    failures
+                }
+                Some((counted, _)) => {
+                    part.end = counted.start;
+                    0
+                }
+                None => 0,
+            };
+            range.start = part.end;
+            app.attempts.insert(part, failures.saturating_add(1));
+        }
+    }
+
+    /// Ends one app's claim on `range`.
+    fn release(&mut self, app: usize, mut range: Range<Sequence>, payloads: &mut Payloads) {
+        while let Some(part) = self.apps.get(app).and_then(|app| app.first_pending(&range)) {
+            let state = &mut self.apps[app];
+            state.pending.remove(part.clone());
+            if !state.attempts.is_empty() {
+                state.attempts.remove(part.clone());
+            }
+            range.start = part.end;
+            self.free_unwanted(part, payloads);
+        }
+    }
+
+    /// Deletes those of the stored messages in `range` that nobody wants any more.
+    fn free_unwanted(&mut self, mut range: Range<Sequence>, payloads: &mut Payloads) {
+        while let Some(wanted) = self.first_wanted(&range) {
+            self.free(range.start..wanted.start, payloads);
+            range.start = wanted.end;
+        }
+        self.free(range, payloads);
+    }
+
+    fn free(&mut self, mut range: Range<Sequence>, payloads: &mut Payloads) {
+        while !range.is_empty() {
+            let slot = self.runs.seek(|run| run.end() <= range.start);
+            let run = self.runs.get_mut(slot).expect("a message that was wanted has a run");
+            let part = clip(&run.sequences(), &range);
+            let messages = part.end - part.start;
+            self.usage -= Usage { messages, bytes: run.bytes(&part) };
+            run.live -= messages as u16;
+            if run.live == 0 {
+                self.index_bytes -= run.checkpoint_bytes();
+                payloads.remove((self.id, run.first));
+                self.runs.remove(slot);
+            }
+            range.start = part.end;
+        }
+    }
+}
