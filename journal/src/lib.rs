@@ -1,1 +1,32 @@
-//! Tickspool's journal: frames, segments and recovery, free of I/O.
+//! Tickspool's journal: one partition's log, checkpoints and cold data, in one directory.
+//!
+//! The crate does no I/O and reads no clock. It emits [`DiskRequest`]s, takes their completions in any order, and is
+//! told the time in nanoseconds. Entries and checkpoints are opaque bytes.
+//!
+//! Start with a [`Recovery`], which replays a directory and yields its [`Journal`]. `docs/format.md` describes the
+//! files.
+
+mod disk;
+mod entry;
+mod error;
+mod format;
+mod journal;
+mod options;
+mod position;
+mod procedure;
+mod reader;
+mod recovery;
+mod stream;
+
+pub use disk::{
+    BLOCK_BYTES, DiskError, DiskErrorKind, DiskOp, DiskReply, DiskRequest, DiskResult, FileName, ForeignFileName,
+    RequestId,
+};
+pub use entry::{CheckpointMeta, Entry, HardState};
+pub use error::{Corruption, Fault, FormatError, JournalError, Unreadable};
+pub use format::member::MemberFile;
+pub use format::segment::SegmentKind;
+pub use journal::{Counters, Durable, Event, Journal, SegmentInfo, WriteMark};
+pub use options::{BUDGET_BYTES_MIN, OpenMode, Options, budget_bytes_min, segment_bytes_for};
+pub use position::{Location, Position, SegmentId};
+pub use recovery::{Recovery, RecoveryEvent};

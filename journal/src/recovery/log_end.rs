@@ -1,0 +1,84 @@
+//! Decides what it means that the next frame of the log is not where the last one ended.
+
+use crate::format::frame::frame_offset;
+use crate::format::manifest::{ListedSegment, LogPoint, Manifest};
+use crate::format::segment::SegmentHeader;
+use crate::options::Geometry;
+use crate::procedure::Io;
+use crate::reader::Reader;
+use crate::{BLOCK_BYTES, Corruption, Fault, JournalError, Location};
+
+/// What the first two blocks of a segment show.
+pub(crate) struct Opening {
+    header: Option<SegmentHeader>,
+    /// The number of the first frame, if the header or that frame's own header is intact.
+    pub(crate) first_frame: Option<u64>,
+}
+
+impl Opening {
+    /// Reads two blocks only, so that a prepared segment costs a restart nothing. Damage to both goes unseen only in
+    /// the moment before the manifest is rewritten, which happens after the first frame of every segment.
+    pub(crate) async fn read(mut reader: Reader, segment: &ListedSegment) -> Result<Self, JournalError> {
+        let header = reader.segment_header().await?.filter(|header| header.key == segment.key);
+        let frame = reader.frame_header(segment.key, BLOCK_BYTES).await?;
+        let first_frame = header.map(|header| header.first_frame).or(frame.map(|(frame, _)| frame.number));
+        Ok(Self { header, first_frame })
+    }
+
+    pub(crate) fn reader(io: &Io, geometry: Geometry, segment: &ListedSegment) -> Reader {
+        Reader::new(io, segment.file.name(), geometry, 2 * BLOCK_BYTES)
+    }
+
+    /// Whether the log goes on in this segment from `end`.
+    pub(super) fn continues(&self, end: LogPoint) -> bool {
+        self.first_frame == Some(end.frame)
+            && self.header.is_none_or(|header| header.previous == Some((end.segment, end.offset)))
+    }
+}
+
+/// The log has no intact frame `end.frame`. Fails if anything vouches for that frame (cases L6 to L9); otherwise
+/// returns the place of a torn write, if one left a trace (cases L1 to L4).
+///
+/// `reader` and `offset` are where the frame should be, in the first of `segments`; the others are the later ones.
+pub(super) async fn judge(
+    io: &Io,
+    manifest: &Manifest,
+    segments: &[ListedSegment],
+    (mut reader, offset): (Reader, u32),
+    frame: u64,
+    mut damage: Corruption,
+) -> Result<Option<Location>, JournalError> {
+    let geometry = manifest.geometry;
+    let mut trace = (damage.fault == Fault::Entry).then_some(damage.location);
+    let mut newest = newest_frame(&mut reader, &segments[0], offset, geometry).await?;
+    if newest.is_some() || (offset == 0 && damage.fault != Fault::SegmentHeader) {
+        trace = Some(Location { file: reader.file, offset: offset.into() });
+    }
+    for (distance, later) in segments[1..].iter().enumerate() {
+        let opening = Opening::read(Opening::reader(io, geometry, later), later).await?;
+        if opening.first_frame.is_none() && later.end == 0 {
+            continue;
+        }
+        // The manifest saw this segment end here and the next one begun, so it is the next one's start that is gone.
+        if distance == 0 && later.end > 0 && segments[0].end == offset {
+            damage = Fault::SegmentHeader.at(later.file.name(), 0u32);
+        }
+        let mut reader = Reader::new(io, later.file.name(), geometry, geometry.segment_bytes);
+        newest = newest.max(opening.first_frame).max(newest_frame(&mut reader, later, 0, geometry).await?);
+    }
+    if newest > Some(frame) || manifest.vouched_frame >= frame { Err(damage.into()) } else { Ok(trace) }
+}
+
+/// The highest frame number in a segment from `offset` on. Damage can be of any length, so every block is tried.
+async fn newest_frame(
+    reader: &mut Reader,
+    segment: &ListedSegment,
+    offset: u32,
+    geometry: Geometry,
+) -> Result<Option<u64>, JournalError> {
+    let mut newest = None;
+    for block in (frame_offset(offset)..geometry.segment_bytes).step_by(BLOCK_BYTES as usize) {
+        newest = newest.max(reader.frame_header(segment.key, block).await?.map(|(header, _)| header.number));
+    }
+    Ok(newest)
+}
