@@ -3,12 +3,14 @@
 //! The crate does no I/O and reads no clock. It emits [`DiskRequest`]s, takes their completions in any order, and is
 //! told the time in nanoseconds. Entries and checkpoints are opaque bytes.
 //!
-//! Start with a [`Recovery`], which replays a directory and yields its [`Journal`]. `docs/format.md` describes the
-//! files.
+//! Start with a [`Recovery`], which replays a directory and yields its [`Journal`]. A [`Scan`] verifies or
+//! salvages a directory offline. `docs/format.md` describes the files.
 
 mod disk;
 mod entry;
 mod error;
+#[cfg(feature = "fake-disk")]
+mod fake_disk;
 mod format;
 mod journal;
 mod options;
@@ -16,6 +18,7 @@ mod position;
 mod procedure;
 mod reader;
 mod recovery;
+mod scan;
 mod stream;
 
 pub use disk::{
@@ -24,9 +27,12 @@ pub use disk::{
 };
 pub use entry::{CheckpointMeta, Entry, HardState};
 pub use error::{Corruption, Fault, FormatError, JournalError, Unreadable};
+#[cfg(feature = "fake-disk")]
+pub use fake_disk::FakeDisk;
 pub use format::member::MemberFile;
 pub use format::segment::SegmentKind;
 pub use journal::{Counters, Durable, Event, Journal, SegmentInfo, WriteMark};
 pub use options::{BUDGET_BYTES_MIN, OpenMode, Options, budget_bytes_min, segment_bytes_for};
 pub use position::{Location, Position, SegmentId};
 pub use recovery::{Recovery, RecoveryEvent};
+pub use scan::{Damage, LostEntries, Scan, ScanEvent};

@@ -177,6 +177,7 @@ impl Journal {
     pub(super) fn abandon_from(&mut self, index: u64) {
         if self.checkpoints.draft.as_ref().is_some_and(|draft| draft.publish.is_none() && index <= draft.meta.index) {
             self.discard_draft();
+            self.wake();
         }
     }
 
@@ -184,7 +185,6 @@ impl Journal {
         let draft = self.checkpoints.draft.take().expect("a checkpoint is in progress");
         self.cancel_checkpoint_write();
         draft.segments.into_iter().for_each(|id| self.segments.retire(id));
-        self.wake();
     }
 
     /// Finds space for the slices. A checkpoint may take any spare, since it is what frees the others.

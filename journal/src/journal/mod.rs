@@ -225,8 +225,8 @@ impl Journal {
         if let Some(read) = self.poll_read() {
             return Some(read);
         }
-        self.prepare_log_segments();
         self.place_slices();
+        self.prepare_log_segments();
         (self.poll_manifest().map(|op| (op, Purpose::Manifest)))
             .or_else(|| self.poll_allocation().map(|op| (op, Purpose::Allocation)))
             .or_else(|| self.poll_background().map(|op| (op, Purpose::Background)))
@@ -274,7 +274,9 @@ impl Journal {
         match self.phase {
             Phase::Running => {
                 self.abandon();
-                self.log.write_by(0);
+                if self.log.is_idle() {
+                    self.manifest.request_update();
+                }
                 self.phase = Phase::Closing;
             }
             Phase::ReadOnly => self.phase = Phase::Closed,

@@ -200,7 +200,7 @@ impl IndexMut<SegmentId> for Segments {
 }
 
 /// A one-to-one scramble of 64 bits (the finaliser of SplitMix64).
-pub(crate) fn mix(mut value: u64) -> u64 {
+fn mix(mut value: u64) -> u64 {
     value = (value ^ (value >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     value = (value ^ (value >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     value ^ (value >> 31)

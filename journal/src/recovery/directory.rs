@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::format::manifest::{Manifest, SegmentFile};
-use crate::options::Geometry;
+use crate::options::{Geometry, Identity};
 use crate::procedure::Io;
 use crate::{
     Corruption, DiskErrorKind, DiskOp, DiskReply, Fault, FileName, FormatError, JournalError, OpenMode, Options,
@@ -37,21 +37,20 @@ impl Directory {
         Ok(Self { geometry, sizes, copies })
     }
 
-    /// The manifest that counts.
-    pub(crate) fn manifest(&self, options: &Options, mode: OpenMode) -> Result<Manifest, JournalError> {
-        for (_, copy) in &self.copies {
-            match copy {
-                // Case M4.
-                Err(error @ JournalError::Unsupported { .. }) => return Err(error.clone()),
-                Ok(Manifest { identity, geometry, .. })
-                    if (*identity, *geometry) != (options.identity, options.geometry) =>
-                {
-                    let (incarnation, partition) = (identity.incarnation, identity.partition);
-                    return Err(JournalError::Foreign { incarnation, partition });
-                }
-                _ => {}
+    /// Case M4.
+    pub(crate) fn check_ours(&self, ours: Identity) -> Result<(), JournalError> {
+        self.copies.iter().try_for_each(|(_, copy)| match copy {
+            Err(error @ JournalError::Unsupported { .. }) => Err(error.clone()),
+            Ok(Manifest { identity, geometry, .. }) if (*identity, *geometry) != (ours, self.geometry) => {
+                Err(JournalError::Foreign { incarnation: identity.incarnation, partition: identity.partition })
             }
-        }
+            _ => Ok(()),
+        })
+    }
+
+    /// The manifest that counts.
+    pub(super) fn manifest(&self, options: &Options, mode: OpenMode) -> Result<Manifest, JournalError> {
+        self.check_ours(options.identity)?;
         match &self.copies[1].1 {
             // Case M3. A format writes both manifests before it makes any segment.
             Err(JournalError::Corrupt(_)) if mode == OpenMode::New && self.slots().next().is_none() => {

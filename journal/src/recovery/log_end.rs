@@ -9,24 +9,21 @@ use crate::reader::Reader;
 use crate::{BLOCK_BYTES, Corruption, Fault, JournalError, Location};
 
 /// What the first two blocks of a segment show.
-pub(crate) struct Opening {
+pub(super) struct Opening {
     header: Option<SegmentHeader>,
     /// The number of the first frame, if the header or that frame's own header is intact.
-    pub(crate) first_frame: Option<u64>,
+    first_frame: Option<u64>,
 }
 
 impl Opening {
     /// Reads two blocks only, so that a prepared segment costs a restart nothing. Damage to both goes unseen only in
     /// the moment before the manifest is rewritten, which happens after the first frame of every segment.
-    pub(crate) async fn read(mut reader: Reader, segment: &ListedSegment) -> Result<Self, JournalError> {
+    pub(super) async fn read(io: &Io, geometry: Geometry, segment: &ListedSegment) -> Result<Self, JournalError> {
+        let mut reader = Reader::new(io, segment.file.name(), geometry, 2 * BLOCK_BYTES);
         let header = reader.segment_header().await?.filter(|header| header.key == segment.key);
         let frame = reader.frame_header(segment.key, BLOCK_BYTES).await?;
         let first_frame = header.map(|header| header.first_frame).or(frame.map(|(frame, _)| frame.number));
         Ok(Self { header, first_frame })
-    }
-
-    pub(crate) fn reader(io: &Io, geometry: Geometry, segment: &ListedSegment) -> Reader {
-        Reader::new(io, segment.file.name(), geometry, 2 * BLOCK_BYTES)
     }
 
     /// Whether the log goes on in this segment from `end`.
@@ -55,7 +52,7 @@ pub(super) async fn judge(
         trace = Some(Location { file: reader.file, offset: offset.into() });
     }
     for (distance, later) in segments[1..].iter().enumerate() {
-        let opening = Opening::read(Opening::reader(io, geometry, later), later).await?;
+        let opening = Opening::read(io, geometry, later).await?;
         if opening.first_frame.is_none() && later.end == 0 {
             continue;
         }

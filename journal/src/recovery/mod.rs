@@ -25,7 +25,7 @@
 //! | M4 | a manifest of a later version, or of another member | an operator's mistake | refused untouched |
 
 pub(crate) mod directory;
-pub(crate) mod log_end;
+mod log_end;
 mod replay;
 
 use std::fmt;
@@ -116,11 +116,11 @@ async fn recover(
     options: Options,
     mode: OpenMode,
 ) -> Result<RecoveryEvent, JournalError> {
+    let directory = Directory::read(io, options.geometry).await?;
     let minimum = budget_bytes_min(options.geometry.segment_bytes);
     if mode != OpenMode::ReadOnly && options.budget_bytes < minimum {
         return Err(JournalError::BudgetTooSmall { budget_bytes: options.budget_bytes, minimum });
     }
-    let directory = Directory::read(io, options.geometry).await?;
     let mut manifest = directory.manifest(&options, mode)?;
     if let Some(corruption) = manifest.segments.iter().find_map(|segment| directory.check_size(segment.file.name())) {
         return Err(corruption.into());
@@ -160,17 +160,16 @@ async fn make_durable(
     // A killed process can leave writes that we have read but that a power cut would still undo: the last frame, a
     // manifest, a new file. The manifest below must not vouch for them, or overwrite the other copy, until they last.
     let head = manifest.segments.iter().find(|segment| segment.key.id == replayed.end.segment);
-    let new_spares = manifest.spares.iter().filter(|spare| spare.written_bytes == 0);
-    for file in head.map(|head| &head.file).into_iter().chain(new_spares) {
+    for file in head.map(|head| &head.file).into_iter().chain(&manifest.spares) {
         io.run(DiskOp::Sync { file: file.name() }).await?;
     }
     directory.secure_manifest_files(io).await?;
 
     // Without this, the next write here could be torn too, and supply just the sectors that the dropped frame lacked.
     if let Some(head) = head.filter(|_| replayed.end.offset < manifest.geometry.segment_bytes) {
-        let offset = frame_offset(replayed.end.offset).into();
-        let parts = vec![Bytes::from_static(&[0; BLOCK_BYTES as usize])];
-        io.run(DiskOp::Write { file: head.file.name(), offset, parts }).await?;
+        let offset = replayed.end.offset;
+        let parts = vec![vec![0; (frame_offset(offset) + BLOCK_BYTES - offset) as usize].into()];
+        io.run(DiskOp::Write { file: head.file.name(), offset: offset.into(), parts }).await?;
     }
     directory.write_manifest(io, manifest).await?;
     directory.remove_unfinished(io, manifest).await

@@ -120,7 +120,7 @@ impl<'a> Replay<'a> {
                 Err(damage) => damage,
             };
             if let Some(next) = segments.get(1).filter(|_| offset > 0)
-                && Opening::read(Opening::reader(io, geometry, next), next).await?.continues(self.state.end)
+                && Opening::read(io, geometry, next).await?.continues(self.state.end)
             {
                 (segments, reader, offset) = (&segments[1..], open(next), 0);
                 continue;
