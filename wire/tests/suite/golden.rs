@@ -1,0 +1,143 @@
+//! Bytes and texts that must never change.
+
+use tickspool_wire::control::*;
+use tickspool_wire::*;
+
+use crate::{GUID, body, data_with, hex, written};
+
+const NEW: Format = Format { style: PropertyStyle::New, compression: Compression::None };
+const GUID_HEX: &str = "30313233343536373839616263646566";
+const DATA_HEX: &str = "1b0000070002 180000000002 100000040001 6162 7879 6e 00000007 01 68656c6c6f 030303";
+
+fn data() -> Vec<u8> {
+    data_with(PropertyStyle::New, &[("ab", "xy".into()), ("n", 7.into())], b"hello")
+}
+
+#[test]
+fn standard_events_have_the_official_layout() {
+    let put = format!("00000050 42020000 30000012 00000009 00000000 {GUID_HEX} ad550e94 00010000 {DATA_HEX}");
+    assert_eq!(written(|writer| writer.put(&Put::new(0, GUID, NEW, &data()))), hex(&put));
+
+    let header = PushHeader { subscription_id: 1, guid: GUID, format: NEW, ..PushHeader::default() };
+    let push = format!("00000054 44020000 20000013 00000208 00000000 {GUID_HEX} 00010000 04000002 00000001 {DATA_HEX}");
+    assert_eq!(written(|writer| writer.push(&header, &data())), hex(&push));
+
+    let ack = Ack { status: AckStatus::LimitBytes, correlation_id: 0x010203, guid: GUID, queue_id: 9 };
+    let expected = format!("00000024 45020000 16000000 02010203 {GUID_HEX} 00000009");
+    assert_eq!(written(|writer| writer.ack(&ack)), hex(&expected));
+
+    let confirm = Confirm { queue_id: 2, guid: GUID, sub_id: 1, position: None };
+    let expected = format!("00000024 43020000 16000000 00000002 {GUID_HEX} 00000001");
+    assert_eq!(written(|writer| writer.confirm(&confirm)), hex(&expected));
+
+    assert_eq!(written(EventWriter::heartbeat_request), hex("00000008 4b020000"));
+    assert_eq!(written(EventWriter::heartbeat_response), hex("00000008 4c020000"));
+}
+
+#[test]
+fn extended_events_have_the_documented_layout() {
+    let stamp = Stamp { epoch: 0xe, sequence: 0x5, arrival_ns: 0xa, lost: 3, attempts: 2 };
+    let format = Format { style: PropertyStyle::None, compression: Compression::Lz4 };
+    let header =
+        PushHeader { queue_id: 9, subscription_id: 1, guid: GUID, format, out_of_order: true, stamp: Some(stamp) };
+    let expected = format!(
+        "00000050 44020000 40000012 000002ef 00000009 {GUID_HEX} 00000200
+         000000000000000e 0000000000000005 000000000000000a 00000003 04000002 00000001 78030303"
+    );
+    assert_eq!(written(|writer| writer.push(&header, b"x")), hex(&expected));
+
+    let reject = Confirm { queue_id: 9, guid: GUID, sub_id: 1, position: Some(stamp.position()) };
+    let expected = format!("00000034 4d020000 1a000000 00000009 {GUID_HEX} 00000001 000000000000000e 0000000000000005");
+    assert_eq!(written(|writer| writer.reject(&reject)), hex(&expected));
+
+    let mut block = Vec::new();
+    assert!(Compressor::new().compress(Compression::Lz4, &[7; 0x0403], &mut block));
+    assert_eq!(block[..4], [3, 4, 0, 0]);
+}
+
+#[test]
+fn format_bytes_are_stable() {
+    let known: Vec<u8> =
+        (0..=255).filter(|&byte| Format::from_byte(byte).is_some_and(|f| f.to_byte() == byte)).collect();
+    assert_eq!(known, [0, 1, 2, 4, 5, 6, 28, 29, 30]);
+    assert_eq!(Format { style: PropertyStyle::New, compression: Compression::Zlib }.to_byte(), 6);
+}
+
+#[test]
+fn guids_have_the_layout_of_the_cpp_sdk() {
+    let guid = Guid::from_parts(1, 0x8aabcc, [0x98, 0xd8, 0xfd, 0xc9, 0xac, 0x05]);
+    assert_eq!(guid.to_string(), "400001000000008AABCC98D8FDC9AC05");
+    assert_eq!((guid.version(), guid.counter(), guid.tick(), guid.client_id()[0]), (1, 1, 0x8aabcc, 0x98));
+    assert_eq!(Guid::from_parts(u32::MAX, u64::MAX, [0; 6]).to_string(), "7FFFFFFFFFFFFFFFFFFF000000000000");
+}
+
+#[test]
+fn extensions_are_shown_only_to_a_client_that_lists_them() {
+    const STANDARD: &str = "PROTOCOL_ENCODING:BER,JSON;MPS:MESSAGE_PROPERTIES_EX;SUBSCRIPTIONS:CONFIGURE_STREAM";
+    let java = Features::parse("PROTOCOL_ENCODING:JSON;MPS:MESSAGE_PROPERTIES_EX;HA:X;PROTOCOL_ENCODING:BER");
+    assert_eq!((java.encoding(), java.answer().to_string()), (Encoding::Json, STANDARD.into()));
+    assert_eq!(Features::parse("").encoding(), Encoding::Ber);
+
+    let all = format!("{STANDARD};COMPRESSION:LZ4;TICKSPOOL:SEQUENCE,REJECT");
+    assert_eq!(Features::parse(&all).answer().to_string(), all);
+}
+
+#[test]
+fn json_ignores_unknown_keys_and_keeps_text_as_text() {
+    let java = br#"{"x":[{}],"configureQueueStream":{"qId":3,"streamParameters":{"qId":0}},"rId":7}"#;
+    let request = ConfigureQueueStream { queue_id: 3, ..Default::default() };
+    assert_eq!(request.stream_parameters.consumer_priority, NO_PRIORITY);
+    assert_eq!(Control::decode(java, Encoding::Json), Ok(Control::new(7, Body::ConfigureQueueStream(request))));
+
+    let status = Control::new(1, Body::Status(Status::new(StatusCategory::Refused, -1, "\"\n")));
+    let expected = br#"{"rId":1,"status":{"category":"E_REFUSED","code":-1,"message":"\"\n"}}"#;
+    assert_eq!(status.encode(Encoding::Json), expected);
+    assert_eq!(Control::new(7, Body::Disconnect(Empty {})).encode(Encoding::Json), br#"{"rId":7,"disconnect":{}}"#);
+
+    let basic = AuthenticationRequest { mechanism: "BASIC".into(), data: Some("a:b".into()) };
+    let text = br#"{"authenticationRequest":{"mechanism":"BASIC","data":"YTpi"}}"#;
+    assert_eq!(Authentication::decode(text, Encoding::Json), Ok(Authentication::Request(basic)));
+}
+
+#[test]
+fn ber_takes_definite_lengths_any_order_and_unknown_tags() {
+    // The choice comes first, then a nested unknown field, one with a long tag, and the id with a long-form length.
+    let bytes = hex("3017 a102 a100  a980 a080 800101 0000 0000  9f810500  80810107");
+    let bytes = [&[0x30, bytes.len() as u8 - 2], &bytes[2..]].concat();
+    assert_eq!(Control::decode(&bytes, Encoding::Ber), Ok(Control::new(7, Body::Disconnect(Empty {}))));
+}
+
+#[test]
+fn an_expression_that_is_not_utf8_is_echoed_unchanged() {
+    let expression = Expression { version: ExpressionVersion::Version1, text: Text(b"a == \"\xff\"".into()) };
+    let subscriptions = vec![Subscription { id: u32::MAX, expression, consumers: Vec::new() }];
+    let stream_parameters = StreamParameters { subscriptions, ..Default::default() };
+    let request = Control::new(1, Body::ConfigureStream(ConfigureStream { queue_id: 0, stream_parameters }));
+    let event = written(|writer| writer.control(&request, Encoding::Ber));
+    assert_eq!(Control::decode(body(&event), Encoding::Ber), Ok(request));
+}
+
+#[test]
+fn every_form_of_push_option_gives_its_subscription_ids() {
+    for (options, ids) in [
+        ("", vec![0]),
+        ("0e000085", vec![0]),
+        ("08000002 67030303 04000003 00000005 00000006", vec![5, 6]),
+        ("0c400005 00000005 80000000 00000006 80000000", vec![5, 6]),
+    ] {
+        let words = hex(options).len() / 4;
+        let raw = hex(&format!("{:08x} {words:06x}08 00000000 {GUID_HEX} 00000000 {options} 78030303", 9 + words));
+        let push = PushIter::new(&raw).next().unwrap().unwrap();
+        assert_eq!((push.validate(), push.data), (Ok(()), &b"x"[..]));
+        assert_eq!(push.subscription_ids.collect::<Vec<_>>(), ids);
+    }
+}
+
+#[test]
+fn a_uri_gives_its_parts() {
+    let uri = Uri::parse("bmq://my.domain.~lcl-1/q_1.x?id=app-2").unwrap();
+    assert_eq!((uri.domain(), uri.queue(), uri.app_id()), ("my.domain.~lcl-1", "q_1.x", Some("app-2")));
+    assert_eq!(Uri::parse(uri.canonical()).unwrap().app_id(), None);
+    assert!(is_valid_domain(uri.domain()) && !is_valid_domain("a/b"));
+    assert!(is_valid_app_id("app-2") && !is_valid_app_id(""));
+}
