@@ -1,7 +1,7 @@
 //! The Rust client for Tickspool and BlazingMQ brokers.
 //!
 //! ```
-//! # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+//! # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/mock.rs")); }
 //! # let broker = mock::Broker::start();
 //! # let address = broker.address();
 //! use tickspool_client::{Client, QueueOptions};

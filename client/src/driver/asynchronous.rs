@@ -1,24 +1,26 @@
 //! The driver for Tokio.
 
-use std::net::TcpStream;
+use std::io;
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::engine::Engine;
 use super::{shared_methods, steps};
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
-/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread. It spawns no task.
+/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread.
 ///
 /// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
 /// `timeout`. Any other call that is cancelled still takes effect, and leaves its result to
 /// [`next_ack`](Self::next_ack) or [`next_event`](Self::next_event).
 ///
 /// ```
-/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/mock.rs")); }
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), tickspool_client::Error> {
 /// # let broker = mock::Broker::start();
@@ -37,12 +39,16 @@ use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, S
 pub struct AsyncClient {
     engine: Engine,
     registration: Option<AsyncFd<Arc<TcpStream>>>,
+    /// The resolving of a broker's name, kept here so that a timer or a cancelled call does not restart it.
+    lookup: Option<(usize, Lookup)>,
 }
+
+type Lookup = JoinHandle<io::Result<std::vec::IntoIter<SocketAddr>>>;
 
 impl AsyncClient {
     /// Connects to the first broker that answers.
     pub async fn connect(config: impl Into<Config>) -> Result<Self, Error> {
-        let mut client = Self { engine: Engine::new(config.into(), true)?, registration: None };
+        let mut client = Self { engine: Engine::new(config.into(), true)?, registration: None, lookup: None };
         client.run(steps::connected).await.map(|()| client)
     }
 
@@ -179,18 +185,30 @@ impl AsyncClient {
         progress
     }
 
+    async fn resolve(&mut self, broker: usize) {
+        let name = self.engine.protocol.config().brokers()[broker].clone();
+        if let Ok(address) = name.parse() {
+            return self.engine.resolved(Ok(std::iter::once(address)));
+        }
+        self.lookup.take_if(|(other, _)| *other != broker);
+        let (_, lookup) = self.lookup.get_or_insert_with(|| (broker, spawn_blocking(move || name.to_socket_addrs())));
+        let addresses = lookup.await.unwrap_or_else(|error| Err(error.into()));
+        self.lookup = None;
+        self.engine.resolved(addresses);
+    }
+
     /// Waits until a turn could make progress, the protocol's timers apart.
     async fn sleep(&mut self) -> Result<(), Error> {
         if let Some(broker) = self.engine.unresolved {
-            let addresses = tokio::net::lookup_host(self.engine.protocol.config().brokers()[broker].clone()).await;
-            self.engine.resolved(addresses);
+            self.resolve(broker).await;
             return Ok(());
         }
         let Some(socket) = self.engine.socket() else { return std::future::pending().await };
-        let failed = |error| Error::System(format!("wait for the socket: {error}"));
+        let failed = |error: io::Error| Error::System(format!("wait for the socket: {error}"));
         let registration = match &mut self.registration {
             Some(registration) => registration,
-            none => none.insert(AsyncFd::new(socket.clone()).map_err(failed)?),
+            // SAFETY: the registration owns a share of the socket, so its descriptor stays open and unchanged.
+            none => none.insert(unsafe { AsyncFd::register(socket.clone()) }.map_err(|error| failed(error.into()))?),
         };
         let interest =
             if self.engine.wants_write() { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };

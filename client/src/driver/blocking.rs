@@ -14,7 +14,7 @@ use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, S
 /// For throughput, post many messages and then wait once:
 ///
 /// ```
-/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/mock.rs")); }
 /// # let broker = mock::Broker::start();
 /// # let address = broker.address();
 /// use tickspool_client::{Client, Post, QueueOptions};

@@ -237,8 +237,9 @@ impl Engine {
     /// A [`turn`](Self::turn) that also resolves a broker's name, which blocks unless it is an IP address.
     pub(super) fn resolving_turn(&mut self) -> bool {
         let progress = self.turn();
-        if let Some(broker) = self.unresolved {
+        while let Some(broker) = self.unresolved {
             self.resolved(self.protocol.config().brokers()[broker].to_socket_addrs());
+            self.follow_actions();
         }
         progress
     }

@@ -14,7 +14,7 @@ use crate::{Config, Delivery, Error, Post, Queue, QueueOptions, Subscription, To
 /// `start_` ones are there for when they must not.
 ///
 /// ```
-/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mock/broker.rs")); }
+/// # mod mock { include!(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/suite/mock.rs")); }
 /// # let broker = mock::Broker::start();
 /// # let address = broker.address();
 /// use tickspool_client::{Error, PollClient, QueueOptions};
@@ -57,7 +57,9 @@ impl PollClient {
 
     /// Makes a client that connects as it is polled.
     pub fn start(config: impl Into<Config>) -> Result<Self, Error> {
-        Engine::new(config.into(), false).map(|engine| Self { engine })
+        let mut engine = Engine::new(config.into(), false)?;
+        engine.resolving_turn();
+        Ok(Self { engine })
     }
 
     /// Sends what is buffered, reads once, and runs the timers. Returns whether anything moved.

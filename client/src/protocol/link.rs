@@ -88,7 +88,7 @@ impl Protocol {
         self.link.phase == Phase::Ready
     }
 
-    /// How the client ended, once it has. `Ok` means that the broker answered a [`stop`](Self::stop).
+    /// How the client ended, once it has. `Ok` follows a [`stop`](Self::stop) that nothing cut short.
     #[inline]
     pub fn outcome(&self) -> Option<&Result<(), Error>> {
         self.link.outcome.as_ref()

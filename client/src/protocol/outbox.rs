@@ -307,6 +307,9 @@ impl Protocol {
     /// Fails the posts that a broker could no longer tell from new ones.
     pub(super) fn expire_posts(&mut self) {
         self.fail_posts(|state, age| age >= state.deduplication_time);
+        // A close may have been waiting for those.
+        let closing: Vec<_> = self.queues.iter().filter(|state| state.is_closing()).map(|state| state.handle).collect();
+        closing.into_iter().for_each(|queue| self.advance(queue));
     }
 
     /// Fails, as unknown, each open post that `doomed` picks by its queue and age.

@@ -79,7 +79,6 @@ pub(super) struct Route {
 #[derive(Debug)]
 struct Family {
     queue_id: u32,
-    last_sub_id: u32,
     members: Vec<Queue>,
 }
 
@@ -122,13 +121,15 @@ impl Queues {
         let family = self.families.entry(uri.canonical().into()).or_insert_with(|| {
             let queue_id = self.next_queue_id;
             self.next_queue_id = queue_id.wrapping_add(1);
-            Family { queue_id, last_sub_id: 0, members: Vec::new() }
+            Family { queue_id, members: Vec::new() }
         });
-        let mut relatives = family.members.iter().map(|member| &self.states[member.index()]);
-        if relatives.any(|other| other.uri == uri && (other.read && read || other.write && write)) {
+        let relatives = family.members.iter().map(|member| &self.states[member.index()]);
+        if relatives.clone().any(|other| other.uri == uri && (other.read && read || other.write && write)) {
             return Err(Error::AlreadyOpen(uri));
         }
-        family.last_sub_id += u32::from(uri.app_id().is_some());
+        // BlazingMQ sizes an array by the sub id, so an app takes the lowest that is free.
+        let is_free = |id: &u32| relatives.clone().all(|other| other.sub_id != *id);
+        let sub_id = uri.app_id().and_then(|_| (1..u32::MAX).find(is_free)).unwrap_or(0);
         let entry = self.states.vacant_entry();
         let handle = Queue { slot: entry.key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);
@@ -138,7 +139,7 @@ impl Queues {
             read,
             write,
             queue_id: family.queue_id,
-            sub_id: uri.app_id().map_or(0, |_| family.last_sub_id),
+            sub_id,
             uri,
             subscriptions,
             goal: None,
@@ -176,7 +177,7 @@ impl Queues {
         for id in &state.subscription_ids {
             self.routes.remove(&(state.queue_id, *id));
         }
-        for (&id, subscription) in subscription_ids.iter().zip(0..) {
+        for (&id, subscription) in subscription_ids.iter().zip(0..=u16::MAX) {
             self.routes.insert((state.queue_id, id), Route { queue, subscription });
         }
         state.subscription_ids = subscription_ids;

@@ -26,7 +26,6 @@ enum Request {
     Open,
     /// `replaces` tells a change by the application from a repeat of what it had.
     Configure {
-        ids: Vec<u32>,
         replaces: bool,
     },
     /// The empty configure before a close.
@@ -129,18 +128,18 @@ impl Protocol {
                 self.requests.restoring.remove(&queue);
                 return;
             } else if state.configured {
-                (Request::Unsubscribe, self.requests.configure(state, &[], self.features.configure_stream).1)
+                (Request::Unsubscribe, self.requests.configure(state, &[], self.features.configure_stream))
             } else {
                 let handle_parameters = handle_parameters(state);
                 let is_final = self.queues.release(queue);
                 (Request::Close, Body::CloseQueue(CloseQueue { handle_parameters, is_final }))
             }
         } else if let Some(Goal::Configure(wanted)) = &state.goal {
-            let (ids, body) = self.requests.configure(state, wanted, self.features.configure_stream);
-            (Request::Configure { ids, replaces: true }, body)
+            let body = self.requests.configure(state, wanted, self.features.configure_stream);
+            (Request::Configure { replaces: true }, body)
         } else if state.read && !state.configured {
-            let (ids, body) = self.requests.configure(state, &state.subscriptions, self.features.configure_stream);
-            (Request::Configure { ids, replaces: false }, body)
+            let body = self.requests.configure(state, &state.subscriptions, self.features.configure_stream);
+            (Request::Configure { replaces: false }, body)
         } else {
             return self.settle(queue);
         };
@@ -181,17 +180,13 @@ impl Protocol {
                 state.broadcast = response.routing_configuration.flags & RoutingConfiguration::AT_MOST_ONCE != 0;
                 state.deduplication_time = Duration::from_millis(response.deduplication_time_ms.max(0) as u64);
             }
-            (
-                Request::Configure { ids, replaces },
-                Body::ConfigureStreamResponse(_) | Body::ConfigureQueueStreamResponse(_),
-            ) => {
-                state.configured = true;
-                if let Some(Goal::Configure(wanted)) = state.goal.take_if(|_| replaces) {
-                    state.subscriptions = wanted;
-                    self.inbox.complete(queue, Ok(()));
-                }
-                // The response is the switch-over point: every later PUSH carries the new ids.
-                self.queues.set_routes(queue, ids);
+            (Request::Configure { replaces }, Body::ConfigureStreamResponse(response)) => {
+                let subscriptions = response.request.stream_parameters.subscriptions;
+                self.switch_over(queue, replaces, subscriptions.iter().map(|subscription| subscription.id).collect());
+            }
+            (Request::Configure { replaces }, Body::ConfigureQueueStreamResponse(_)) => {
+                let ids = vec![state.sub_id];
+                self.switch_over(queue, replaces, ids);
             }
             (Request::Unsubscribe, _) => state.configured = false,
             (Request::Close, Body::CloseQueueResponse(_)) => state.attached = false,
@@ -202,6 +197,17 @@ impl Protocol {
         Ok(())
     }
 
+    /// Takes a configure response, after which every PUSH carries one of these ids.
+    fn switch_over(&mut self, queue: Queue, replaces: bool, subscription_ids: Vec<u32>) {
+        self.queues.set_routes(queue, subscription_ids);
+        let state = self.state(queue);
+        state.configured = true;
+        if let Some(Goal::Configure(wanted)) = state.goal.take_if(|_| replaces) {
+            state.subscriptions = wanted;
+            self.inbox.complete(queue, Ok(()));
+        }
+    }
+
     fn handle_refusal(&mut self, queue: Queue, request: Request, status: Status) -> Result<(), String> {
         let Status { category, code, message } = status;
         let passing = matches!(category, StatusCategory::NotReady | StatusCategory::Timeout)
@@ -210,8 +216,8 @@ impl Protocol {
         match request {
             // Giving up would cost the application a queue that the next connection may well open.
             _ if passing && self.requests.restoring.contains(&queue) => return Err(error.to_string()),
-            Request::Configure { replaces: true, .. } => self.fail_goal(queue, error),
-            Request::Configure { replaces: false, .. } => self.state(queue).failure = Some(error),
+            Request::Configure { replaces: true } => self.fail_goal(queue, error),
+            Request::Configure { replaces: false } => self.state(queue).failure = Some(error),
             Request::Open | Request::Unsubscribe | Request::Close => self.remove(queue, Err(error)),
         }
         Ok(())
@@ -300,8 +306,8 @@ impl Protocol {
 }
 
 impl Requests {
-    /// A request for these subscriptions, and the ids that its PUSHes will carry.
-    fn configure(&mut self, state: &QueueState, subscriptions: &[Subscription], advertised: bool) -> (Vec<u32>, Body) {
+    /// A request for these subscriptions, under new ids.
+    fn configure(&mut self, state: &QueueState, subscriptions: &[Subscription], advertised: bool) -> Body {
         let queue_id = state.queue_id;
         // BlazingMQ's release builds take the newer request without saying so, and the older one loses expressions.
         if !advertised && matches!(subscriptions, [] | [Subscription { expression: None, .. }]) {
@@ -313,12 +319,11 @@ impl Requests {
                 consumer_priority: consumer.consumer_priority,
                 consumer_priority_count: consumer.consumer_priority_count,
             };
-            let body = Body::ConfigureQueueStream(ConfigureQueueStream { queue_id, stream_parameters });
-            return (vec![state.sub_id], body);
+            return Body::ConfigureQueueStream(ConfigureQueueStream { queue_id, stream_parameters });
         }
         // Without the feature, other apps of this queue may be using their small sub ids as subscription ids.
         let offset = if advertised { 0 } else { 1 << 30 };
-        let subscriptions: Vec<_> = subscriptions
+        let subscriptions = subscriptions
             .iter()
             .map(|subscription| {
                 self.last_subscription_id = self.last_subscription_id % (1 << 30) + 1;
@@ -329,10 +334,9 @@ impl Requests {
                 control::Subscription { id: offset + self.last_subscription_id, expression, consumers }
             })
             .collect();
-        let ids = subscriptions.iter().map(|subscription| subscription.id).collect();
         let app_id = state.uri.app_id().unwrap_or(DEFAULT_APP_ID).into();
         let stream_parameters = StreamParameters { app_id, subscriptions };
-        (ids, Body::ConfigureStream(ConfigureStream { queue_id, stream_parameters }))
+        Body::ConfigureStream(ConfigureStream { queue_id, stream_parameters })
     }
 }
 
