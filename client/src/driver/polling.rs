@@ -122,7 +122,8 @@ impl PollClient {
         self.engine.protocol.open(self.engine.now(), uri, options)
     }
 
-    /// Starts to replace a reader's subscriptions; none pauses it. [`Event::Completed`](crate::Event::Completed) follows.
+    /// Starts to replace a reader's subscriptions; none pauses it.
+    /// [`Event::Completed`](crate::Event::Completed) follows.
     pub fn start_configure(
         &mut self,
         queue: Queue,

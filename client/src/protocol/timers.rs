@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Protocol;
-use crate::stats::STEPS;
+use crate::stats::{QueueStats, STEPS};
 
 /// How often requests and posts are checked for expiry, while any could expire.
 const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
@@ -88,8 +88,8 @@ impl Protocol {
             self.timers.stats_steps = (self.timers.stats_steps + 1) % STEPS;
             if self.timers.stats_steps == 0 && !self.config.stats_interval.is_zero() {
                 for state in self.queues.iter() {
-                    let stats = state.meter.stats();
-                    tracing::info!(queue = %state.uri, recent = %stats.recent, total = %stats.total, "queue statistics");
+                    let QueueStats { recent, total } = state.meter.stats();
+                    tracing::info!(queue = %state.uri, %recent, %total, "queue statistics");
                 }
             }
         }

@@ -173,7 +173,8 @@ fn one_thread_drives_many_clients_through_their_descriptors() {
 #[tokio::test]
 async fn an_async_client_rides_out_a_restart_and_loses_nothing_to_cancelling() {
     let (dead, _socket) = refusing_port();
-    let config = Config::with_brokers([dead, restarting()]);
+    // Only the resolver reads this short form of 127.0.0.1.
+    let config = Config::with_brokers([dead.to_string(), format!("127.1:{}", restarting().port())]);
     // Spawning shows that the futures can move between threads.
     let task = tokio::spawn(async move {
         let mut client = AsyncClient::connect(config).await?;

@@ -148,7 +148,8 @@ macro_rules! integer_field {
 
             fn read(element: Element<'_>) -> Result<Self, DecodeError> {
                 const RANGE: DecodeError = DecodeError::Ber("an integer is empty or out of range");
-                let (&first, rest) = element.primitive()?.split_first().filter(|(_, rest)| rest.len() < 16).ok_or(RANGE)?;
+                let bytes = element.primitive()?;
+                let (&first, rest) = bytes.split_first().filter(|(_, rest)| rest.len() < 16).ok_or(RANGE)?;
                 let value = rest.iter().fold(i128::from(first as i8), |value, &byte| value << 8 | i128::from(byte));
                 value.try_into().map_err(|_| RANGE)
             }

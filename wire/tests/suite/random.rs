@@ -97,7 +97,10 @@ proptest! {
     #![proptest_config(config(500))]
 
     #[test]
-    fn arbitrary_input_never_panics(bytes in vec(prop_oneof![0..12u8, any::<u8>()], 0..200), text in "(bmq://)?[a/.~?id=;:,é]{0,20}") {
+    fn arbitrary_input_never_panics(
+        bytes in vec(prop_oneof![0..12u8, any::<u8>()], 0..200),
+        text in "(bmq://)?[a/.~?id=;:,é]{0,20}",
+    ) {
         let _ = frame(&bytes);
         read_every_way(&bytes);
         if let Ok(uri) = Uri::parse(&text) {
@@ -108,7 +111,9 @@ proptest! {
     }
 
     #[test]
-    fn a_mixed_stream_reads_back_in_order(items in vec((0..6u8, any::<u32>(), any::<Option<u64>>(), vec(any::<u8>(), 1..40)), 0..30)) {
+    fn a_mixed_stream_reads_back_in_order(
+        items in vec((0..6u8, any::<u32>(), any::<Option<u64>>(), vec(any::<u8>(), 1..40)), 0..30),
+    ) {
         let (mut writer, mut stream, mut expected) = (EventWriter::new(), Vec::new(), Vec::new());
         for (kind, queue_id, epoch, data) in &items {
             let stamp = epoch.map(|epoch| Stamp { epoch, sequence: 1, arrival_ns: !epoch, lost: 3, attempts: 4 });
@@ -138,9 +143,11 @@ proptest! {
 
         let mut read = Vec::new();
         for (event_type, body) in events(&stream) {
+            let put = |put: Put<'_>| format!("{} {:?}", put.queue_id, put.data);
+            let push = |push: Push<'_>| format!("{} {:?} {:?}", push.queue_id, push.stamp, push.data);
             match event_type {
-                EventType::Put => read.extend(PutIter::new(body).flatten().map(|p| format!("{} {:?}", p.queue_id, p.data))),
-                EventType::Push => read.extend(PushIter::new(body).flatten().map(|p| format!("{} {:?} {:?}", p.queue_id, p.stamp, p.data))),
+                EventType::Put => read.extend(PutIter::new(body).flatten().map(put)),
+                EventType::Push => read.extend(PushIter::new(body).flatten().map(push)),
                 EventType::Ack => read.extend(AckIter::new(body).unwrap().map(|ack| format!("{ack:?}"))),
                 _ => read.extend(ConfirmIter::new(body).unwrap().map(|record| format!("{event_type:?} {record:?}"))),
             }
@@ -156,7 +163,8 @@ proptest! {
         payload in vec(any::<u8>(), 1..9).prop_map(|word| word.repeat(500)),
     ) {
         let seeds = seeds.iter().rev().filter(|_| format.style != PropertyStyle::None);
-        let mut properties: Vec<_> = seeds.map(|(name, (kind, n, bytes))| (&name[..], value(*kind, *n, bytes))).collect();
+        let mut properties: Vec<_> =
+            seeds.map(|(name, (kind, n, bytes))| (&name[..], value(*kind, *n, bytes))).collect();
         let data = pack(format, &properties, &payload);
         prop_assert_eq!(Put::new(0, GUID, format, &data).validate(), Ok(()));
 
@@ -177,7 +185,11 @@ proptest! {
     }
 
     #[test]
-    fn control_messages_read_back_in_both_encodings(id: i32, flags: u64, shift in 0..64u32, limit: i64, text in "\\PC{0,200}") {
+    fn control_messages_read_back_in_both_encodings(
+        (id, flags, limit) in any::<(i32, u64, i64)>(),
+        shift in 0..64u32,
+        text in "\\PC{0,200}",
+    ) {
         let handle_parameters = QueueHandleParameters { uri: text.clone(), flags: flags >> shift, ..Default::default() };
         let consumers = vec![ConsumerInfo { max_unconfirmed_bytes: limit >> shift, ..Default::default() }; 2];
         let expression = Expression { version: ExpressionVersion::Version1, text: text[..].into() };

@@ -1,7 +1,7 @@
 //! Traffic recorded between BlazingMQ 0.95 and its Python SDK 1.2.2, or a hand-made client in the `raw_` scenarios.
 //!
-//! Each line of `recordings.jsonl` is `[scenario, connection, direction, event in hex, reading]`. The reading comes from
-//! a separate decoder, and is left out for an event seen before.
+//! Each line of `recordings.jsonl` is `[scenario, connection, direction, event in hex, reading]`. The reading comes
+//! from a separate decoder, and is left out for an event seen before.
 
 use serde_json::{Value as Json, json};
 use tickspool_wire::control::{Authentication, Control, Message, Negotiation};
@@ -122,7 +122,8 @@ fn read(recorded: &Recorded) -> Json {
         })),
         EventType::Ack => Json::from_iter(AckIter::new(body).unwrap().map(|ack| {
             let Ack { status, correlation_id, guid, queue_id } = ack;
-            json!({"status": status as u8, "correlationId": correlation_id, "guid": to_hex(&guid.0), "queueId": queue_id})
+            let (status, guid) = (status as u8, to_hex(&guid.0));
+            json!({"status": status, "correlationId": correlation_id, "guid": guid, "queueId": queue_id})
         })),
         EventType::Confirm => Json::from_iter(ConfirmIter::new(body).unwrap().map(|confirm| {
             json!({"queueId": confirm.queue_id, "guid": to_hex(&confirm.guid.0), "subQueueId": confirm.sub_id})
