@@ -131,3 +131,13 @@ fn a_checkpoint_too_large_for_the_budget_fails_and_harms_nothing() {
     rig.checkpoint(&[data(2, 10)], []);
     assert_eq!(rig.restart().slices, [data(2, 10)]);
 }
+
+#[test]
+fn a_publish_waits_for_the_cold_data_before_it() {
+    let (mut rig, _) = backlog();
+    let position = rig.journal.append_cold(data(1, 100)).unwrap();
+    rig.checkpoint(&[], [position.segment()]);
+    rig.disk.power_cut();
+    rig.restart();
+    assert_eq!(rig.read(position, 100), data(1, 100));
+}

@@ -208,3 +208,19 @@ fn file_names_round_trip_and_others_are_foreign() {
         assert_eq!(text.parse::<FileName>(), Err(ForeignFileName));
     }
 }
+
+#[test]
+fn a_frame_never_commits_an_entry_that_the_next_frame_supersedes() {
+    let mut rig = quiet_rig();
+    rig.journal.append(&entry(2, 1, 100_000));
+    rig.journal.set_hard_state(HardState { term: 2, vote: 0, commit: 3 });
+    rig.journal.append(&entry(2, 2, 100_000));
+    rig.journal.append(&entry(3, 2, 100_000));
+    for commit in [1, 2, 3] {
+        let mark = rig.journal.durable().mark;
+        while rig.journal.durable().mark == mark {
+            assert!(rig.step_unless(|_| false));
+        }
+        assert_eq!(rig.journal.durable().hard_state.commit, commit);
+    }
+}

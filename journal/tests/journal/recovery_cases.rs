@@ -219,6 +219,27 @@ fn m2_one_bad_manifest_is_mended_from_the_other() {
 }
 
 #[test]
+fn m2_a_kill_during_an_update_and_a_cut_during_recovery_leave_one_copy_whole() {
+    for seed in 0..150 {
+        let mut rig = Rig::with(FakeDisk::new(seed), options());
+        rig.write(10);
+        // A manifest within one sector could not be torn.
+        rig.journal.begin_checkpoint(CheckpointMeta { membership: data(seed, 4000), ..meta(1) });
+        rig.journal.publish([]);
+        let interrupted = if seed % 2 == 0 { ManifestA } else { ManifestB };
+        rig.wait_holding(SECOND, |op| op.file() == Some(interrupted));
+        let mut killed = rig.disk.clone();
+        killed.kill();
+        for steps in 10..30 {
+            rig.disk = killed.clone();
+            recover_within(&mut rig.disk, &options(), OpenMode::Existing, steps);
+            rig.disk.power_cut();
+            assert_eq!(rig.restart().hard_state.commit, 1);
+        }
+    }
+}
+
+#[test]
 fn m3_without_a_manifest_nothing_is_formatted_or_deleted() {
     let (mut rig, _) = three_frames();
     rig.disk.flip_bit(ManifestA, 100, 0);
