@@ -1,1 +1,44 @@
 //! Tickspool's open-loop load generator.
+//!
+//! A [`Workload`] says what to send, a [`Target`] carries it, and [`run`] drives the two from one busy-polling thread.
+//! The [`Outcome`] holds the latencies and an account of every message. A [`Report`] renders it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tickspool_bench::{Control, Rate, Relay, Workload, run};
+//!
+//! let mut workload = Workload::default();
+//! workload.rate = Rate::PerSecond(1000);
+//! (workload.warmup, workload.duration) = (Duration::ZERO, Duration::from_millis(50));
+//!
+//! let mut target = Relay::start(workload.size, None)?; // or `Clients::connect`, for a broker
+//! let outcome = run(&workload, &mut target, &Control::default())?;
+//! assert!(outcome.faults().is_empty());
+//! println!("p99: {:?}", outcome.delivery.percentile(99.0));
+//! # Ok::<(), tickspool_bench::Error>(())
+//! ```
+
+mod broker;
+mod clients;
+mod error;
+mod floor;
+mod host;
+mod latency;
+mod ledger;
+mod payload;
+mod report;
+mod run;
+mod topology;
+mod workload;
+
+pub use broker::{Durability, LocalBroker, ServeOptions};
+pub use clients::Clients;
+pub use error::Error;
+pub use floor::{Relay, relay_floor, synced_write_floor};
+pub use host::{Cores, Host, on_core, scratch_folder};
+pub use latency::Latency;
+pub use ledger::{Counts, Ledger};
+pub use report::{Curve, Report, Setup, percentile_plot};
+pub use run::{Control, Outcome, Target, run};
+pub use topology::{Reader, Stream, Topology};
+pub use workload::{Mode, Rate, Workload};

@@ -1,0 +1,259 @@
+//! A broker of the benchmark's own: a child process that cannot outlive it.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::net::SocketAddr;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use rustix::process::{self, Pid, Signal};
+use serde::Serialize;
+use serde_json::json;
+
+use crate::error::cannot;
+use crate::{Control, Cores, Error, Mode, Rate, Workload, host};
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(10);
+const STOP_TIMEOUT: Duration = Duration::from_secs(30);
+/// A dying process closes its sockets a moment before it has a status.
+const DEATH_TIMEOUT: Duration = Duration::from_millis(200);
+const LOG_TAIL_BYTES: u64 = 4096;
+
+/// What an ACK and a delivery wait for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Durability {
+    /// A synced write on a majority of replicas
+    Quorum,
+    /// The leader's synced write
+    Disk,
+    /// The leader's append; the write follows within a millisecond
+    Memory,
+    /// Nothing: messages never reach the journal
+    InMemory,
+}
+
+impl Durability {
+    /// The name that the command line uses.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Quorum => "quorum",
+            Self::Disk => "disk",
+            Self::Memory => "memory",
+            Self::InMemory => "in-memory",
+        }
+    }
+
+    /// Whether a synced write is part of each message's latency.
+    pub fn waits_for_disk(self) -> bool {
+        matches!(self, Self::Quorum | Self::Disk)
+    }
+}
+
+/// How to start a [`LocalBroker`].
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct ServeOptions {
+    /// The `tickspool` binary.
+    pub program: PathBuf,
+    /// The cores of its shards.
+    pub cores: Cores,
+    /// The level of its one domain.
+    pub durability: Durability,
+    /// Its disk budget. By default, enough to hold the whole run.
+    pub journal_bytes: Option<u64>,
+    /// More arguments for `serve`.
+    pub arguments: Vec<OsString>,
+}
+
+impl ServeOptions {
+    /// The options for a broker at `quorum`.
+    pub fn new(program: impl Into<PathBuf>, cores: Cores) -> Self {
+        Self { program: program.into(), cores, durability: Durability::Quorum, journal_bytes: None, arguments: vec![] }
+    }
+}
+
+/// A `tickspool serve` on a free loopback port. It is killed when this is dropped, or when the thread that started it
+/// ends, however that happens.
+#[derive(Debug)]
+pub struct LocalBroker {
+    child: Child,
+    address: SocketAddr,
+    log: PathBuf,
+}
+
+impl LocalBroker {
+    /// The name of its one domain.
+    pub const DOMAIN: &str = "bench";
+
+    /// Starts a broker for `workload` with its data, domain file and log in `folder`, and waits until it listens.
+    pub fn start(options: &ServeOptions, folder: &Path, workload: &Workload, control: &Control) -> Result<Self, Error> {
+        let (domains, log) = (folder.join("domains"), folder.join("broker.log"));
+        let definition = domain_file(workload, options.durability);
+        let log_file = fs::create_dir_all(&domains)
+            .and_then(|()| fs::write(domains.join(format!("{}.json", Self::DOMAIN)), definition))
+            .and_then(|()| File::create(&log))
+            .map_err(cannot(format!("write the broker's files in {folder:?}")))?;
+        let journal_bytes = options.journal_bytes.unwrap_or_else(|| journal_bytes(workload, options));
+
+        let mut command = Command::new(&options.program);
+        command.args(["serve", "--listen", "127.0.0.1:0", "--cores", &options.cores.to_string()]);
+        command.arg("--data-dir").arg(folder.join("data")).arg("--domains").arg(domains);
+        command.args(["--journal-bytes", &journal_bytes.to_string()]).args(&options.arguments);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log_file);
+        tie_to_this_thread(&mut command);
+        host::raise_descriptor_limit();
+        let child = command.spawn().map_err(cannot(format!("start {:?}", options.program)))?;
+
+        let mut broker = Self { child, address: ([127, 0, 0, 1], 0).into(), log };
+        broker.address = broker.await_address(control)?;
+        Ok(broker)
+    }
+
+    /// Where it listens.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Its process id.
+    pub fn process_id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// Replaces a client's error with the broker's own, if the broker has died.
+    pub fn explain(&mut self, error: Error) -> Error {
+        match error {
+            Error::Client(_) => self.await_exit(DEATH_TIMEOUT).map_or(error, |status| self.ended(status)),
+            _ => error,
+        }
+    }
+
+    /// Stops it as an operator would, and fails unless it ends cleanly.
+    pub fn stop(mut self) -> Result<(), Error> {
+        // Once a child has been waited for, its id may be another process's.
+        if self.await_exit(Duration::ZERO).is_none() {
+            process::kill_process(Pid::from_child(&self.child), Signal::TERM).map_err(cannot("stop the broker"))?;
+        }
+        match self.await_exit(STOP_TIMEOUT) {
+            Some(status) if status.success() => Ok(()),
+            Some(status) => Err(self.ended(status)),
+            None => Err(self.failure("did not stop when asked".into())),
+        }
+    }
+
+    fn await_address(&mut self, control: &Control) -> Result<SocketAddr, Error> {
+        let mut output = BufReader::new(self.child.stdout.take().expect("standard output is piped"));
+        let (sender, first_line) = mpsc::channel();
+        std::thread::spawn(move || {
+            let mut line = String::new();
+            let _ = output.by_ref().take(1024).read_line(&mut line);
+            let _ = sender.send(line);
+            // The broker must never find its output closed or full.
+            io::copy(&mut output, &mut io::sink())
+        });
+        // There is no deadline, because `--preallocate` takes as long as the disk needs.
+        let line = loop {
+            match first_line.recv_timeout(CHECK_INTERVAL) {
+                Err(RecvTimeoutError::Timeout) => control.check()?,
+                line => break line.unwrap_or_default(),
+            }
+        };
+        let address = line.trim_end().strip_prefix("listening on ").and_then(|address| address.parse().ok());
+        address.ok_or_else(|| self.failure("did not start".into()))
+    }
+
+    fn await_exit(&mut self, timeout: Duration) -> Option<ExitStatus> {
+        let deadline = Instant::now() + timeout;
+        loop {
+            match self.child.try_wait() {
+                Ok(None) if Instant::now() < deadline => std::thread::sleep(CHECK_INTERVAL),
+                status => return status.ok().flatten(),
+            }
+        }
+    }
+
+    fn ended(&self, status: ExitStatus) -> Error {
+        self.failure(format!("ended with {status}"))
+    }
+
+    fn failure(&self, what: String) -> Error {
+        let mut tail = Vec::new();
+        let _ = File::open(&self.log).and_then(|mut log| {
+            log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+            log.read_to_end(&mut tail)
+        });
+        let tail = String::from_utf8_lossy(&tail);
+        // A refused argument and a panic are each followed by lines of advice.
+        let is_advice =
+            |line: &&str| ["Usage:", "For more", "tip:", "note:"].iter().any(|start| line.starts_with(start));
+        let last = tail.lines().map(str::trim).rfind(|line| !line.is_empty() && !is_advice(line));
+        Error::Broker { what, last_words: last.unwrap_or("none").into() }
+    }
+}
+
+impl Drop for LocalBroker {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn tie_to_this_thread(command: &mut Command) {
+    let parent = process::getpid();
+    let tie = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The parent may have died before that took effect.
+        if process::getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+    };
+    // SAFETY: the closure makes two system calls, and neither allocates nor takes a lock.
+    unsafe { command.pre_exec(tie) };
+    // In a group of its own it does not get the terminal's Ctrl-C, which would look like a crash.
+    command.process_group(0);
+}
+
+fn domain_file(workload: &Workload, durability: Durability) -> String {
+    let mode = if workload.mode == Mode::Fanout { json!({ "appIDs": workload.apps }) } else { json!({}) };
+    let storage = if durability == Durability::InMemory { "inMemory" } else { "fileBacked" };
+    let consistency = if durability == Durability::Quorum { "strong" } else { "eventual" };
+    let limits = json!({ "messages": 1u64 << 32, "bytes": 1u64 << 40 });
+    let mut parameters = json!({
+        "mode": { workload.mode.name(): mode },
+        "storage": { "config": { storage: {} }, "domainLimits": limits, "queueLimits": limits },
+        "consistency": { consistency: {} },
+        "messageTtl": 86_400,
+    });
+    if durability == Durability::Memory {
+        parameters["durability"] = "memory".into();
+    }
+    json!({ "definition": { "location": "local", "parameters": parameters } }).to_string()
+}
+
+/// A budget that holds the whole run even if nothing is reclaimed. The broker takes it only as needed.
+fn journal_bytes(workload: &Workload, options: &ServeOptions) -> u64 {
+    // Above what one shard reaches, and what a disk syncs.
+    const MESSAGES_PER_SECOND: f64 = 10e6;
+    const BYTES_PER_SECOND: f64 = 4e9;
+    const FRAMES_PER_SECOND: f64 = 50e3;
+    const RECORD_OVERHEAD_BYTES: f64 = 64.0;
+    const FRAME_PADDING_BYTES: f64 = 4096.0;
+    const PARTITION_BYTES_MIN: f64 = (256 << 20) as f64;
+    const PARTITION_BYTES_MAX: f64 = (1u64 << 40) as f64;
+
+    let rate = match workload.rate {
+        _ if options.durability == Durability::InMemory => 0.0,
+        Rate::PerSecond(rate) => rate as f64,
+        Rate::Max => MESSAGES_PER_SECOND,
+    };
+    // At a low rate, each message and each confirm has a frame to itself.
+    let per_second = (rate * (workload.size as f64 + RECORD_OVERHEAD_BYTES)).min(BYTES_PER_SECOND)
+        + (2.0 * rate).min(FRAMES_PER_SECOND) * FRAME_PADDING_BYTES;
+    let run = per_second * (workload.warmup + workload.duration).as_secs_f64();
+    // The journal keeps a reserve, and its segments, a sixteenth of it each, must hold a message.
+    let partition = (run * 2.0).max(workload.size as f64 * 64.0).clamp(PARTITION_BYTES_MIN, PARTITION_BYTES_MAX);
+    // One partition may get all the load.
+    (partition as u64).next_multiple_of(1 << 20) * options.cores.as_slice().len() as u64
+}

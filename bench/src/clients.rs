@@ -1,0 +1,202 @@
+//! The target for a broker: one real client for each producer and consumer, all polled from one thread.
+
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use tickspool_client::{
+    self as client, Compression, Config, Event, PollClient, Post, Queue, QueueOptions, Subscription,
+};
+
+use crate::error::cannot;
+use crate::{Control, Error, Ledger, LocalBroker, Mode, Target, Workload, host};
+
+/// Up to here, reading every socket on every turn is quicker than asking which to read.
+const POLLED_BLINDLY_MAX: usize = 4;
+/// How often a connection with nothing to do runs its timers, which answer for its life.
+const TIMER_INTERVAL_NS: u64 = 250_000_000;
+/// If more sockets are ready, epoll gives the others their turn next time.
+const EVENTS_MAX: usize = 256;
+const SETUP_PAUSE: Duration = Duration::from_millis(5);
+
+#[derive(Debug)]
+struct Connection {
+    client: PollClient,
+    /// For a consumer, the topology's reader for each of the client's queues.
+    readers: Vec<usize>,
+    is_listed: bool,
+}
+
+/// Connections to a Tickspool or BlazingMQ broker, with a workload's queues open.
+#[derive(Debug)]
+pub struct Clients {
+    /// The producers, then the consumers.
+    connections: Vec<Connection>,
+    streams: Vec<(usize, Queue)>,
+    compression: Compression,
+    epoll: OwnedFd,
+    /// The connections to poll in the next turn.
+    listed: Vec<usize>,
+    timers_due_ns: u64,
+    server_process: Option<u32>,
+}
+
+impl Clients {
+    /// Connects, and opens queues in `domain` under names that no earlier run has used.
+    pub fn connect(config: Config, domain: &str, workload: &Workload, control: &Control) -> Result<Self, Error> {
+        let topology = workload.topology()?;
+        let count = workload.producers + topology.consumers();
+        host::raise_descriptor_limit();
+        let mut clients = Self {
+            connections: Vec::with_capacity(count),
+            streams: Vec::new(),
+            compression: workload.compression,
+            epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot("create an epoll instance"))?,
+            listed: Vec::with_capacity(count),
+            timers_due_ns: 0,
+            server_process: None,
+        };
+        let config = config.reconnect(false).request_timeout(workload.patience.max(Duration::from_secs(60)));
+        for _ in 0..count {
+            control.check()?;
+            clients.add(PollClient::connect(config.clone().close_timeout(workload.patience))?)?;
+        }
+
+        let prefix = format!("bmq://{domain}/bench-{:08x}", fastrand::u32(..));
+        // Wide enough that the consumers' windows never set the pace.
+        let window = Subscription::all()
+            .max_unconfirmed_messages((2 * workload.in_flight() as u64).max(65_536))
+            .max_unconfirmed_bytes(256 << 20);
+        for (index, reader) in topology.readers().iter().enumerate() {
+            let app = reader.app.filter(|_| workload.mode == Mode::Fanout);
+            let query = app.map(|app| format!("?id={}", workload.apps[app])).unwrap_or_default();
+            let Connection { client, readers, .. } = &mut clients.connections[workload.producers + reader.consumer];
+            let options = QueueOptions::reader().subscribe(window.clone());
+            let queue = client.start_open(format!("{prefix}-{}{query}", reader.queue), options)?;
+            readers.resize(readers.len().max(queue.index() + 1), 0);
+            readers[queue.index()] = index;
+        }
+        for stream in topology.streams() {
+            let client = &mut clients.connections[stream.producer].client;
+            let queue = client.start_open(format!("{prefix}-{}", stream.queue), QueueOptions::writer())?;
+            clients.streams.push((stream.producer, queue));
+        }
+        clients.await_opens(topology.readers().len() + topology.streams().len(), control)?;
+        Ok(clients)
+    }
+
+    /// Connects to a broker that was started for this workload. The run then reports that broker's CPU time.
+    pub fn connect_local(broker: &LocalBroker, workload: &Workload, control: &Control) -> Result<Self, Error> {
+        let clients = Self::connect(broker.address().into(), LocalBroker::DOMAIN, workload, control)?;
+        Ok(Self { server_process: Some(broker.process_id()), ..clients })
+    }
+
+    /// Sends the last confirms and takes leave of the broker.
+    pub fn close(self) -> Result<(), Error> {
+        Ok(self.connections.into_iter().try_for_each(|connection| connection.client.close())?)
+    }
+
+    fn add(&mut self, client: PollClient) -> Result<(), Error> {
+        let socket = client.descriptor().ok_or(client::Error::NotConnected)?;
+        let data = epoll::EventData::new_u64(self.connections.len() as u64);
+        epoll::add(&self.epoll, socket, data, epoll::EventFlags::IN).map_err(cannot("watch a socket"))?;
+        self.connections.push(Connection { client, readers: Vec::new(), is_listed: false });
+        Ok(())
+    }
+
+    fn await_opens(&mut self, mut awaited: usize, control: &Control) -> Result<(), Error> {
+        while awaited > 0 {
+            control.check()?;
+            self.list_readable(SETUP_PAUSE)?;
+            for Connection { client, .. } in &mut self.connections {
+                client.poll()?;
+                while let Some(event) = client.next_event() {
+                    if let Event::Completed { result, .. } = event {
+                        result?;
+                        awaited -= 1;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn list_readable(&mut self, timeout: Duration) -> Result<(), Error> {
+        let mut events = [MaybeUninit::uninit(); EVENTS_MAX];
+        let timeout = Timespec { tv_sec: 0, tv_nsec: timeout.subsec_nanos().into() };
+        match epoll::wait(&self.epoll, &mut events, Some(&timeout)) {
+            Ok((ready, _)) => ready.iter().for_each(|event| self.list({ event.data }.u64() as usize)),
+            Err(Errno::INTR) => {}
+            Err(errno) => return Err(cannot("wait for the sockets")(errno)),
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn list(&mut self, index: usize) {
+        if !std::mem::replace(&mut self.connections[index].is_listed, true) {
+            self.listed.push(index);
+        }
+    }
+}
+
+impl Connection {
+    #[inline]
+    fn poll(&mut self, index: usize, ledger: &mut Ledger) -> Result<(), Error> {
+        if !self.client.poll()? {
+            return Ok(());
+        }
+        ledger.read_clock();
+        while let Some(ack) = self.client.next_ack() {
+            match ack.result() {
+                Ok(_) => ledger.acked(index, ack.token.index()),
+                Err(error) => ledger.refused(index, ack.token.index(), error),
+            }
+        }
+        while let Some(message) = self.client.next_message() {
+            let message = message?;
+            ledger.delivered(self.readers[message.queue().index()], message.payload());
+            self.client.confirm(&message)?;
+        }
+        Ok(())
+    }
+}
+
+impl Target for Clients {
+    #[inline]
+    fn post(&mut self, stream: usize, payload: &[u8]) -> Result<bool, Error> {
+        let (producer, queue) = self.streams[stream];
+        self.list(producer);
+        match self.connections[producer].client.post(queue, Post::new(payload).compression(self.compression)) {
+            Ok(_) => Ok(true),
+            Err(client::Error::Full) => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
+        if self.connections.len() <= POLLED_BLINDLY_MAX {
+            return self.connections.iter_mut().enumerate().try_for_each(|(index, c)| c.poll(index, ledger));
+        }
+        self.list_readable(Duration::ZERO)?;
+        if ledger.now_ns() >= self.timers_due_ns {
+            // One at a time, since all at once would show in the latencies.
+            let step_ns = TIMER_INTERVAL_NS / self.connections.len() as u64;
+            self.timers_due_ns += step_ns;
+            self.list((self.timers_due_ns / step_ns) as usize % self.connections.len());
+        }
+        self.listed.iter().try_for_each(|&index| self.connections[index].poll(index, ledger))?;
+        self.listed.retain(|&index| {
+            let connection = &mut self.connections[index];
+            connection.is_listed = connection.client.wants_write();
+            connection.is_listed
+        });
+        Ok(())
+    }
+
+    fn server_cpu_time(&self) -> Option<Duration> {
+        host::cpu_time(self.server_process?)
+    }
+}

@@ -1,0 +1,53 @@
+//! Why a benchmark could not be run.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::Cores;
+
+/// Why a benchmark could not be run. A run that loses messages is no error: see [`faults`](crate::Outcome::faults).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is malformed or out of range.
+    #[error("{0}")]
+    Invalid(&'static str),
+    /// A core is not among those that this process may use.
+    #[error("core {core} is not available; choose among {allowed}")]
+    CoreNotAllowed {
+        /// The core.
+        core: usize,
+        /// The cores to choose from.
+        allowed: Cores,
+    },
+    /// A folder is held in memory, where a sync costs nothing.
+    #[error("{0:?} is held in memory, where a sync costs nothing; name a folder on a disk with --dir")]
+    NotOnDisk(PathBuf),
+    /// The broker that the benchmark started has failed.
+    #[error("the benchmark's broker {what}; its last words: {last_words}")]
+    Broker {
+        /// What it did.
+        what: String,
+        /// The last line of its log.
+        last_words: String,
+    },
+    /// A client failed.
+    #[error(transparent)]
+    Client(#[from] tickspool_client::Error),
+    /// The operating system refused something.
+    #[error("cannot {action}: {cause}")]
+    System {
+        /// What was tried.
+        action: String,
+        /// The refusal.
+        cause: io::Error,
+    },
+    /// [`Control::stop`](crate::Control::stop) was set.
+    #[error("interrupted")]
+    Interrupted,
+}
+
+/// Makes an [`Error::System`], for `map_err`.
+pub(crate) fn cannot<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Error {
+    move |cause| Error::System { action: action.into(), cause: cause.into() }
+}

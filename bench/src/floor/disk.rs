@@ -1,0 +1,44 @@
+//! The disk's floor: one synced block at a time, over a file that is already written.
+
+use std::fs::{self, OpenOptions};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::DURATION_MAX;
+use crate::error::cannot;
+use crate::{Control, Error, Latency};
+
+const BLOCK_BYTES: usize = 4096;
+const FILE_BYTES: usize = 8 << 20;
+
+/// Times 4 KiB writes with `O_DIRECT` and `O_DSYNC` in `folder`, for `duration` or one second, whichever is less.
+pub fn synced_write_floor(folder: &Path, duration: Duration, control: &Control) -> Result<Latency, Error> {
+    let path = folder.join("floor");
+    let action = format!("write with O_DIRECT in {folder:?} (--dir chooses another folder)");
+    let file = OpenOptions::new().write(true).create_new(true).custom_flags(libc::O_DIRECT | libc::O_DSYNC).open(&path);
+    let file = file.map_err(cannot(&action))?;
+
+    // Some virtual disks take a shortcut for zeros.
+    let mut memory = vec![0; FILE_BYTES + BLOCK_BYTES];
+    fastrand::fill(&mut memory);
+    let start = memory.as_ptr().addr().wrapping_neg() % BLOCK_BYTES;
+    let contents = &memory[start..][..FILE_BYTES];
+    file.write_all_at(contents, 0).and_then(|()| file.sync_all()).map_err(cannot(&action))?;
+
+    let mut latency = Latency::default();
+    let end = Instant::now() + duration.min(DURATION_MAX);
+    for offset in (0..FILE_BYTES as u64).step_by(BLOCK_BYTES).cycle() {
+        control.check()?;
+        let started = Instant::now();
+        let written = file.write_all_at(&contents[..BLOCK_BYTES], offset);
+        latency.record(started.elapsed().as_nanos() as u64);
+        written.map_err(cannot(&action))?;
+        if started >= end {
+            break;
+        }
+    }
+    drop(file);
+    fs::remove_file(&path).map_err(cannot(format!("remove {path:?}")))?;
+    Ok(latency)
+}

@@ -1,0 +1,12 @@
+//! The machine's floors: what no broker on it can beat by much.
+
+mod disk;
+mod relay;
+
+use std::time::Duration;
+
+pub use disk::synced_write_floor;
+pub use relay::{Relay, relay_floor};
+
+/// How long each floor is measured, unless the run itself is shorter.
+const DURATION_MAX: Duration = Duration::from_secs(1);

@@ -1,0 +1,40 @@
+//! A distribution of latencies.
+
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+
+const HIGHEST_NS: u64 = 3600 * 1_000_000_000;
+
+/// Latencies from a nanosecond to an hour, kept to three significant digits.
+#[derive(Debug, Clone)]
+pub struct Latency(pub(crate) Histogram<u64>);
+
+impl Default for Latency {
+    fn default() -> Self {
+        Self(Histogram::new_with_max(HIGHEST_NS, 3).expect("the bounds are valid"))
+    }
+}
+
+impl Latency {
+    /// Adds one value. It never allocates.
+    #[inline]
+    pub fn record(&mut self, nanoseconds: u64) {
+        self.0.saturating_record(nanoseconds);
+    }
+
+    /// The number of values.
+    pub fn count(&self) -> u64 {
+        self.0.len()
+    }
+
+    /// The value that `percent` of all values do not exceed: 100 gives the largest. Zero if there are none.
+    pub fn percentile(&self, percent: f64) -> Duration {
+        Duration::from_nanos(self.0.value_at_percentile(percent))
+    }
+
+    /// The mean.
+    pub fn mean(&self) -> Duration {
+        Duration::from_nanos(self.0.mean() as u64)
+    }
+}

@@ -1,0 +1,227 @@
+//! The account of every message in a run: what was sent, what came back, and how late.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::Instant;
+
+use serde::Serialize;
+
+use crate::{Latency, Topology, Workload, payload};
+
+/// The most messages from the oldest unfinished one to the newest. At this limit the generator waits.
+pub(crate) const OPEN_MESSAGES_MAX: usize = 1 << 22;
+
+/// What became of a run's messages, warm-up included.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// Messages posted.
+    pub sent: u64,
+    /// Messages that the target accepted.
+    pub acked: u64,
+    /// Messages that the target refused.
+    pub refused: u64,
+    /// Deliveries due: one to each app or listener, for each message not refused.
+    pub expected: u64,
+    /// Deliveries, not counting duplicates.
+    pub received: u64,
+    /// Second deliveries to one app or listener, and second ACKs.
+    pub duplicated: u64,
+    /// Deliveries that reached a consumer after a later message of the same producer and queue.
+    pub reordered: u64,
+    /// Deliveries that match nothing that was sent to their queue.
+    pub foreign: u64,
+    /// Messages that were due, but so far behind schedule that the run ended without them.
+    pub unsent: u64,
+}
+
+#[derive(Debug)]
+struct Entry {
+    due_ns: u64,
+    apps_served: u64,
+    stream: u32,
+    copies_awaited: u32,
+    awaits_ack: bool,
+}
+
+impl Entry {
+    #[inline]
+    fn is_finished(&self) -> bool {
+        !self.awaits_ack && self.copies_awaited == 0
+    }
+}
+
+/// Where a [`Target`](crate::Target) reports what it reads. Call [`read_clock`](Self::read_clock) after each read from
+/// the network, then report each ACK and delivery that the read held.
+#[derive(Debug)]
+pub struct Ledger {
+    topology: Topology,
+    size: usize,
+    started: Instant,
+    now_ns: u64,
+    /// The time between the warm-up and the end.
+    pub(crate) window_ns: Range<u64>,
+
+    /// Every message from the oldest unfinished one, whose number is `first`.
+    entries: VecDeque<Entry>,
+    first: u64,
+    pub(crate) in_flight: usize,
+    /// For each reader, and each stream of its queue, one more than the highest number received.
+    horizons: Vec<u64>,
+    streams_per_queue: usize,
+
+    pub(crate) counts: Counts,
+    pub(crate) finished_in_window: u64,
+    pub(crate) first_refusal: Option<String>,
+    pub(crate) ack: Latency,
+    pub(crate) delivery: Latency,
+    pub(crate) lateness: Latency,
+}
+
+impl Ledger {
+    pub(crate) fn new(workload: &Workload, topology: Topology) -> Self {
+        let streams_per_queue = topology.streams().len().div_ceil(workload.queues);
+        Self {
+            size: workload.size,
+            now_ns: 0,
+            window_ns: workload.warmup.as_nanos() as u64..(workload.warmup + workload.duration).as_nanos() as u64,
+            entries: VecDeque::with_capacity(workload.in_flight()),
+            first: 0,
+            in_flight: 0,
+            horizons: vec![0; topology.readers().len() * streams_per_queue],
+            streams_per_queue,
+            topology,
+            counts: Counts::default(),
+            finished_in_window: 0,
+            first_refusal: None,
+            ack: Latency::default(),
+            delivery: Latency::default(),
+            lateness: Latency::default(),
+            started: Instant::now(),
+        }
+    }
+
+    /// Sets the time of the reports that follow, and returns it as nanoseconds since the run began.
+    #[inline]
+    pub fn read_clock(&mut self) -> u64 {
+        self.now_ns = self.started.elapsed().as_nanos() as u64;
+        self.now_ns
+    }
+
+    /// The target accepted the message that `producer` posted after `earlier` others.
+    #[inline]
+    pub fn acked(&mut self, producer: usize, earlier: u64) {
+        let Some(entry) = self.answer(producer, earlier) else { return };
+        let (due_ns, finished) = (entry.due_ns, entry.is_finished());
+        self.counts.acked += 1;
+        if self.window_ns.contains(&due_ns) {
+            self.ack.record(self.now_ns.saturating_sub(due_ns));
+        }
+        if finished {
+            self.finish();
+        }
+    }
+
+    /// The target refused the message that `producer` posted after `earlier` others. The run then sends no more.
+    #[cold]
+    pub fn refused(&mut self, producer: usize, earlier: u64, cause: impl ToString) {
+        let Some(entry) = self.answer(producer, earlier) else { return };
+        let copies = std::mem::take(&mut entry.copies_awaited);
+        self.counts.expected -= u64::from(copies);
+        self.counts.refused += 1;
+        self.in_flight -= 1;
+        self.first_refusal.get_or_insert_with(|| cause.to_string());
+    }
+
+    /// A payload has reached `reader`, which is an index of [`Topology::readers`].
+    #[inline]
+    pub fn delivered(&mut self, reader: usize, payload: &[u8]) {
+        let stamp = payload::read_stamp(payload).filter(|_| payload.len() == self.size);
+        let Some((number, due_ns)) = stamp.filter(|&(number, _)| number < self.counts.sent) else {
+            self.counts.foreign += 1;
+            return;
+        };
+        let Some(entry) = number.checked_sub(self.first).map(|index| &mut self.entries[index as usize]) else {
+            self.counts.duplicated += 1;
+            return;
+        };
+        let (stream, holder) = (&self.topology.streams()[entry.stream as usize], &self.topology.readers()[reader]);
+        if entry.due_ns != due_ns || stream.queue != holder.queue {
+            self.counts.foreign += 1;
+            return;
+        }
+        // Listeners are too many for a bit each. Their rising numbers prove as well that no message came twice.
+        let app_bit = holder.app.map_or(0, |app| 1 << app);
+        let horizon = &mut self.horizons[reader * self.streams_per_queue + stream.rank];
+        if entry.copies_awaited == 0 || entry.apps_served & app_bit != 0 || *horizon == number + 1 {
+            self.counts.duplicated += 1;
+            return;
+        }
+        self.counts.reordered += u64::from(number < *horizon);
+        self.counts.received += 1;
+        *horizon = (number + 1).max(*horizon);
+        entry.apps_served |= app_bit;
+        entry.copies_awaited -= 1;
+        if self.window_ns.contains(&due_ns) {
+            self.delivery.record(self.now_ns.saturating_sub(due_ns));
+        }
+        if entry.is_finished() {
+            self.finish();
+        }
+    }
+
+    /// The last reading of the clock.
+    #[inline]
+    pub(crate) fn now_ns(&self) -> u64 {
+        self.now_ns
+    }
+
+    /// Enters the next message.
+    #[inline]
+    pub(crate) fn sent(&mut self, stream: usize, due_ns: u64) {
+        let copies_awaited = self.topology.streams()[stream].copies;
+        self.entries.push_back(Entry {
+            due_ns,
+            apps_served: 0,
+            stream: stream as u32,
+            copies_awaited,
+            awaits_ack: true,
+        });
+        self.counts.sent += 1;
+        self.counts.expected += u64::from(copies_awaited);
+        self.in_flight += 1;
+    }
+
+    /// Forgets the finished messages at the front, and returns how many more messages fit.
+    #[inline]
+    pub(crate) fn make_room(&mut self) -> usize {
+        while self.entries.pop_front_if(|entry| entry.is_finished()).is_some() {
+            self.first += 1;
+        }
+        OPEN_MESSAGES_MAX - self.entries.len()
+    }
+
+    /// Grows with every answer that was awaited.
+    #[inline]
+    pub(crate) fn answers(&self) -> u64 {
+        self.counts.acked + self.counts.refused + self.counts.received
+    }
+
+    /// Marks a post as answered, unless it already was.
+    #[inline]
+    fn answer(&mut self, producer: usize, earlier: u64) -> Option<&mut Entry> {
+        let index = self.topology.message_number(producer, earlier).checked_sub(self.first);
+        let Some(entry) = index.and_then(|index| self.entries.get_mut(index as usize)).filter(|e| e.awaits_ack) else {
+            self.counts.duplicated += 1;
+            return None;
+        };
+        entry.awaits_ack = false;
+        Some(entry)
+    }
+
+    #[inline]
+    fn finish(&mut self) {
+        self.in_flight -= 1;
+        self.finished_in_window += u64::from(self.window_ns.contains(&self.now_ns));
+    }
+}

@@ -1,0 +1,175 @@
+//! The results of a benchmark, and the forms that they are written in.
+
+mod data;
+mod plot;
+mod text;
+mod units;
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+pub use self::plot::{Curve, percentile_plot};
+pub(crate) use self::units::grouped;
+use self::units::plural;
+use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Workload};
+
+/// The percentiles in tables and in JSON.
+const PERCENTILES: [(&str, f64); 6] =
+    [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p99.9", 99.9), ("p99.99", 99.99), ("max", 100.0)];
+
+/// Where a run took place.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct Setup {
+    /// The addresses of a broker that was already running.
+    pub brokers: Vec<String>,
+    /// The domain of the queues.
+    pub domain: String,
+    /// The domain's level, if the benchmark started the broker.
+    pub durability: Option<Durability>,
+    /// The broker's cores, if the benchmark started it.
+    pub broker_cores: Option<Cores>,
+    /// The generator's core.
+    pub generator_core: usize,
+}
+
+/// A run with all that is needed to judge it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Report {
+    /// What was sent.
+    pub workload: Workload,
+    /// Where.
+    pub setup: Setup,
+    /// On what machine.
+    pub host: Host,
+    /// When the run began.
+    pub started: SystemTime,
+    /// What was measured.
+    pub outcome: Outcome,
+    /// The result of [`relay_floor`](crate::relay_floor).
+    pub relay: Option<Outcome>,
+    /// The result of [`synced_write_floor`](crate::synced_write_floor).
+    pub synced_write: Option<Latency>,
+}
+
+/// A floor's median, and the median from post to delivery as a multiple of it.
+struct Ratio {
+    key: &'static str,
+    label: &'static str,
+    floor_ns: f64,
+    multiple: f64,
+}
+
+impl Report {
+    /// A report without floors, on a run that began at `started` on this machine.
+    pub fn new(workload: Workload, setup: Setup, started: SystemTime, outcome: Outcome) -> Self {
+        Self { workload, setup, host: Host::detect(), started, outcome, relay: None, synced_write: None }
+    }
+
+    /// Latency by percentile, as an SVG image.
+    pub fn svg(&self) -> String {
+        let curves = self.distributions().map(|Distribution { label, latency, is_floor, .. }| {
+            if is_floor { Curve::reference(label, latency) } else { Curve::new(label, latency) }
+        });
+        percentile_plot(&self.headline(), &[self.parties(), self.machine()], &curves.collect::<Vec<_>>())
+    }
+
+    /// What was measured, then the floors.
+    fn distributions(&self) -> impl Iterator<Item = Distribution<'_>> {
+        let all = [
+            ("ack", "post to ACK", false, Some(&self.outcome.ack)),
+            ("delivery", "post to delivery", false, Some(&self.outcome.delivery)),
+            ("relay", "bare TCP relay", true, self.relay.as_ref().map(|relay| &relay.delivery)),
+            ("synced_write", "synced 4 KiB write", true, self.synced_write.as_ref()),
+        ];
+        all.into_iter().filter_map(|(key, label, is_floor, latency)| {
+            Some(Distribution { key, label, is_floor, latency: latency.filter(|latency| latency.count() > 0)? })
+        })
+    }
+
+    fn ratios(&self) -> Vec<Ratio> {
+        let median_ns = |latency: &Latency| latency.percentile(50.0).as_nanos() as f64;
+        let ours_ns = median_ns(&self.outcome.delivery);
+        let ratio = |key, label, floor_ns| Ratio { key, label, floor_ns, multiple: ours_ns / floor_ns };
+        let floors = self.distributions().filter(|distribution| distribution.is_floor && ours_ns > 0.0);
+        let mut ratios: Vec<_> = floors.map(|floor| ratio(floor.key, floor.label, median_ns(floor.latency))).collect();
+        if let [relay, write] = &ratios[..] {
+            ratios.push(ratio("sum", "sum of the two", relay.floor_ns + write.floor_ns));
+        }
+        ratios
+    }
+
+    /// Our highest rate as a share of the relay's.
+    fn share_of_relay_rate(&self) -> Option<f64> {
+        let relay = self.relay.as_ref().filter(|_| self.workload.rate == Rate::Max)?;
+        Some(self.outcome.messages_per_second / relay.messages_per_second).filter(|share| share.is_finite())
+    }
+
+    fn headline(&self) -> String {
+        let Workload { mode, size, rate, .. } = self.workload;
+        let level = self.setup.durability.filter(|_| mode != Mode::Broadcast);
+        let level = level.map(|durability| format!(", {}", durability.name())).unwrap_or_default();
+        let rate = match rate {
+            Rate::PerSecond(rate) => format!("{} a second", plural(rate as usize, "message")),
+            Rate::Max => format!("highest rate with {} in flight", grouped(self.workload.in_flight() as u64)),
+        };
+        format!("{}{level}, {}, {rate}", mode.name(), plural(size, "byte"))
+    }
+
+    fn parties(&self) -> String {
+        let workload = &self.workload;
+        let consumers = match workload.mode {
+            Mode::Priority => plural(workload.consumers, "consumer"),
+            Mode::Fanout => {
+                format!("{} of {}", plural(workload.apps.len(), "app"), plural(workload.consumers, "consumer"))
+            }
+            Mode::Broadcast => plural(workload.consumers, "listener"),
+        };
+        let compression = Some(workload.compression_name()).filter(|&name| name != "none");
+        format!(
+            "{}, {}, {consumers}{}; {:?} after a warm-up of {:?}",
+            plural(workload.queues, "queue"),
+            plural(workload.producers, "producer"),
+            compression.map(|name| format!(", {name}")).unwrap_or_default(),
+            workload.duration,
+            workload.warmup,
+        )
+    }
+
+    fn machine(&self) -> String {
+        let Setup { brokers, domain, broker_cores, generator_core, .. } = &self.setup;
+        let broker = match broker_cores {
+            Some(cores) => format!("on core{} {cores}", if cores.as_slice().len() == 1 { "" } else { "s" }),
+            None => format!("at {} (domain {})", brokers.join(", ").escape_debug(), domain.escape_debug()),
+        };
+        format!("broker {broker}, generator on core {generator_core}; {}, Linux {}", self.host.cpu, self.host.kernel)
+    }
+
+    /// What makes the figures less than they seem.
+    fn caveats(&self) -> Vec<String> {
+        let Setup { broker_cores, generator_core, .. } = &self.setup;
+        let shares_core = broker_cores.as_ref().is_some_and(|cores| cores.as_slice().contains(generator_core));
+        let compresses = self.workload.compression_name() != "none";
+        let unsent = format!(
+            "the rate was not sustained: {} that were due were never sent",
+            plural(self.outcome.counts.unsent as usize, "message")
+        );
+        let caveats = [
+            (self.outcome.counts.unsent > 0 && self.outcome.faults().is_empty(), unsent.as_str()),
+            (shares_core, "the generator shared a core with the broker"),
+            (compresses && self.workload.size < 1024, "payloads under 1 KiB are never compressed"),
+            (cfg!(debug_assertions), "this is a debug build; measure with --release"),
+        ];
+        caveats.into_iter().filter(|&(applies, _)| applies).map(|(_, caveat)| caveat.to_owned()).collect()
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Distribution<'a> {
+    key: &'static str,
+    label: &'static str,
+    is_floor: bool,
+    latency: &'a Latency,
+}

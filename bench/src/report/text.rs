@@ -1,0 +1,149 @@
+//! The report for a terminal: histograms, percentiles, floors and the verdict.
+
+use console::Style;
+
+use super::units::{grouped, round_time, round_times, time};
+use super::{Distribution, PERCENTILES, Ratio, Report};
+use crate::{Latency, Rate};
+
+const ROWS_MAX: usize = 18;
+const BAR_CELLS: usize = 22;
+const LABEL_CELLS: usize = 18;
+const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
+
+struct Palette {
+    strong: Style,
+    faint: Style,
+    good: Style,
+    bad: Style,
+    wary: Style,
+    series: [Style; 2],
+}
+
+impl Report {
+    /// The report as lines of text, with ANSI colours if `colored`.
+    pub fn text(&self, colored: bool) -> String {
+        let plain = || Style::new().force_styling(colored);
+        let palette = Palette {
+            strong: plain().bold(),
+            faint: plain().dim(),
+            good: plain().green(),
+            bad: plain().red().bold(),
+            wary: plain().yellow(),
+            series: [plain().cyan(), plain().magenta()],
+        };
+        let heading = vec![palette.strong.apply_to(self.headline()).to_string(), self.parties(), self.machine()];
+        let sections = [
+            heading,
+            self.histograms(&palette),
+            self.percentiles(&palette),
+            self.floors(&palette),
+            self.totals(&palette),
+        ];
+        let sections = sections.iter().filter(|lines| !lines.is_empty());
+        let joined =
+            |lines: &Vec<String>| lines.iter().map(|line| format!("{}\n", line.trim_end())).collect::<String>();
+        sections.map(joined).collect::<Vec<_>>().join("\n")
+    }
+
+    /// The two distributions side by side, on one logarithmic scale.
+    fn histograms(&self, palette: &Palette) -> Vec<String> {
+        let shown: Vec<_> = self.distributions().filter(|distribution| !distribution.is_floor).collect();
+        let low = shown.iter().map(|shown| shown.latency.0.min()).min();
+        let Some((low, high)) = low.zip(shown.iter().map(|shown| shown.latency.0.max()).max()) else { return vec![] };
+        let edges = &round_times(low, high, ROWS_MAX + 1)[1..];
+        let columns: Vec<_> = shown.iter().map(|shown| shares(shown.latency, edges)).collect();
+        let widest = columns.iter().flatten().copied().fold(0.0, f64::max);
+
+        let mut lines = vec![" ".repeat(9)];
+        lines.extend(edges.iter().map(|&edge| format!("{:>9}", format!("< {}", round_time(edge)))));
+        for ((shown, column), style) in shown.iter().zip(&columns).zip(&palette.series) {
+            lines[0] += &format!("  {}", style.apply_to(format!("{:<1$}", shown.label, BAR_CELLS + 9)).bold());
+            for (line, &share) in lines[1..].iter_mut().zip(column) {
+                let bar = style.apply_to(format!("{:<BAR_CELLS$}", bar(share / widest)));
+                *line += &format!(" {}{bar} {:>8}", palette.faint.apply_to("│"), percent(share));
+            }
+        }
+        lines
+    }
+
+    fn percentiles(&self, palette: &Palette) -> Vec<String> {
+        let names = PERCENTILES.map(|(name, _)| format!("{name:>10}")).concat();
+        let row = |Distribution { label, latency, is_floor, .. }| {
+            let cells = PERCENTILES.map(|(_, at)| format!("{:>10}", time(latency.percentile(at).as_nanos() as f64)));
+            let row = format!("{label:<LABEL_CELLS$}{}", cells.concat());
+            if is_floor { palette.faint.apply_to(row).to_string() } else { row }
+        };
+        let heading = palette.strong.apply_to(format!("{:<LABEL_CELLS$}{names}", "latency")).to_string();
+        self.distributions().next().map(|_| heading).into_iter().chain(self.distributions().map(row)).collect()
+    }
+
+    fn floors(&self, palette: &Palette) -> Vec<String> {
+        let ratios = self.ratios();
+        let heading = format!("{:<LABEL_CELLS$}{:>10}{:>20}", "floor", "p50", "delivery / floor");
+        let row = |Ratio { label, floor_ns, multiple, .. }: &Ratio| {
+            format!("{label:<LABEL_CELLS$}{:>10}{multiple:>19.2}×", time(*floor_ns))
+        };
+        let heading = ratios.first().map(|_| palette.strong.apply_to(heading).to_string());
+        heading.into_iter().chain(ratios.iter().map(row)).collect()
+    }
+
+    fn totals(&self, palette: &Palette) -> Vec<String> {
+        let (outcome, counts) = (&self.outcome, &self.outcome.counts);
+        let mut lines = Vec::new();
+        let mut add = |style: &Style, label: &str, text: String| {
+            lines.push(format!("{}{text}", style.apply_to(format!("{label:<12}"))));
+        };
+
+        let rate = grouped(outcome.messages_per_second.round() as u64);
+        let megabytes = outcome.messages_per_second * self.workload.size as f64 / 1e6;
+        add(&palette.strong, "throughput", format!("{rate} messages a second, {megabytes:.1} MB/s"));
+        if let Some((share, relay)) = self.share_of_relay_rate().zip(self.relay.as_ref()) {
+            let rate = grouped(relay.messages_per_second.round() as u64);
+            add(&palette.strong, "", format!("{:.1}% of the bare relay's {rate}", share * 100.0));
+        }
+        if let Some((ns, cores)) = outcome.server_cpu_ns_per_message().zip(outcome.server_cores_used) {
+            add(&palette.strong, "broker CPU", format!("{} a message, {:.0}% of a core", time(ns), cores * 100.0));
+        }
+        let mut generator = format!("{:.0}% busy", outcome.generator_busy * 100.0);
+        if self.workload.rate != Rate::Max {
+            let late = |at| time(outcome.lateness.percentile(at).as_nanos() as f64);
+            generator += &format!(", behind schedule by {} at p50 and {} at p99", late(50.0), late(99.0));
+        }
+        add(&palette.strong, "generator", generator);
+
+        let [sent, acked, received, expected] =
+            [counts.sent, counts.acked, counts.received, counts.expected].map(grouped);
+        add(&palette.strong, "messages", format!("{sent} sent, {acked} ACKed, {received} of {expected} received"));
+        match &outcome.faults()[..] {
+            [] => add(&palette.good, "passed", "nothing lost, duplicated or out of order".into()),
+            faults => add(&palette.bad, "FAILED", faults.join(", ")),
+        }
+        self.caveats().into_iter().for_each(|caveat| add(&palette.wary, "note", caveat));
+        lines
+    }
+}
+
+/// The share of the values that lie below each edge and not below the one before.
+fn shares(latency: &Latency, edges: &[u64]) -> Vec<f64> {
+    let mut shares = vec![0.0; edges.len()];
+    for value in latency.0.iter_recorded() {
+        let row = edges.partition_point(|&edge| edge <= value.value_iterated_to()).min(edges.len() - 1);
+        shares[row] += value.count_at_value() as f64 / latency.count() as f64;
+    }
+    shares
+}
+
+/// Rounds up, so that the rarest latency still leaves a mark.
+fn bar(fullness: f64) -> String {
+    let eighths = (fullness * (BAR_CELLS * 8) as f64).ceil() as usize;
+    "█".repeat(eighths / 8) + EIGHTHS[eighths % 8]
+}
+
+fn percent(share: f64) -> String {
+    match share * 100.0 {
+        0.0 => String::new(),
+        ..0.001 => "<0.001%".into(),
+        percent => format!("{percent:.3}%"),
+    }
+}

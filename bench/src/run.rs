@@ -1,0 +1,214 @@
+//! The generator: one thread that posts on schedule and polls for what comes back.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::report::grouped;
+use crate::{Counts, Error, Latency, Ledger, Rate, Workload, payload};
+
+/// What one producer posts in a turn at most, so that reading is never put off for long.
+const BATCH_MESSAGES_MAX: usize = 1024;
+const BATCH_BYTES_MAX: usize = 128 << 10;
+/// How long after the end of a run the messages that are overdue may still be sent.
+const GRACE_NS: u64 = 1_000_000_000;
+
+/// A system under load, with a connection for each producer and consumer of a [`Topology`](crate::Topology).
+pub trait Target {
+    /// Buffers a message for `stream`, an index of [`Topology::streams`](crate::Topology::streams). False is
+    /// back-pressure: the same message is offered again after a poll.
+    fn post(&mut self, stream: usize, payload: &[u8]) -> Result<bool, Error>;
+
+    /// Sends what is buffered, reads what has arrived, reports it and confirms it. It must not block.
+    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error>;
+
+    /// The CPU time that the server has used so far, if that can be known.
+    fn server_cpu_time(&self) -> Option<Duration> {
+        None
+    }
+}
+
+/// What other threads may do to a run, and see of it.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Control {
+    /// Set this, as from a signal handler, to end the work with [`Error::Interrupted`].
+    pub stop: Arc<AtomicBool>,
+    /// The messages that the present run has sent.
+    pub sent: AtomicU64,
+}
+
+impl Control {
+    #[inline]
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.stop.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
+    }
+}
+
+/// What a run measured. All but the counts leave out the warm-up.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// What became of the messages.
+    pub counts: Counts,
+    /// Why the first refused message was refused.
+    pub first_refusal: Option<String>,
+    /// Messages that were both ACKed and delivered to all their readers, in each second.
+    pub messages_per_second: f64,
+    /// From when a message was due to its ACK.
+    pub ack: Latency,
+    /// From when a message was due to each of its deliveries.
+    pub delivery: Latency,
+    /// From when a message was due to the turn that posted it. It is part of the other two, and empty at `Rate::Max`.
+    pub lateness: Latency,
+    /// The share of the generator's time spent in turns that posted or received something.
+    pub generator_busy: f64,
+    /// The server's CPU seconds in each second, if the target knows them.
+    pub server_cores_used: Option<f64>,
+}
+
+impl Outcome {
+    /// The server's CPU time for each message, in nanoseconds.
+    pub fn server_cpu_ns_per_message(&self) -> Option<f64> {
+        self.server_cores_used.map(|cores| cores * 1e9 / self.messages_per_second).filter(|ns| ns.is_finite())
+    }
+
+    /// Each way in which the run broke the rule that every message is ACKed, and delivered once and in order.
+    pub fn faults(&self) -> Vec<String> {
+        let Counts { sent, acked, refused, expected, received, duplicated, reordered, foreign, .. } = self.counts;
+        let refusal = format!("refused ({})", self.first_refusal.as_deref().unwrap_or_default());
+        let faults = [
+            (refused, refusal.as_str()),
+            (sent - acked - refused, "never ACKed"),
+            (expected - received, "never delivered"),
+            (duplicated, "duplicated"),
+            (reordered, "out of order"),
+            (foreign, "received but never sent"),
+        ];
+        faults
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!("{} {what}", grouped(*count)))
+            .collect()
+    }
+}
+
+/// Sends a workload through a target that was set up for it, and waits for the last answers. It keeps its core busy.
+pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> Result<Outcome, Error> {
+    let topology = workload.topology()?;
+    let mut sender = Sender::new(workload, topology.streams().len());
+    let mut ledger = Ledger::new(workload, topology);
+    let window_ns = ledger.window_ns.clone();
+    let patience_ns = workload.patience.as_nanos() as u64;
+    let (mut cpu_at_start, mut cpu_at_end) = (None, None);
+    let (mut now_ns, mut answered_ns, mut busy_ns) = (0, 0, 0);
+
+    while ledger.in_flight > 0 || !sender.is_done(&ledger, now_ns) {
+        control.check()?;
+        for (edge_ns, sample) in [(window_ns.start, &mut cpu_at_start), (window_ns.end, &mut cpu_at_end)] {
+            if sample.is_none() && now_ns >= edge_ns {
+                *sample = Some((now_ns, target.server_cpu_time()));
+            }
+        }
+        let (sent, answers) = (ledger.counts.sent, ledger.answers());
+        if !sender.is_done(&ledger, now_ns) {
+            sender.post_batch(target, &mut ledger, now_ns)?;
+        }
+        target.poll(&mut ledger)?;
+
+        let turn_started_ns = std::mem::replace(&mut now_ns, ledger.read_clock());
+        let answered = ledger.answers() != answers;
+        if answered || ledger.counts.sent != sent {
+            control.sent.store(ledger.counts.sent, Relaxed);
+            busy_ns += now_ns.min(window_ns.end).saturating_sub(turn_started_ns.max(window_ns.start));
+        } else {
+            // The server may share this core, and the kernel's own workers always do.
+            std::thread::yield_now();
+            now_ns = ledger.read_clock();
+        }
+        if answered || ledger.in_flight == 0 {
+            answered_ns = now_ns;
+        } else if turn_started_ns.saturating_sub(answered_ns) > patience_ns {
+            break;
+        }
+    }
+
+    let server_cores_used = cpu_at_start.and_then(|(start_ns, start)| {
+        let (end_ns, end) = cpu_at_end.unwrap_or_else(|| (now_ns, target.server_cpu_time()));
+        (end_ns > start_ns).then_some(end?.checked_sub(start?)?.as_nanos() as f64 / (end_ns - start_ns) as f64)
+    });
+    ledger.counts.unsent = sender.schedule.map_or(0, |schedule| schedule.messages - ledger.counts.sent);
+    Ok(Outcome {
+        counts: ledger.counts,
+        first_refusal: ledger.first_refusal,
+        messages_per_second: ledger.finished_in_window as f64 / workload.duration.as_secs_f64(),
+        ack: ledger.ack,
+        delivery: ledger.delivery,
+        lateness: ledger.lateness,
+        generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
+        server_cores_used,
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Schedule {
+    interval_ns: f64,
+    messages: u64,
+}
+
+/// Decides when each message is due, and posts it.
+struct Sender {
+    /// There is none at the highest rate, where a message is due as soon as there is room for it.
+    schedule: Option<Schedule>,
+    in_flight_max: usize,
+    batch_max: usize,
+    streams: usize,
+    next_stream: usize,
+    payload: Vec<u8>,
+}
+
+impl Sender {
+    fn new(workload: &Workload, streams: usize) -> Self {
+        let (schedule, in_flight_max) = match workload.rate {
+            Rate::PerSecond(rate) => {
+                let messages =
+                    ((workload.warmup + workload.duration).as_nanos() * u128::from(rate)).div_ceil(1_000_000_000);
+                (Some(Schedule { interval_ns: 1e9 / rate as f64, messages: messages as u64 }), usize::MAX)
+            }
+            Rate::Max => (None, workload.in_flight()),
+        };
+        let batch_max = workload.producers * (BATCH_BYTES_MAX / workload.size).clamp(1, BATCH_MESSAGES_MAX);
+        Self { schedule, in_flight_max, batch_max, streams, next_stream: 0, payload: payload::template(workload.size) }
+    }
+
+    #[inline]
+    fn is_done(&self, ledger: &Ledger, now_ns: u64) -> bool {
+        ledger.counts.refused > 0
+            || match self.schedule {
+                Some(schedule) => ledger.counts.sent == schedule.messages || now_ns >= ledger.window_ns.end + GRACE_NS,
+                None => now_ns >= ledger.window_ns.end,
+            }
+    }
+
+    #[inline]
+    fn post_batch(&mut self, target: &mut impl Target, ledger: &mut Ledger, now_ns: u64) -> Result<(), Error> {
+        let room = self.batch_max.min(self.in_flight_max - ledger.in_flight).min(ledger.make_room());
+        let end = (ledger.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
+        for number in ledger.counts.sent..end {
+            let due_ns = self.schedule.map_or(now_ns, |schedule| (number as f64 * schedule.interval_ns) as u64);
+            if due_ns > now_ns {
+                break;
+            }
+            payload::write_stamp(&mut self.payload, number, due_ns);
+            if !target.post(self.next_stream, &self.payload)? {
+                break;
+            }
+            ledger.sent(self.next_stream, due_ns);
+            if self.schedule.is_some() && ledger.window_ns.contains(&due_ns) {
+                ledger.lateness.record(now_ns - due_ns);
+            }
+            self.next_stream = if self.next_stream + 1 == self.streams { 0 } else { self.next_stream + 1 };
+        }
+        Ok(())
+    }
+}

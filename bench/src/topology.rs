@@ -1,0 +1,94 @@
+//! Who posts to and reads from which queue.
+//!
+//! Connections and queues are dealt to each other in turn until both are used. So one producer serves all of 10,000
+//! queues, ten consumers share a lone queue, and a hundred of each pair off.
+
+use crate::{Mode, Workload};
+
+/// One producer's messages to one queue, which must stay in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stream {
+    /// The connection that posts.
+    pub producer: usize,
+    /// The queue.
+    pub queue: usize,
+    /// Which of the queue's streams this is.
+    pub(crate) rank: usize,
+    /// How many deliveries each message should cause.
+    pub(crate) copies: u32,
+}
+
+/// One consumer's hold on one queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reader {
+    /// The connection that receives, counted over all apps.
+    pub consumer: usize,
+    /// The queue.
+    pub queue: usize,
+    /// The app, whose readers share a queue's messages. It is 0 in priority mode; a broadcast listener has none.
+    pub app: Option<usize>,
+}
+
+/// The streams and readers of a [`Workload`]. Message `n` of a run belongs to stream `n % streams`.
+#[derive(Debug, Clone)]
+pub struct Topology {
+    streams: Vec<Stream>,
+    readers: Vec<Reader>,
+    producers: usize,
+    consumers: usize,
+}
+
+impl Topology {
+    /// The ledger keeps a bit for each app.
+    pub(crate) const APPS_MAX: usize = u64::BITS as usize;
+
+    pub(crate) fn new(workload: &Workload) -> Self {
+        let &Workload { mode, queues, producers, consumers, .. } = workload;
+        let apps = if mode == Mode::Fanout { workload.apps.len() } else { 1 };
+        let holds = consumers.max(queues);
+        let reader = |app: usize, hold: usize| Reader {
+            consumer: app * consumers + hold % consumers,
+            queue: hold % queues,
+            app: (mode != Mode::Broadcast).then_some(app),
+        };
+        let stream = |index: usize| {
+            let queue = index % queues;
+            let copies = if mode == Mode::Broadcast { (holds - queue).div_ceil(queues) } else { apps };
+            Stream { producer: index % producers, queue, rank: index / queues, copies: copies as u32 }
+        };
+        Self {
+            streams: (0..producers.max(queues)).map(stream).collect(),
+            readers: (0..apps).flat_map(|app| (0..holds).map(move |hold| reader(app, hold))).collect(),
+            producers,
+            consumers: apps * consumers,
+        }
+    }
+
+    /// Every stream.
+    pub fn streams(&self) -> &[Stream] {
+        &self.streams
+    }
+
+    /// Every reader.
+    pub fn readers(&self) -> &[Reader] {
+        &self.readers
+    }
+
+    /// The number of connections that receive, over all apps.
+    pub fn consumers(&self) -> usize {
+        self.consumers
+    }
+
+    /// The number in the run of the message that `producer` posted after `earlier` others.
+    #[inline]
+    pub(crate) fn message_number(&self, producer: usize, earlier: u64) -> u64 {
+        if self.producers == 1 {
+            return earlier;
+        }
+        let own_streams = (self.streams.len() - producer).div_ceil(self.producers) as u64;
+        let stream = producer as u64 + earlier % own_streams * self.producers as u64;
+        earlier / own_streams * self.streams.len() as u64 + stream
+    }
+}

@@ -1,0 +1,173 @@
+//! The flags of `tickspool bench`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::ensure;
+use bytesize::ByteSize;
+use humantime::parse_duration;
+use tickspool_bench::{Cores, Durability, Mode, Rate, ServeOptions, Workload};
+
+use crate::commands::Algorithm;
+
+const LOAD: &str = "Load";
+const OWN: &str = "A broker of its own";
+const RUNNING: &str = "A running broker";
+const RESULTS: &str = "Results";
+
+/// Measure latency and throughput under an open-loop load
+///
+/// Messages are sent on a fixed schedule and timed from when they were due. Without --broker, it starts a broker of its
+/// own in a temporary folder. The run fails unless every message is ACKed, and delivered once and in order.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  tickspool bench
+  tickspool bench --rate max --size 1KiB --durability disk --json run.json --svg run.svg
+  tickspool bench --broker 127.0.0.1:30114 --mode broadcast --consumers 10 --rate 50k")]
+pub(crate) struct Args {
+    /// Messages a second from all producers, such as 50k or 1.5M; or `max` for the highest rate
+    #[arg(long, default_value = "10k", help_heading = LOAD)]
+    rate: Rate,
+
+    /// The size of each payload, from 16 bytes
+    #[arg(long, value_name = "BYTES", default_value = "128", help_heading = LOAD)]
+    size: ByteSize,
+
+    /// How long to measure
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = time, help_heading = LOAD)]
+    duration: Duration,
+
+    /// How long to send before measuring
+    #[arg(long, alias = "warm-up", value_name = "TIME", default_value = "1s", value_parser = time, help_heading = LOAD)]
+    warmup: Duration,
+
+    /// How messages reach consumers
+    #[arg(long, default_value = "priority", help_heading = LOAD)]
+    mode: Mode,
+
+    /// The number of queues, which take messages in turn
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = LOAD)]
+    queues: usize,
+
+    /// The number of connections that post
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = LOAD)]
+    producers: usize,
+
+    /// The number of connections that receive; in fanout mode, for each app
+    #[arg(long, value_name = "N", default_value_t = 1, help_heading = LOAD)]
+    consumers: usize,
+
+    /// The apps in fanout mode [default: a,b,c]
+    #[arg(long, value_name = "NAMES", value_delimiter = ',', help_heading = LOAD)]
+    apps: Option<Vec<String>>,
+
+    /// With `--rate max`, the most messages that await an ACK or a delivery [default: 8192, or as many as fit 8 MiB]
+    #[arg(long, value_name = "N", help_heading = LOAD)]
+    in_flight: Option<usize>,
+
+    /// Compress payloads of 1 KiB or more
+    #[arg(long, value_name = "ALGORITHM", default_value = "none", help_heading = LOAD)]
+    compression: Algorithm,
+
+    /// The generator's core [default: the highest that is allowed and not the broker's]
+    #[arg(long, value_name = "CORE", help_heading = LOAD)]
+    pub(super) generator_core: Option<usize>,
+
+    /// How long the broker may answer nothing before the run fails
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, help_heading = LOAD)]
+    timeout: Duration,
+
+    /// What ACKs and deliveries wait for [default: quorum; in broadcast mode, in-memory]
+    #[arg(long, value_name = "LEVEL", conflicts_with = "brokers", help_heading = OWN)]
+    durability: Option<Durability>,
+
+    /// The broker's cores, such as 2,3 or 2-5 [default: the lowest that is allowed]
+    #[arg(long, conflicts_with = "brokers", help_heading = OWN)]
+    cores: Option<Cores>,
+
+    /// Where to make the temporary folder; it must be on a disk [default: $TMPDIR, /tmp, /var/tmp or .]
+    #[arg(long, help_heading = OWN)]
+    pub(super) dir: Option<PathBuf>,
+
+    /// The broker's disk budget [default: enough for the whole run]
+    #[arg(long, value_name = "BYTES", conflicts_with = "brokers", help_heading = OWN)]
+    journal_bytes: Option<ByteSize>,
+
+    /// More flags for `tickspool serve`, such as --preallocate
+    #[arg(last = true, value_name = "SERVE FLAGS", conflicts_with = "brokers", help_heading = OWN)]
+    serve_flags: Vec<OsString>,
+
+    /// A Tickspool or BlazingMQ broker; repeat it to name several, which are tried in turn
+    #[arg(long = "broker", value_name = "HOST:PORT", help_heading = RUNNING)]
+    pub(super) brokers: Vec<String>,
+
+    /// A domain of that broker, in the chosen mode [default: local.priority, local.fanout or local.broadcast]
+    #[arg(long, requires = "brokers", help_heading = RUNNING)]
+    pub(super) domain: Option<String>,
+
+    /// Skip measuring the bare TCP relay and the synced write
+    #[arg(long, help_heading = RESULTS)]
+    pub(super) no_floors: bool,
+
+    /// Write the results as JSON; `-` prints them in place of the text
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub(super) json: Option<PathBuf>,
+
+    /// Write an HdrHistogram log
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub(super) hdr: Option<PathBuf>,
+
+    /// Write an SVG plot of latency by percentile
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub(super) svg: Option<PathBuf>,
+}
+
+impl Args {
+    pub(super) fn workload(&self) -> anyhow::Result<Workload> {
+        ensure!(self.apps.is_none() || self.mode == Mode::Fanout, "--apps needs --mode fanout");
+        ensure!(self.in_flight.is_none() || self.rate == Rate::Max, "--in-flight needs --rate max");
+        let mut workload = Workload::default();
+        workload.mode = self.mode;
+        workload.rate = self.rate;
+        workload.size = self.size.as_u64().try_into()?;
+        workload.warmup = self.warmup;
+        workload.duration = self.duration;
+        workload.queues = self.queues;
+        workload.producers = self.producers;
+        workload.consumers = self.consumers;
+        workload.apps = self.apps.clone().unwrap_or(workload.apps);
+        workload.in_flight_max = self.in_flight;
+        workload.compression = self.compression.into();
+        workload.patience = self.timeout;
+        workload.topology()?;
+        Ok(workload)
+    }
+
+    /// How to start a broker, unless one is running.
+    pub(super) fn serve_options(&self, allowed: &Cores) -> anyhow::Result<Option<ServeOptions>> {
+        if !self.brokers.is_empty() {
+            return Ok(None);
+        }
+        let spare = allowed.as_slice().iter().copied().find(|&core| Some(core) != self.generator_core);
+        let cores = self.cores.clone().unwrap_or(spare.unwrap_or(allowed.first()).into());
+        allowed.require(cores.as_slice())?;
+        let mut options = ServeOptions::new(std::env::current_exe()?, cores);
+        let is_broadcast = self.mode == Mode::Broadcast;
+        options.durability =
+            self.durability.unwrap_or(if is_broadcast { Durability::InMemory } else { Durability::Quorum });
+        ensure!(
+            !is_broadcast || options.durability == Durability::InMemory,
+            "broadcast messages are never stored; leave out --durability"
+        );
+        options.journal_bytes = self.journal_bytes.map(|bytes| bytes.as_u64());
+        options.arguments = self.serve_flags.clone();
+        Ok(Some(options))
+    }
+}
+
+/// A time with a unit, or a bare number of seconds.
+fn time(text: &str) -> Result<Duration, humantime::DurationError> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.map_or_else(|| parse_duration(text), Ok)
+}

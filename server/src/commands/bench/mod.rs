@@ -1,0 +1,145 @@
+//! `tickspool bench`: measures the floors, runs a workload through a broker, and reports.
+
+mod args;
+mod progress;
+
+use std::fs;
+use std::io::{self, IsTerminal, Write};
+use std::path::Path;
+use std::time::SystemTime;
+
+use anyhow::{Context, ensure};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use tickspool_bench::{
+    Clients, Control, Cores, Error, LocalBroker, Outcome, Report, ServeOptions, Setup, Workload, on_core, relay_floor,
+    scratch_folder, synced_write_floor,
+};
+use tickspool_client::Config;
+
+pub(crate) use self::args::Args;
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    for path in [&args.json, &args.hdr, &args.svg].into_iter().flatten() {
+        check_destination(path)?;
+    }
+    let report = measure(&args)?;
+    publish(&args, &report)?;
+    let faults = report.outcome.faults();
+    ensure!(faults.is_empty(), "the run failed: {}", faults.join(", "));
+    Ok(())
+}
+
+fn measure(args: &Args) -> anyhow::Result<Report> {
+    let workload = args.workload()?;
+    let allowed = Cores::allowed()?;
+    let serve = args.serve_options(&allowed)?;
+    let broker_cores = serve.as_ref().map(|serve| serve.cores.clone());
+    let taken = broker_cores.as_ref().map_or(&[][..], Cores::as_slice);
+    let generator_core = args.generator_core.unwrap_or(allowed.last_except(taken));
+    allowed.require(&[generator_core])?;
+    let floor_core = broker_cores.as_ref().map_or(allowed.last_except(&[generator_core]), Cores::first);
+
+    // A signal only sets a flag, so that every way out passes the destructors of the broker and its folder.
+    let control = Control::default();
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, control.stop.clone()).context("cannot handle signals")?;
+    }
+    let bench = Bench { workload: &workload, control: &control, generator_core };
+    // Another broker's disk is unknown, unless --dir names it.
+    let folder = (serve.is_some() || args.dir.is_some()).then(|| scratch_folder(args.dir.as_deref())).transpose()?;
+    let folder = folder.as_ref().map(|folder| folder.path());
+
+    let (mut relay, mut synced_write) = (None, None);
+    if !args.no_floors {
+        let floor = || relay_floor(&workload, Some(floor_core), &control);
+        relay = Some(bench.step("measuring a bare TCP relay", generator_core, floor)?);
+        if let Some(folder) = folder.filter(|_| serve.as_ref().is_none_or(|serve| serve.durability.waits_for_disk())) {
+            let floor = || synced_write_floor(folder, workload.duration, &control);
+            synced_write = Some(bench.step("measuring a synced write", floor_core, floor)?);
+        }
+    }
+
+    let mut setup = Setup::default();
+    let (started, outcome) = if let Some((serve, folder)) = serve.as_ref().zip(folder) {
+        setup.domain = LocalBroker::DOMAIN.into();
+        bench.drive_own_broker(serve, folder)?
+    } else {
+        setup.domain = args.domain.clone().unwrap_or(format!("local.{}", workload.mode.name()));
+        bench.drive(|| Clients::connect(Config::with_brokers(&args.brokers), &setup.domain, &workload, &control))?
+    };
+    setup.brokers = args.brokers.clone();
+    setup.durability = serve.map(|serve| serve.durability);
+    (setup.broker_cores, setup.generator_core) = (broker_cores, generator_core);
+
+    let mut report = Report::new(workload, setup, started, outcome);
+    (report.relay, report.synced_write) = (relay, synced_write);
+    Ok(report)
+}
+
+struct Bench<'a> {
+    workload: &'a Workload,
+    control: &'a Control,
+    generator_core: usize,
+}
+
+impl Bench<'_> {
+    fn step<T: Send>(
+        &self,
+        what: &'static str,
+        core: usize,
+        work: impl FnOnce() -> Result<T, Error> + Send,
+    ) -> Result<T, Error> {
+        progress::show(what, None, self.control, || on_core(core, work))
+    }
+
+    fn drive_own_broker(&self, serve: &ServeOptions, folder: &Path) -> Result<(SystemTime, Outcome), Error> {
+        let start = || LocalBroker::start(serve, folder, self.workload, self.control);
+        let mut broker = progress::show("starting a broker", None, self.control, start)?;
+        let driven = self.drive(|| Clients::connect_local(&broker, self.workload, self.control));
+        let (started, outcome) = driven.map_err(|error| broker.explain(error))?;
+        if outcome.faults().is_empty() {
+            broker.stop()?;
+        }
+        Ok((started, outcome))
+    }
+
+    fn drive(&self, connect: impl FnOnce() -> Result<Clients, Error> + Send) -> Result<(SystemTime, Outcome), Error> {
+        let mut clients = self.step("opening queues", self.generator_core, connect)?;
+        let (started, length) = (SystemTime::now(), self.workload.warmup + self.workload.duration);
+        let run = || on_core(self.generator_core, || tickspool_bench::run(self.workload, &mut clients, self.control));
+        let outcome = progress::show("running", Some(length), self.control, run)?;
+        // A broker that has stopped answering must not keep the report from the user.
+        if outcome.faults().is_empty() {
+            clients.close()?;
+        }
+        Ok((started, outcome))
+    }
+}
+
+/// Finds a mistyped path before the run, and not after it.
+fn check_destination(path: &Path) -> anyhow::Result<()> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    ensure!(folder.is_dir(), "cannot write {path:?}: there is no folder {folder:?}");
+    ensure!(!path.is_dir(), "cannot write {path:?}: it is a folder");
+    Ok(())
+}
+
+/// Tries every output, so that one failure does not cost the others.
+fn publish(args: &Args, report: &Report) -> anyhow::Result<()> {
+    let prints_json = args.json.as_deref() == Some(Path::new("-"));
+    let colored = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let printed = if prints_json { report.json() } else { report.text(colored) };
+    let mut result = io::stdout().write_all(printed.as_bytes()).context("cannot write to standard output");
+
+    let mut log = Vec::new();
+    report.write_histogram_log(&mut log)?;
+    let json = args.json.as_ref().filter(|_| !prints_json);
+    for (path, contents) in
+        [(json, report.json().into()), (args.hdr.as_ref(), log), (args.svg.as_ref(), report.svg().into())]
+    {
+        if let Some(path) = path {
+            result = result.and(fs::write(path, contents).with_context(|| format!("cannot write {path:?}")));
+        }
+    }
+    result
+}

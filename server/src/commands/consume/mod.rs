@@ -1,0 +1,140 @@
+//! `tickspool consume`: prints each payload, and confirms it once it is written.
+
+mod output;
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use anyhow::{Context, ensure};
+use clap::value_parser;
+use tickspool_client::{Client, Delivery, Error, Queue, QueueOptions, Subscription, Uri};
+
+use self::output::Output;
+use super::connection;
+use super::system::{self, SIGNAL_CHECK_INTERVAL, warn};
+
+/// Print each message of a queue on a line, then confirm it
+///
+/// A message is confirmed only after its whole line is written, so one that was not printed stays in the queue. After a
+/// crash or a lost connection, some may be printed twice. Ctrl-C stops it cleanly.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "Examples:
+  tickspool consume bmq://local.priority/trades --count 10
+  tickspool consume 'bmq://local.fanout/quotes?id=a' --subscription 'lot >= 100' --output quotes.txt")]
+pub(crate) struct Args {
+    /// The queue, such as bmq://local.priority/trades; for a fanout queue, add ?id=APP
+    uri: Uri,
+
+    #[command(flatten)]
+    connection: connection::Args,
+
+    /// Stop after this many messages
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+
+    /// Append to this file, and sync it before confirming
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    /// Take only messages whose properties match, such as 'qty >= 1000'; repeat it to take those that match any
+    #[arg(long = "subscription", value_name = "EXPRESSION")]
+    subscriptions: Vec<String>,
+
+    /// Only the consumers with the highest priority are served
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    priority: i32,
+
+    /// How many messages the broker may send ahead of the confirms
+    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
+    max_unconfirmed: u32,
+}
+
+impl Args {
+    /// Messages beyond `--count` would only be kept from other consumers. Those `held` for good need room on top.
+    fn subscriptions(&self, held: u64) -> Vec<Subscription> {
+        let window = self.count.unwrap_or(u64::MAX).min(self.max_unconfirmed.into()) + held;
+        let all = self.subscriptions.is_empty().then(Subscription::all);
+        let chosen = self.subscriptions.iter().map(Subscription::matching).chain(all);
+        chosen.map(|subscription| subscription.priority(self.priority).max_unconfirmed_messages(window)).collect()
+    }
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let output = args.output.as_deref().map_or_else(Output::standard, Output::append_to)?;
+    let mut client = Client::connect(args.connection.config())?;
+    let options = args.subscriptions(0).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
+    let queue = client.open(&args.uri, options)?;
+    let stop = system::stop_flag()?;
+
+    let mut consumer = Consumer { client, queue, output, written: VecDeque::new(), unreadable: 0 };
+    let pumped = consumer.pump(&args, &stop);
+    // A clean close gives back what was not printed without counting a failed attempt against it.
+    let closed = consumer.client.close();
+    pumped?;
+    closed.context("the last messages printed may be delivered again")?;
+    ensure!(consumer.written.is_empty(), "the broker is away, so the last messages printed will be delivered again");
+    ensure!(consumer.unreadable == 0, "unreadable messages were left in the queue: {}", consumer.unreadable);
+    Ok(())
+}
+
+struct Consumer {
+    client: Client,
+    queue: Queue,
+    output: Output,
+    /// Printed and not yet confirmed. They outlast a turn only while the client reconnects.
+    written: VecDeque<Delivery>,
+    unreadable: u64,
+}
+
+impl Consumer {
+    fn pump(&mut self, args: &Args, stop: &AtomicBool) -> anyhow::Result<()> {
+        let mut watch = args.connection.watch();
+        let mut wanted = args.count.unwrap_or(u64::MAX);
+        while !stop.load(Relaxed) && (wanted > 0 || !self.written.is_empty()) {
+            if !self.client.wait(SIGNAL_CHECK_INTERVAL)? {
+                self.output.check_open()?;
+            }
+            watch.follow(|| self.client.next_event())?;
+            let unreadable = self.unreadable;
+            wanted -= self.gather(wanted);
+            let flushed = self.output.flush(stop, &mut self.written);
+            self.confirm()?;
+            flushed?;
+            if self.unreadable > unreadable {
+                self.client.configure(self.queue, args.subscriptions(self.unreadable))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves up to `wanted` of the messages that have arrived into the output's batch, and counts them.
+    fn gather(&mut self, wanted: u64) -> u64 {
+        let mut gathered = 0;
+        while gathered < wanted && !self.output.is_full() {
+            match self.client.next_message() {
+                Some(Ok(message)) => {
+                    self.output.add(&message);
+                    gathered += 1;
+                }
+                Some(Err(error)) => {
+                    warn(format_args!("skipped a message without confirming it: {error}"));
+                    self.unreadable += 1;
+                }
+                None => break,
+            }
+        }
+        gathered
+    }
+
+    fn confirm(&mut self) -> Result<(), Error> {
+        while let Some(&delivery) = self.written.front() {
+            match self.client.confirm(delivery) {
+                Ok(()) => drop(self.written.pop_front()),
+                Err(Error::NotConnected | Error::Full) => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! The values of `--property`.
+
+use std::str::FromStr;
+
+use tickspool_client::Value;
+
+#[derive(Debug, Clone)]
+pub(super) struct Property {
+    name: String,
+    text: String,
+    kind: Kind,
+}
+
+#[derive(Debug, Clone, Copy)]
+enum Kind {
+    Scalar(Value<'static>),
+    String,
+    Binary,
+}
+
+impl Property {
+    pub(super) fn as_pair(&self) -> (&str, Value<'_>) {
+        let value = match self.kind {
+            Kind::Scalar(value) => value,
+            Kind::String => Value::String(self.text.as_bytes()),
+            Kind::Binary => Value::Binary(self.text.as_bytes()),
+        };
+        (&self.name, value)
+    }
+}
+
+impl FromStr for Property {
+    type Err = String;
+
+    fn from_str(argument: &str) -> Result<Self, String> {
+        let (key, text) = argument.split_once('=').ok_or("write NAME=VALUE, such as qty=300")?;
+        let (name, type_name) = key.rsplit_once(':').unwrap_or((key, inferred_type(text)));
+        if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
+            return Err("a property's name must start with a letter or digit".into());
+        }
+        let scalar = |value: Option<_>| value.map(Kind::Scalar).ok_or(format!("{text:?} is not of type {type_name}"));
+        let kind = match type_name {
+            "bool" => scalar(text.parse().ok().map(Value::Bool))?,
+            "char" => scalar(text.parse().ok().map(Value::Char))?,
+            "short" => scalar(text.parse().ok().map(Value::Short))?,
+            "int32" => scalar(text.parse().ok().map(Value::Int32))?,
+            "int64" => scalar(text.parse().ok().map(Value::Int64))?,
+            "string" => Kind::String,
+            "binary" => Kind::Binary,
+            _ => return Err(format!("{type_name:?} is not bool, char, short, int32, int64, string or binary")),
+        };
+        Ok(Self { name: name.into(), text: text.into(), kind })
+    }
+}
+
+/// Only text that a number would give back unchanged is one, so `007` and `+44` stay strings.
+fn inferred_type(text: &str) -> &'static str {
+    match text {
+        "true" | "false" => "bool",
+        _ if text.parse::<i64>().is_ok_and(|number| number.to_string() == text) => "int64",
+        _ => "string",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_inferred_only_where_nothing_is_lost() {
+        let cases = [
+            ("a=-12", Value::Int64(-12)),
+            ("a=true", Value::Bool(true)),
+            ("a=007", Value::String(b"007")),
+            ("a=99999999999999999999", Value::String(b"99999999999999999999")),
+            ("a=x=y:z", Value::String(b"x=y:z")),
+            ("a=", Value::String(b"")),
+            ("a:string=12", Value::String(b"12")),
+            ("a:short=12", Value::Short(12)),
+            ("a:binary=12", Value::Binary(b"12")),
+        ];
+        for (argument, value) in cases {
+            assert_eq!(argument.parse::<Property>().unwrap().as_pair(), ("a", value));
+        }
+        for argument in ["a", "=1", "_a=1", "a:float=1", "a:char=300", "a:bool=yes"] {
+            assert!(argument.parse::<Property>().is_err(), "{argument}");
+        }
+    }
+}

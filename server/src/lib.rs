@@ -1,1 +1,0 @@
-//! A durable message queue broker for low-latency feeds.

@@ -1,0 +1,31 @@
+//! The `tickspool` command.
+
+mod commands;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// A durable message queue broker for low-latency feeds.
+#[derive(Parser)]
+#[command(version, max_term_width = 110)]
+enum Command {
+    Post(commands::post::Args),
+    Consume(commands::consume::Args),
+    Bench(commands::bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Post(args) => commands::post::run(args),
+        Command::Consume(args) => commands::consume::run(args),
+        Command::Bench(args) => commands::bench::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("tickspool: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
