@@ -1,6 +1,7 @@
 //! The `tickspool` command.
 
 mod commands;
+mod serve;
 
 use std::process::ExitCode;
 
@@ -10,6 +11,7 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(version, max_term_width = 110)]
 enum Command {
+    Serve(serve::Args),
     Post(commands::post::Args),
     Consume(commands::consume::Args),
     Bench(commands::bench::Args),
@@ -17,6 +19,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Serve(args) => serve::run(args),
         Command::Post(args) => commands::post::run(args),
         Command::Consume(args) => commands::consume::run(args),
         Command::Bench(args) => commands::bench::run(args),

@@ -1,1 +1,23 @@
 //! One core's share of a Tickspool broker.
+//!
+//! A [`Shard`] is a state machine. It holds clients' sessions and some of the partitions, and reaches the other shards
+//! and the host through [`Link`]s. It is told the time, its sockets are behind the [`Network`] trait, and its disk
+//! requests are values, so the same code runs in production and under a simulator.
+//!
+//! [`runtime`] is the production side: pinned executors, epoll, O_DIRECT files and the host thread.
+
+mod config;
+mod connection;
+mod link;
+mod message;
+mod partition;
+pub mod runtime;
+mod session;
+mod shard;
+
+pub use config::{Now, ShardConfig};
+pub use connection::Network;
+pub use link::{Link, link};
+pub use message::{FromHost, ShardMessage, ToHost};
+pub use partition::{PartitionError, PartitionPlan};
+pub use shard::{HostLink, Shard, ShardLinks, connect_shards};

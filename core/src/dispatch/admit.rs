@@ -8,9 +8,11 @@ use tickspool_wire::{Ack, AckStatus, Guid, PutIter};
 use super::Dispatcher;
 use super::log::Deferred;
 use super::quota::Headroom;
-use crate::domain::{App, Durability};
+use crate::domain::{App, Durability, Settings};
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
-use crate::record::batch::{BatchWriter, HEADER_BYTES, Message, ProducerId, Stamp};
+use crate::record::batch::{
+    BATCH_MESSAGES_MAX, BatchWriter, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, ProducerId, Stamp,
+};
 use crate::record::{AppSlot, Change, NewChange};
 use crate::request::{ClientRequest, Output, PeerRequest, PutBatch, Reply, Request};
 use crate::store::queue::only;
@@ -38,19 +40,19 @@ pub(super) struct Outcome {
 }
 
 impl Dispatcher {
-    /// About what `request` would add to the journal, if it asks to store messages there.
+    /// At most what `request` would add to the journal, if it asks to store messages there.
     pub fn journal_bytes(&self, request: &Request) -> Option<usize> {
-        let (is_journaled, bytes) = match request {
+        let (settings, bytes) = match request {
             Request::Client(client, ClientRequest::Put(batch)) => {
                 let queue = self.clients[self.clients.key_of(*client)?].handles.get(&batch.handle)?.queue;
-                (self.store.queues.get(&queue)?.settings().is_journaled(), batch.messages.len())
+                (self.store.queues.get(&queue)?.settings(), batch.messages.len())
             }
             Request::Peer(PeerRequest::Deliver { declaration, letter }) => {
-                (declaration.domain.settings.is_journaled(), letter.data.len())
+                (&declaration.domain.settings, MESSAGE_HEADER_BYTES + letter.data.len())
             }
             _ => return None,
         };
-        is_journaled.then_some(bytes + 2 * HEADER_BYTES)
+        settings.is_journaled().then(|| logged_bytes_max(settings, bytes))
     }
 
     pub(super) fn put(&mut self, client: ClientId, batch: &PutBatch, has_space: bool) {
@@ -117,10 +119,9 @@ impl Dispatcher {
         }
         let is_selective = settings.apps.is_empty() || settings.apps.iter().any(|app| !app.subscriptions.is_empty());
         let has_space = offer.has_space || durability.is_none();
-        let bytes = if has_space { HEADER_BYTES + offer.bytes } else { HEADER_BYTES };
         let mut writer = BatchWriter::new(match durability {
-            Some(_) => self.log.draft(bytes, self.now),
-            None => with_room(&mut live.buffer, bytes),
+            Some(_) => self.log.draft(if has_space { logged_bytes_max(settings, offer.bytes) } else { 0 }, self.now),
+            None => with_room(&mut live.buffer, HEADER_BYTES + offer.bytes),
         });
 
         let (mut has_duplicate, mut refused_by, mut declined) = (false, None, Declined::default());
@@ -180,6 +181,14 @@ impl Dispatcher {
             self.store.change(queue, &change);
         }
     }
+}
+
+/// The most that an offer of `bytes` can put in the log: its batch, a dead letter's receipt, and for each app with
+/// subscriptions a confirm of every other message.
+fn logged_bytes_max(settings: &Settings, bytes: usize) -> usize {
+    let messages = (bytes / MESSAGE_HEADER_BYTES).min(BATCH_MESSAGES_MAX);
+    let selective_apps = settings.apps.iter().filter(|app| !app.subscriptions.is_empty()).count();
+    2 * HEADER_BYTES + bytes + selective_apps * (40 + 8 * messages)
 }
 
 /// The messages of a batch that each app's subscriptions decline.

@@ -9,8 +9,6 @@ use crate::domain::Durability;
 use crate::id::{LogIndex, QueueId, Sequence, Timestamp};
 use crate::request::Output;
 
-/// An entry takes no further decision beyond this size.
-const ENTRY_BYTES_TARGET: usize = 512 << 10;
 /// Entries are cut from buffers of this size, so that small ones do not cost an allocation each.
 const BUFFER_BYTES: usize = 1 << 20;
 /// Room for the usual small record.
@@ -62,6 +60,7 @@ const LEVELS: [Durability; 3] = [Durability::Memory, Durability::Disk, Durabilit
 
 pub(super) struct Log {
     pub(super) watermarks: Watermarks,
+    entry_bytes_target: usize,
     draft: BytesMut,
     draft_write_by: Timestamp,
     sealed: VecDeque<Entry>,
@@ -71,9 +70,10 @@ pub(super) struct Log {
 }
 
 impl Log {
-    pub(super) fn new(last: LogIndex) -> Self {
+    pub(super) fn new(last: LogIndex, entry_bytes_target: usize) -> Self {
         Self {
             watermarks: Watermarks { appended: last, durable: last, committed: last },
+            entry_bytes_target,
             draft: BytesMut::new(),
             draft_write_by: Timestamp(0),
             sealed: VecDeque::new(),
@@ -84,7 +84,7 @@ impl Log {
 
     /// The buffer for a new decision of about `bytes`. It may be that of a new entry.
     pub(super) fn draft(&mut self, bytes: usize, now: Timestamp) -> &mut BytesMut {
-        if self.draft.len() + bytes > ENTRY_BYTES_TARGET {
+        if self.draft.len() + bytes > self.entry_bytes_target {
             self.seal(now);
         }
         if self.draft.is_empty() {

@@ -60,6 +60,8 @@ pub struct DispatchConfig {
     pub partition_count: u16,
     /// How long a queue may be empty and unattached before it is collected.
     pub queue_keepalive: Duration,
+    /// The size beyond which an entry takes no further decision. One decision alone can be larger.
+    pub entry_bytes_target: usize,
 }
 
 /// The leader of one partition.
@@ -104,7 +106,7 @@ impl Dispatcher {
             config,
             queues: store.queues.values().map(|queue| (queue.id, LiveQueue::new(queue, now))).collect(),
             store,
-            log: Log::new(last_index),
+            log: Log::new(last_index, config.entry_bytes_target),
             now,
             term_start: now,
             clients: Clients::default(),

@@ -27,7 +27,7 @@ use self::payloads::Payloads;
 use self::queue::{Queue, Usage};
 use crate::domain::Domain;
 use crate::id::{DomainId, LogIndex, Place, QueueId, Sequence, Timestamp};
-use crate::record::batch::Batch;
+use crate::record::batch::{Batch, MESSAGE_HEADER_BYTES};
 use crate::record::codec::Malformed;
 use crate::record::{self, Change, Record, Structure};
 
@@ -79,6 +79,12 @@ impl Store {
     /// The time of the last entry. The next leader's clock must not start below it.
     pub fn time(&self) -> Timestamp {
         self.time
+    }
+
+    /// The bytes that the journal must keep for the messages that are stored.
+    pub fn live_bytes(&self) -> u64 {
+        let journaled = self.domains.values().filter(|share| share.domain.settings.is_journaled());
+        journaled.map(|share| share.usage.bytes + share.usage.messages * MESSAGE_HEADER_BYTES as u64).sum()
     }
 
     /// Applies an entry that was read from the journal, where its bytes begin at `place`.

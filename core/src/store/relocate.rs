@@ -30,7 +30,8 @@ impl Iterator for Census {
     fn next(&mut self) -> Option<Self::Item> {
         while self.ahead.is_empty() {
             let queue = self.queues.last()?;
-            for run in queue.runs_from(self.next).take(64) {
+            // The newest batches may have no place yet, since the leader applies before it appends.
+            for run in queue.runs_from(self.next).take(64).filter(|run| run.place.0 != 0) {
                 let address = BatchAddress { queue: queue.id, first: run.first, place: run.place, length: run.length };
                 self.ahead.push((address, queue.repacked_bytes(run).unwrap_or(run.length.into())));
                 self.next = run.end();

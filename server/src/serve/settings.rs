@@ -1,0 +1,181 @@
+//! The broker's settings, which have the same names and forms as flags and in the TOML file.
+
+use std::fmt::Display;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer};
+use tickspool_shard::runtime::{BrokerConfig, allowed_cores};
+
+use super::cores::Cores;
+
+const DEFAULT_SHARDS_MAX: usize = 4;
+
+#[derive(Debug, Default, clap::Args, Deserialize)]
+#[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
+pub(super) struct Settings {
+    /// Where clients connect [default: 127.0.0.1:30114]
+    #[arg(long, value_name = "HOST:PORT")]
+    #[serde(deserialize_with = "as_flag")]
+    listen: Option<Address>,
+    /// Where messages are stored; made if missing [default: ./tickspool-data]
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// A folder of <domain>.json files [default: the domains local.priority, local.fanout and local.broadcast]
+    #[arg(long, value_name = "DIR")]
+    domains: Option<PathBuf>,
+    /// The CPUs to run a shard on, such as 2,3 or 2-5 [default: up to four of those allowed]
+    #[arg(long, value_name = "LIST")]
+    #[serde(deserialize_with = "as_flag")]
+    cores: Option<Cores>,
+    /// The partitions of a new data directory, which is the most shards that it can ever use [default: one a shard]
+    #[arg(long, value_name = "N")]
+    #[serde(deserialize_with = "as_flag")]
+    partitions: Option<PartitionCount>,
+    /// The disk budget, shared equally by the partitions and taken as needed [default: 16GiB]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(deserialize_with = "as_flag")]
+    journal_bytes: Option<ByteSize>,
+    /// Write the whole budget before serving, and never give any back
+    #[arg(long)]
+    preallocate: bool,
+    /// The least time between two writes of a journal. It trades latency for less drive wear [default: 0s]
+    #[arg(long, value_name = "TIME")]
+    #[serde(deserialize_with = "as_flag")]
+    write_interval: Option<Span<0, 1000>>,
+    /// Each partition's memory for messages that are also on disk [default: 128MiB]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(deserialize_with = "as_flag")]
+    cache_bytes: Option<ByteSize>,
+    /// Each partition's memory for recent GUIDs, at 16 bytes each; at most 1/64 of its journal [default: 32MiB]
+    #[arg(long, value_name = "SIZE")]
+    #[serde(deserialize_with = "as_flag")]
+    deduplication_bytes: Option<ByteSize>,
+    /// Spin instead of sleeping. Give each shard a CPU of its own
+    #[arg(long)]
+    poll: bool,
+    /// A silent client is probed this often, and dropped after ten probes [default: 3s]
+    #[arg(long, value_name = "TIME")]
+    #[serde(deserialize_with = "as_flag")]
+    heartbeat_interval: Option<Span<10, 3_600_000>>,
+    /// A queue with no message and no client is deleted after this long [default: 30m]
+    #[arg(long, value_name = "TIME")]
+    #[serde(deserialize_with = "as_flag")]
+    queue_keepalive: Option<Span<0, { u64::MAX }>>,
+}
+
+impl Settings {
+    /// Paths in the file count from its own folder, so that it means the same wherever the broker is started.
+    pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
+        let refused = || format!("cannot use the configuration file {path:?}");
+        let text = tickspool_core::decode_text(&std::fs::read(path).with_context(refused)?).with_context(refused)?;
+        let on_one_line = |error: toml::de::Error| {
+            let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
+            anyhow!("line {line}: {}", error.message().replace('\n', "; "))
+        };
+        let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
+        for relative in [&mut settings.data_dir, &mut settings.domains].into_iter().flatten() {
+            *relative = path.parent().unwrap_or(Path::new("")).join(&relative);
+        }
+        Ok(settings)
+    }
+
+    /// These settings, with `fallback`'s where they have none.
+    pub(super) fn or(self, fallback: Self) -> Self {
+        Self {
+            listen: self.listen.or(fallback.listen),
+            data_dir: self.data_dir.or(fallback.data_dir),
+            domains: self.domains.or(fallback.domains),
+            cores: self.cores.or(fallback.cores),
+            partitions: self.partitions.or(fallback.partitions),
+            journal_bytes: self.journal_bytes.or(fallback.journal_bytes),
+            preallocate: self.preallocate || fallback.preallocate,
+            write_interval: self.write_interval.or(fallback.write_interval),
+            cache_bytes: self.cache_bytes.or(fallback.cache_bytes),
+            deduplication_bytes: self.deduplication_bytes.or(fallback.deduplication_bytes),
+            poll: self.poll || fallback.poll,
+            heartbeat_interval: self.heartbeat_interval.or(fallback.heartbeat_interval),
+            queue_keepalive: self.queue_keepalive.or(fallback.queue_keepalive),
+        }
+    }
+
+    pub(super) fn into_config(self) -> BrokerConfig {
+        // The highest, since the lowest CPUs are where a machine puts its interrupts and its own work.
+        let default_cores = || {
+            let mut allowed = allowed_cores();
+            allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
+        };
+        BrokerConfig {
+            listen: self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0),
+            data_dir: self.data_dir.unwrap_or_else(|| "tickspool-data".into()),
+            domains: self.domains,
+            cores: self.cores.map_or_else(default_cores, |cores| cores.0),
+            partitions: self.partitions.map(|count| count.0),
+            journal_bytes: self.journal_bytes.unwrap_or(ByteSize::gib(16)).as_u64(),
+            preallocate: self.preallocate,
+            write_interval_min: self.write_interval.map_or(Duration::ZERO, |span| span.0),
+            cache_bytes: self.cache_bytes.unwrap_or(ByteSize::mib(128)).as_u64(),
+            deduplication_bytes: self.deduplication_bytes.unwrap_or(ByteSize::mib(32)).as_u64(),
+            poll: self.poll,
+            heartbeat_interval: self.heartbeat_interval.map_or(Duration::from_secs(3), |span| span.0),
+            queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),
+        }
+    }
+}
+
+/// Reads a value in the file as the flag's text. A number or a list of them may go without quotes.
+fn as_flag<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Option<T>, D::Error> {
+    fn text_of(value: &toml::Value) -> String {
+        match value {
+            toml::Value::String(text) => text.clone(),
+            toml::Value::Array(items) => items.iter().map(text_of).collect::<Vec<_>>().join(","),
+            other => other.to_string(),
+        }
+    }
+    text_of(&toml::Value::deserialize(from)?).parse().map(Some).map_err(serde::de::Error::custom)
+}
+
+#[derive(Clone, Debug)]
+struct Address(SocketAddr);
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = text.to_socket_addrs().map_err(|error| format!("{error}; write HOST:PORT"))?.next();
+        found.map(Self).ok_or_else(|| "the name has no address".to_owned())
+    }
+}
+
+#[derive(Clone, Debug)]
+struct PartitionCount(u16);
+
+impl FromStr for PartitionCount {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        text.parse().ok().filter(|count| (1..=256).contains(count)).map(Self).ok_or("give a number from 1 to 256")
+    }
+}
+
+/// A time such as `250us` or `30m`, within limits in milliseconds.
+#[derive(Clone, Debug)]
+struct Span<const MIN: u64, const MAX: u64>(Duration);
+
+impl<const MIN: u64, const MAX: u64> FromStr for Span<MIN, MAX> {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let span = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+        let limits = Duration::from_millis(MIN)..=Duration::from_millis(MAX);
+        if limits.contains(&span) {
+            Ok(Self(span))
+        } else {
+            Err(format!("give {:?} to {:?}", limits.start(), limits.end()))
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! A session and its socket: moving bytes between the two without ever waiting.
+
+use std::io::{self, IoSlice};
+
+use bytes::BytesMut;
+
+use crate::session::{Context, Session};
+
+/// The most pieces in one write.
+const SLICES_MAX: usize = 64;
+
+/// Non-blocking sockets whose readiness is reported on edges.
+pub trait Network {
+    /// A connected socket. Dropping it closes it.
+    type Socket;
+
+    /// From now on, reports the socket's readiness to [`Shard::socket_ready`](crate::Shard::socket_ready) as `token`.
+    ///
+    /// # Errors
+    /// The system has no room for another.
+    fn watch(&mut self, socket: &Self::Socket, token: u64) -> io::Result<()>;
+
+    /// Stops reporting on a socket that is about to move to another shard.
+    fn unwatch(&mut self, socket: &Self::Socket);
+
+    /// Appends at most `limit` bytes to `buffer`, which has room for them. Zero means the end of the stream.
+    ///
+    /// # Errors
+    /// [`io::ErrorKind::WouldBlock`] if there are none yet; any other means that the connection is lost.
+    fn read(&mut self, socket: &Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
+
+    /// Writes the front of `slices`.
+    ///
+    /// # Errors
+    /// As for [`read`](Self::read).
+    fn write(&mut self, socket: &Self::Socket, slices: &[IoSlice<'_>]) -> io::Result<usize>;
+}
+
+pub(crate) struct Connection<Socket> {
+    pub(crate) socket: Socket,
+    pub(crate) session: Session,
+    pub(crate) is_readable: bool,
+    pub(crate) is_writable: bool,
+    /// The peer has closed, so no further edge will come and a short read proves nothing.
+    pub(crate) has_hung_up: bool,
+    /// Whether the shard has it in its list for the next reads, and for the next writes.
+    pub(crate) is_listed_to_read: bool,
+    pub(crate) is_listed_to_write: bool,
+}
+
+impl<Socket> Connection<Socket> {
+    pub(crate) fn new(socket: Socket, session: Session) -> Self {
+        Self {
+            socket,
+            session,
+            is_readable: true,
+            is_writable: true,
+            has_hung_up: false,
+            is_listed_to_read: false,
+            is_listed_to_write: false,
+        }
+    }
+
+    pub(crate) fn can_read(&self) -> bool {
+        self.session.wants_input() && (self.is_readable || self.session.has_unparsed_event())
+    }
+
+    /// Acts on the events that had to wait, then reads once. Returns how many bytes that gave.
+    pub(crate) fn read(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
+        self.session.parse_input(context);
+        if !self.is_readable || !self.session.wants_input() {
+            return 0;
+        }
+        let (buffer, limit) = self.session.input_buffer();
+        match network.read(&self.socket, buffer, limit) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
+            Ok(0) | Err(_) => self.session.connection_lost(context),
+            Ok(count) => {
+                self.is_readable = count == limit || self.has_hung_up;
+                self.session.received(count == limit, context);
+                return count;
+            }
+        }
+        0
+    }
+
+    /// Writes until the output is empty or the socket is full.
+    pub(crate) fn write(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) {
+        while self.is_writable && self.session.has_output() {
+            let mut slices = [IoSlice::new(&[]); SLICES_MAX];
+            let slices = self.session.output(&mut slices);
+            let length: usize = slices.iter().map(|slice| slice.len()).sum();
+            let written = match network.write(&self.socket, slices) {
+                Ok(count) => count,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+                // Confirms and a goodbye may still be waiting to be read, so it is the read that ends the session.
+                Err(_) => {
+                    (self.is_readable, self.has_hung_up) = (true, true);
+                    return self.session.output_lost();
+                }
+            };
+            self.is_writable = written == length;
+            self.session.sent(written, context);
+        }
+    }
+}

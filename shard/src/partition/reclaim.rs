@@ -1,0 +1,336 @@
+//! Keeps a journal's disk use in step with its live data, and its recovery short.
+//!
+//! One cycle does both, a little in each turn:
+//!
+//! 1. **Survey** the index for the live bytes in each segment.
+//! 2. **Copy** what is left in the sparsest segments to cold ones, and point the index at the copies.
+//! 3. **Checkpoint** the store. When that is durable, the journal recycles every older segment that it does not name.
+//!
+//! The order is what makes a crash harmless: until step 3 is durable, the last checkpoint still names the originals,
+//! and they are still there.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use bytes::Bytes;
+use slab::Slab;
+use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Store};
+use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
+
+use super::{PartitionError, position_of};
+
+/// A cycle is due after this much log, or this many times the checkpoint's size if that is more, so that
+/// checkpoints stay a small share of what is written.
+const LOG_BYTES_MIN: u64 = 256 << 20;
+const LOG_TO_CHECKPOINT_RATIO: u64 = 16;
+/// A journal that is in no hurry gives back its garbage after this long.
+const LEISURE_NANOS: u64 = 30_000_000_000;
+/// A stop writes a checkpoint if the next start would otherwise replay more than this.
+const STOP_LOG_BYTES_MIN: u64 = 16 << 20;
+/// The most index entries that one turn looks at.
+const CENSUS_STEP: usize = 512;
+/// The most that is being copied at once.
+const COPYING_BYTES_MAX: u64 = 1 << 20;
+const COPYING_READS_MAX: usize = 16;
+
+const OWN_TOKEN: u64 = 1 << 63;
+
+pub(super) fn is_own_token(token: u64) -> bool {
+    token & OWN_TOKEN != 0
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LogState {
+    pub(super) term: u64,
+    pub(super) committed: LogIndex,
+    pub(super) now: u64,
+}
+
+enum Step {
+    Idle,
+    Surveying {
+        census: Census,
+        live_bytes: BTreeMap<SegmentId, u64>,
+    },
+    /// `census` is `None` once no more copies are to be started.
+    Copying {
+        census: Option<Census>,
+        victims: BTreeSet<SegmentId>,
+    },
+    /// The checkpoint can begin as soon as the log has caught up with the store.
+    Freezing,
+    Writing {
+        slices: Option<Checkpoint>,
+        census: Option<Census>,
+        live: BTreeSet<SegmentId>,
+        index: LogIndex,
+    },
+    Publishing,
+}
+
+pub(super) struct Reclaimer {
+    step: Step,
+    budget_bytes: u64,
+    checkpoint_bytes: u64,
+    /// The journal's byte count when `checkpoint_bytes` was last worked out.
+    estimated_at_bytes: u64,
+    /// As things stood when the last cycle began.
+    began: Beginning,
+    /// Whether the last cycle freed more than it used, so that another might too.
+    was_fruitful: bool,
+    is_finishing: bool,
+    reads: Slab<BatchAddress>,
+    /// The copies on their way to the disk, in order.
+    copies: VecDeque<(BatchAddress, Bytes)>,
+    copying_bytes: u64,
+}
+
+struct Beginning {
+    at: u64,
+    written_bytes: u64,
+    live_bytes: u64,
+    segments: BTreeSet<SegmentId>,
+}
+
+impl Beginning {
+    fn of(journal: &Journal, store: &Store, now: u64) -> Self {
+        let segments = journal.segments().map(|segment| segment.id).collect();
+        Self { at: now, written_bytes: journal.counters().bytes, live_bytes: store.live_bytes(), segments }
+    }
+}
+
+impl Reclaimer {
+    pub(super) fn new(journal: &mut Journal, store: &Store, budget_bytes: u64, now: u64) -> Self {
+        let mut reclaimer = Self {
+            step: Step::Idle,
+            budget_bytes,
+            checkpoint_bytes: 0,
+            estimated_at_bytes: 0,
+            began: Beginning::of(journal, store, now),
+            // Nothing is known of the garbage that the last run left, except whether there is room for any.
+            was_fruitful: journal.segments().count() > 2,
+            is_finishing: false,
+            reads: Slab::new(),
+            copies: VecDeque::new(),
+            copying_bytes: 0,
+        };
+        reclaimer.estimate(journal, store);
+        reclaimer
+    }
+
+    /// Whether a PUT that finds no room should wait rather than be refused.
+    ///
+    /// This cannot stay true by itself: it takes new garbage, or a cycle that really freed something.
+    pub(super) fn may_free(&self, journal: &Journal, store: &Store) -> bool {
+        !matches!(self.step, Step::Idle) || (self.has_prospects(journal, store) && self.is_short_of_room(journal))
+    }
+
+    /// Whether the next [`step`](Self::step) needs every decision to be in the log.
+    pub(super) fn wants_log_flushed(&self) -> bool {
+        matches!(self.step, Step::Freezing)
+    }
+
+    /// The partition is stopping: copy nothing more, and checkpoint only if that spares the next start real work.
+    pub(super) fn finish(&mut self) {
+        self.is_finishing = true;
+        match &mut self.step {
+            Step::Idle | Step::Surveying { .. } => self.step = Step::Freezing,
+            Step::Copying { census, .. } => *census = None,
+            _ => {}
+        }
+    }
+
+    pub(super) fn has_finished(&self) -> bool {
+        matches!(self.step, Step::Idle)
+    }
+
+    pub(super) fn deadline(&self, journal: &Journal, store: &Store) -> Option<u64> {
+        match &self.step {
+            Step::Idle => self.next_cycle_due(journal, store),
+            Step::Surveying { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => Some(0),
+            Step::Copying { census: Some(_), .. } => self.can_start_copy().then_some(0),
+            Step::Copying { census: None, .. } => (self.copying_bytes == 0).then_some(0),
+            Step::Writing { slices: Some(_), .. } => journal.wants_slice().then_some(0),
+            Step::Writing { .. } | Step::Publishing => None,
+        }
+    }
+
+    pub(super) fn step(&mut self, journal: &mut Journal, store: &Store, log: LogState) -> Result<(), PartitionError> {
+        if journal.counters().bytes - self.estimated_at_bytes >= u64::from(journal.segment_bytes()) / 4 {
+            self.estimate(journal, store);
+        }
+        match &mut self.step {
+            Step::Idle => {
+                if self.next_cycle_due(journal, store).is_some_and(|due| due <= log.now) {
+                    self.began = Beginning::of(journal, store, log.now);
+                    self.step = Step::Surveying { census: store.census(), live_bytes: BTreeMap::new() };
+                }
+            }
+            Step::Surveying { census, live_bytes } => {
+                let count = |(address, bytes): (BatchAddress, u64)| {
+                    *live_bytes.entry(segment_of(address)).or_default() += bytes + COLD_OVERHEAD_BYTES;
+                };
+                if census.take(CENSUS_STEP).map(count).count() < CENSUS_STEP {
+                    let live_bytes = std::mem::take(live_bytes);
+                    let victims = self.choose_victims(&live_bytes, journal);
+                    self.step = Step::Copying { census: (!victims.is_empty()).then(|| store.census()), victims };
+                }
+            }
+            Step::Copying { census: None, .. } if self.copying_bytes == 0 => self.step = Step::Freezing,
+            Step::Copying { .. } => self.start_copies(journal, store)?,
+            Step::Freezing if self.is_finishing && journal.log_bytes_since_checkpoint() < STOP_LOG_BYTES_MIN => {
+                self.step = Step::Idle;
+            }
+            Step::Freezing => {
+                self.estimate(journal, store);
+                let index = LogIndex(journal.last_index());
+                journal.begin_checkpoint(CheckpointMeta { index: index.0, term: log.term, membership: Bytes::new() });
+                let (slices, census) = (Some(store.freeze()), Some(store.census()));
+                self.step = Step::Writing { slices, census, live: BTreeSet::new(), index };
+            }
+            Step::Writing { slices, census, live, index } => {
+                if let Some(batches) = census {
+                    if batches.take(CENSUS_STEP).map(|(address, _)| live.insert(segment_of(address))).count()
+                        < CENSUS_STEP
+                    {
+                        *census = None;
+                    }
+                } else if let Some(checkpoint) = slices.as_mut().filter(|_| journal.wants_slice()) {
+                    match checkpoint.next_slice() {
+                        Some(slice) => journal.write_slice(slice),
+                        None => *slices = None,
+                    }
+                }
+                if slices.is_none() && log.committed >= *index {
+                    journal.publish(std::mem::take(live));
+                    self.step = Step::Publishing;
+                }
+            }
+            Step::Publishing => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn batch_read(
+        &mut self,
+        token: u64,
+        bytes: &Bytes,
+        journal: &mut Journal,
+        store: &Store,
+    ) -> Result<(), PartitionError> {
+        let address = self.reads.remove((token & !OWN_TOKEN) as usize);
+        let kept =
+            store.repack(address, bytes).map_err(|cause| PartitionError::damaged(journal, address.place, cause))?;
+        match kept {
+            Some(kept) if journal.append_cold(kept.clone()).is_some() => {
+                self.copies.push_back((address, kept));
+                return Ok(());
+            }
+            // There is no room until the checkpoint frees what has been emptied so far.
+            Some(_) => self.step = Step::Copying { census: None, victims: BTreeSet::new() },
+            None => {}
+        }
+        self.copying_bytes -= u64::from(address.length);
+        Ok(())
+    }
+
+    pub(super) fn copy_durable(&mut self, place: Place, store: &mut Store) {
+        let (address, kept) = self.copies.pop_front().expect("each cold append is listed");
+        store.relocate(address, &kept, place);
+        self.copying_bytes -= u64::from(address.length);
+    }
+
+    pub(super) fn checkpoint_ended(&mut self, journal: &Journal) {
+        let before = &self.began.segments;
+        let freed = before.len() - journal.segments().filter(|segment| before.contains(&segment.id)).count();
+        let is_new_and_cold = |segment: &tickspool_journal::SegmentInfo| {
+            segment.kind == tickspool_journal::SegmentKind::Cold && !before.contains(&segment.id)
+        };
+        self.was_fruitful = freed > journal.segments().filter(is_new_and_cold).count();
+        self.step = Step::Idle;
+    }
+
+    fn next_cycle_due(&self, journal: &Journal, store: &Store) -> Option<u64> {
+        let log_bytes_max = LOG_BYTES_MIN.max(LOG_TO_CHECKPOINT_RATIO * self.checkpoint_bytes);
+        if self.is_finishing {
+            None
+        } else if journal.log_bytes_since_checkpoint() >= log_bytes_max && self.new_bytes(journal) >= LOG_BYTES_MIN {
+            Some(0)
+        } else if self.has_prospects(journal, store) {
+            Some(if self.is_short_of_room(journal) { 0 } else { self.began.at + LEISURE_NANOS })
+        } else {
+            None
+        }
+    }
+
+    fn new_bytes(&self, journal: &Journal) -> u64 {
+        journal.counters().bytes - self.began.written_bytes
+    }
+
+    /// Whether a cycle could free a segment. Whatever was written since the last and is not live is garbage.
+    fn has_prospects(&self, journal: &Journal, store: &Store) -> bool {
+        let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(store.live_bytes());
+        self.was_fruitful || garbage >= u64::from(journal.segment_bytes()) / 2
+    }
+
+    fn is_short_of_room(&self, journal: &Journal) -> bool {
+        journal.room() < (self.budget_bytes / 6).max(3 * u64::from(journal.segment_bytes()))
+    }
+
+    /// The sparsest segments. Under pressure it is worth copying more for less.
+    fn choose_victims(&self, live_bytes: &BTreeMap<SegmentId, u64>, journal: &Journal) -> BTreeSet<SegmentId> {
+        let (segment_bytes, is_urgent) = (u64::from(journal.segment_bytes()), self.is_short_of_room(journal));
+        let live_max = if is_urgent { segment_bytes * 3 / 4 } else { segment_bytes / 4 };
+        let closed = journal.segments().filter(|segment| !segment.open);
+        let mut sparse: Vec<_> =
+            closed.filter_map(|segment| Some((*live_bytes.get(&segment.id)?, segment.id))).collect();
+        sparse.retain(|&(bytes, _)| bytes <= live_max);
+        sparse.sort_unstable();
+        // The log grows while the copying goes on, so a cycle takes on no more than it can finish soon.
+        let mut allowance = 4 * segment_bytes;
+        let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
+        sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
+    }
+
+    fn can_start_copy(&self) -> bool {
+        self.copying_bytes < COPYING_BYTES_MAX && self.reads.len() < COPYING_READS_MAX
+    }
+
+    fn start_copies(&mut self, journal: &mut Journal, store: &Store) -> Result<(), PartitionError> {
+        for _ in 0..CENSUS_STEP {
+            if !self.can_start_copy() {
+                break;
+            }
+            let Step::Copying { census, victims } = &mut self.step else { break };
+            let Some((address, _)) = census.as_mut().and_then(Iterator::next) else {
+                *census = None;
+                break;
+            };
+            if victims.contains(&segment_of(address)) && store.holds(address) {
+                let (position, length) = (position_of(address.place), address.length as usize);
+                // The end of a segment that has only just been closed may not have reached the disk yet.
+                if journal.is_readable(position, length) {
+                    let token = self.reads.insert(address) as u64 | OWN_TOKEN;
+                    journal
+                        .read(position, length, token)
+                        .map_err(|it| PartitionError::damaged(journal, address.place, it))?;
+                    self.copying_bytes += u64::from(address.length);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn estimate(&mut self, journal: &mut Journal, store: &Store) {
+        self.checkpoint_bytes = store.checkpoint_bytes();
+        self.estimated_at_bytes = journal.counters().bytes;
+        // The store grows more slowly than the log, so this much stays ahead of it until the next estimate.
+        journal.set_checkpoint_estimate(self.checkpoint_bytes + u64::from(journal.segment_bytes()) / 4);
+    }
+}
+
+/// What the journal adds to each copy.
+const COLD_OVERHEAD_BYTES: u64 = 40;
+
+fn segment_of(address: BatchAddress) -> SegmentId {
+    position_of(address.place).segment()
+}

@@ -1,0 +1,64 @@
+//! Finds a domain's settings: in a folder of files, or among the built-in ones.
+
+#![expect(clippy::disallowed_types, reason = "the host reads these files")]
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use tickspool_core::{BUILT_IN_DOMAINS, DomainFile, Settings, built_in_domain, parse_domain_file};
+use tickspool_wire::control::{Status, StatusCategory};
+
+/// A domain's settings must fit one entry of the smallest journal.
+const FILE_BYTES_MAX: u64 = 128 << 10;
+
+/// The settings of `name`, with the name that a redirect leads to.
+pub(super) fn find(folder: Option<&Path>, name: &str) -> Result<(String, Settings), Status> {
+    let Some(folder) = folder else {
+        let known = BUILT_IN_DOMAINS.join(", ");
+        let text = format!("there is no domain {name}; use one of {known}, or start the broker with --domains");
+        return built_in_domain(name).map(|settings| (name.to_owned(), settings)).ok_or(unknown(-1, text));
+    };
+    match read(folder, name)? {
+        DomainFile::Definition(settings) => Ok((name.to_owned(), *settings)),
+        DomainFile::Redirect(target) => match read(folder, &target)? {
+            DomainFile::Definition(settings) => Ok((target, *settings)),
+            DomainFile::Redirect(next) => {
+                Err(unknown(-3, format!("{name} redirects to {target}, which redirects again; point it at {next}")))
+            }
+        },
+    }
+}
+
+fn unknown(code: i32, text: String) -> Status {
+    Status::new(StatusCategory::Unknown, code, text)
+}
+
+/// A name has no slash, so with its ending it cannot leave the folder.
+fn read(folder: &Path, name: &str) -> Result<DomainFile, Status> {
+    let file = format!("{name}.json");
+    // BlazingMQ is given the folder above the one with the files.
+    let places: [PathBuf; 2] = [folder.join(&file), folder.join("domains").join(&file)];
+    let Some(path) = places.iter().find(|path| path.is_file()) else {
+        return Err(unknown(-1, format!("there is no domain {name}; add {file} to the broker's --domains folder")));
+    };
+    let parsed = read_limited(path).map_err(|error| error.to_string());
+    match parsed.and_then(|bytes| parse_domain_file(&bytes).map_err(|error| error.to_string())) {
+        Ok((domain, warnings)) => {
+            warnings.iter().for_each(|warning| tracing::warn!("DOMAIN_FILE: {path:?}: {warning}"));
+            Ok(domain)
+        }
+        Err(cause) => {
+            tracing::error!("DOMAIN_FILE: {path:?} is refused: {}", cause.replace(char::is_control, " "));
+            Err(Status::new(StatusCategory::Refused, -10, format!("the domain file {file} is refused: {cause}")))
+        }
+    }
+}
+
+fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)? as u64 > FILE_BYTES_MAX {
+        return Err(io::Error::other(format!("it is larger than the limit of {} KiB", FILE_BYTES_MAX >> 10)));
+    }
+    Ok(bytes)
+}

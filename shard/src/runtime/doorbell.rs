@@ -1,0 +1,52 @@
+//! Wakes a thread that has gone to sleep on its links.
+//!
+//! It is an eventfd rather than a task's waker, because glommio's wakers are not safe to drop on another thread.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
+
+use rustix::event::{EventfdFlags, eventfd};
+
+/// Aligned so that no other thread's writes share the flag's cache line.
+#[repr(align(128))]
+pub(super) struct Doorbell {
+    is_asleep: AtomicBool,
+    event: OwnedFd,
+}
+
+impl Doorbell {
+    pub(super) fn new() -> io::Result<Self> {
+        Ok(Self {
+            is_asleep: AtomicBool::new(false),
+            event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
+        })
+    }
+
+    /// Call after sending. It costs a system call only if the owner sleeps.
+    pub(super) fn ring(&self) {
+        // Pairs with the fence in `may_sleep`: either the owner sees what was sent, or we see that it sleeps.
+        fence(Ordering::SeqCst);
+        if self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed) {
+            // Only a counter at 2^64 - 1 refuses. It is never read, since each write is an edge for epoll.
+            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+        }
+    }
+
+    /// Whether the owner may sleep until the descriptor has an edge. Follow with [`woke`](Self::woke) either way.
+    pub(super) fn may_sleep(&self, has_mail: impl FnOnce() -> bool) -> bool {
+        self.is_asleep.store(true, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        !has_mail()
+    }
+
+    pub(super) fn woke(&self) {
+        self.is_asleep.store(false, Ordering::Relaxed);
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.event.as_fd()
+    }
+}

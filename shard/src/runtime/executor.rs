@@ -1,0 +1,141 @@
+//! A shard's thread: a pinned glommio executor, and the one task on it that turns the shard.
+
+use std::ffi::CString;
+use std::future::poll_fn;
+use std::io;
+use std::net::TcpStream;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use glommio::io::{PollState, PollableFd};
+use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
+use rustix::event::{EventfdFlags, eventfd};
+use rustix::time::ClockId;
+use tickspool_core::ShardId;
+use tickspool_journal::DiskRequest;
+
+use super::disk::{Disk, Syncing, os_error};
+use super::doorbell::Doorbell;
+use super::machine;
+use super::sockets::{Readiness, Sockets};
+use crate::config::ShardConfig;
+use crate::partition::PartitionPlan;
+use crate::shard::{Shard, ShardLinks};
+
+/// glommio parks with work queued if this timer fires before a task has run, as it can when the process is paused.
+/// With one task there is nothing to preempt, so it is set out of reach.
+const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// The doorbell of each shard, and the host's.
+pub(super) struct Doorbells {
+    pub(super) shards: Vec<Doorbell>,
+    pub(super) host: Doorbell,
+}
+
+impl Doorbells {
+    fn ring(&self, shard: Option<ShardId>) {
+        shard.map_or(&self.host, |shard| &self.shards[usize::from(shard.0)]).ring();
+    }
+}
+
+/// All that a shard's thread needs.
+pub(super) struct ShardThread {
+    pub(super) core: usize,
+    pub(super) config: ShardConfig,
+    /// Each with its directory.
+    pub(super) partitions: Vec<(PartitionPlan, PathBuf)>,
+    pub(super) links: ShardLinks<TcpStream>,
+    pub(super) doorbells: Arc<Doorbells>,
+    pub(super) spins: bool,
+}
+
+impl ShardThread {
+    /// Runs on the calling thread until the shard has stopped.
+    pub(super) fn run(self) -> io::Result<()> {
+        // The executor's helper thread, for the few calls that block, takes this thread's name and CPUs as they are
+        // before the pinning.
+        let executor = LocalExecutorBuilder::new(Placement::Fixed(self.core))
+            .blocking_thread_pool_placement(PoolPlacement::Unbound(1))
+            .preempt_timer(PREEMPT_NEVER)
+            .make()
+            .map_err(os_error)?;
+        rustix::thread::set_name(&CString::new(format!("shard-{}", self.config.shard))?)?;
+        executor.run(self.serve())
+    }
+
+    async fn serve(self) -> io::Result<()> {
+        let Self { config, partitions, links, doorbells, spins, .. } = self;
+        let syncing = if spins { Syncing::AfterEachWrite } else { Syncing::WithEachWrite };
+        let (plans, disks): (_, Vec<_>) =
+            partitions.into_iter().map(|(plan, path)| (plan, Disk::new(path, syncing))).unzip();
+        let doorbell = &doorbells.shards[usize::from(config.shard.0)];
+        let mut sockets = Sockets::new()?;
+        sockets.wake_on(doorbell)?;
+        let mut any_event = Signal::new(sockets.as_fd().try_clone_to_owned()?)?;
+        // The reactor runs only while every task waits. Waiting for what is always there lets it run once.
+        let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
+        let mut in_flight = FuturesUnordered::new();
+        let mut shard = Shard::new(config, plans, links, machine::now());
+
+        while !shard.is_finished() {
+            for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.changes(false)? {
+                shard.socket_ready(token, is_readable, is_writable, has_hung_up);
+            }
+            shard.take_input(&mut sockets, machine::now());
+            let start_disk_work = |shard: &mut Shard<_>| {
+                while let Some((partition, DiskRequest { id, op })) = shard.poll_disk() {
+                    let disk = &disks[usize::from(partition.0 / config.shard_count)];
+                    in_flight.push(async move { (partition, id, disk.carry_out(op).await) });
+                }
+            };
+            start_disk_work(&mut shard);
+            shard.give_output(&mut sockets, |shard| doorbells.ring(shard));
+            start_disk_work(&mut shard);
+
+            let (deadline, now) = (shard.deadline(), machine::nanos(ClockId::Monotonic));
+            let sleeps = !spins && deadline > now && !shard.is_finished() && doorbell.may_sleep(|| shard.has_mail());
+            if sleeps {
+                sockets.wake_by(deadline, now)?;
+            }
+            if sleeps || !in_flight.is_empty() {
+                let signal = if sleeps { &mut any_event } else { &mut reactor_turn };
+                poll_fn(|context| {
+                    let mut has_completion = false;
+                    while let Poll::Ready(Some((partition, id, result))) = in_flight.poll_next_unpin(context) {
+                        shard.disk_done(partition, id, result.map_err(Into::into));
+                        has_completion = true;
+                    }
+                    if has_completion { Poll::Ready(Ok(())) } else { signal.poll(context) }
+                })
+                .await?;
+            }
+            doorbell.woke();
+        }
+        while in_flight.next().await.is_some() {}
+        for disk in &disks {
+            disk.close().await;
+        }
+        Ok(())
+    }
+}
+
+/// A descriptor that the reactor watches. A wait that is left unfinished stays registered for the next.
+struct Signal {
+    state: PollState,
+    descriptor: PollableFd<OwnedFd>,
+}
+
+impl Signal {
+    fn new(descriptor: OwnedFd) -> io::Result<Self> {
+        Ok(Self { state: PollState::new(), descriptor: PollableFd::new(descriptor).map_err(os_error)? })
+    }
+
+    fn poll(&mut self, context: &mut std::task::Context<'_>) -> Poll<io::Result<()>> {
+        self.descriptor.poll_readable(context, &mut self.state).map_err(os_error)
+    }
+}

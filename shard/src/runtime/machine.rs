@@ -1,0 +1,61 @@
+//! What the machine offers: cores, io_uring, limits, clocks and randomness.
+
+use rustix::io_uring::{io_uring_params, io_uring_setup};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::error::{BrokerError, Describe};
+use crate::config::Now;
+
+/// glommio refuses to start with less.
+const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
+
+/// The CPUs that this thread may run on.
+pub fn allowed_cores() -> Vec<usize> {
+    core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
+}
+
+/// Finds what would stop a shard before any is started, while the cause can still be named.
+pub(super) fn check(cores: &[usize]) -> Result<(), BrokerError> {
+    let allowed = allowed_cores();
+    if let Some(&core) = cores.iter().find(|core| !allowed.contains(core)) {
+        return Err(BrokerError::Core { core, allowed });
+    }
+    if let Some(bytes) = getrlimit(Resource::Memlock).current.filter(|&bytes| bytes < MEMLOCK_BYTES_MIN) {
+        return Err(BrokerError::Memlock(bytes >> 10));
+    }
+    // SAFETY: the parameters are all zero, so they name no descriptor and no memory for the kernel to use.
+    let ring = unsafe { io_uring_setup(1, &mut io_uring_params::default()) };
+    ring.map(drop).map_err(|errno| BrokerError::IoUring(errno.into()))
+}
+
+/// Each connection and each segment takes a descriptor, and the usual soft limit is only 1,024.
+pub(super) fn raise_open_files_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this is refused, the limit shows where it is met, as a failed accept or open.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+/// Keeps this thread, and those that it starts, off the shards' cores if there is anywhere else to go.
+pub(super) fn avoid_cores(cores: &[usize]) -> Result<(), BrokerError> {
+    let mut others = CpuSet::new();
+    allowed_cores().into_iter().filter(|core| !cores.contains(core)).for_each(|core| others.set(core));
+    if others.count() == 0 { Ok(()) } else { sched_setaffinity(None, &others).doing("cannot set the CPU affinity") }
+}
+
+pub(super) fn random() -> Result<u128, BrokerError> {
+    let mut bytes = [0; 16];
+    // Up to 256 bytes, the call is never cut short.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).doing("cannot get random bytes")?;
+    Ok(u128::from_ne_bytes(bytes))
+}
+
+pub(super) fn now() -> Now {
+    Now { monotonic: nanos(ClockId::Monotonic), wall: nanos(ClockId::Realtime) }
+}
+
+pub(super) fn nanos(clock: ClockId) -> u64 {
+    let time = clock_gettime(clock);
+    time.tv_sec.max(0) as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

@@ -1,0 +1,96 @@
+//! The start of a session: authentication, and the exchange of identities.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+use tickspool_core::{Notice, Profile};
+use tickspool_wire::control::{
+    Authentication, AuthenticationResponse, BrokerResponse, ClientIdentity, ClientLanguage, ClientType,
+    DEVELOPMENT_VERSION, Negotiation, PROTOCOL_VERSION, Status, StatusCategory,
+};
+use tickspool_wire::{Encoding, Features};
+
+use super::admin::Admin;
+use super::{Context, MISSED_HEARTBEATS_MAX, Phase, Session};
+
+/// How much of a client's own name goes into the log.
+const PROCESS_NAME_CHARS_MAX: usize = 64;
+
+impl Session {
+    pub(super) fn authenticate(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
+        let status = match Authentication::decode(body, encoding) {
+            Ok(Authentication::Request(request)) if request.mechanism.eq_ignore_ascii_case("ANONYMOUS") => {
+                Status::default()
+            }
+            Ok(_) => Status::new(StatusCategory::Refused, -1, "the only authentication mechanism here is ANONYMOUS"),
+            Err(error) => return self.refuse(error, context),
+        };
+        if status.category != StatusCategory::Success {
+            let text = format!("{}: {}", self.name, status.message);
+            context.notices.push_back(Notice::warning("AUTHENTICATION_FAILED", text));
+            self.detach(false, context);
+            self.phase = Phase::Refused(None);
+        }
+        let response = Authentication::Response(AuthenticationResponse { status, lifetime_ms: None });
+        self.outbox.write(|writer| writer.control(&response, encoding));
+    }
+
+    pub(super) fn greet(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
+        self.encoding = encoding;
+        let identity = match Negotiation::decode(body, encoding) {
+            Ok(Negotiation::ClientIdentity(identity)) => identity,
+            Ok(_) => return self.refuse("the first event must be the client's identity", context),
+            Err(error) => return self.refuse(error, context),
+        };
+        let features = Features::parse(&identity.features);
+        self.encoding = features.encoding();
+        let process: String = identity.process_name.chars().take(PROCESS_NAME_CHARS_MAX).collect();
+        self.name = format!("{} ({process:?}, pid {})", self.name, identity.pid);
+        self.phase = match identity.client_type {
+            ClientType::Client => Phase::Client,
+            ClientType::Admin => Phase::Admin(Admin::default()),
+            ClientType::Broker | ClientType::Unknown => {
+                return self
+                    .refuse("only clients and admin sessions are served, not proxies or other brokers", context);
+            }
+        };
+        self.takes_heartbeats =
+            identity.client_type == ClientType::Client && identity.sdk_language != ClientLanguage::Java;
+        self.silent_intervals = 0;
+
+        let client_id = &identity.guid_info.client_id;
+        if client_id.is_empty() {
+            self.puts.make_guids();
+        }
+        let invented = || FxBuildHasher.hash_one((context.config.seed, self.id));
+        let [_, _, producer @ ..] = u64::from_str_radix(client_id, 16).unwrap_or_else(|_| invented()).to_be_bytes();
+        self.profile = Profile { features, producer };
+        self.answer_identity(Status::default(), context);
+    }
+
+    pub(super) fn refuse_identity(&mut self, status: Status, context: &mut Context) {
+        self.answer_identity(status, context);
+        self.phase = Phase::Refused(None);
+    }
+
+    fn answer_identity(&mut self, result: Status, context: &Context) {
+        let broker_identity = ClientIdentity {
+            protocol_version: PROTOCOL_VERSION,
+            client_type: ClientType::Broker,
+            process_name: "tickspool".to_owned(),
+            features: self.profile.features.answer().to_string(),
+            user_agent: concat!("tickspool:", env!("CARGO_PKG_VERSION")).to_owned(),
+            ..ClientIdentity::default()
+        };
+        let response = Negotiation::BrokerResponse(BrokerResponse {
+            result,
+            protocol_version: PROTOCOL_VERSION,
+            broker_version: DEVELOPMENT_VERSION,
+            is_deprecated_sdk: false,
+            broker_identity,
+            heartbeat_interval_ms: context.config.heartbeat_interval.as_millis().try_into().unwrap_or(i32::MAX),
+            max_missed_heartbeats: MISSED_HEARTBEATS_MAX.into(),
+        });
+        self.outbox.write(|writer| writer.control(&response, self.encoding));
+    }
+}

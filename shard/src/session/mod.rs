@@ -1,0 +1,366 @@
+//! One client's side of the protocol, from its first byte to its last.
+//!
+//! A session checks what its client sends and passes it to the partitions that own the queues. It knows nothing of
+//! messages once they are checked, and nothing of whether a partition is on this core or another.
+
+mod admin;
+mod data;
+mod greeting;
+mod handle;
+mod outbox;
+mod queues;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::Display;
+use std::io::IoSlice;
+
+use bytes::{Bytes, BytesMut};
+use rustc_hash::FxHashMap;
+use tickspool_core::{ClientId, ClientRequest, Notice, PartitionId, Profile, Reply, Request, ShardId};
+use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
+use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
+
+use self::admin::Admin;
+use self::data::Puts;
+use self::handle::Handle;
+use self::outbox::Outbox;
+use crate::config::ShardConfig;
+
+/// A connection that has been silent through this many probes is dropped.
+const MISSED_HEARTBEATS_MAX: u8 = 10;
+/// Reads start small, so that an idle connection costs little, and double while they come back full.
+const READ_BYTES_MIN: usize = 4 << 10;
+const READ_BYTES_MAX: usize = 256 << 10;
+/// Reading pauses while more than this of ACKs and answers is unsent. PUSHes do not count: only confirms end those.
+const ANSWER_BYTES_MAX: usize = 4 << 20;
+/// Reading pauses while one partition has this much of a client's confirms still to work through.
+const UNSETTLED_BYTES_MAX: usize = 1 << 20;
+/// Credit for PUSHes goes back in amounts of this size, so that each PUSH does not cost a message in return.
+const CREDIT_RETURN_BYTES: usize = tickspool_core::PUSH_CREDIT_BYTES / 8;
+
+/// What the sessions of a shard share, and where they put what they have for others.
+pub(crate) struct Context {
+    pub(crate) config: ShardConfig,
+    pub(crate) requests: VecDeque<(PartitionId, Request)>,
+    pub(crate) notices: VecDeque<Notice>,
+    transcoder: Transcoder,
+}
+
+impl Context {
+    pub(crate) fn new(config: ShardConfig) -> Self {
+        Self { config, requests: VecDeque::new(), notices: VecDeque::new(), transcoder: Transcoder::new() }
+    }
+}
+
+enum Phase {
+    /// The client has not said who it is.
+    Greeting,
+    Client,
+    Admin(Admin),
+    /// It has asked to disconnect, and this many partitions have yet to let go of it.
+    Leaving {
+        request: i32,
+        partitions: usize,
+    },
+    /// It has been answered, and is expected to close the socket.
+    Left,
+    /// It broke the protocol. It gets the ACKs that it is owed and then this reason, and we close.
+    Refused(Option<Status>),
+    Over,
+}
+
+/// How far the connection is in finding its shard.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Home {
+    /// It has opened no queue.
+    Unknown,
+    /// Its first open is at the catalog. Parsing waits, so that nothing is sent from an address that may change.
+    Asking,
+    Moving(ShardId),
+    Found,
+}
+
+/// A session's accounts with one partition.
+#[derive(Default)]
+struct Route {
+    credit_owed: usize,
+    unsettled_bytes: usize,
+}
+
+pub(crate) struct Session {
+    id: ClientId,
+    /// For the log.
+    name: String,
+    phase: Phase,
+    home: Home,
+    profile: Profile,
+    encoding: Encoding,
+    /// False for the Java SDK, which a heartbeat would hang.
+    takes_heartbeats: bool,
+    silent_intervals: u8,
+    input: BytesMut,
+    read_bytes: usize,
+    outbox: Outbox,
+    handles: FxHashMap<u32, Handle>,
+    /// The requests in all of `handles`.
+    requests_waiting: usize,
+    routes: BTreeMap<PartitionId, Route>,
+    puts: Puts,
+}
+
+impl Session {
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            id: ClientId { shard: ShardId(0), number: 0 },
+            name,
+            phase: Phase::Greeting,
+            home: Home::Unknown,
+            profile: Profile::default(),
+            encoding: Encoding::Ber,
+            takes_heartbeats: false,
+            silent_intervals: 0,
+            input: BytesMut::new(),
+            read_bytes: READ_BYTES_MIN,
+            outbox: Outbox::default(),
+            handles: FxHashMap::default(),
+            requests_waiting: 0,
+            routes: BTreeMap::new(),
+            puts: Puts::default(),
+        }
+    }
+
+    /// Gives the session its address on a shard. If it has moved there, it goes on with the open that brought it.
+    pub(crate) fn settle_on(&mut self, id: ClientId, context: &mut Context) {
+        self.id = id;
+        if self.moving_to().is_some() {
+            self.home = Home::Found;
+            for handle in self.handles.keys().copied().collect::<Vec<_>>() {
+                self.work_on(handle, context);
+            }
+        }
+    }
+
+    pub(crate) fn moving_to(&self) -> Option<ShardId> {
+        if let Home::Moving(shard) = self.home { Some(shard) } else { None }
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        matches!(self.phase, Phase::Over) || (matches!(self.phase, Phase::Refused(None)) && !self.has_output())
+    }
+
+    pub(crate) fn wants_input(&self) -> bool {
+        !matches!(self.phase, Phase::Refused(_) | Phase::Over)
+            && !self.awaits_broker()
+            && self.outbox.answer_bytes() < ANSWER_BYTES_MAX
+    }
+
+    /// Whether reading is paused through no fault of the client's. None of these waits for anything from the client.
+    fn awaits_broker(&self) -> bool {
+        matches!(self.home, Home::Asking | Home::Moving(_))
+            || matches!(&self.phase, Phase::Admin(admin) if admin.is_busy())
+            || !self.puts.has_credit()
+            || self.requests_waiting >= queues::REQUESTS_WAITING_MAX
+            || self.routes.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX)
+    }
+
+    pub(crate) fn has_unparsed_event(&self) -> bool {
+        !matches!(frame(&self.input), Ok(None))
+    }
+
+    /// Where to read into, and how much. The buffer grows with the bytes that arrive, whatever a header announces.
+    pub(crate) fn input_buffer(&mut self) -> (&mut BytesMut, usize) {
+        if self.input.capacity() - self.input.len() < self.read_bytes {
+            self.input.reserve(self.read_bytes * 2);
+        }
+        (&mut self.input, self.read_bytes)
+    }
+
+    pub(crate) fn received(&mut self, was_full: bool, context: &mut Context) {
+        if was_full {
+            self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 2);
+        }
+        if matches!(self.phase, Phase::Client | Phase::Admin(_)) {
+            self.silent_intervals = 0;
+        }
+        self.parse_input(context);
+    }
+
+    pub(crate) fn parse_input(&mut self, context: &mut Context) {
+        while self.wants_input() {
+            match frame(&self.input) {
+                Ok(None) => return,
+                Ok(Some(header)) => {
+                    let body = self.input.split_to(header.length).freeze().slice(header.header_length..);
+                    self.take_event(header, body, context);
+                }
+                Err(error) => self.refuse(error, context),
+            }
+        }
+    }
+
+    fn take_event(&mut self, header: EventHeader, body: Bytes, context: &mut Context) {
+        match (&self.phase, header.event_type) {
+            (Phase::Client, EventType::Put) => self.take_puts(&body, context),
+            (Phase::Client, EventType::Confirm) => self.take_confirms(body, ClientRequest::Confirm, context),
+            (Phase::Client, EventType::Reject) if self.profile.features.reject => {
+                self.take_confirms(body, ClientRequest::Reject, context);
+            }
+            (Phase::Greeting | Phase::Client | Phase::Admin(_), EventType::Authentication) => {
+                self.authenticate(&body, header.encoding, context);
+            }
+            (Phase::Greeting, EventType::Control) => self.greet(&body, header.encoding, context),
+            (Phase::Greeting, _) => self.refuse("the first event must be the client's identity", context),
+            (Phase::Client | Phase::Admin(_), EventType::Control) => match Control::decode(&body, header.encoding) {
+                Ok(Control { id: Some(id), body }) => self.take_request(id, body, context),
+                Ok(_) => {}
+                Err(error) => self.refuse(error, context),
+            },
+            (_, EventType::HeartbeatRequest) => self.outbox.write(|writer| writer.heartbeat_response()),
+            _ => {}
+        }
+    }
+
+    fn take_request(&mut self, id: i32, body: Body, context: &mut Context) {
+        match (&self.phase, body) {
+            (Phase::Admin(_), Body::AdminCommand(command)) => self.run_command(id, &command.command, context),
+            (Phase::Client, Body::Disconnect(_)) => {
+                let partitions = self.detach(true, context);
+                self.phase = Phase::Leaving { request: id, partitions };
+                self.finish_leaving();
+            }
+            (Phase::Client, body) => self.take_queue_request(id, body, context),
+            _ => {}
+        }
+    }
+
+    pub(crate) fn take_reply(&mut self, from: PartitionId, reply: Reply, context: &mut Context) {
+        match (&mut self.phase, reply) {
+            (Phase::Client | Phase::Leaving { .. } | Phase::Refused(_), Reply::Acked { batch, events }) => {
+                self.puts.answered(batch);
+                self.outbox.add_answers(events);
+                self.finish_refusing();
+            }
+            (Phase::Client, Reply::Pushes(events)) => self.outbox.add_pushes(from, [events]),
+            (Phase::Client, Reply::SharedPush { head, data, padding }) => {
+                self.outbox.add_pushes(from, [head, data, Bytes::from_static(padding)]);
+            }
+            (Phase::Client, Reply::Settled(bytes)) => self.routes.entry(from).or_default().unsettled_bytes -= bytes,
+            (Phase::Client, reply) => self.take_queue_reply(reply, context),
+            (Phase::Admin(_), Reply::Reconfigured(outcome)) => self.reconfigured(outcome),
+            (Phase::Leaving { partitions, .. }, Reply::Detached) => {
+                *partitions -= 1;
+                self.finish_leaving();
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn has_output(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Fills the front of `slices` with what is to be sent.
+    pub(crate) fn output<'a, 'b>(&'a self, slices: &'b mut [IoSlice<'a>]) -> &'b [IoSlice<'a>] {
+        self.outbox.slices(slices)
+    }
+
+    pub(crate) fn sent(&mut self, bytes: usize, context: &mut Context) {
+        self.outbox.advance(bytes, |partition, bytes| {
+            let Some(route) = self.routes.get_mut(&partition) else { return };
+            route.credit_owed += bytes;
+            if route.credit_owed >= CREDIT_RETURN_BYTES {
+                let credit = ClientRequest::Credit(std::mem::take(&mut route.credit_owed));
+                context.requests.push_back((partition, Request::Client(self.id, credit)));
+            }
+        });
+    }
+
+    /// Nothing more can be written, though there may be more to read.
+    pub(crate) fn output_lost(&mut self) {
+        self.outbox = Outbox::default();
+    }
+
+    pub(crate) fn connection_lost(&mut self, context: &mut Context) {
+        self.detach(false, context);
+        self.phase = Phase::Over;
+        self.output_lost();
+    }
+
+    /// Call once in each heartbeat interval.
+    pub(crate) fn check_heartbeat(&mut self, context: &mut Context) {
+        self.release_buffers();
+        context.transcoder.release();
+        let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin(_)) && !self.takes_heartbeats;
+        if is_unwatched || self.awaits_broker() {
+            self.silent_intervals = 0;
+            return;
+        }
+        // The interval in which the client was last heard counts too, so the first probe goes out at two.
+        self.silent_intervals += 1;
+        if self.silent_intervals > MISSED_HEARTBEATS_MAX + 1 {
+            let silence = context.config.heartbeat_interval * MISSED_HEARTBEATS_MAX.into();
+            let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
+            context.notices.push_back(Notice::warning("CLIENT_SILENT", text));
+            self.connection_lost(context);
+        } else if self.silent_intervals > 1 && matches!(self.phase, Phase::Client) {
+            self.outbox.write(|writer| writer.heartbeat_request());
+        }
+    }
+
+    fn release_buffers(&mut self) {
+        if self.input.is_empty() {
+            self.input = BytesMut::new();
+            self.read_bytes = READ_BYTES_MIN.max(self.read_bytes / 2);
+        }
+        if self.outbox.is_empty() {
+            self.outbox = Outbox::default();
+        }
+    }
+
+    fn send(&mut self, partition: PartitionId, request: ClientRequest, context: &mut Context) {
+        context.requests.push_back((partition, Request::Client(self.id, request)));
+    }
+
+    fn answer(&mut self, id: i32, body: Body) {
+        self.outbox.write(|writer| writer.control(&Control::new(id, body), self.encoding));
+    }
+
+    /// Leaves every queue, and returns how many partitions were told.
+    fn detach(&mut self, orderly: bool, context: &mut Context) -> usize {
+        self.handles.clear();
+        self.requests_waiting = 0;
+        let routes = std::mem::take(&mut self.routes);
+        routes.keys().for_each(|&partition| self.send(partition, ClientRequest::Detach { orderly }, context));
+        routes.len()
+    }
+
+    fn finish_leaving(&mut self) {
+        if let Phase::Leaving { request, partitions: 0 } = self.phase {
+            self.answer(request, Body::DisconnectResponse(Empty {}));
+            self.phase = Phase::Left;
+        }
+    }
+
+    /// Ends a session whose bytes can no longer be trusted.
+    fn refuse(&mut self, cause: impl Display, context: &mut Context) {
+        let text = format!("{cause}; the connection is closed, so check that the client speaks the BlazingMQ protocol");
+        context.notices.push_back(Notice::warning("PROTOCOL_ERROR", format!("{}: {text}", self.name)));
+        let status = Status::new(StatusCategory::InvalidArgument, -1, text);
+        if matches!(self.phase, Phase::Greeting) {
+            return self.refuse_identity(status, context);
+        }
+        self.detach(false, context);
+        self.input = BytesMut::new();
+        self.phase = Phase::Refused(Some(status));
+        self.finish_refusing();
+    }
+
+    fn finish_refusing(&mut self) {
+        if let Phase::Refused(reason) = &mut self.phase
+            && let Some(status) = reason.take_if(|_| self.puts.are_all_answered())
+        {
+            self.outbox
+                .write(|writer| writer.control(&Control { id: None, body: Body::Status(status) }, self.encoding));
+        }
+    }
+}

@@ -1,0 +1,360 @@
+//! A shard's turn: take what has come, let sessions and partitions act, and pass on what they give.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use tickspool_core::{ClientId, Notice, Output, PartitionId, Reply, Request, ShardId};
+use tickspool_journal::{DiskRequest, DiskResult, RequestId};
+
+use crate::config::{Now, ShardConfig};
+use crate::connection::{Connection, Network};
+use crate::link::{Link, link};
+use crate::message::{FromHost, Payload, ShardMessage, ToHost};
+use crate::partition::{Partition, PartitionPlan};
+use crate::session::{Context, Session};
+
+/// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
+const TURN_READ_BYTES_MAX: usize = 1 << 20;
+/// How soon to try again when a ring is full.
+const OVERFLOW_RETRY_NANOS: u64 = 50_000;
+/// If the log falls this far behind, notices are counted instead.
+const NOTICES_WAITING_MAX: usize = 4096;
+
+type PeerLink<Socket> = Link<ShardMessage<Socket>, ShardMessage<Socket>>;
+
+/// The host's end of its link to a shard.
+pub type HostLink<Socket> = Link<FromHost<Socket>, ToHost>;
+
+/// One shard's ends of its links.
+pub struct ShardLinks<Socket> {
+    /// By shard, with none for this one.
+    peers: Vec<Option<PeerLink<Socket>>>,
+    host: Link<ToHost, FromHost<Socket>>,
+}
+
+/// Links every shard to every other, and to the host. Gives each shard's ends with the host's end of its link.
+pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, HostLink<S>)> {
+    let mut shards: Vec<(ShardLinks<S>, _)> = Vec::new();
+    for _ in 0..shard_count {
+        let mut peers = Vec::new();
+        for (earlier, _) in &mut shards {
+            let (ours, theirs) = link(slots);
+            peers.push(Some(ours));
+            earlier.peers.push(Some(theirs));
+        }
+        peers.push(None);
+        let (host, hosts_end) = link(slots);
+        shards.push((ShardLinks { peers, host }, hosts_end));
+    }
+    shards
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Recovering,
+    Serving,
+    Stopping,
+    Stopped,
+}
+
+/// One core's work.
+///
+/// Report what has happened with [`socket_ready`](Self::socket_ready) and [`disk_done`](Self::disk_done). Then call
+/// [`take_input`](Self::take_input), start what [`poll_disk`](Self::poll_disk) yields, and call
+/// [`give_output`](Self::give_output): in that order the disk works while the sockets are written. Come back at the
+/// [`deadline`](Self::deadline), or as soon as a socket, the disk or a link has something.
+pub struct Shard<Socket> {
+    phase: Phase,
+    context: Context,
+    links: ShardLinks<Socket>,
+    /// Partition `p` is at `p / shard_count`.
+    partitions: Vec<Partition>,
+    connections: FxHashMap<u64, Connection<Socket>>,
+    next_connection: u64,
+    to_read: VecDeque<u64>,
+    to_write: Vec<u64>,
+    heartbeat_due: u64,
+    now: Now,
+    notices_dropped: u64,
+}
+
+impl<Socket> Shard<Socket> {
+    /// Starts to recover the partitions in `plans`, which are those that the shard owns, in order.
+    pub fn new(config: ShardConfig, plans: Vec<PartitionPlan>, links: ShardLinks<Socket>, now: Now) -> Self {
+        Self {
+            phase: Phase::Recovering,
+            context: Context::new(config),
+            links,
+            partitions: plans.into_iter().map(|plan| Partition::new(plan, &config)).collect(),
+            connections: FxHashMap::default(),
+            next_connection: 0,
+            to_read: VecDeque::new(),
+            to_write: Vec::new(),
+            heartbeat_due: now.monotonic,
+            now,
+            notices_dropped: 0,
+        }
+    }
+
+    /// A socket has become readable or writable, or its peer has closed.
+    pub fn socket_ready(&mut self, token: u64, is_readable: bool, is_writable: bool, has_hung_up: bool) {
+        if let Some(connection) = self.connections.get_mut(&token) {
+            connection.is_readable |= is_readable || has_hung_up;
+            connection.is_writable |= is_writable || has_hung_up;
+            connection.has_hung_up |= has_hung_up;
+            self.list(token);
+        }
+    }
+
+    /// A request from [`poll_disk`](Self::poll_disk) has finished.
+    pub fn disk_done(&mut self, partition: PartitionId, id: RequestId, result: DiskResult) {
+        self.partition(partition).disk_done(id, result);
+    }
+
+    /// The first half of a turn: reads links and sockets, and logs what the partitions decide.
+    pub fn take_input(&mut self, network: &mut impl Network<Socket = Socket>, now: Now) {
+        self.now = now;
+        self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
+        self.receive_from_host(network);
+        self.receive_from_peers(network);
+        self.read_sockets(network);
+        if now.monotonic >= self.heartbeat_due {
+            self.check_heartbeats();
+        }
+        self.route_requests();
+        self.partitions.iter_mut().for_each(Partition::write_log);
+    }
+
+    /// The next operation on a partition's directory.
+    pub fn poll_disk(&mut self) -> Option<(PartitionId, DiskRequest)> {
+        self.partitions.iter_mut().find_map(|partition| Some((partition.id(), partition.poll_disk()?)))
+    }
+
+    /// The second half of a turn: delivers, and writes sockets and links. It calls `wake` for each shard that has
+    /// been sent something, and with `None` for the host.
+    pub fn give_output(&mut self, network: &mut impl Network<Socket = Socket>, mut wake: impl FnMut(Option<ShardId>)) {
+        for index in 0..self.partitions.len() {
+            self.partitions[index].deliver();
+            let from = self.partitions[index].id();
+            while let Some(output) = self.partitions[index].poll_output() {
+                self.route_output(from, output);
+            }
+            if let Some(error) = self.partitions[index].take_failure() {
+                self.links.host.send(ToHost::Failed(from, error));
+            }
+        }
+        self.write_sockets(network);
+        self.route_requests();
+        self.report_phase();
+        for (shard, peer) in (0..).map(ShardId).zip(&mut self.links.peers) {
+            if peer.as_mut().is_some_and(Link::flush) {
+                wake(Some(shard));
+            }
+        }
+        if self.links.host.flush() {
+            wake(None);
+        }
+    }
+
+    /// When the next turn is due, on the monotonic clock, if nothing happens first.
+    pub fn deadline(&self) -> u64 {
+        if !self.to_read.is_empty() || !self.to_write.is_empty() {
+            return self.now.monotonic;
+        }
+        let has_overflow = self.peers().any(|peer| peer.overflow_len() > 0) || self.links.host.overflow_len() > 0;
+        let retry = has_overflow.then_some(self.now.monotonic + OVERFLOW_RETRY_NANOS);
+        self.partitions.iter().filter_map(Partition::deadline).chain(retry).fold(self.heartbeat_due, u64::min)
+    }
+
+    /// Whether a link holds something for this shard.
+    pub fn has_mail(&self) -> bool {
+        self.links.host.inbound_len() > 0 || self.peers().any(|peer| peer.inbound_len() > 0)
+    }
+
+    /// Whether it has stopped, and the host has been told.
+    pub fn is_finished(&self) -> bool {
+        self.phase == Phase::Stopped && self.links.host.overflow_len() == 0
+    }
+
+    fn peers(&self) -> impl Iterator<Item = &PeerLink<Socket>> {
+        self.links.peers.iter().flatten()
+    }
+
+    fn partition(&mut self, id: PartitionId) -> &mut Partition {
+        &mut self.partitions[usize::from(id.0 / self.context.config.shard_count)]
+    }
+
+    fn receive_from_host(&mut self, network: &mut impl Network<Socket = Socket>) {
+        while let Some(message) = self.links.host.receive() {
+            match message {
+                FromHost::Accept(socket, name) => self.adopt(network, Connection::new(socket, Session::new(name))),
+                FromHost::Answer(partition, answer) => self.send_request(partition, Request::Peer(answer)),
+                // The sessions go without a word to their partitions: a broker's stop is no fault of its consumers'.
+                FromHost::Stop if self.phase != Phase::Stopped => {
+                    self.phase = Phase::Stopping;
+                    self.connections.clear();
+                    self.partitions.iter_mut().for_each(Partition::stop);
+                }
+                FromHost::Stop => {}
+            }
+        }
+    }
+
+    fn receive_from_peers(&mut self, network: &mut impl Network<Socket = Socket>) {
+        for index in 0..self.links.peers.len() {
+            // Only what is there now, or a busy peer could keep this turn going for ever.
+            for _ in 0..self.links.peers[index].as_ref().map_or(0, Link::inbound_len) {
+                match self.links.peers[index].as_mut().and_then(Link::receive) {
+                    Some(ShardMessage(Payload::Request(to, request))) => self.partition(to).handle(request),
+                    Some(ShardMessage(Payload::Reply(number, from, reply))) => self.take_reply(number, from, reply),
+                    Some(ShardMessage(Payload::Move(connection))) => self.adopt(network, *connection),
+                    None => break,
+                }
+            }
+        }
+    }
+
+    fn adopt(&mut self, network: &mut impl Network<Socket = Socket>, connection: Connection<Socket>) {
+        let Connection { socket, mut session, .. } = connection;
+        if matches!(self.phase, Phase::Stopping | Phase::Stopped) {
+            return;
+        }
+        self.next_connection += 1;
+        let number = self.next_connection;
+        if let Err(error) = network.watch(&socket, number) {
+            return self.notify(Notice::warning("CONNECTION_REFUSED", format!("cannot watch another socket: {error}")));
+        }
+        session.settle_on(ClientId { shard: self.context.config.shard, number }, &mut self.context);
+        self.connections.insert(number, Connection::new(socket, session));
+        self.list(number);
+    }
+
+    fn read_sockets(&mut self, network: &mut impl Network<Socket = Socket>) {
+        let mut bytes = 0;
+        for _ in 0..self.to_read.len() {
+            let Some(number) = self.to_read.pop_front() else { break };
+            let Some(connection) = self.connections.get_mut(&number) else { continue };
+            connection.is_listed_to_read = false;
+            bytes += connection.read(network, &mut self.context);
+            self.list(number);
+            // While the bytes are still in the cache.
+            self.route_requests();
+            if bytes >= TURN_READ_BYTES_MAX {
+                break;
+            }
+        }
+    }
+
+    fn write_sockets(&mut self, network: &mut impl Network<Socket = Socket>) {
+        let mut numbers = std::mem::take(&mut self.to_write);
+        for number in numbers.drain(..) {
+            let Some(connection) = self.connections.get_mut(&number) else { continue };
+            connection.write(network, &mut self.context);
+            connection.is_listed_to_write = false;
+            if connection.session.is_over() {
+                self.connections.remove(&number);
+            } else if let Some(shard) = connection.session.moving_to() {
+                network.unwatch(&connection.socket);
+                let moved = self.connections.remove(&number).map(Box::new).map(Payload::Move);
+                moved.into_iter().for_each(|moved| self.send_to(shard, moved));
+            } else {
+                self.list(number);
+            }
+        }
+        if self.to_write.is_empty() {
+            self.to_write = numbers;
+        }
+    }
+
+    fn check_heartbeats(&mut self) {
+        self.heartbeat_due = self.now.monotonic + self.context.config.heartbeat_interval.as_nanos() as u64;
+        for number in self.connections.keys().copied().collect::<Vec<_>>() {
+            if let Some(connection) = self.connections.get_mut(&number) {
+                connection.session.check_heartbeat(&mut self.context);
+            }
+            self.list(number);
+        }
+    }
+
+    /// Puts a connection in the lists for whatever it can do now.
+    fn list(&mut self, number: u64) {
+        let Some(connection) = self.connections.get_mut(&number) else { return };
+        if connection.can_read() && !std::mem::replace(&mut connection.is_listed_to_read, true) {
+            self.to_read.push_back(number);
+        }
+        let session = &connection.session;
+        let is_due =
+            (connection.is_writable && session.has_output()) || session.is_over() || session.moving_to().is_some();
+        if is_due && !std::mem::replace(&mut connection.is_listed_to_write, true) {
+            self.to_write.push(number);
+        }
+    }
+
+    fn route_requests(&mut self) {
+        while let Some((partition, request)) = self.context.requests.pop_front() {
+            self.send_request(partition, request);
+        }
+        while let Some(notice) = self.context.notices.pop_front() {
+            self.notify(notice);
+        }
+    }
+
+    fn route_output(&mut self, from: PartitionId, output: Output) {
+        match output {
+            Output::Reply(client, reply) if client.shard == self.context.config.shard => {
+                self.take_reply(client.number, from, reply);
+            }
+            Output::Reply(client, reply) => self.send_to(client.shard, Payload::Reply(client.number, from, reply)),
+            Output::Send(partition, request) => self.send_request(partition, Request::Peer(request)),
+            Output::ReadDomain(name) => self.links.host.send(ToHost::ReadDomain(name)),
+            Output::SaveLetter(letter) => self.links.host.send(ToHost::SaveLetter(letter)),
+            Output::Notice(notice) => self.notify(notice),
+            Output::Load(_) => unreachable!("a partition does its own reads"),
+        }
+    }
+
+    fn send_request(&mut self, partition: PartitionId, request: Request) {
+        match self.context.config.owner_of(partition) {
+            owner if owner == self.context.config.shard => self.partition(partition).handle(request),
+            owner => self.send_to(owner, Payload::Request(partition, request)),
+        }
+    }
+
+    fn send_to(&mut self, shard: ShardId, payload: Payload<Socket>) {
+        let peer = self.links.peers[usize::from(shard.0)].as_mut();
+        peer.expect("a shard does not send to itself").send(ShardMessage(payload));
+    }
+
+    fn take_reply(&mut self, number: u64, from: PartitionId, reply: Reply) {
+        if let Some(connection) = self.connections.get_mut(&number) {
+            connection.session.take_reply(from, reply, &mut self.context);
+            self.list(number);
+        }
+    }
+
+    fn notify(&mut self, notice: Notice) {
+        if self.links.host.overflow_len() >= NOTICES_WAITING_MAX {
+            self.notices_dropped += 1;
+            return;
+        }
+        if let count @ 1.. = std::mem::take(&mut self.notices_dropped) {
+            let text = format!("{count} lines were dropped because the log could not keep up");
+            self.links.host.send(ToHost::Notice(Notice::warning("LOG_OVERFLOW", text)));
+        }
+        self.links.host.send(ToHost::Notice(notice));
+    }
+
+    fn report_phase(&mut self) {
+        match self.phase {
+            Phase::Recovering if self.partitions.iter().all(Partition::is_leading) => {
+                self.phase = Phase::Serving;
+                self.links.host.send(ToHost::Ready);
+            }
+            Phase::Stopping if self.partitions.iter().all(Partition::has_ended) => {
+                self.phase = Phase::Stopped;
+                self.links.host.send(ToHost::Stopped);
+            }
+            _ => {}
+        }
+    }
+}
