@@ -1,0 +1,105 @@
+//! The schedule, the checks and the floors.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tickspool_bench::{Control, Error, Mode, Rate, relay_floor, scratch_folder, synced_write_floor};
+
+use crate::model::{Mishap, brief, drive};
+
+#[test]
+fn a_faithful_target_passes_in_every_shape() {
+    for mode in [Mode::Priority, Mode::Fanout, Mode::Broadcast] {
+        for shape in [(1, 1, 1), (1, 3, 4), (7, 3, 2), (3, 5, 5), (4, 4, 4)] {
+            let mut workload = brief();
+            (workload.mode, (workload.queues, workload.producers, workload.consumers)) = (mode, shape);
+            let (outcome, model) = drive(&workload, Mishap::None);
+            assert_eq!(outcome.faults(), [""; 0], "{workload:?}");
+            assert_eq!((outcome.counts.sent, outcome.counts.acked), (200, 200));
+            assert_eq!(outcome.counts.received, model.received_by.iter().sum::<u64>());
+            assert!(!model.received_by.contains(&0), "a consumer was idle in {workload:?}");
+        }
+    }
+}
+
+#[test]
+fn every_way_of_mishandling_one_message_fails_the_run() {
+    let cases: [(Mode, usize, Mishap, &[&str]); 13] = [
+        (Mode::Priority, 1, Mishap::Refused, &["1 refused (full)"]),
+        (Mode::Priority, 1, Mishap::AckLost, &["1 never ACKed"]),
+        (Mode::Priority, 1, Mishap::AckRepeated, &["1 duplicated"]),
+        (Mode::Priority, 1, Mishap::CopyLost, &["1 never delivered"]),
+        (Mode::Priority, 1, Mishap::CopyRepeated, &["1 duplicated"]),
+        (Mode::Priority, 2, Mishap::CopyRepeated, &["1 duplicated"]),
+        (Mode::Priority, 1, Mishap::Overtaken, &["1 out of order"]),
+        (Mode::Priority, 1, Mishap::Damaged, &["1 never delivered", "1 received but never sent"]),
+        (Mode::Fanout, 1, Mishap::CopyLost, &["1 never delivered"]),
+        (Mode::Fanout, 1, Mishap::CopyMisdirected, &["1 never delivered", "1 duplicated"]),
+        (Mode::Broadcast, 3, Mishap::CopyLost, &["1 never delivered"]),
+        (Mode::Broadcast, 3, Mishap::CopyMisdirected, &["1 never delivered", "1 duplicated"]),
+        (Mode::Broadcast, 3, Mishap::Overtaken, &["1 out of order"]),
+    ];
+    for (mode, consumers, mishap, faults) in cases {
+        let mut workload = brief();
+        (workload.mode, workload.consumers) = (mode, consumers);
+        assert_eq!(drive(&workload, mishap).0.faults(), faults, "{mode:?} {mishap:?}");
+    }
+}
+
+#[test]
+fn a_stall_is_charged_to_every_message_that_it_delayed() {
+    // The stall outlasts the schedule, so every later message is at least 80 ms late.
+    let (outcome, _) = drive(&brief(), Mishap::Stall(Duration::from_millis(100)));
+    assert_eq!((outcome.faults().len(), outcome.delivery.count()), (0, 200));
+    assert!(outcome.delivery.percentile(10.0) >= Duration::from_millis(80));
+    assert!(outcome.ack.percentile(10.0) >= Duration::from_millis(80));
+}
+
+#[test]
+fn the_warm_up_is_checked_but_not_measured() {
+    let mut workload = brief();
+    workload.warmup = Duration::from_millis(10);
+    let (outcome, _) = drive(&workload, Mishap::CopyLost);
+    assert_eq!((outcome.counts.sent, outcome.ack.count(), outcome.delivery.count()), (300, 200, 200));
+    assert_eq!(outcome.faults(), ["1 never delivered"]);
+}
+
+#[test]
+fn endless_back_pressure_ends_the_run_and_is_counted() {
+    let counts = drive(&brief(), Mishap::Blocked).0.counts;
+    assert_eq!((counts.sent, counts.unsent), (9, 191));
+}
+
+#[test]
+fn the_highest_rate_fills_its_window_and_no_more() {
+    let mut workload = brief();
+    (workload.rate, workload.in_flight_max) = (Rate::Max, Some(37));
+    let (outcome, model) = drive(&workload, Mishap::None);
+    assert_eq!((outcome.faults().len(), model.unanswered_max), (0, 37));
+}
+
+#[test]
+fn the_relay_carries_messages_of_any_size() {
+    for (size, rate) in [(16, Rate::PerSecond(1000)), (131, Rate::Max), (3 << 20, Rate::Max)] {
+        let mut workload = brief();
+        (workload.size, workload.rate, workload.patience) = (size, rate, Duration::from_secs(30));
+        let outcome = relay_floor(&workload, None, &Control::default()).unwrap();
+        assert!(outcome.faults().is_empty() && outcome.counts.received > 0, "{:?}", outcome.counts);
+    }
+}
+
+#[test]
+fn the_disk_floor_leaves_nothing_behind() {
+    let folder = scratch_folder(Some(Path::new(env!("CARGO_TARGET_TMPDIR")))).unwrap();
+    let latency = synced_write_floor(folder.path(), Duration::from_millis(20), &Control::default()).unwrap();
+    assert!(latency.count() > 0);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_stop_request_ends_a_run() {
+    let control = Control::default();
+    control.stop.store(true, Relaxed);
+    assert!(matches!(relay_floor(&brief(), None, &control), Err(Error::Interrupted)));
+}
