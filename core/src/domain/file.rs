@@ -3,7 +3,6 @@
 //! Every check runs inside a `Deserialize` implementation, because that is where the line and the key are known.
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use tickspool_wire::Uri;
 use tickspool_wire::control::DEFAULT_APP_ID;
 
@@ -122,7 +121,7 @@ impl TryFrom<File> for Checked {
 #[serde(expecting = "an object")]
 struct Definition {
     #[serde(rename = "location")]
-    _location: Option<IgnoredAny>,
+    _location: Option<serde_json::Value>,
     parameters: Resolved,
 }
 
@@ -134,9 +133,9 @@ struct Resolved(Settings, Vec<String>);
 #[serde(rename_all = "camelCase", expecting = "an object")]
 struct Parameters {
     #[serde(rename = "name")]
-    _name: Option<IgnoredAny>,
+    _name: Option<serde_json::Value>,
     #[serde(rename = "msgGroupIdConfig")]
-    _message_groups: Option<IgnoredAny>,
+    _message_groups: Option<serde_json::Value>,
     mode: ModeChoice,
     storage: Storage,
     consistency: Consistency,

@@ -1,1 +1,138 @@
-//! Tests.
+//! Domain files, good and bad.
+
+use proptest::prelude::*;
+
+use super::*;
+
+const FILE: &str = r#"{ "definition": { "location": "ldn1", "parameters": {
+  "mode": { "fanout": { "appIDs": ["risk", "audit"], "publishAppIdMetrics": true } },
+  "storage": {
+    "config": { "fileBacked": {} },
+    "domainLimits": { "messages": 5000000, "bytes": 8589934592, "messagesWatermarkRatio": 0.5 },
+    "queueLimits": { "messages": 1000000, "bytes": 1073741824 } },
+  "consistency": { "strong": {} },
+  "messageTtl": 28800, "maxDeliveryAttempts": 5,
+  "maxProducers": 2, "msgGroupIdConfig": { "rebalance": true },
+  "subscriptions": [
+    { "appId": "risk", "expression": { "version": "E_VERSION_1", "text": "qty >= 1000" } } ] } } }"#;
+
+fn parse(bytes: impl AsRef<[u8]>) -> (Settings, Vec<String>) {
+    match parse_domain_file(bytes.as_ref()).unwrap() {
+        (DomainFile::Definition(settings), warnings) => (*settings, warnings),
+        (redirect, _) => panic!("{redirect:?}"),
+    }
+}
+
+fn edited(from: &str, to: &str) -> String {
+    assert!(FILE.contains(from));
+    FILE.replacen(from, to, 1)
+}
+
+// DOM-2, DOM-4
+#[test]
+fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
+    let app = |name: &str, texts: &[&str]| App {
+        name: name.to_owned(),
+        subscriptions: texts.iter().map(|text| Expression::compile(text).unwrap()).collect(),
+    };
+    let expected = Settings {
+        mode: Mode::Fanout,
+        apps: vec![app("risk", &["qty >= 1000"]), app("audit", &[])],
+        durability: Some(Durability::Quorum),
+        queue_limits: Limits { messages: 1_000_000, bytes: 1 << 30, messages_watermark: 0.8, bytes_watermark: 0.8 },
+        domain_limits: Limits { messages: 5_000_000, bytes: 8 << 30, messages_watermark: 0.5, bytes_watermark: 0.8 },
+        ttl_seconds: 28_800,
+        attempts_max: 5,
+        deduplication_ms: 300_000,
+        producers_max: 2,
+        consumers_max: 0,
+        queues_max: 0,
+        idle_seconds_max: 0,
+        confirm_timeout_ms: 0,
+        dead_letter_queue: None,
+        expose_sequence: false,
+    };
+    assert_eq!(parse(FILE), (expected, Vec::new()));
+}
+
+// DOM-2
+#[test]
+fn the_way_that_an_editor_saved_a_file_makes_no_difference() {
+    let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
+    let marked = format!("\u{feff}{}\r\n", FILE.replace('\n', "\r\n"));
+    for text in [FILE, &marked] {
+        for bytes in [text.as_bytes().to_vec(), utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)] {
+            assert_eq!(parse(bytes), parse(FILE));
+        }
+    }
+    assert_eq!(parse(edited("1000000", "1e6")), parse(FILE));
+}
+
+// DOM-2
+#[test]
+fn an_unknown_key_draws_a_warning_with_the_nearest_known_one() {
+    let (settings, warnings) = parse(edited("maxProducers", "maxProducer"));
+    assert_eq!(settings.producers_max, 0);
+    let expected =
+        r#"the unknown key "definition.parameters.maxProducer" is ignored; the nearest known key is "maxProducers""#;
+    assert_eq!(warnings, [expected]);
+    assert!(parse(edited("appIDs", "appIds")).1[0].ends_with(r#"the nearest known key is "appIDs""#));
+}
+
+// DOM-5
+#[test]
+fn a_refusal_names_the_line_and_the_key() {
+    for (from, to, line, words) in [
+        ("\"messageTtl\": 28800,", "", 11, "missing key `messageTtl`"),
+        ("\"consistency\": { \"strong\": {} },", "", 11, "missing key `consistency`"),
+        ("\"config\": { \"fileBacked\": {} },", "", 6, "storage: missing key `config`"),
+        ("\"bytes\": 1073741824", "\"bytes\": -1", 6, "queueLimits.bytes: -1 is not a whole number"),
+        ("\"maxDeliveryAttempts\": 5", "\"maxDeliveryAttempts\": 64", 8, "maxDeliveryAttempts: 64 is not a whole"),
+        ("0.5", "1.5", 5, "messagesWatermarkRatio: 1.5 is not between 0 and 1"),
+        ("E_VERSION_1", "E_VERSION_2", 11, "version: unknown variant `E_VERSION_2`"),
+        ("qty >= 1000", "qty => 1000", 11, "text: syntax error at position 5"),
+        ("\"audit\"", "\"risk\"", 2, "appIDs: the app \"risk\" is listed twice"),
+        ("\"maxProducers\": 2", "\"deadLetterQueue\": \"dlq\"", 9, "deadLetterQueue: "),
+        ("28800,", "28800", 8, "expected `,`"),
+    ] {
+        let message = parse_domain_file(edited(from, to).as_bytes()).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("line {line}, at ")) && message.contains(words), "{message}");
+    }
+}
+
+// DOM-4, DOM-5
+#[test]
+fn durability_follows_from_storage_and_consistency_unless_it_is_named() {
+    let durability = |from, to| parse(edited(from, to)).0.durability;
+    assert_eq!(durability("strong", "eventual"), Some(Durability::Disk));
+    assert_eq!(durability("\"maxProducers\": 2", "\"durability\": \"memory\""), Some(Durability::Memory));
+    assert_eq!(durability("fileBacked", "inMemory"), None);
+    let fanout = r#""fanout": { "appIDs": ["risk", "audit"], "publishAppIdMetrics": true }"#;
+    let (broadcast, warnings) = parse(edited(fanout, r#""broadcast": {}"#));
+    assert_eq!(broadcast.durability, None);
+    assert!(warnings[0].contains("`strong` runs as `eventual`"));
+}
+
+// DOM-3
+#[test]
+fn a_redirect_names_a_domain_and_never_a_path() {
+    assert_eq!(parse_domain_file(br#"{"redirect": "a.b"}"#).unwrap().0, DomainFile::Redirect("a.b".to_owned()));
+    assert!(parse_domain_file(br#"{"redirect": "../a"}"#).is_err());
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_damaged_file_is_refused_or_gives_settings_that_survive_the_journal(at in 0..FILE.len(), byte: u8) {
+        let mut bytes = FILE.as_bytes().to_vec();
+        bytes[at] = byte;
+        match parse_domain_file(&bytes) {
+            Ok((DomainFile::Definition(settings), _)) => {
+                prop_assert_eq!(serde_json::from_str::<Settings>(&serde_json::to_string(&settings)?)?, *settings);
+            }
+            Ok((redirect, _)) => prop_assert!(false, "{redirect:?}"),
+            Err(error) => prop_assert!(error.to_string().starts_with("line ")),
+        }
+    }
+}

@@ -1,1 +1,179 @@
-//! Tests.
+//! The language, case by case.
+
+use proptest::prelude::*;
+use tickspool_wire::{Properties, PropertyStyle, Value, write_properties};
+
+use super::{Expression, ExpressionError};
+
+fn quote() -> Vec<u8> {
+    let properties = [
+        ("sym", Value::String(b"VOD.L")),
+        ("side", Value::String(b"B")),
+        ("ccy.base", Value::String(b"GBP")),
+        ("note", Value::String(b"")),
+        ("p", Value::String(br#"a"b"#)),
+        ("q", Value::String(br#"a\"b"#)),
+        ("px", Value::Int64(10125)),
+        ("lo", Value::Int64(i64::MIN)),
+        ("qty", Value::Int32(300)),
+        ("lot", Value::Int32(100)),
+        ("neg", Value::Int32(-7)),
+        ("zero", Value::Int32(0)),
+        ("tier", Value::Short(3)),
+        ("flag", Value::Char(-1)),
+        ("live", Value::Bool(true)),
+        ("halt", Value::Bool(false)),
+        ("raw", Value::Binary(b"x")),
+    ];
+    let mut area = Vec::new();
+    write_properties(&mut area, PropertyStyle::New, properties).unwrap();
+    area
+}
+
+/// An error differs from a plain "no" in that its negation does not match either.
+fn outcome(text: &str, properties: &Properties<'_>) -> &'static str {
+    match Expression::compile(text) {
+        Ok(expression) if expression.matches(properties) => "match",
+        Ok(_) if Expression::compile(&format!("!({text})")).unwrap().matches(properties) => "no",
+        Ok(_) => "error",
+        Err(ExpressionError::Syntax { .. }) => "syntax",
+        Err(ExpressionError::NoProperty) => "constant",
+        Err(error) => panic!("{text}: {error}"),
+    }
+}
+
+/// X1 to X69, in order.
+const CASES: &str = r#"
+    match    sym == "VOD.L"
+    no       sym == "vod.l"
+    match    sym != "BP.L"
+    match    sym > "VOD"
+    match    sym < "a"
+    match    note == ""
+    match    ccy.base == "GBP"
+    match    px >= 10125 && px <= 10125
+    no       px < 10125
+    match    lot < qty
+    match    tier == 003
+    match    flag == -1
+    match    px * qty > 3000000
+    match    qty % lot == 0
+    match    qty - lot * 2 == 100
+    match    (qty - lot) * 2 == 400
+    match    qty - 100 - 50 == 150
+    match    qty / 7 / 2 == 21
+    match    neg / 2 == -3
+    match    neg % 2 == -1
+    match    -neg == 7
+    match    qty - -1 == 301
+    match    400-qty == 100
+    match    lo == -9223372036854775808
+    match    live
+    no       halt
+    match    ~halt
+    match    !!live
+    match    halt == false
+    no       true != live
+    match    qty > 5 == true
+    match    live || halt && halt
+    no       (live || halt) && halt
+    match    exists(px)
+    match    !exists(gone)
+    no       exists(raw)
+    no       exists(gone) && gone > 1
+    match    live || gone > 1
+    no       halt && qty / zero == 1
+    error    gone > 1 || live
+    error    !(gone == 1)
+    error    Sym == "VOD.L"
+    error    exists == 1
+    error    raw == "x"
+    error    px == "10125"
+    error    sym != 5
+    error    live == halt
+    error    live == 1
+    error    !qty == 300
+    error    qty + 1
+    error    side + "X" == "BX"
+    error    live && qty
+    error    qty / zero == 1
+    error    qty % 0 == 0
+    error    lo / -1 > 0
+    match    q == "a\"b"
+    no       p == "a\"b"
+    match    px > 1 && qty > 1 && lot > 1 && live
+    match    px > 1 && qty > 1 && lot > 1 && tier > 1
+    constant 1 < 2
+    syntax   qty-1 == 299
+    syntax   qty = 300
+    syntax   1 < qty < 500
+    syntax   live and halt
+    syntax   side == 'B'
+    syntax   px > 101.25
+    syntax   _x == 1
+    syntax   px < 9223372036854775808
+    syntax   exists("px")
+"#;
+
+#[test]
+fn every_case_of_the_language_has_its_stated_result() {
+    let area = quote();
+    let (quote, none) = (Properties::parse(&area, PropertyStyle::New).unwrap(), Properties::default());
+    let cases: Vec<_> = CASES.trim().lines().map(|line| line.trim().split_once(' ').unwrap()).collect();
+    assert_eq!(cases.len(), 69);
+    for (number, (expected, text)) in (1..).zip(cases) {
+        assert_eq!(outcome(text.trim(), &quote), expected, "X{number}: {text}");
+    }
+    assert_eq!(outcome("!exists(px)", &none), "match", "X70");
+    assert_eq!(outcome("px != 1", &none), "error", "X71");
+    for width in [128, 129] {
+        assert_eq!(outcome(&format!("{:width$}", "live"), &quote), "match", "X72");
+    }
+}
+
+#[test]
+fn each_limit_holds_exactly() {
+    assert!(Expression::compile(&format!("{:4096}", "a")).is_ok());
+    assert_eq!(Expression::compile(&format!("{:4097}", "a")), Err(ExpressionError::TooLong(4097)));
+    assert!(Expression::compile(&format!("a{}", " + 1".repeat(255))).is_ok());
+    assert_eq!(Expression::compile(&format!("a{}", " + 1".repeat(256))), Err(ExpressionError::TooComplex(257)));
+    let nested = |depth| format!("{}a{}", "(".repeat(depth), ")".repeat(depth));
+    assert!(Expression::compile(&nested(64)).is_ok());
+    assert_eq!(Expression::compile(&nested(65)), Err(ExpressionError::TooDeep(65)));
+    assert_eq!(Expression::compile(&"!".repeat(4096)), Err(ExpressionError::TooDeep(65)));
+}
+
+#[test]
+fn a_refusal_gives_the_position_and_the_cause() {
+    for (text, message) in [
+        ("qty = 300", "syntax error at position 5: compare with `==`"),
+        ("(qty > 1", "syntax error at position 9: expected `)`"),
+        ("a == \"b", "syntax error at position 6: the string has no closing quote"),
+        ("a &&", "syntax error at position 5: expected a name, a number, a string or `(`"),
+    ] {
+        assert_eq!(Expression::compile(text).unwrap_err().to_string(), message);
+    }
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn any_text_compiles_and_runs_or_is_refused_at_a_position_within_it(
+        pieces in prop::collection::vec(prop::sample::select(&[
+            "px", "lo", "live", "sym", "exists", "true", "(", ")", "!", "-", "-1", "0", "9223372036854775807", "\"", "\\",
+            "==", "<", "&&", "||", "*", "/", "%", "+", " ", "é",
+        ][..]), 1..12),
+    ) {
+        let (text, area) = (pieces.concat(), quote());
+        let properties = Properties::parse(&area, PropertyStyle::New).unwrap();
+        match Expression::compile(&text) {
+            Ok(expression) => {
+                let negation = Expression::compile(&format!("!({text})")).unwrap();
+                prop_assert!(!(expression.matches(&properties) && negation.matches(&properties)));
+            }
+            Err(ExpressionError::Syntax { position, .. }) => prop_assert!((1..=text.len() + 1).contains(&position)),
+            Err(error) => prop_assert_eq!(error, ExpressionError::NoProperty),
+        }
+    }
+}

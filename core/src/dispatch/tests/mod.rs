@@ -1,1 +1,6 @@
-//! The rules of the queue model, each shown on a dispatcher under a fake clock.
+//! A dispatcher under a fake clock, with a log whose durability the test decides.
+
+mod durability;
+mod history;
+mod model;
+mod rig;

@@ -1,0 +1,224 @@
+//! Drives one partition as its shard would.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tickspool_wire::control::DEFAULT_APP_ID;
+use tickspool_wire::{
+    AckIter, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Stamp, Value,
+    frame, write_properties,
+};
+
+use crate::*;
+
+pub(super) const LIMITS: StoreLimits = StoreLimits { cache_bytes_max: 1 << 20, history_bytes_max: 1 << 20 };
+pub(super) const PRODUCER: u64 = 0;
+const PRODUCER_ID: [u8; 6] = *b"client";
+
+/// A message as a consumer got it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Got {
+    pub(super) client: u64,
+    pub(super) subscription: u32,
+    pub(super) guid: Guid,
+    pub(super) stamp: Stamp,
+}
+
+pub(super) struct Rig {
+    pub(super) dispatcher: Dispatcher,
+    settings: Settings,
+    limits: StoreLimits,
+    now: Timestamp,
+    pub(super) log: Vec<Entry>,
+    /// Watermarks that the test holds back. Otherwise each entry is committed at once.
+    pub(super) durable: Option<LogIndex>,
+    pub(super) committed: Option<LogIndex>,
+    declaration: Option<std::sync::Arc<Declaration>>,
+    pub(super) acks: Vec<AckStatus>,
+    pub(super) pushes: Vec<Got>,
+    pub(super) loads: usize,
+    pub(super) closes: usize,
+}
+
+pub(super) fn settings() -> Settings {
+    built_in_domain("local.priority").unwrap()
+}
+
+pub(super) fn guid(tick: u64) -> Guid {
+    Guid::from_parts(0, tick, PRODUCER_ID)
+}
+
+pub(super) fn subscription(id: u32, text: &str, priority: i32, messages: u64) -> Subscription {
+    let (expression, window) = (Expression::compile(text).unwrap(), Usage { messages, bytes: u64::MAX });
+    Subscription { id, expression, priority, window }
+}
+
+pub(super) fn place_of(entry: &Entry) -> Place {
+    Place(entry.index.0 << 32)
+}
+
+fn body(event: &Bytes) -> Bytes {
+    event.slice(frame(event).unwrap().unwrap().header_length..)
+}
+
+fn dispatcher(store: Store, last_index: usize, now: Timestamp) -> Dispatcher {
+    let (partition, queue_keepalive) = (PartitionId::CATALOG, Duration::from_secs(1800));
+    let config = DispatchConfig { partition, partition_count: 1, queue_keepalive, entry_bytes_target: 1 << 16 };
+    Dispatcher::new(config, store, LogIndex(last_index as u64), now)
+}
+
+impl Rig {
+    /// A partition with one queue, which [`PRODUCER`] has open.
+    pub(super) fn new(settings: Settings, limits: StoreLimits) -> Self {
+        let now = Timestamp(1 << 60);
+        let mut rig = Self {
+            dispatcher: dispatcher(Store::new(limits), 0, now),
+            settings,
+            limits,
+            now,
+            log: Vec::new(),
+            durable: None,
+            committed: None,
+            declaration: None,
+            acks: Vec::new(),
+            pushes: Vec::new(),
+            loads: 0,
+            closes: 0,
+        };
+        rig.ask(PRODUCER, ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().unwrap()) });
+        rig.open(PRODUCER, Roles { writer: true, reader: None });
+        rig
+    }
+
+    /// The store that a recovery would build from the entries after `skipped`, on top of `store`.
+    pub(super) fn replay(&self, mut store: Store, skipped: usize) -> Store {
+        for entry in &self.log[skipped..] {
+            store.apply(&entry.data, entry.time, place_of(entry)).unwrap();
+        }
+        store
+    }
+
+    /// Loses all but the first `kept` entries, and starts again.
+    pub(super) fn crash(&mut self, kept: usize) {
+        self.log.truncate(kept);
+        self.now = self.now + Duration::from_millis(1);
+        self.dispatcher = dispatcher(self.replay(Store::new(self.limits), 0), kept, self.now);
+        (self.durable, self.committed) = (None, None);
+        self.open(PRODUCER, Roles { writer: true, reader: None });
+    }
+
+    pub(super) fn wait(&mut self, duration: Duration) {
+        self.now = self.now + duration;
+        self.dispatcher.set_time(self.now);
+        self.settle();
+    }
+
+    pub(super) fn ask(&mut self, client: u64, request: ClientRequest) {
+        self.dispatcher.handle(Request::Client(ClientId { shard: ShardId(0), number: client }, request), true);
+        self.settle();
+    }
+
+    pub(super) fn attach(&mut self, client: u64) {
+        self.open(client, Self::reader());
+    }
+
+    pub(super) fn reader() -> Roles {
+        Roles { writer: false, reader: Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned() }) }
+    }
+
+    pub(super) fn configure(&mut self, client: u64, subscriptions: Vec<Subscription>) {
+        self.ask(client, ClientRequest::Configure { handle: 0, sub_id: 0, subscriptions });
+    }
+
+    /// Posts a batch. Each message has the property `kind`, and a size that depends on it.
+    pub(super) fn post(&mut self, messages: impl IntoIterator<Item = (Guid, i64)>) {
+        let mut writer = EventWriter::new();
+        for (guid, kind) in messages {
+            let mut data = Vec::new();
+            let style = write_properties(&mut data, PropertyStyle::New, [("kind", Value::Int64(kind))]).unwrap();
+            data.resize(data.len() + 1 + kind as usize, b'x');
+            writer.put(&Put::new(0, guid, Format { style, ..Format::PLAIN }, &data));
+        }
+        let batch = PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None };
+        self.ask(PRODUCER, ClientRequest::Put(batch));
+    }
+
+    /// Confirms by position, or by GUID as a stock SDK does.
+    pub(super) fn confirm(&mut self, client: u64, got: &Got, by_position: bool) {
+        let mut writer = EventWriter::new();
+        writer.confirm(&Confirm {
+            queue_id: 0,
+            guid: got.guid,
+            sub_id: 0,
+            position: by_position.then(|| got.stamp.position()),
+        });
+        self.ask(client, ClientRequest::Confirm(body(&writer.take())));
+    }
+
+    pub(super) fn take_sequences(&mut self) -> Vec<u64> {
+        self.pushes.drain(..).map(|got| got.stamp.sequence).collect()
+    }
+
+    /// Turns until nothing more happens at this time.
+    pub(super) fn settle(&mut self) {
+        loop {
+            while let Some(entry) = self.dispatcher.take_entry(true) {
+                self.dispatcher.appended(&entry, place_of(&entry));
+                self.log.push(entry);
+            }
+            let appended = LogIndex(self.log.len() as u64);
+            let (durable, committed) = (self.durable.unwrap_or(appended), self.committed.unwrap_or(appended));
+            self.dispatcher.advance(Watermarks { appended, durable, committed });
+            self.dispatcher.deliver();
+            let outputs: Vec<_> = std::iter::from_fn(|| self.dispatcher.poll_output()).collect();
+            if outputs.is_empty() && self.dispatcher.deadline() > self.now && self.dispatcher.untaken_bytes() == 0 {
+                return;
+            }
+            outputs.into_iter().for_each(|output| self.carry_out(output));
+        }
+    }
+
+    fn open(&mut self, client: u64, roles: Roles) {
+        let profile = Profile { features: Features::ALL, producer: PRODUCER_ID };
+        let declaration = self.declaration.clone().unwrap();
+        self.ask(client, ClientRequest::Open { handle: 0, declaration, profile, roles: Box::new(roles) });
+    }
+
+    fn carry_out(&mut self, output: Output) {
+        match output {
+            Output::Reply(client, reply) => self.take_reply(client, reply),
+            Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), true),
+            Output::Load(address) => {
+                self.loads += 1;
+                let (entry, offset) =
+                    (&self.log[(address.place.0 >> 32) as usize - 1], address.place.0 as u32 as usize);
+                self.dispatcher.loaded(address, entry.data.slice(offset..offset + address.length as usize)).unwrap();
+            }
+            Output::ReadDomain(name) => {
+                let found = Box::new(Ok((name.clone(), self.settings.clone())));
+                self.dispatcher.handle(Request::Peer(PeerRequest::DomainRead { name, found }), true);
+            }
+            Output::SaveLetter(letter) => self.dispatcher.handle(Request::Peer(letter.answer(Ok(()))), true),
+            Output::Notice(_) => {}
+        }
+    }
+
+    fn take_reply(&mut self, client: ClientId, reply: Reply) {
+        match reply {
+            Reply::Resolved { outcome, .. } => self.declaration = Some(outcome.unwrap()),
+            Reply::Opened { outcome, .. } => drop(outcome.unwrap()),
+            Reply::Closed { .. } => self.closes += 1,
+            Reply::Acked { events, .. } => {
+                self.acks.extend(AckIter::new(&body(&events)).unwrap().map(|ack| ack.status))
+            }
+            Reply::Pushes(events) => {
+                for push in PushIter::new(&body(&events)).map(Result::unwrap) {
+                    let (subscription, stamp) = (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());
+                    self.pushes.push(Got { client: client.number, subscription, guid: push.guid, stamp });
+                }
+                self.dispatcher.handle(Request::Client(client, ClientRequest::Credit(events.len())), true);
+            }
+            _ => {}
+        }
+    }
+}
