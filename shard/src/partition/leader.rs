@@ -195,7 +195,13 @@ impl Leader {
     }
 
     fn admission(&self, request: &Request) -> Admission {
-        let Some(bytes) = self.dispatcher.journal_bytes(request) else { return Admission::Now };
+        let Some(bytes) = self.dispatcher.journal_bytes(request) else {
+            // Past their own reserve, confirms would take the space of the checkpoint that is to free them.
+            let waits = matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)))
+                && self.journal.essential_room() < ENTRY_BYTES_TARGET as u64
+                && self.reclaimer.may_free(&self.journal, self.dispatcher.store());
+            return if waits { Admission::Later } else { Admission::Now };
+        };
         let needed = (self.dispatcher.untaken_bytes() + bytes + ENTRY_OVERHEAD_BYTES) as u64;
         if self.is_oversize(bytes) {
             Admission::Never
