@@ -1,0 +1,127 @@
+//! Compressed payloads, which pass through as sent, and those that will not expand.
+
+use std::io::Write;
+
+use tickspool_client::{Error, Post, QueueOptions};
+use tickspool_tests::{Broker, Dialect, Domain, Draft, PATIENCE, QUEUE, Setup, Want, host};
+use tickspool_wire::{AckStatus, Compression, DATA_BYTES_MAX, Format, PropertyStyle, Value};
+
+fn text() -> String {
+    "VOD.L 300 @ 101.25; ".repeat(200)
+}
+
+fn compressed(style: PropertyStyle, compression: Compression) -> Draft {
+    Draft::encoded(text(), &[("n", Value::Int32(1))], style, compression)
+}
+
+fn corrupt(style: PropertyStyle, compression: Compression) -> Draft {
+    let mut draft = compressed(style, compression);
+    draft.data.truncate(draft.data.len() - 9);
+    draft
+}
+
+/// A small zlib stream of eight times the zeroes that a message may hold.
+fn zlib_bomb(style: PropertyStyle) -> Draft {
+    // After a full flush, the blocks stand alone and can be repeated. No reader should get as far as the checksum.
+    let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::best());
+    let mut ends = [0; 2];
+    for end in &mut ends {
+        encoder.write_all(&[0; 1 << 20]).and_then(|()| encoder.flush()).unwrap();
+        *end = encoder.get_ref().len();
+    }
+    let stream = encoder.get_ref();
+    let data = [&stream[..ends[0]], &stream[ends[0]..].repeat(8 * (DATA_BYTES_MAX >> 20))].concat();
+    Draft::raw(Format { style, compression: Compression::Zlib }, data)
+}
+
+/// A small LZ4 block that announces 4 GiB.
+fn lz4_bomb() -> Draft {
+    let mut draft = Draft::encoded(text(), &[], PropertyStyle::None, Compression::Lz4);
+    draft.data[..4].fill(0xff);
+    draft
+}
+
+// MSG-3
+#[test]
+fn a_compressed_payload_is_stored_and_forwarded_as_sent_and_its_properties_can_be_matched() {
+    let mut broker = Broker::with(Domain::priority());
+    let drafts = [Compression::Zlib, Compression::Lz4].map(|compression| compressed(PropertyStyle::New, compression));
+    broker.session(Dialect::Native).into_producer(QUEUE).post_all(drafts.clone());
+    broker.crash_and_restart();
+    let mut consumer = broker.session(Dialect::Native).into_consumer(QUEUE, &[Want::matching("n == 1")]);
+    for (delivery, draft) in consumer.expect([text(), text()]).into_iter().zip(drafts) {
+        assert_eq!((delivery.format, delivery.data), (draft.format, draft.data));
+    }
+}
+
+// MSG-3
+#[test]
+fn lz4_is_expanded_for_a_consumer_that_lacks_it() {
+    for domain in [Domain::priority(), Domain::broadcast()] {
+        let broker = Broker::with(domain);
+        let mut consumer = broker.consumer(QUEUE);
+        broker.session(Dialect::Native).into_producer(QUEUE).post(compressed(PropertyStyle::New, Compression::Lz4));
+        assert_eq!(consumer.expect([text()])[0].property("n"), Value::Int32(1));
+    }
+}
+
+// MSG-3, MSG-4
+#[test]
+fn old_style_data_that_is_corrupt_or_expands_too_far_is_nacked_in_bounded_memory() {
+    let broker = Broker::with(Domain::priority());
+    let (mut producer, mut consumer) = (broker.producer(QUEUE), broker.consumer(QUEUE));
+    let before = host::memory_mib(broker.pid(), "VmHWM");
+    for bad in [corrupt(PropertyStyle::Old, Compression::Zlib), zlib_bomb(PropertyStyle::Old)] {
+        let statuses = producer.offer_all(["before".into(), bad, "after".into()]);
+        assert_eq!(statuses, [AckStatus::Success, AckStatus::Unknown, AckStatus::Success]);
+        consumer.expect(["before", "after"]);
+    }
+    let growth = host::memory_mib(broker.pid(), "VmHWM") - before;
+    assert!(growth < 200, "512 MiB of zeroes grew the broker by {growth} MiB");
+}
+
+#[test]
+fn lz4_that_the_broker_cannot_expand_for_a_consumer_becomes_a_dead_letter() {
+    let source = Domain::priority().set("deadLetterQueue", "bmq://dead/letters");
+    let broker = Setup::with(source).domain("dead", Domain::priority()).start();
+    let mut producer = broker.session(Dialect::Native).into_producer(QUEUE);
+    let (mut consumer, mut letters) = (broker.consumer(QUEUE), broker.native_consumer("bmq://dead/letters"));
+    for bad in [corrupt(PropertyStyle::New, Compression::Lz4), lz4_bomb()] {
+        producer.post_all(["before".into(), bad, "after".into()]);
+        consumer.expect(["before", "after"]);
+        assert_eq!(letters.receive().property("tickspool.reason").as_str(), Some("undeliverable"));
+    }
+}
+
+#[test]
+fn the_rust_client_reports_a_payload_that_will_not_expand_and_goes_on() {
+    let broker = Broker::with(Domain::priority());
+    let mut producer = broker.session(Dialect::Native).into_producer(QUEUE);
+    let mut client = broker.client();
+    client.open(QUEUE, QueueOptions::reader()).unwrap();
+    let corrupt = [Compression::Zlib, Compression::Lz4].map(|compression| corrupt(PropertyStyle::New, compression));
+    for bad in corrupt.into_iter().chain([zlib_bomb(PropertyStyle::None), lz4_bomb()]) {
+        producer.post_all([bad, "after".into()]);
+        let Err(Error::Unreadable { delivery, .. }) = client.receive_timeout(PATIENCE) else { panic!("it was read") };
+        client.confirm(delivery).unwrap();
+        let after = client.receive_timeout(PATIENCE).unwrap().unwrap();
+        assert_eq!(after.payload(), b"after");
+        client.confirm(&after).unwrap();
+    }
+    client.close().unwrap();
+    broker.consumer(QUEUE).expect_nothing();
+}
+
+// SDK-8, SDK-9, QUO-1
+#[test]
+fn the_rust_clients_compression_is_what_the_quota_and_its_statistics_count() {
+    let broker = Broker::with(Domain::priority().queue_bytes(1000));
+    let mut client = broker.client();
+    let (queue, text) = (client.open(QUEUE, QueueOptions::read_write()).unwrap(), text());
+    for compression in [Compression::Zlib, Compression::Lz4] {
+        client.send(queue, Post::new(&text).compression(compression)).unwrap();
+        assert_eq!(client.receive_timeout(PATIENCE).unwrap().unwrap().payload(), text.as_bytes());
+    }
+    assert!(client.stats(queue).unwrap().total.compression_ratio().unwrap() > 10.0);
+    assert!(matches!(client.send(queue, &text), Err(Error::PostFailed(ack)) if ack.status == AckStatus::LimitBytes));
+}

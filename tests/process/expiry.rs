@@ -1,0 +1,57 @@
+//! Messages that outlive their TTL.
+
+use std::time::{Duration, Instant};
+
+use tickspool_tests::{Broker, Domain, QUEUE, Want, let_pass};
+
+use crate::assert_mentions;
+
+// TTL-1, TTL-2
+#[test]
+fn a_message_expires_no_sooner_than_its_ttl_and_frees_its_quota() {
+    let broker = Broker::with(Domain::priority().set("messageTtl", 1).queue_messages(3));
+    let mut producer = broker.producer(QUEUE);
+    let start = Instant::now();
+    producer.post_all(0..3);
+    assert_mentions(&broker.wait_for_log("MESSAGES_EXPIRED"), &[QUEUE, "3 messages"]);
+    assert!(start.elapsed() > Duration::from_secs(1));
+
+    broker.reconfigure(Domain::priority().queue_messages(3));
+    producer.post_all(3..6);
+    broker.consumer(QUEUE).expect(3..6);
+}
+
+// TTL-1, CON-2, OPS-3
+#[test]
+fn an_outstanding_message_expires_for_all_apps_and_its_confirm_still_returns_credit() {
+    let domain = Domain::fanout(&["a", "b"]);
+    let mut broker = Broker::with(domain.clone());
+    let mut producer = broker.producer(QUEUE);
+    producer.post("old");
+    let mut holder = broker.subscriber("bmq://test/q?id=a", &[Want::all().window(1)]);
+    let held = holder.expect(["old"]);
+    broker.reconfigure(domain.clone().set("messageTtl", 0));
+    broker.wait_for_log("MESSAGES_EXPIRED");
+
+    broker.reconfigure(domain);
+    producer.post("new");
+    holder.expect_nothing();
+    holder.confirm(&held);
+    holder.expect(["new"]);
+    broker.crash_and_restart();
+    broker.consumer("bmq://test/q?id=b").expect(["new"]);
+}
+
+// TTL-1, TTL-2
+#[test]
+fn age_counts_across_a_restart_and_an_expired_message_is_not_pushed_before_the_sweep() {
+    let mut broker = Broker::with(Domain::priority());
+    broker.producer(QUEUE).post("stale");
+    broker.kill();
+    let_pass(Duration::from_millis(1100));
+    broker.write_domain("test", Domain::priority().set("messageTtl", 0));
+    broker.start();
+    let mut consumer = broker.consumer(QUEUE);
+    broker.wait_for_log("MESSAGES_EXPIRED");
+    consumer.expect_nothing();
+}

@@ -1,0 +1,34 @@
+//! Tests of a real broker process, one module for each topic. A comment gives the id of the rule that a test covers.
+
+mod acks;
+mod bad_input;
+mod broadcast;
+mod compression;
+mod confirms;
+mod dead_letters;
+mod deduplication;
+mod dialects;
+mod domains;
+mod durability;
+mod examples;
+mod expiry;
+mod fanout;
+mod flow_control;
+mod messages;
+mod priority;
+mod queues;
+mod quotas;
+mod redelivery;
+mod replay;
+mod rust_client;
+mod shards;
+mod startup;
+mod subscriptions;
+
+/// Asserts that a text holds each of some others.
+#[track_caller]
+fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "{text:?} should mention {part:?}");
+    }
+}

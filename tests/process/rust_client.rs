@@ -1,0 +1,117 @@
+//! The Rust client against a real broker that dies, stalls and comes back.
+
+use tickspool_client::{AsyncClient, Client, Error, Event, PollClient, QueueOptions, Subscription};
+use tickspool_tests::{Broker, Dialect, Domain, Draft, Load, PATIENCE, QUEUE, Setup, drain, wait_for, wait_until};
+
+#[track_caller]
+fn next_event(client: &mut Client) -> Event {
+    wait_for("an event", || {
+        client.next_event().or_else(|| {
+            assert!(client.wait(PATIENCE).unwrap(), "gave up waiting for an event");
+            client.next_event()
+        })
+    })
+}
+
+#[track_caller]
+fn next_text(client: &mut Client) -> String {
+    let message = client.receive_timeout(PATIENCE).unwrap().expect("a message");
+    client.confirm(&message).unwrap();
+    String::from_utf8(message.payload().to_vec()).unwrap()
+}
+
+// SDK-2, SDK-3, SDK-4
+#[test]
+fn it_reopens_its_queues_as_they_were_and_sends_what_was_posted_while_down() {
+    let mut broker = Broker::with(Domain::priority());
+    let mut client = Client::connect(broker.config()).unwrap();
+    let writer = client.open("bmq://test/out", QueueOptions::writer()).unwrap();
+    let reader = client.open(QUEUE, QueueOptions::reader().subscribe(Subscription::matching("n == 1"))).unwrap();
+    broker.producer(QUEUE).post_all([Draft::with("unwanted", "n", 0), Draft::with("held", "n", 1)]);
+    let held = client.receive_timeout(PATIENCE).unwrap().unwrap();
+
+    broker.kill();
+    assert!(matches!(next_event(&mut client), Event::ConnectionLost { .. }));
+    assert_eq!(client.confirm(&held), Err(Error::NotConnected));
+    for payload in ["one", "two"] {
+        client.post(writer, payload).unwrap();
+    }
+    broker.start();
+    let events = [(); 4].map(|()| next_event(&mut client));
+    assert_eq!((&events[0], &events[3]), (&Event::Reconnected, &Event::StateRestored));
+    assert!([writer, reader].iter().all(|&queue| events.contains(&Event::QueueReopened(queue))), "{events:?}");
+
+    assert_eq!(next_text(&mut client), "held");
+    client.close().unwrap();
+    broker.consumer("bmq://test/out").expect(["one", "two"]);
+    broker.consumer(QUEUE).expect(["unwanted"]);
+}
+
+// SDK-3, DUP-4
+#[test]
+fn producers_ride_out_kills_and_clean_stops_with_no_loss_and_no_duplicate() {
+    let mut broker = Broker::with(Domain::priority());
+    let uris = ["bmq://test/first", "bmq://test/second"];
+    let loads = uris.map(|uri| Load::start(broker.config(), uri, 0));
+    for end in [Broker::kill, Broker::stop, Broker::kill] {
+        loads.iter().for_each(|load| load.advance(2000));
+        end(&mut broker);
+        broker.start();
+    }
+    loads.iter().for_each(|load| load.advance(2000));
+    for (uri, ledger) in uris.into_iter().zip(loads.map(Load::finish)) {
+        assert_eq!((ledger.acked, ledger.count_in_order(&drain(&broker, uri))), (ledger.posted, ledger.posted));
+    }
+}
+
+// SDK-5
+#[test]
+fn a_stalled_broker_is_back_pressure_and_nothing_is_lost() {
+    let broker = Broker::with(Domain::priority());
+    let mut client = PollClient::connect(broker.config().post_bytes_max(1 << 20)).unwrap();
+    let queue = client.open(QUEUE, QueueOptions::writer()).unwrap();
+    let payload = |number| format!("{number:4000}");
+    broker.freeze();
+    let mut posted = 0;
+    while client.poll().and_then(|_| client.post(queue, &payload(posted))) != Err(Error::Full) {
+        posted += 1;
+        assert!(posted < 1000, "the buffer has no bound");
+    }
+    broker.thaw();
+    wait_until("every ACK", || client.poll().is_ok() && client.unacked() == 0);
+    client.close().unwrap();
+    broker.consumer(QUEUE).expect((0..posted).map(payload));
+}
+
+// SDK-6
+#[test]
+fn a_consumer_that_is_busy_in_its_handler_outlasts_a_silent_peer() {
+    let broker = Setup::with(Domain::priority()).flag("--heartbeat-interval", "200ms").start();
+    let mut client = broker.client();
+    let queue = client.open(QUEUE, QueueOptions::read_write()).unwrap();
+    client.send(queue, "slow work").unwrap();
+    let message = client.receive_timeout(PATIENCE).unwrap().unwrap();
+
+    broker.session(Dialect::Cpp).into_connection().wait_for_close();
+    client.confirm(&message).unwrap();
+    client.send(queue, "next").unwrap();
+    assert_eq!(next_text(&mut client), "next");
+}
+
+#[test]
+fn the_async_client_rides_out_a_kill() {
+    let mut broker = Broker::with(Domain::priority());
+    let story = async {
+        let mut client = AsyncClient::connect(broker.config()).await?;
+        let queue = client.open(QUEUE, QueueOptions::read_write()).await?;
+        client.send(queue, "before").await?;
+        let first = client.receive().await?;
+        broker.crash_and_restart();
+        client.send(queue, "after").await?;
+        let [again, second] = [client.receive().await?, client.receive().await?];
+        assert_eq!((again.guid(), second.payload()), (first.guid(), &b"after"[..]));
+        client.close().await
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(PATIENCE, story).await }).unwrap().unwrap();
+}

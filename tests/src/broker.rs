@@ -1,0 +1,321 @@
+//! A real broker process, with a loopback address and a folder of its own.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use tempfile::TempDir;
+use tickspool_client::{Client, Config};
+use tickspool_wire::control::{AdminCommand, Body};
+
+use crate::programs::scratch_root;
+use crate::{Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until};
+
+/// A queue in the domain `test`, which [`Broker::with`] defines.
+pub const QUEUE: &str = "bmq://test/q";
+
+/// What a broker starts from: its folder and its flags.
+///
+/// By default it has two partitions, on two cores if there are two. New queues go to the emptier partition, so the
+/// first two that a test opens lie on different shards.
+#[derive(Debug)]
+pub struct Setup {
+    folder: TempDir,
+    flags: BTreeMap<&'static str, String>,
+}
+
+impl Default for Setup {
+    fn default() -> Self {
+        let folder = tempfile::Builder::new().prefix("broker-").tempdir_in(scratch_root()).unwrap();
+        let data = folder.path().join("data");
+        Self { folder, flags: BTreeMap::new() }
+            .flag("--listen", SocketAddr::from((private_address(), 0)))
+            .flag("--data-dir", data.display())
+            .flag("--journal-bytes", "128MiB")
+            .flag("--partitions", 2)
+            .cores(2)
+    }
+}
+
+impl Setup {
+    /// The defaults, with `domain` under the name `test`.
+    pub fn with(domain: Domain) -> Self {
+        Self::default().domain("test", domain)
+    }
+
+    /// Adds a domain file. With none, the broker has its built-in domains.
+    pub fn domain(self, name: &str, file: impl Display) -> Self {
+        self.write_domain(name, file);
+        let domains = self.path("domains");
+        self.flag("--domains", domains.display())
+    }
+
+    /// Sets a flag of `tickspool serve`.
+    pub fn flag(mut self, name: &'static str, value: impl Display) -> Self {
+        self.flags.insert(name, value.to_string());
+        self
+    }
+
+    /// Leaves a flag to the broker's default.
+    pub fn without(mut self, name: &'static str) -> Self {
+        self.flags.remove(name);
+        self
+    }
+
+    /// Runs on this many of the allowed CPUs, or on all if there are fewer.
+    pub fn cores(self, count: usize) -> Self {
+        self.flag("--cores", first_cpus(count))
+    }
+
+    /// A path in the folder, which holds `data` and `domains`.
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.folder.path().join(relative)
+    }
+
+    /// Starts the broker and waits until it listens.
+    #[track_caller]
+    pub fn start(self) -> Broker {
+        self.try_start(|_| {}).unwrap_or_else(|cause| panic!("the broker did not start: {cause}"))
+    }
+
+    /// Starts the broker once `prepare` has seen its command. A refusal must be one line and a failing status.
+    #[track_caller]
+    pub fn try_start(self, prepare: impl FnOnce(&mut Command)) -> Result<Broker, String> {
+        let mut broker = Broker { setup: self, child: None, address: (Ipv4Addr::UNSPECIFIED, 0).into(), log_start: 0 };
+        broker.launch(prepare).map(|()| broker)
+    }
+
+    fn write_domain(&self, name: &str, file: impl Display) {
+        let path = self.path(&format!("domains/{name}.json"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, file.to_string()).unwrap();
+    }
+}
+
+/// A `tickspool serve`. Dropping it kills the process, and fails the test if that had died or panicked.
+#[derive(Debug)]
+pub struct Broker {
+    setup: Setup,
+    child: Option<Child>,
+    address: SocketAddr,
+    /// Where the current process's lines begin in the log.
+    log_start: usize,
+}
+
+impl Broker {
+    /// Starts a broker with `domain` under the name `test`.
+    #[track_caller]
+    pub fn with(domain: Domain) -> Self {
+        Setup::with(domain).start()
+    }
+
+    /// Where it listens, which a restart does not change.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The id of the running process.
+    pub fn pid(&self) -> u32 {
+        self.child.as_ref().expect("a running broker").id()
+    }
+
+    /// A path in its folder, which holds `data` and `domains`.
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.setup.path(relative)
+    }
+
+    /// `kill -9`.
+    pub fn kill(&mut self) {
+        self.end(libc::SIGKILL);
+    }
+
+    /// Stops it with SIGTERM, which must succeed.
+    pub fn stop(&mut self) {
+        let status = self.end(libc::SIGTERM);
+        assert!(status.success(), "a clean stop ended with {status}");
+    }
+
+    /// Sends a signal and waits for the process to end.
+    pub fn end(&mut self, signal: i32) -> ExitStatus {
+        let child = self.child.as_mut().expect("a running broker");
+        assert_eq!(child.try_wait().unwrap(), None, "the broker had already ended");
+        host::signal(child.id(), signal);
+        let status = wait_for("the broker to end", || child.try_wait().unwrap());
+        self.child = None;
+        status
+    }
+
+    /// Starts it again, on the same address and data.
+    #[track_caller]
+    pub fn start(&mut self) {
+        self.launch(|_| {}).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
+    }
+
+    /// `kill -9`, then a start.
+    #[track_caller]
+    pub fn crash_and_restart(&mut self) {
+        self.kill();
+        self.start();
+    }
+
+    /// Changes the number of cores for the next start.
+    pub fn set_cores(&mut self, count: usize) {
+        self.setup.flags.insert("--cores", first_cpus(count));
+    }
+
+    /// Halts the process, whose sockets stay open.
+    pub fn freeze(&self) {
+        host::signal(self.pid(), libc::SIGSTOP);
+        wait_until("the broker to halt", || host::is_stopped(self.pid()));
+    }
+
+    /// Lets a frozen process go on.
+    pub fn thaw(&self) {
+        host::signal(self.pid(), libc::SIGCONT);
+    }
+
+    /// Writes a domain file, and does not tell the broker.
+    pub fn write_domain(&self, name: &str, file: impl Display) {
+        self.setup.write_domain(name, file);
+    }
+
+    /// Replaces the file of the domain `test`, and waits until that is in force.
+    #[track_caller]
+    pub fn reconfigure(&self, domain: Domain) {
+        self.write_domain("test", domain);
+        assert_eq!(self.admin("DOMAINS RECONFIGURE test").trim(), "SUCCESS");
+    }
+
+    /// Runs an admin command and returns the answer.
+    pub fn admin(&self, command: &str) -> String {
+        match self.session(Dialect::Admin).request(Body::AdminCommand(AdminCommand { command: command.into() })) {
+            Body::AdminCommandResponse(response) => response.text,
+            other => panic!("{command:?} was answered with {other:?}"),
+        }
+    }
+
+    /// What the latest process has logged.
+    pub fn log(&self) -> String {
+        self.whole_log().split_off(self.log_start)
+    }
+
+    /// Waits for a line that holds `text`, and returns it.
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) -> String {
+        let find =
+            || self.log().split_inclusive('\n').find(|it| it.contains(text) && it.ends_with('\n')).map(Into::into);
+        wait_for(&format!("{text:?} in the log"), find)
+    }
+
+    /// The Rust client's settings for this broker.
+    pub fn config(&self) -> Config {
+        Config::new(self.address).connect_timeout(PATIENCE).request_timeout(PATIENCE).post_timeout(PATIENCE)
+    }
+
+    /// The Rust client, connected. It does not reconnect, so a broker that drops it fails the test.
+    pub fn client(&self) -> Client {
+        Client::connect(self.config().reconnect(false)).unwrap()
+    }
+
+    /// A raw session that has negotiated.
+    pub fn session(&self, dialect: Dialect) -> Session {
+        Session::connect(self.address, dialect)
+    }
+
+    /// A writer that speaks as the C++ and Python SDKs do.
+    #[track_caller]
+    pub fn producer(&self, uri: &str) -> Endpoint {
+        self.session(Dialect::Cpp).into_producer(uri)
+    }
+
+    /// A reader of everything that speaks as the C++ and Python SDKs do.
+    #[track_caller]
+    pub fn consumer(&self, uri: &str) -> Endpoint {
+        self.subscriber(uri, &[Want::all()])
+    }
+
+    /// Likewise, with these subscriptions.
+    #[track_caller]
+    pub fn subscriber(&self, uri: &str, wants: &[Want]) -> Endpoint {
+        self.session(Dialect::Cpp).into_consumer(uri, wants)
+    }
+
+    /// A reader of everything that has Tickspool's extensions.
+    #[track_caller]
+    pub fn native_consumer(&self, uri: &str) -> Endpoint {
+        self.session(Dialect::Native).into_consumer(uri, &[Want::all()])
+    }
+
+    /// The reason for which an open is refused.
+    #[track_caller]
+    pub fn refusal(&self, uri: &str, role: Role) -> tickspool_wire::control::Status {
+        self.session(Dialect::Cpp).try_open(uri, role).expect_err("the open should be refused")
+    }
+
+    fn whole_log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into_owned()
+    }
+
+    #[track_caller]
+    fn launch(&mut self, prepare: impl FnOnce(&mut Command)) -> Result<(), String> {
+        assert!(self.child.is_none(), "the broker is still running");
+        self.log_start = self.whole_log().len();
+        let (output, log) = (self.path("output"), File::options().create(true).append(true).open(self.path("log")));
+        let mut command = tickspool();
+        command.arg("serve").args(self.setup.flags.iter().flat_map(|(name, value)| [name, value.as_str()]));
+        command.current_dir(self.path("")).stdin(Stdio::null());
+        prepare(command.stdout(File::create(&output).unwrap()).stderr(log.unwrap()));
+        let child = self.child.insert(command.spawn().unwrap());
+
+        let outcome = wait_for("the broker to listen", || match child.try_wait().unwrap() {
+            Some(status) => Some(Err(status)),
+            None => fs::read_to_string(&output).ok().filter(|line| line.ends_with('\n')).map(Ok),
+        });
+        match outcome {
+            Ok(line) => {
+                let address = line.strip_prefix("listening on ").and_then(|rest| rest.trim_end().parse().ok());
+                self.address = address.unwrap_or_else(|| panic!("the broker printed {line:?}"));
+                self.setup.flags.insert("--listen", self.address.to_string());
+                Ok(())
+            }
+            Err(status) => {
+                self.child = None;
+                assert!(status.code().is_some_and(|code| code != 0), "a failed start ended with {status}");
+                assert_eq!(self.log().lines().count(), 1, "a failed start should print one line");
+                Err(self.log())
+            }
+        }
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        let mut ended = None;
+        if let Some(mut child) = self.child.take() {
+            ended = child.try_wait().ok().flatten();
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+        let log = self.whole_log();
+        if std::thread::panicking() {
+            eprintln!("--- the broker's log (ended by itself: {ended:?}) ---\n{log}");
+        } else {
+            assert!(ended.is_none() && !log.contains("panicked"), "the broker failed ({ended:?}):\n{log}");
+        }
+    }
+}
+
+/// An address in 127/8 that no other running test has. While a broker is down, nothing else can then take its port,
+/// and a client that reconnects cannot reach the wrong broker.
+fn private_address() -> Ipv4Addr {
+    static NEXT: AtomicU8 = AtomicU8::new(0);
+    let [.., high, low] = std::process::id().to_be_bytes();
+    Ipv4Addr::new(127, 1 + high % 250, low, 1 + NEXT.fetch_add(1, Ordering::Relaxed) % 254)
+}
+
+fn first_cpus(count: usize) -> String {
+    host::allowed_cpus().iter().take(count).map(usize::to_string).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,112 @@
+//! What the kernel says of a process, and limits to start one under. Each limit binds that child alone.
+
+use std::collections::BTreeMap;
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::Command;
+use std::{fs, io};
+
+/// The CPUs that this process may use.
+pub fn allowed_cpus() -> Vec<usize> {
+    cpu_list(&fs::read_to_string("/proc/self/status").unwrap())
+}
+
+/// The name of each thread of a process, and the CPUs that it may use.
+pub fn threads(pid: u32) -> Vec<(String, Vec<usize>)> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let statuses = tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+    statuses.map(|status| (field(&status, "Name").to_owned(), cpu_list(&status))).collect()
+}
+
+/// What each descriptor of a process leads to, and its `O_` flags.
+pub fn descriptors(pid: u32) -> BTreeMap<u32, (PathBuf, i32)> {
+    let describe = |entry: fs::DirEntry| {
+        let number = entry.file_name().to_str()?.parse().ok()?;
+        let info = fs::read_to_string(format!("/proc/{pid}/fdinfo/{number}")).ok()?;
+        Some((number, (fs::read_link(entry.path()).ok()?, i32::from_str_radix(field(&info, "flags"), 8).ok()?)))
+    };
+    fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter_map(describe).collect()
+}
+
+/// A memory figure of a process, such as `VmHWM` or `VmData`, in MiB.
+pub fn memory_mib(pid: u32, figure: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    field(&status, figure).trim_end_matches(" kB").parse::<u64>().unwrap() >> 10
+}
+
+/// Lets the command run on one CPU only, as `taskset` does.
+pub fn confine_to_cpu(command: &mut Command, cpu: usize) {
+    // SAFETY: all zeroes are the empty set, and `CPU_SET` checks its index.
+    let set = unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(cpu, &mut set);
+        set
+    };
+    // SAFETY: the closure makes one system call, with a pointer to its own set.
+    unsafe { command.pre_exec(move || check(libc::sched_setaffinity(0, size_of_val(&set), &set))) };
+}
+
+/// Limits the command's locked memory, as `ulimit -l` does for a user who is not root.
+pub fn limit_locked_memory(command: &mut Command, bytes: u64) {
+    const CAP_IPC_LOCK: libc::c_ulong = 14;
+    let limit = libc::rlimit { rlim_cur: bytes, rlim_max: bytes };
+    // SAFETY: the closure makes only system calls, with a pointer to its own limit.
+    unsafe {
+        command.pre_exec(move || {
+            // This capability lifts the limit. The call fails for other users, who do not have it.
+            libc::prctl(libc::PR_CAPBSET_DROP, CAP_IPC_LOCK, 0, 0, 0);
+            check(libc::setrlimit(libc::RLIMIT_MEMLOCK, &limit))
+        })
+    };
+}
+
+/// Makes `io_uring_setup` fail with `EPERM` for the command, as Docker's default seccomp profile does.
+pub fn deny_io_uring(command: &mut Command) {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut filter = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, std::mem::offset_of!(libc::seccomp_data, nr) as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_io_uring_setup as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    // SAFETY: the closure makes only system calls, and the program that it points to outlives them.
+    unsafe {
+        command.pre_exec(move || {
+            let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+            check(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0))?;
+            check(libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &raw const program))
+        })
+    };
+}
+
+/// Leaves no process behind, even if the test is killed.
+pub(crate) fn end_with_this_thread(command: &mut Command) {
+    // SAFETY: the closure makes one system call, which takes no pointer.
+    unsafe { command.pre_exec(|| check(libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL))) };
+}
+
+/// `pid` must be a child that has not been waited for, so that the number is still its own.
+pub(crate) fn signal(pid: u32, signal: i32) {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::kill(pid as i32, signal) }).unwrap();
+}
+
+/// Whether a signal has stopped the process.
+pub(crate) fn is_stopped(pid: u32) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let mut statuses = tasks.filter_map(|task| fs::read_to_string(task.path().join("status")).ok());
+    statuses.all(|status| field(&status, "Name").starts_with("iou-") || field(&status, "State").starts_with('T'))
+}
+
+fn check(result: i32) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+fn cpu_list(status: &str) -> Vec<usize> {
+    let ranges = field(status, "Cpus_allowed_list").split(',').map(|item| item.split_once('-').unwrap_or((item, item)));
+    ranges.flat_map(|(first, last)| first.parse().unwrap()..=last.parse().unwrap()).collect()
+}
+
+fn field<'a>(text: &'a str, name: &str) -> &'a str {
+    text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default().trim()
+}
