@@ -110,12 +110,12 @@ impl Add<Duration> for Timestamp {
 }
 
 impl Epoch {
-    /// The epoch of a new batch, in a queue whose last batch had `latest`, under a leader that began at `term_start`.
-    pub(crate) fn following(latest: Option<Self>, term_start: Timestamp, is_committed_first: bool) -> Self {
+    /// The epoch of a new batch, in a queue whose last batch had `latest`, and whose leader has had it since `began`.
+    pub(crate) fn following(latest: Option<Self>, began: Timestamp, is_committed_first: bool) -> Self {
         match latest {
             Some(latest) if is_committed_first && latest.0.is_multiple_of(2) => latest,
-            _ if is_committed_first => Self(term_start.0 & !1),
-            _ => Self(term_start.0 | 1),
+            _ if is_committed_first => Self(began.0 & !1),
+            _ => Self(began.0 | 1),
         }
     }
 }

@@ -109,7 +109,7 @@ impl Dispatcher {
         let stamp = Stamp {
             queue: offer.queue,
             first: live.feed.as_ref().map_or(queue.next, |feed| feed.next),
-            epoch: Epoch::following(queue.latest_epoch(), self.term_start, durability == Some(Durability::Quorum)),
+            epoch: Epoch::following(queue.latest_epoch(), live.began, durability == Some(Durability::Quorum)),
             arrival: self.now,
             producer: offer.producer.unwrap_or_default(),
             remembered_ms: if remembers { settings.deduplication_ms } else { 0 },

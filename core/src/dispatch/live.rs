@@ -16,6 +16,8 @@ use crate::store::queue::Queue;
 pub(super) struct LiveQueue {
     /// Messages below this are as durable as the domain asks, and may be pushed.
     pub(super) visible: Sequence,
+    /// When this leader took the queue over, or made it. New epochs come from it.
+    pub(super) began: Timestamp,
     pub(super) writers: u32,
     /// Every app that the domain lists, and any other that has consumers. Empty in a broadcast queue.
     pub(super) apps: Slab<App>,
@@ -38,6 +40,7 @@ impl LiveQueue {
     pub(super) fn new(queue: &Queue, now: Timestamp) -> Self {
         let mut live = Self {
             visible: queue.next,
+            began: now,
             writers: 0,
             apps: Slab::new(),
             feed: (queue.settings().mode == Mode::Broadcast).then(|| Box::new(Feed::new())),

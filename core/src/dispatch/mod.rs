@@ -81,7 +81,6 @@ pub struct Dispatcher {
     store: Store,
     log: Log,
     now: Timestamp,
-    term_start: Timestamp,
     clients: Clients,
     queues: FxHashMap<QueueId, LiveQueue>,
     /// Queues that may have something to deliver.
@@ -108,7 +107,6 @@ impl Dispatcher {
             store,
             log: Log::new(last_index, config.entry_bytes_target),
             now,
-            term_start: now,
             clients: Clients::default(),
             ready: VecDeque::new(),
             timers: BinaryHeap::new(),
