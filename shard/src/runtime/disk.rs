@@ -72,7 +72,8 @@ impl Disk {
                 glommio::io::remove(self.path.join(file.to_string())).await.map_err(os_error)?;
             }
             DiskOp::SyncDirectory => {
-                let directory = Directory::open(&self.path).await.map_err(os_error)?;
+                // Unlike its files, glommio cannot open a directory by a relative path.
+                let directory = Directory::open(std::path::absolute(&self.path)?).await.map_err(os_error)?;
                 directory.sync().await.map_err(os_error)?;
                 directory.close().await.map_err(os_error)?;
             }
