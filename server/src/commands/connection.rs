@@ -8,6 +8,7 @@ use tickspool_client::{Config, Event};
 use super::system::warn;
 
 #[derive(Debug, clap::Args)]
+#[group(skip)]
 pub(super) struct Args {
     /// The broker; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
     #[arg(long = "broker", value_name = "HOST:PORT")]
