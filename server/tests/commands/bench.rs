@@ -1,0 +1,153 @@
+//! `tickspool bench`. These tests check its accounts and its tidiness, never a speed.
+
+use std::fs;
+use std::path::Path;
+
+use crate::harness::{Broker, Process, folder, signal, until};
+
+const BRIEF: [&str; 6] = ["--warmup", "0", "--duration", "200ms", "--timeout", "1m"];
+
+fn bench(folder: &Path, flags: &str) -> Process {
+    let flags: Vec<_> = flags.split_whitespace().collect();
+    Process::start(&[&["bench", "--dir", folder.to_str().unwrap()], &BRIEF[..], &flags].concat())
+}
+
+/// The first value under `key` in the report's JSON, which has one to a line.
+fn value<'a>(json: &'a str, key: &str) -> &'a str {
+    let found = json.lines().find_map(|line| line.trim().strip_prefix(&format!("\"{key}\": ")));
+    found.unwrap_or_else(|| panic!("no {key} in {json}")).trim_end_matches(',').trim_matches('"')
+}
+
+fn counts(json: &str) -> [u64; 3] {
+    ["sent", "acked", "received"].map(|key| value(json, key).parse().unwrap())
+}
+
+fn is_empty(folder: &Path) -> bool {
+    folder.read_dir().unwrap().next().is_none()
+}
+
+/// A long benchmark whose broker has been started, and that broker's process id.
+fn running(folder: &Path) -> (Process, u32) {
+    let bench = Process::start(&[
+        "bench",
+        "--dir",
+        folder.to_str().unwrap(),
+        "--no-floors",
+        "--duration",
+        "2m",
+        "--rate",
+        "10",
+    ]);
+    let children = format!("/proc/{0}/task/{0}/children", bench.id());
+    let broker = until("the broker", || fs::read_to_string(&children).unwrap().trim().parse().ok());
+    until("the broker's data", || {
+        folder.read_dir().unwrap().next()?.unwrap().path().join("data/member").metadata().ok()
+    });
+    (bench, broker)
+}
+
+fn is_dead(process: u32) -> bool {
+    fs::read_to_string(format!("/proc/{process}/status")).map_or(true, |status| status.contains("zombie"))
+}
+
+#[test]
+fn a_run_prints_its_report_writes_its_files_and_tidies_up() {
+    let (scratch, results) = (folder(), folder());
+    let [json, hdr, svg] = ["json", "hdr", "svg"].map(|kind| results.path().join(kind).display().to_string());
+    let flags = ["bench", "--dir", scratch.path().to_str().unwrap(), "--json", &json, "--hdr", &hdr, "--svg", &svg];
+    let text = Process::start(&[&flags[..], &BRIEF].concat()).end().success();
+    for part in ["priority, quorum, 128 bytes", "█", "p99.99", "sum of the two", "2,000 sent, 2,000 ACKed", "passed"]
+    {
+        assert!(text.contains(part), "no {part:?} in {text}");
+    }
+    let json = fs::read_to_string(json).unwrap();
+    assert_eq!(counts(&json), [2000; 3]);
+    assert!(value(&json, "broker_cores_used").parse::<f64>().unwrap() > 0.0);
+    assert!(fs::read_to_string(hdr).unwrap().contains("Tag=delivery,"));
+    assert!(fs::read_to_string(svg).unwrap().starts_with("<svg"));
+    assert!(is_empty(scratch.path()));
+}
+
+#[test]
+fn every_level_and_mode_delivers_each_message_to_each_reader() {
+    let cases = [
+        ("--durability disk --queues 50 --producers 3 --consumers 7", 1),
+        ("--durability memory --size 2KiB --compression lz4", 1),
+        ("--durability in-memory --size 2KiB --compression zlib --consumers 3", 1),
+        ("--mode fanout --apps x,y --consumers 2 --producers 2", 2),
+        ("--mode broadcast --consumers 10 --queues 2", 5),
+    ];
+    for (flags, copies) in cases {
+        let json =
+            bench(folder().path(), &format!("{flags} --rate max --in-flight 500 --no-floors --json -")).end().success();
+        let [sent, acked, received] = counts(&json);
+        assert!(sent > 0 && (acked, received) == (sent, sent * copies), "{flags}: {json}");
+    }
+}
+
+#[test]
+fn a_running_broker_is_measured_through_its_own_domains() {
+    let broker = Broker::start();
+    for (mode, received) in [("priority", 2000), ("fanout", 6000), ("broadcast", 2000)] {
+        let json = broker.command(&[&["bench", "--mode", mode, "--json", "-"], &BRIEF[..]].concat()).end().success();
+        assert_eq!(counts(&json), [2000, 2000, received]);
+        assert!(json.contains("\"relay\"") && !json.contains("synced_write"), "{json}");
+    }
+    broker.command(&["bench", "--no-floors", "--domain", "no.such.domain"]).end().assert_failure("no.such.domain");
+}
+
+#[test]
+fn refused_messages_fail_the_run_but_not_the_report() {
+    let ended = Broker::with_quota(10).command(&["bench", "--no-floors", "--rate", "max"]).end();
+    ended.assert_failure("message quota");
+    assert!(ended.output.contains("FAILED"), "{ended:?}");
+}
+
+#[test]
+fn a_signal_takes_the_broker_and_the_folder_with_it() {
+    for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        let scratch = folder();
+        let (bench, broker) = running(scratch.path());
+        signal(bench.id(), number);
+        bench.end().assert_failure("interrupted");
+        assert!(is_dead(broker) && is_empty(scratch.path()));
+    }
+}
+
+#[test]
+fn the_broker_does_not_outlive_a_killed_benchmark() {
+    let scratch = folder();
+    let (bench, broker) = running(scratch.path());
+    drop(bench);
+    until("the broker's end", || is_dead(broker).then_some(()));
+}
+
+#[test]
+fn the_death_of_the_broker_is_named_as_the_cause() {
+    let scratch = folder();
+    let (bench, broker) = running(scratch.path());
+    signal(broker, libc::SIGKILL);
+    bench.end().assert_failure("the benchmark's broker");
+    assert!(is_empty(scratch.path()));
+}
+
+#[test]
+fn bad_flags_are_explained() {
+    let scratch = folder();
+    let cases = [
+        ("--size 8", "16 bytes"),
+        ("--rate 0", "`max`"),
+        ("--queues 0", "number of queues"),
+        ("--cores 1000", "core 1000 is not available"),
+        ("--mode broadcast --durability quorum", "never stored"),
+        ("--in-flight 5", "needs --rate max"),
+        ("--svg no/such/folder/plot.svg", "there is no folder"),
+        ("--no-floors -- --no-such-flag", "--no-such-flag"),
+    ];
+    for (flags, cause) in cases {
+        bench(scratch.path(), flags).end().assert_failure(cause);
+    }
+    bench(Path::new("/dev/shm"), "").end().assert_failure("held in memory");
+    bench(&scratch.path().join("missing"), "").end().assert_failure("cannot make a folder");
+    assert!(is_empty(scratch.path()));
+}

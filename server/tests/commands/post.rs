@@ -1,0 +1,125 @@
+//! `tickspool post`.
+
+use std::io::Write;
+
+use tickspool_client::{Client, QueueOptions, Value};
+
+use crate::harness::{Broker, PATIENCE, Process, QUEUE, numbered, signal, until};
+
+/// A running `post` whose first line has been delivered.
+fn started(broker: &Broker, flags: &[&str]) -> (Process, std::process::ChildStdin) {
+    let mut client = Client::connect(&broker.address).unwrap();
+    client.open(QUEUE, QueueOptions::reader()).unwrap();
+    let mut post = broker.command(&[&["post", QUEUE], flags].concat());
+    let mut input = post.input();
+    input.write_all(b"first\n").unwrap();
+    let message = client.receive_timeout(PATIENCE).unwrap().expect("the line waited for more input");
+    client.confirm(&message).unwrap();
+    client.close().unwrap();
+    (post, input)
+}
+
+#[test]
+fn every_line_is_stored_in_order() {
+    let (broker, lines) = (Broker::start(), numbered(150_000, 20));
+    broker.post(QUEUE, &lines);
+    assert!(broker.crash().drain_text() == lines);
+}
+
+#[test]
+fn text_from_any_editor_gives_the_same_messages() {
+    let broker = Broker::start();
+    let text = "\u{feff}é 1\r\n\r\n\n  \n𝄞 2";
+    let utf16 = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect::<Vec<_>>();
+    for input in [text.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
+        broker.command(&["post", QUEUE]).feed(input).success();
+        assert_eq!(broker.drain_text(), ["é 1", "  ", "𝄞 2"]);
+    }
+    broker.command(&["post", QUEUE]).feed("").success();
+    assert!(broker.drain().is_empty());
+}
+
+#[test]
+fn a_line_leaves_without_waiting_for_the_next() {
+    let broker = Broker::start();
+    let (post, input) = started(&broker, &[]);
+    drop(input);
+    post.end().success();
+}
+
+#[test]
+fn properties_and_compressed_payloads_arrive_intact() {
+    let (broker, line) = (Broker::start(), "VOD.L ".repeat(1000));
+    for algorithm in ["zlib", "lz4"] {
+        let flags = ["post", QUEUE, "--property", "qty=300", "--property", "sym=VOD.L", "--compression", algorithm];
+        broker.command(&flags).feed(line.clone()).success();
+        let [message] = &broker.drain()[..] else { panic!("there should be one message") };
+        assert_eq!(message.payload(), line.as_bytes());
+        assert_eq!(message.properties().get("qty"), Some(Value::Int64(300)));
+        assert_eq!(message.properties().get("sym"), Some(Value::String(b"VOD.L")));
+    }
+}
+
+#[test]
+fn refused_lines_are_named_by_their_place_in_the_input() {
+    let ended = Broker::with_quota(3).command(&["post", QUEUE]).feed("a\n\nb\nc\nd\ne\nf\n\ng\n");
+    ended.assert_failure("lines 5-7 refused: the queue or its domain is at its message quota");
+    ended.assert_failure("line 9 refused");
+    ended.assert_failure("4 of 7 lines failed");
+}
+
+#[test]
+fn an_oversized_line_takes_no_other_with_it() {
+    let broker = Broker::start();
+    let ended = broker.command(&["post", QUEUE]).feed(format!("a\n{}\nb\n", "x".repeat((64 << 20) + 1)));
+    ended.assert_failure("line 2 not posted: a message may have 64 MiB at most");
+    assert_eq!(broker.drain_text(), ["a", "b"]);
+}
+
+#[test]
+fn a_restart_of_the_broker_loses_and_repeats_nothing() {
+    let broker = Broker::start();
+    let (post, mut input) = started(&broker, &[]);
+    let lines = numbered(30_000, 20);
+    input.write_all((lines[..20_000].join("\n") + "\n").as_bytes()).unwrap();
+    let broker = broker.crash();
+    input.write_all(lines[20_000..].join("\n").as_bytes()).unwrap();
+    drop(input);
+    post.end().success();
+    assert!(broker.drain_text() == lines);
+}
+
+#[test]
+fn lines_in_doubt_are_named_when_the_broker_stays_away() {
+    let broker = Broker::start();
+    let (post, mut input) = started(&broker, &["--reconnect-for", "1s"]);
+    broker.signal(libc::SIGKILL);
+    input.write_all(b"second\nthird\n").unwrap();
+    let ended = post.end();
+    ended.assert_failure("-3 may or may not be stored");
+    ended.assert_failure("nothing after line 3 was posted");
+}
+
+#[test]
+fn an_interrupt_says_how_far_it_got() {
+    let broker = Broker::start();
+    let (post, _input) = started(&broker, &[]);
+    signal(post.id(), libc::SIGINT);
+    until("the report", || post.errors().contains("interrupted").then_some(()));
+    post.end().assert_failure("interrupted; nothing after line 1 was posted");
+}
+
+#[test]
+fn bad_arguments_are_explained_and_post_nothing() {
+    let broker = Broker::start();
+    let cases: [(&[&str], &str); 4] = [
+        (&["post", "trades"], "bmq://"),
+        (&["post", "bmq://no.such.domain/test"], "no.such.domain"),
+        (&["post", QUEUE, "--property", "qty"], "NAME=VALUE"),
+        (&["post", QUEUE, "--property", "qty=1", "--property", "qty=2"], "nothing after line 0"),
+    ];
+    for (arguments, cause) in cases {
+        broker.command(arguments).feed("a\n").assert_failure(cause);
+    }
+    assert!(broker.drain().is_empty());
+}
