@@ -151,6 +151,13 @@ pub(crate) fn cpu_time(process: u32) -> Option<Duration> {
     read.then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
+/// How long, since boot and over all cores, a hypervisor has run something else while this machine had work to do.
+pub(crate) fn stolen_time() -> Option<Duration> {
+    let statistics = std::fs::read_to_string("/proc/stat").ok()?;
+    let ticks: u64 = statistics.strip_prefix("cpu ")?.split_whitespace().nth(7)?.parse().ok()?;
+    Some(Duration::from_millis(ticks * 1000 / rustix::param::clock_ticks_per_second()))
+}
+
 /// The usual soft limit of 1,024 descriptors is below what the largest workloads need.
 pub(crate) fn raise_descriptor_limit() {
     let maximum = rustix::process::getrlimit(Resource::Nofile).maximum;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::report::grouped;
-use crate::{Counts, Error, Latency, Ledger, Rate, Workload, payload};
+use crate::{Counts, Error, Latency, Ledger, Rate, Workload, host, payload};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
@@ -45,7 +45,7 @@ impl Control {
     }
 }
 
-/// What a run measured. All but the counts leave out the warm-up.
+/// What a run measured. All but `counts` and `stolen` leave out the warm-up.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -65,6 +65,8 @@ pub struct Outcome {
     pub generator_busy: f64,
     /// The server's CPU seconds in each second, if the target knows them.
     pub server_cores_used: Option<f64>,
+    /// The CPU time that a hypervisor withheld from this machine, over all its cores and the whole run.
+    pub stolen: Duration,
 }
 
 impl Outcome {
@@ -97,6 +99,7 @@ impl Outcome {
 pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> Result<Outcome, Error> {
     let topology = workload.topology()?;
     let mut sender = Sender::new(workload, topology.streams().len());
+    let stolen_before = host::stolen_time();
     let mut ledger = Ledger::new(workload, topology);
     let window_ns = ledger.window_ns.clone();
     let patience_ns = workload.patience.as_nanos() as u64;
@@ -147,6 +150,7 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
         lateness: ledger.lateness,
         generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
         server_cores_used,
+        stolen: host::stolen_time().zip(stolen_before).map_or(Duration::ZERO, |(now, then)| now.saturating_sub(then)),
     })
 }
 

@@ -9,4 +9,4 @@ pub use disk::synced_write_floor;
 pub use relay::{Relay, relay_floor};
 
 /// How long each floor is measured, unless the run itself is shorter.
-const DURATION_MAX: Duration = Duration::from_secs(1);
+pub(crate) const DURATION_MAX: Duration = Duration::from_secs(1);

@@ -8,7 +8,7 @@ use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use serde_json::{Map, Value, json};
 
 use super::{PERCENTILES, Report};
-use crate::{Latency, Mode, Rate};
+use crate::{Latency, Mode, Rate, floor};
 
 impl Report {
     /// The report as a JSON object.
@@ -44,6 +44,7 @@ impl Report {
             "p50_over_floor": ratios,
             "broker_cpu_ns_per_message": outcome.server_cpu_ns_per_message(),
             "broker_cores_used": outcome.server_cores_used,
+            "stolen_seconds": outcome.stolen.as_secs_f64(),
             "generator_busy": outcome.generator_busy,
             "generator_lateness_ns": (outcome.lateness.count() > 0).then(|| summary(&outcome.lateness)),
         });
@@ -60,7 +61,9 @@ impl Report {
             .with_max_value_divisor(Duration::from_millis(1).as_nanos() as f64)
             .begin_log_with(output, &mut serializer)?;
         self.distributions().try_for_each(|each| {
-            log.write_histogram(&each.latency.0, self.workload.warmup, self.workload.duration, Tag::new(each.key))
+            let length =
+                if each.is_floor { self.workload.duration.min(floor::DURATION_MAX) } else { self.workload.duration };
+            log.write_histogram(&each.latency.0, self.workload.warmup, length, Tag::new(each.key))
                 .map_err(|error| io::Error::other(error.to_string()))
         })
     }

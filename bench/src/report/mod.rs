@@ -156,8 +156,13 @@ impl Report {
             "the rate was not sustained: {} that were due were never sent",
             plural(self.outcome.counts.unsent as usize, "message")
         );
+        let stolen = self.outcome.stolen;
+        let steal = format!("the hypervisor withheld {stolen:?} of CPU time, which shows in the latencies");
+        // Below this share it cannot move the 99th percentile.
+        let steal_matters = stolen > (self.workload.warmup + self.workload.duration) / 100;
         let caveats = [
             (self.outcome.counts.unsent > 0 && self.outcome.faults().is_empty(), unsent.as_str()),
+            (steal_matters, steal.as_str()),
             (shares_core, "the generator shared a core with the broker"),
             (compresses && self.workload.size < 1024, "payloads under 1 KiB are never compressed"),
             (cfg!(debug_assertions), "this is a debug build; measure with --release"),

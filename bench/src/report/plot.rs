@@ -14,7 +14,7 @@ const LINE_HEIGHT: f64 = 20.0;
 const POINTS: usize = 400;
 const PERCENTS: [&str; 8] = ["0%", "90%", "99%", "99.9%", "99.99%", "99.999%", "99.9999%", "99.99999%"];
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLORS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
+const COLORS: [&str; 6] = ["#56b4e9", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#0072b2"];
 const INK: &str = "#1f2933";
 const FAINT_INK: &str = "#616e7c";
 const GRID: &str = "#e4e7eb";
@@ -44,7 +44,8 @@ impl<'a> Curve<'a> {
     }
 
     fn stroke(&self, index: usize) -> String {
-        let (width, dashes) = if self.dashed { (1.5, "5 4") } else { (2.25, "none") };
+        // The first line is wider, so that it still shows where the second lies on top of it.
+        let (width, dashes) = if self.dashed { (1.5, "5 4") } else { (if index == 0 { 4.5 } else { 2.0 }, "none") };
         let color = COLORS[index % COLORS.len()];
         format!(r#"fill="none" stroke="{color}" stroke-width="{width}" stroke-dasharray="{dashes}""#)
     }

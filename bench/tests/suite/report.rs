@@ -1,6 +1,6 @@
 //! Each form of a report, read back by a parser that is not ours.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use hdrhistogram::Histogram;
@@ -37,6 +37,15 @@ fn the_text_gives_percentiles_ratios_and_the_verdict() {
     assert_eq!(words_after(&text, "sum of the two"), ["600", "ns", "2.50×"]);
     assert!(text.contains("\npassed") && !text.contains('\x1b'));
     assert_eq!(words_after(&report(Mishap::CopyLost).text(false), "FAILED"), ["1", "never", "delivered"]);
+}
+
+#[test]
+fn time_withheld_by_a_hypervisor_is_noted() {
+    let mut report = report(Mishap::None);
+    for (milliseconds, noted) in [(0, false), (10, true)] {
+        report.outcome.stolen = Duration::from_millis(milliseconds);
+        assert_eq!(report.text(false).contains("hypervisor"), noted);
+    }
 }
 
 #[test]

@@ -28,8 +28,8 @@ fn count_confirms_exactly_what_was_printed() {
 #[test]
 fn a_closed_pipe_leaves_every_message_in_the_queue() {
     let broker = Broker::start();
-    // Stopped, the broker cannot answer before the pipe is closed.
     broker.post(QUEUE, &["a", "b"]);
+    // Stopped, the broker cannot answer before the pipe is closed.
     broker.signal(libc::SIGSTOP);
     let mut consume = broker.command(&["consume", QUEUE]);
     drop(consume.output());

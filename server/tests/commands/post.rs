@@ -4,7 +4,7 @@ use std::io::Write;
 
 use tickspool_client::{Client, QueueOptions, Value};
 
-use crate::harness::{Broker, PATIENCE, Process, QUEUE, numbered, signal, until};
+use crate::harness::{Broker, PATIENCE, Process, QUEUE, numbered, signal};
 
 /// A running `post` whose first line has been delivered.
 fn started(broker: &Broker, flags: &[&str]) -> (Process, std::process::ChildStdin) {
@@ -93,7 +93,7 @@ fn a_restart_of_the_broker_loses_and_repeats_nothing() {
 fn lines_in_doubt_are_named_when_the_broker_stays_away() {
     let broker = Broker::start();
     let (post, mut input) = started(&broker, &["--reconnect-for", "1s"]);
-    broker.signal(libc::SIGKILL);
+    drop(broker);
     input.write_all(b"second\nthird\n").unwrap();
     let ended = post.end();
     ended.assert_failure("-3 may or may not be stored");
@@ -105,7 +105,6 @@ fn an_interrupt_says_how_far_it_got() {
     let broker = Broker::start();
     let (post, _input) = started(&broker, &[]);
     signal(post.id(), libc::SIGINT);
-    until("the report", || post.errors().contains("interrupted").then_some(()));
     post.end().assert_failure("interrupted; nothing after line 1 was posted");
 }
 
@@ -116,7 +115,7 @@ fn bad_arguments_are_explained_and_post_nothing() {
         (&["post", "trades"], "bmq://"),
         (&["post", "bmq://no.such.domain/test"], "no.such.domain"),
         (&["post", QUEUE, "--property", "qty"], "NAME=VALUE"),
-        (&["post", QUEUE, "--property", "qty=1", "--property", "qty=2"], "nothing after line 0"),
+        (&["post", QUEUE, "--property", "qty=1", "--property", "qty=2"], "nothing was posted"),
     ];
     for (arguments, cause) in cases {
         broker.command(arguments).feed("a\n").assert_failure(cause);

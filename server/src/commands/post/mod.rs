@@ -65,6 +65,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         let _ = client.close();
     }
     match pumped {
+        Err(error) if lines.taken() == 0 => bail!("{error:#}; nothing was posted"),
         Err(error) if !lines.is_exhausted() => bail!("{error:#}; nothing after line {} was posted", lines.taken()),
         Err(error) => Err(error),
         Ok(()) => verdict,
