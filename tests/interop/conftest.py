@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture(scope="session")
 def programs():
     """Builds the current sources. After `cargo test` this selection leaves nothing to compile."""
-    command = ["cargo", "build", "--workspace", "--bins", "--examples", "--message-format=json-render-diagnostics"]
+    command = ["cargo", "build", "--workspace", "--bin=tickspool", "--examples"]
+    command.append("--message-format=json-render-diagnostics")
     output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
     messages = map(json.loads, output.splitlines())
     return {message["target"]["name"]: Path(message["executable"]) for message in messages if message.get("executable")}

@@ -48,8 +48,9 @@ class Broker:
         (self.folder / "domains" / f"{name}.json").write_text(json.dumps(file))
 
     def start(self):
-        flags = ["--listen", self.address, "--data-dir", "data", "--domains", "domains", "--journal-bytes", "256MiB"]
-        self.process = subprocess.Popen([self.program, "serve", *flags], cwd=self.folder, stdout=subprocess.PIPE)
+        command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]
+        folders = ["--data-dir", self.folder / "data", "--domains", self.folder / "domains"]
+        self.process = subprocess.Popen(command + folders, stdout=subprocess.PIPE)
         line = self.process.stdout.readline().decode()
         assert line.startswith("listening on "), "the broker did not start"
         self.address = line.split()[-1]

@@ -68,7 +68,7 @@ fn build() -> Result<Programs, String> {
     let directory = profile_directory();
     let profile = directory.file_name().filter(|&name| name != "debug").unwrap_or("dev".as_ref());
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--workspace", "--bins", "--examples", "--message-format=json-render-diagnostics"]);
+    cargo.args(["build", "--workspace", "--bin=tickspool", "--examples", "--message-format=json-render-diagnostics"]);
     cargo.arg("--profile").arg(profile).arg("--target-dir").arg(directory.parent().unwrap());
     // Cargo sets these for the running test, and a build script that watches one would run again.
     for (name, _) in std::env::vars_os() {
