@@ -111,11 +111,20 @@ impl Add<Duration> for Timestamp {
 
 impl Epoch {
     /// The epoch of a new batch, in a queue whose last batch had `latest`, and whose leader has had it since `began`.
-    pub(crate) fn following(latest: Option<Self>, began: Timestamp, is_committed_first: bool) -> Self {
+    ///
+    /// The time alone could recur: while the wall clock is behind the log, a term that logs no decision leaves the next
+    /// one the same start. So `term_start`, the entry that began this term, is counted in.
+    pub(crate) fn following(
+        latest: Option<Self>,
+        began: Timestamp,
+        term_start: LogIndex,
+        is_committed_first: bool,
+    ) -> Self {
+        let fresh = began.0 + 2 * term_start.0;
         match latest {
             Some(latest) if is_committed_first && latest.0.is_multiple_of(2) => latest,
-            _ if is_committed_first => Self(began.0 & !1),
-            _ => Self(began.0 | 1),
+            _ if is_committed_first => Self(fresh & !1),
+            _ => Self(fresh | 1),
         }
     }
 }

@@ -106,10 +106,11 @@ impl Dispatcher {
         let live = self.queues.get_mut(&offer.queue).expect("every stored queue is live");
         let (durability, is_broadcast) = (settings.durability, live.feed.is_some());
         let remembers = offer.producer.is_some() && !is_broadcast;
+        let is_committed_first = durability == Some(Durability::Quorum);
         let stamp = Stamp {
             queue: offer.queue,
             first: live.feed.as_ref().map_or(queue.next, |feed| feed.next),
-            epoch: Epoch::following(queue.latest_epoch(), live.began, durability == Some(Durability::Quorum)),
+            epoch: Epoch::following(queue.latest_epoch(), live.began, self.log.term_start, is_committed_first),
             arrival: self.now,
             producer: offer.producer.unwrap_or_default(),
             remembered_ms: if remembers { settings.deduplication_ms } else { 0 },

@@ -60,6 +60,8 @@ const LEVELS: [Durability; 3] = [Durability::Memory, Durability::Disk, Durabilit
 
 pub(super) struct Log {
     pub(super) watermarks: Watermarks,
+    /// The last entry when this leader took over. Each term adds one before that, so no two leaders share it.
+    pub(super) term_start: LogIndex,
     entry_bytes_target: usize,
     draft: BytesMut,
     draft_write_by: Timestamp,
@@ -73,6 +75,7 @@ impl Log {
     pub(super) fn new(last: LogIndex, entry_bytes_target: usize) -> Self {
         Self {
             watermarks: Watermarks { appended: last, durable: last, committed: last },
+            term_start: last,
             entry_bytes_target,
             draft: BytesMut::new(),
             draft_write_by: Timestamp(0),

@@ -75,6 +75,23 @@ fn a_sequence_that_a_crash_gives_out_again_has_another_epoch_and_ignores_the_old
     assert_ne!(got.stamp.epoch, lost.stamp.epoch);
 }
 
+#[test]
+fn each_restart_has_its_own_epoch_while_the_wall_clock_is_behind_the_log() {
+    for durability in [None, Some(Durability::Memory)] {
+        let mut rig = Rig::new(Settings { durability, ..settings() }, LIMITS);
+        for tick in 1..=3 {
+            rig.restart_in_the_past();
+            let kept = rig.log.len();
+            rig.attach(1);
+            rig.configure(1, vec![subscription(1, "", 0, 100)]);
+            rig.post([(guid(tick), 0)]);
+            rig.log.truncate(kept);
+        }
+        assert_eq!(Vec::from_iter(rig.pushes.iter().map(|got| got.stamp.sequence)), [1; 3]);
+        assert!(rig.pushes.is_sorted_by(|earlier, later| earlier.stamp.epoch < later.stamp.epoch), "{:?}", rig.pushes);
+    }
+}
+
 // CON-4
 #[test]
 fn at_quorum_the_epoch_and_a_confirm_by_position_outlast_a_restart() {

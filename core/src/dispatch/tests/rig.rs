@@ -107,6 +107,14 @@ impl Rig {
         self.open(PRODUCER, Roles { writer: true, reader: None });
     }
 
+    /// Starts a term as a partition does, with an empty entry, on a machine whose wall clock is far behind the log.
+    pub(super) fn restart_in_the_past(&mut self) {
+        let last = self.log.last().unwrap();
+        self.log.push(Entry { index: LogIndex(last.index.0 + 1), data: Bytes::new(), ..*last });
+        self.now = Timestamp(0);
+        self.crash(self.log.len());
+    }
+
     pub(super) fn wait(&mut self, duration: Duration) {
         self.now = self.now + duration;
         self.dispatcher.set_time(self.now);
