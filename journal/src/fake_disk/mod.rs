@@ -10,7 +10,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use self::file::{BLOCK, File, ZERO_BLOCK};
-use crate::{DiskError, DiskErrorKind, DiskOp, DiskReply, DiskRequest, DiskResult, FileName, RequestId};
+use crate::format::segment::SegmentHeader;
+use crate::{DiskError, DiskErrorKind, DiskOp, DiskReply, DiskRequest, DiskResult, FileName, RequestId, SegmentKind};
 
 /// One partition's directory in memory. The same seed and calls give the same results.
 ///
@@ -76,6 +77,12 @@ impl FakeDisk {
             assert!(!removes(&request.op) && !removes(&other.op), "{:?} is removed while in use", other.op.file());
         }
         self.in_flight.push(request);
+    }
+
+    /// The kind of segment that a request begins, if it does. With this a simulation can aim its faults.
+    pub fn segment_begun_by(op: &DiskOp) -> Option<SegmentKind> {
+        let DiskOp::Write { file: FileName::Segment(_), offset: 0, parts } = op else { return None };
+        SegmentHeader::decode(parts.first()?).map(|header| header.key.kind)
     }
 
     /// The requests that have not completed, oldest first.

@@ -1,0 +1,42 @@
+//! Damage: the broker stops only for a real fault, and says where it is.
+//!
+//! The ledger covers the other half, that damage is never delivered or silently dropped. After a stop the bit is put
+//! back and the run goes on, which also shows that the broker destroyed nothing on its way out.
+
+use tickspool_journal::{DiskErrorKind, JournalError};
+use tickspool_shard::PartitionError;
+
+use crate::env::Env;
+use crate::member::{Disk, Ending};
+use crate::tally::Count;
+
+pub(crate) fn check_failure(error: &PartitionError, disk: &mut Disk, is_formatted: bool, env: &mut Env) {
+    let named = match error {
+        PartitionError::Journal(JournalError::Disk { error: cause, .. }) => {
+            // A first start needs room for its reserve. No later one may need any.
+            let is_too_full = cause.kind == DiskErrorKind::NoSpace && disk.has_been_full && !is_formatted;
+            assert!(disk.has_failed || is_too_full, "the broker stopped without an I/O error: {error}");
+            return env.tally.note(Count::StopsForDiskError);
+        }
+        PartitionError::Journal(JournalError::Corrupt(corruption)) => Some(corruption.location),
+        PartitionError::Damaged { location, .. } => *location,
+        _ => None,
+    };
+    let Some(flipped) = disk.damage() else { panic!("the broker stopped, and nothing was damaged: {error}") };
+    let is_named = named.is_some_and(|named| named.file == flipped.file && named.offset <= flipped.offset);
+    assert!(is_named, "a bit flipped in {flipped}, and the broker says: {error}");
+    env.tally.note(Count::StopsForDamage);
+    disk.repair(env);
+}
+
+/// `previous` is how the process before this one ended.
+pub(crate) fn check_notice(code: &str, previous: Option<Ending>) {
+    match code {
+        "TORN_TAIL" => {
+            let has_cause = previous.is_some_and(|ending| ending != Ending::Clean);
+            assert!(has_cause, "the broker found a torn tail, and no write was cut short");
+        }
+        "PROTOCOL_ERROR" | "PUT_REFUSED" | "MESSAGE_TOO_LARGE" => panic!("the broker blames a good client: {code}"),
+        _ => {}
+    }
+}

@@ -1,0 +1,308 @@
+//! The ledger: every message, what its producer was told, and what its consumers have seen.
+//!
+//! An ACK makes a debt, which only a consumer's confirm pays. So a message that is delivered once, not confirmed and
+//! then lost is missed too. The end of a process cancels the debts that the queue's durability level does not cover.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tickspool_client::{AckStatus, Message, Position};
+use tickspool_core::{Durability, Mode};
+
+use super::{order, payload, quota};
+use crate::env::{Env, MILLISECOND};
+use crate::member::Ending;
+use crate::plan::{CHOOSY_APP, Lane, Plan, QueuePlan};
+use crate::tally::{Count, Tally};
+
+/// At the `memory` level, an ACK this old has been written even by a disk that stalls.
+const UNWRITTEN_NANOS_MAX: u64 = 300 * MILLISECOND;
+/// A message has a reader for each app of its queue, and one in its dead-letter queue.
+const DEAD_LETTER_READER: usize = 2;
+
+/// Counts posts from 0.
+pub(crate) type MessageId = usize;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Posting {
+    pub(crate) producer: u64,
+    pub(crate) queue: usize,
+    pub(crate) lane: Option<Lane>,
+    pub(crate) bytes: usize,
+}
+
+/// Where a consumer reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Seat {
+    pub(crate) queue: usize,
+    pub(crate) app: usize,
+    /// Nothing that it gets was sent before this time.
+    pub(crate) since: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Outcome {
+    Unanswered,
+    Acked {
+        at: u64,
+    },
+    Refused(AckStatus),
+    /// Its producer will never know.
+    Unknown,
+    /// Unknown, and absent when its queue was emptied.
+    Dropped,
+}
+
+#[derive(Debug)]
+struct Record {
+    posting: Posting,
+    posted_at: u64,
+    outcome: Outcome,
+    was_resent: bool,
+    position: Option<Position>,
+    dead_letter_position: Option<Position>,
+    /// The apps that have yet to confirm it, a bit for each.
+    awaited_by: u8,
+    /// By reader.
+    deliveries: [u32; 3],
+    sealed_at: [Option<u64>; 3],
+}
+
+pub(crate) struct Ledger {
+    queues: Vec<QueuePlan>,
+    records: Vec<Record>,
+    debts: BTreeSet<MessageId>,
+    accounts: quota::Accounts,
+    names: BTreeMap<(usize, u64, u64), MessageId>,
+    ended_at: Option<u64>,
+    crashed_at: Option<u64>,
+    pub(crate) unanswered: usize,
+    /// When a message was last answered, delivered or confirmed.
+    pub(crate) progress_at: u64,
+    pub(crate) disk_has_filled: bool,
+    /// No fault is left and every listener is there, so even a broadcast must arrive.
+    pub(crate) is_calm: bool,
+}
+
+impl Ledger {
+    pub(crate) fn new(plan: &Plan) -> Self {
+        Self {
+            queues: plan.queues.clone(),
+            records: Vec::new(),
+            debts: BTreeSet::new(),
+            accounts: quota::Accounts::new(plan),
+            names: BTreeMap::new(),
+            ended_at: None,
+            crashed_at: None,
+            unanswered: 0,
+            progress_at: 0,
+            disk_has_filled: false,
+            is_calm: false,
+        }
+    }
+
+    pub(crate) fn next_id(&self) -> MessageId {
+        self.records.len()
+    }
+
+    pub(crate) fn lane(&self, id: MessageId) -> Option<Lane> {
+        self.records[id].posting.lane
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.unanswered == 0 && self.debts.is_empty()
+    }
+
+    pub(crate) fn unfinished(&self) -> String {
+        let unanswered = self.records.iter().position(|record| record.outcome == Outcome::Unanswered);
+        let first = unanswered.or(self.debts.first().copied()).map(|id| {
+            let Record { posting, outcome, deliveries, .. } = self.records[id];
+            let level = self.queues[posting.queue].durability;
+            format!("; message {id} of queue {} ({level:?}) is {outcome:?}, delivered {deliveries:?}", posting.queue)
+        });
+        let (unanswered, owed) = (self.unanswered, self.debts.len());
+        format!("{unanswered} posts have no answer, {owed} ACKed messages are missing{}", first.unwrap_or_default())
+    }
+
+    pub(crate) fn posted(&mut self, posting: Posting, env: &Env) -> MessageId {
+        let mut awaited_by = (1 << self.queues[posting.queue].apps()) - 1;
+        if matches!(posting.lane, Some(Lane::Odd) | None) {
+            awaited_by &= !(1 << CHOOSY_APP);
+        }
+        self.unanswered += 1;
+        self.accounts.offered(&posting);
+        self.records.push(Record {
+            posting,
+            posted_at: env.now,
+            outcome: Outcome::Unanswered,
+            was_resent: false,
+            position: None,
+            dead_letter_position: None,
+            awaited_by,
+            deliveries: [0; 3],
+            sealed_at: [None; 3],
+        });
+        self.records.len() - 1
+    }
+
+    /// A producer has lost its connection.
+    pub(crate) fn will_resend(&mut self, posted: &[MessageId]) {
+        posted.iter().for_each(|&id| self.records[id].was_resent |= self.records[id].outcome == Outcome::Unanswered);
+    }
+
+    /// Its producer has died.
+    pub(crate) fn abandoned(&mut self, id: MessageId) {
+        if self.records[id].outcome == Outcome::Unanswered {
+            self.records[id].outcome = Outcome::Unknown;
+            self.unanswered -= 1;
+        }
+    }
+
+    pub(crate) fn answered(&mut self, id: MessageId, status: AckStatus, env: &mut Env) {
+        env.say(format_args!("message {id}: {status:?}"));
+        env.trace([id as u64, status as u64]);
+        (self.unanswered, self.progress_at) = (self.unanswered - 1, env.now);
+        let is_at_risk = self.may_have_been_lost(id);
+        let record = &mut self.records[id];
+        let (posting, queue) = (record.posting, &self.queues[record.posting.queue]);
+        if status == AckStatus::Success {
+            record.outcome = Outcome::Acked { at: env.now };
+            env.tally.note(Count::Acks);
+            env.tally.add(Count::AckedBytes, posting.bytes as u64);
+            if record.awaited_by != 0 && !is_at_risk && (queue.mode != Mode::Broadcast || self.is_calm) {
+                self.debts.insert(id);
+                self.accounts.hold(&posting);
+            }
+            return;
+        }
+        record.outcome = Outcome::Refused(status);
+        assert!(record.position.is_none() || is_at_risk, "message {id} was delivered, and then refused: {status:?}");
+        self.accounts.refused(&posting, status, self.disk_has_filled, &mut env.tally);
+    }
+
+    /// Whether a process has ended since the post, in a way that the queue's level need not survive.
+    fn may_have_been_lost(&self, id: MessageId) -> bool {
+        let Record { posting, posted_at, .. } = self.records[id];
+        match self.queues[posting.queue].durability {
+            None => self.ended_at >= Some(posted_at),
+            Some(Durability::Memory) => self.crashed_at >= Some(posted_at),
+            Some(Durability::Disk | Durability::Quorum) => false,
+        }
+    }
+
+    pub(crate) fn broker_ended(&mut self, ending: Ending, now: u64) {
+        self.ended_at = Some(now);
+        if ending != Ending::Clean {
+            self.crashed_at = Some(now);
+        }
+        self.debts.retain(|&id| {
+            let Record { posting, outcome, .. } = &self.records[id];
+            let is_cancelled = match (self.queues[posting.queue].durability, *outcome) {
+                (None, _) => true,
+                (Some(Durability::Memory), Outcome::Acked { at }) => {
+                    ending != Ending::Clean && now < at + UNWRITTEN_NANOS_MAX
+                }
+                _ => false,
+            };
+            if is_cancelled {
+                self.accounts.release(posting);
+            }
+            !is_cancelled
+        });
+    }
+
+    fn reader(&self, id: MessageId, seat: Seat) -> usize {
+        let source = self.records[id].posting.queue;
+        if seat.queue == source {
+            return seat.app;
+        }
+        assert_eq!(self.queues[source].dead_letters, Some(seat.queue), "message {id} came from the wrong queue");
+        DEAD_LETTER_READER
+    }
+
+    pub(crate) fn delivered(&mut self, message: &Message, seat: Seat, env: &mut Env) -> MessageId {
+        let id = payload::id_of(message.payload()).filter(|&id| id < self.records.len());
+        let id = id.unwrap_or_else(|| panic!("queue {} delivered a message that nobody posted", seat.queue));
+        let position = message.position().expect("the client asks for sequence numbers");
+        env.say(format_args!("message {id}: delivered by queue {} to app {} as {position:?}", seat.queue, seat.app));
+        env.trace([id as u64, position.epoch, position.sequence]);
+        self.progress_at = env.now;
+
+        let (reader, may_be_stored_anew) = (self.reader(id, seat), self.may_have_been_lost(id));
+        let (record, queue) = (&mut self.records[id], &self.queues[seat.queue]);
+        let Posting { lane, bytes, .. } = record.posting;
+        let lane_seen = message.properties().get("lane").and_then(|lane| lane.as_i64());
+        assert!(payload::is_intact(message.payload(), id, bytes), "message {id} arrived with another payload");
+        assert_eq!(lane_seen, lane.map(|lane| lane as i64), "message {id} arrived with other properties");
+        assert!(reader != CHOOSY_APP || lane != Some(Lane::Odd), "message {id} reached an app that declines it");
+        match record.outcome {
+            Outcome::Refused(status) if !may_be_stored_anew => panic!("message {id} was delivered after {status:?}"),
+            Outcome::Dropped => panic!("message {id} was dropped, and has come back"),
+            _ => {}
+        }
+
+        let named = *self.names.entry((seat.queue, position.epoch, position.sequence)).or_insert(id);
+        assert!(named == id, "in queue {}, {position:?} names both message {named} and message {id}", seat.queue);
+        let place = if reader == DEAD_LETTER_READER { &mut record.dead_letter_position } else { &mut record.position };
+        match place.replace(position).filter(|&earlier| earlier != position) {
+            Some(earlier) => {
+                // A message that was lost before its ACK arrived is rightly stored again. Broadcast has no history.
+                let is_new_life = may_be_stored_anew && earlier.epoch != position.epoch;
+                let is_excused = record.was_resent && (is_new_life || queue.mode == Mode::Broadcast);
+                assert!(is_excused, "message {id} is stored twice, as {earlier:?} and {position:?}");
+                record.sealed_at = [None; 3];
+            }
+            None => {
+                let is_back = record.sealed_at[reader].is_some_and(|at| at <= seat.since);
+                assert!(!is_back, "message {id} of queue {} is back, after its confirm and a close", seat.queue);
+            }
+        }
+        record.deliveries[reader] += 1;
+        env.tally.note(match (record.deliveries[reader], reader) {
+            (1, DEAD_LETTER_READER) => Count::DeadLetters,
+            (1, _) => Count::Deliveries,
+            _ => Count::Redeliveries,
+        });
+        id
+    }
+
+    pub(crate) fn confirmed(&mut self, id: MessageId, seat: Seat, env: &Env) {
+        let reader = self.reader(id, seat);
+        let record = &mut self.records[id];
+        let was_awaited = record.awaited_by != 0;
+        record.awaited_by &= if reader == DEAD_LETTER_READER { 0 } else { !(1 << reader) };
+        if was_awaited && record.awaited_by == 0 {
+            self.accounts.finished(&record.posting);
+            if self.debts.remove(&id) {
+                self.accounts.release(&record.posting);
+            }
+        }
+        self.progress_at = env.now;
+    }
+
+    /// The broker has answered a close that followed the confirm.
+    pub(crate) fn sealed(&mut self, id: MessageId, seat: Seat, env: &mut Env) {
+        let reader = self.reader(id, seat);
+        self.records[id].sealed_at[reader].get_or_insert(env.now);
+        env.tally.note(Count::SealedConfirms);
+    }
+
+    /// Every queue is empty, so what has not come by now was not stored, and must never come.
+    pub(crate) fn write_off_undelivered(&mut self, env: &mut Env) {
+        let is_absent = |record: &&mut Record| record.outcome == Outcome::Unknown && record.deliveries == [0; 3];
+        for record in self.records.iter_mut().filter(is_absent) {
+            record.outcome = Outcome::Dropped;
+            env.tally.note(Count::DroppedUnacked);
+        }
+    }
+
+    pub(crate) fn check_order(&self, tally: &Tally) {
+        let was_full = tally.get(Count::Notice("STORAGE_FULL")) > 0;
+        let stored = self.records.iter().enumerate().filter_map(|(id, record)| {
+            let queue = &self.queues[record.posting.queue];
+            // A refusal that is lost with its connection lets the resent message in behind later ones.
+            let may_be_late = was_full || queue.quota.is_some() || queue.mode == Mode::Broadcast;
+            Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent && may_be_late))
+        });
+        order::check_producers(stored, &self.queues);
+    }
+}

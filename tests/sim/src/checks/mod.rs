@@ -1,0 +1,10 @@
+//! The broker's promises. They are judged from outside: by what clients hear, and by what the disk is asked.
+
+pub(crate) mod bounds;
+pub(crate) mod damage;
+mod ledger;
+pub(crate) mod order;
+pub(crate) mod payload;
+pub(crate) mod quota;
+
+pub(crate) use ledger::{Ledger, MessageId, Posting, Seat};

@@ -1,0 +1,144 @@
+//! Joins the client's protocol to the fake network and clock.
+
+use std::io::{ErrorKind, IoSlice};
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+use tickspool_client::protocol::{Action, Identity, Protocol};
+use tickspool_client::{Config, Event};
+
+use crate::env::{Env, NEVER};
+use crate::member::Member;
+use crate::network::{NetworkPlan, Socket, socket_pair};
+use crate::tally::Count;
+
+const ENDED: &str = "the connection ended";
+/// More than the broker's credit for a client, so that it is the broker that pushes back.
+const POST_BYTES_MAX: usize = 32 << 20;
+
+pub(crate) struct Driver {
+    pub(super) protocol: Protocol,
+    /// Tells this client from every other.
+    pub(super) id: u64,
+    network: NetworkPlan,
+    members: usize,
+    started_at: u64,
+    socket: Option<Socket>,
+    unsent: Bytes,
+    /// When it must run, whatever its socket does.
+    wake_at: u64,
+    pub(super) connected_at: u64,
+}
+
+impl Driver {
+    pub(super) fn new(network: NetworkPlan, members: usize, env: &mut Env) -> Self {
+        // These names are never looked up: the protocol asks for a broker by its index.
+        let config = Config::with_brokers((0..members).map(|index| format!("member-{index}.invalid:1")))
+            .wait_for_broker(Duration::MAX)
+            .post_bytes_max(POST_BYTES_MAX);
+        let id = env.rng.u64(..1 << 48);
+        let identity = Identity::new(std::array::from_fn(|index| id.to_le_bytes()[index]), env.rng.u64(..));
+        Self {
+            protocol: Protocol::new(config, identity).expect("the settings are valid"),
+            id,
+            network,
+            members,
+            started_at: env.now,
+            socket: None,
+            unsent: Bytes::new(),
+            wake_at: env.now,
+            connected_at: env.now,
+        }
+    }
+
+    /// The process dies, and another takes its place.
+    pub(super) fn restart(&mut self, env: &mut Env) {
+        *self = Self::new(self.network, self.members, env);
+    }
+
+    pub(crate) fn cut(&self, env: &mut Env, unnoticed_max: u64) {
+        self.socket.iter().for_each(|socket| socket.cut(env, unnoticed_max));
+    }
+
+    /// The time on the client's clock.
+    pub(super) fn now(&self, env: &Env) -> Duration {
+        Duration::from_nanos(env.now - self.started_at)
+    }
+
+    pub(super) fn due(&self) -> u64 {
+        self.socket.as_ref().map_or(NEVER, |socket| socket.due()).min(self.wake_at)
+    }
+
+    /// The application has something new to do.
+    pub(super) fn wake(&mut self) {
+        self.wake_at = 0;
+    }
+
+    /// Reads the socket and the clock. Returns whether the connection was lost.
+    pub(super) fn take_input(&mut self, env: &mut Env, members: &mut [Member]) -> bool {
+        let (now, mut is_lost) = (self.now(env), false);
+        self.wake_at = NEVER;
+        if let Some(socket) = &self.socket {
+            socket.take_edge(env.now);
+            match socket.read(env.now, usize::MAX, |bytes| self.protocol.handle_input(now, bytes)) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                // The application gets to see these bytes before it hears of the end behind them.
+                Ok(1..) if socket.has_hung_up() => self.wake_at = env.now,
+                Ok(1..) => {}
+                _ => {
+                    self.protocol.handle_closed(now, ENDED);
+                    is_lost = self.hang_up(env);
+                }
+            }
+        }
+        self.protocol.handle_time(now);
+        while let Some(action) = self.protocol.poll_action() {
+            match action {
+                Action::Close => is_lost |= self.hang_up(env),
+                Action::Connect(index) => {
+                    let (ours, theirs) = socket_pair(self.network, env);
+                    if members[index].accept(theirs, env) {
+                        (self.socket, self.connected_at) = (Some(ours), env.now);
+                        self.protocol.handle_connected(now);
+                    } else {
+                        self.protocol.handle_closed(now, "refused");
+                    }
+                }
+            }
+        }
+        is_lost
+    }
+
+    fn hang_up(&mut self, env: &mut Env) -> bool {
+        env.tally.note(Count::LostConnections);
+        self.unsent.clear();
+        self.socket.take().is_some()
+    }
+
+    /// The next event that the application has to act on.
+    pub(super) fn next_event(&mut self) -> Option<Event> {
+        let event = self.protocol.next_event()?;
+        match &event {
+            Event::ConnectionLost { cause } if !(cause.contains(ENDED) || cause.contains("fallen silent")) => {
+                panic!("a client gave up on what the broker sent: {cause}")
+            }
+            Event::QueueLost { error, .. } => panic!("a queue could not be opened again: {error}"),
+            Event::PostDropped { guid, status } => panic!("{guid} got a second ACK, or a stranger's: {status:?}"),
+            _ => Some(event),
+        }
+    }
+
+    pub(super) fn give_output(&mut self, env: &Env) {
+        let now = self.now(env);
+        while let Some(socket) = &self.socket {
+            if self.unsent.is_empty() {
+                let Some(bytes) = self.protocol.poll_output(now) else { break };
+                self.unsent = bytes;
+            }
+            let Ok(count) = socket.write(env.now, &[IoSlice::new(&self.unsent)]) else { break };
+            self.unsent.advance(count);
+        }
+        let deadline = self.protocol.deadline().map_or(NEVER, |it| self.started_at + it.as_nanos() as u64);
+        self.wake_at = self.wake_at.min(deadline);
+    }
+}

@@ -1,0 +1,8 @@
+//! The applications: producers and consumers, each with a real client of its own.
+
+mod consumer;
+mod driver;
+mod producer;
+
+pub(crate) use consumer::Consumer;
+pub(crate) use producer::Producer;

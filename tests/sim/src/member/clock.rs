@@ -1,0 +1,40 @@
+//! A member's two clocks.
+
+use tickspool_shard::Now;
+
+use crate::env::{Env, SECOND};
+
+/// Wall time at the start of every run.
+const WALL_ORIGIN: u64 = 1_800_000_000 * SECOND;
+/// A broker that starts with its clock further ahead than this would be right to forget GUIDs and expire messages.
+const AHEAD_AT_START_MAX_SECONDS: i64 = 60;
+
+#[derive(Default)]
+pub(super) struct Clock {
+    started_at: u64,
+    /// What the monotonic clock read then.
+    uptime: u64,
+    wall_error_seconds: i64,
+}
+
+impl Clock {
+    pub(super) fn step_to(&mut self, error_seconds: i64, is_starting: bool) {
+        self.wall_error_seconds =
+            if is_starting { error_seconds.min(AHEAD_AT_START_MAX_SECONDS) } else { error_seconds };
+    }
+
+    pub(super) fn restart(&mut self, env: &mut Env) {
+        (self.started_at, self.uptime) = (env.now, env.rng.u64(..1000 * SECOND));
+        self.step_to(self.wall_error_seconds, true);
+    }
+
+    pub(super) fn read(&self, now: u64) -> Now {
+        let wall = (WALL_ORIGIN + now).saturating_add_signed(self.wall_error_seconds * SECOND as i64);
+        Now { monotonic: now - self.started_at + self.uptime, wall }
+    }
+
+    /// The true time at which the monotonic clock reads `monotonic`.
+    pub(super) fn true_time(&self, monotonic: u64) -> u64 {
+        monotonic.saturating_sub(self.uptime).saturating_add(self.started_at)
+    }
+}

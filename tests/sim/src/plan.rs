@@ -1,0 +1,216 @@
+//! What a seed sets up: the machine, the queues and the load.
+//!
+//! Each seed leaves some features and faults out altogether. With all of them on, the loud ones would hide the rest.
+
+use fastrand::Rng;
+use tickspool_core::{Durability, Expression, Mode, Settings, built_in_domain};
+
+use crate::env::{MICROSECOND, MILLISECOND, SECOND};
+use crate::faults::{self, Fault};
+use crate::network::NetworkPlan;
+
+pub(crate) const PAYLOAD_BYTES_MIN: usize = 8;
+pub(crate) const PAYLOAD_BYTES_MAX: usize = 48 << 10;
+/// The app of a fanout queue that declines [`Lane::Odd`].
+pub(crate) const CHOOSY_APP: usize = 1;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Plan {
+    pub(crate) seed: u64,
+    pub(crate) member: MemberPlan,
+    pub(crate) network: NetworkPlan,
+    pub(crate) queues: Vec<QueuePlan>,
+    pub(crate) load: LoadPlan,
+    /// How long the load and the faults go on.
+    pub(crate) storm_length: u64,
+    /// Each with its time, in order.
+    pub(crate) faults: Vec<(u64, Fault)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MemberPlan {
+    pub(crate) partitions: u16,
+    pub(crate) segment_bytes: u32,
+    /// For each partition.
+    pub(crate) budget_bytes: u64,
+    pub(crate) cache_bytes: u64,
+    pub(crate) preallocates: bool,
+    pub(crate) write_interval_min: u64,
+    pub(crate) spare_linger: u64,
+    pub(crate) ring_slots: usize,
+    pub(crate) heartbeat_interval: u64,
+    pub(crate) turn_nanos_max: u64,
+    pub(crate) disk_nanos_max: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LoadPlan {
+    pub(crate) producers: usize,
+    /// The longest pause between one producer's bursts.
+    pub(crate) pause_max: u64,
+    pub(crate) burst_max: usize,
+    pub(crate) payload_bytes_max: usize,
+    /// One message in this many is [`Lane::Late`], and as many are [`Lane::Odd`].
+    pub(crate) rarity: u32,
+}
+
+/// The property of a message that subscriptions test.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lane {
+    /// [`Pace::Choosy`] consumers leave it behind, so that it pins a segment.
+    Late = 0,
+    /// It is poison if its queue has a dead-letter queue, and one app of a fanout queue declines it.
+    Odd = 1,
+    Usual = 2,
+}
+
+/// How a queue's consumers behave until the storm ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pace {
+    Prompt,
+    Slow,
+    Choosy,
+    Absent,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quota {
+    pub(crate) messages: u64,
+    pub(crate) bytes: u64,
+    /// Whether it is set on the domain, which has this one queue.
+    pub(crate) is_on_domain: bool,
+}
+
+/// One queue, in a domain of its own.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct QueuePlan {
+    pub(crate) mode: Mode,
+    pub(crate) durability: Option<Durability>,
+    pub(crate) quota: Option<Quota>,
+    /// The queue that takes its poison.
+    pub(crate) dead_letters: Option<usize>,
+    pub(crate) pace: Pace,
+    pub(crate) consumers_per_app: usize,
+    /// Its share of the posts.
+    pub(crate) weight: u32,
+}
+
+impl QueuePlan {
+    pub(crate) fn new(mode: Mode, durability: Option<Durability>, pace: Pace) -> Self {
+        Self { mode, durability, quota: None, dead_letters: None, pace, consumers_per_app: 1, weight: 1 }
+    }
+
+    pub(crate) fn apps(&self) -> usize {
+        if self.mode == Mode::Fanout { 2 } else { 1 }
+    }
+
+    /// Whether every ACK outlives a power cut.
+    pub(crate) fn is_durable(&self) -> bool {
+        matches!(self.durability, Some(Durability::Disk | Durability::Quorum))
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        let model = if self.mode == Mode::Fanout { "local.fanout" } else { "local.priority" };
+        let mut settings = built_in_domain(model).expect("the domain is built in");
+        (settings.mode, settings.durability) = (self.mode, self.durability);
+        // Longer than any run, even with the wall clock's steps.
+        settings.deduplication_ms = 3_600_000;
+        settings.apps.truncate(self.apps());
+        if let Some(app) = settings.apps.get_mut(CHOOSY_APP) {
+            let text = format!("lane != {}", Lane::Odd as i32);
+            app.subscriptions.push(Expression::compile(&text).expect("it is an expression"));
+        }
+        if let Some(quota) = self.quota {
+            let limits = if quota.is_on_domain { &mut settings.domain_limits } else { &mut settings.queue_limits };
+            (limits.messages, limits.bytes) = (quota.messages, quota.bytes);
+        }
+        if let Some(target) = self.dead_letters {
+            (settings.attempts_max, settings.dead_letter_queue) = (2, Some(uri(target)));
+        }
+        settings
+    }
+}
+
+pub(crate) fn domain_name(queue: usize) -> String {
+    format!("sim.d{queue}")
+}
+
+pub(crate) fn uri(queue: usize) -> String {
+    format!("bmq://{}/q", domain_name(queue))
+}
+
+pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+impl Plan {
+    pub(crate) fn from_seed(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let storm_length = pick(rng, &[300 * MILLISECOND, SECOND, 3 * SECOND]);
+        let (producers, bursts) = (rng.usize(1..=3), pick(rng, &[40, 120, 250]));
+        let payload_bytes_max = pick(rng, &[200, 4 << 10, 16 << 10, PAYLOAD_BYTES_MAX]);
+        let total_bytes = pick(rng, &[1 << 20, 4 << 20, 7 << 20]);
+        let load = LoadPlan {
+            producers,
+            pause_max: 2 * storm_length * producers as u64 / bursts as u64,
+            // The cap keeps a run's GUIDs within the history that the smallest budget allows.
+            burst_max: (4 * total_bytes / payload_bytes_max / bursts).clamp(1, 16),
+            payload_bytes_max,
+            rarity: pick(rng, &[8, 30]),
+        };
+        let network = NetworkPlan {
+            buffer_bytes: pick(rng, &[payload_bytes_max, 8 * payload_bytes_max, 256 << 10]),
+            delay_max: pick(rng, &[20 * MICROSECOND, 200 * MICROSECOND, MILLISECOND]),
+        };
+        let (member, queues) = (draw_member(rng), draw_queues(rng, payload_bytes_max));
+        Self { seed, member, network, queues, load, storm_length, faults: faults::schedule(rng, storm_length) }
+    }
+}
+
+fn draw_member(rng: &mut Rng) -> MemberPlan {
+    // A segment must hold the broker's largest entry, which is a little over 256 KiB.
+    let segment_bytes = pick(rng, &[288 << 10, 320 << 10, 384 << 10]);
+    MemberPlan {
+        partitions: pick(rng, &[1, 1, 2, 3]),
+        segment_bytes,
+        budget_bytes: tickspool_journal::budget_bytes_min(segment_bytes) + pick(rng, &[0, 0, 1 << 20]),
+        cache_bytes: pick(rng, &[32 << 10, 256 << 10, 2 << 20]),
+        preallocates: rng.u8(..8) == 0,
+        write_interval_min: pick(rng, &[0, 0, 500 * MICROSECOND]),
+        spare_linger: pick(rng, &[100 * MILLISECOND, 30 * SECOND]),
+        ring_slots: pick(rng, &[1, 4, 1024]),
+        heartbeat_interval: pick(rng, &[250 * MILLISECOND, 3 * SECOND]),
+        turn_nanos_max: pick(rng, &[10 * MICROSECOND, 200 * MICROSECOND]),
+        disk_nanos_max: pick(rng, &[100 * MICROSECOND, MILLISECOND, 4 * MILLISECOND]),
+    }
+}
+
+fn draw_queues(rng: &mut Rng, payload_bytes_max: usize) -> Vec<QueuePlan> {
+    use Durability::{Disk, Memory, Quorum};
+    let draw = |rng: &mut Rng, levels: &[Option<Durability>]| {
+        let pace = pick(rng, &[Pace::Prompt, Pace::Slow, Pace::Choosy, Pace::Choosy, Pace::Absent]);
+        let queue = QueuePlan::new(pick(rng, &[Mode::Priority, Mode::Fanout]), pick(rng, levels), pace);
+        QueuePlan { consumers_per_app: pick(rng, &[1, 1, 2]), ..queue }
+    };
+    let any_level = [Some(Quorum), Some(Disk), Some(Memory), None];
+    // One queue takes most of the load, so that its partition's journal comes round within the run.
+    let mut queues = vec![QueuePlan { weight: 12, ..draw(rng, &any_level[..3]) }];
+    if rng.bool() {
+        queues.push(draw(rng, &any_level));
+    }
+    if rng.u8(..3) == 0 {
+        let bytes = pick(rng, &[1 << 30, 5 * payload_bytes_max as u64]);
+        let quota = Quota { messages: rng.u64(1..=20), bytes, is_on_domain: rng.bool() };
+        queues.push(QueuePlan { quota: Some(quota), weight: 2, ..draw(rng, &any_level) });
+    }
+    if rng.u8(..3) == 0 {
+        // Queues are made in this order, each on the emptiest partition, so these two share one only if they must.
+        let source = QueuePlan::new(Mode::Priority, pick(rng, &any_level[..2]), Pace::Prompt);
+        queues.push(QueuePlan { dead_letters: Some(queues.len() + 1), weight: 3, ..source });
+        queues.push(QueuePlan { mode: Mode::Priority, weight: 0, ..draw(rng, &any_level[..2]) });
+    }
+    if rng.u8(..4) == 0 {
+        queues.push(QueuePlan::new(Mode::Broadcast, None, Pace::Prompt));
+    }
+    queues
+}

@@ -1,0 +1,106 @@
+//! Runs seeds, and says how to replay one that fails.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, Once};
+
+use crate::plan::Plan;
+use crate::tally::Tally;
+use crate::world::World;
+
+/// One bug fails many seeds, and a few are enough to work from.
+const FAILURES_MAX: usize = 20;
+
+thread_local! {
+    static RUNNING: Cell<Option<u64>> = const { Cell::new(None) };
+}
+
+/// What a seed that passed did.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Report {
+    /// Covers the time and the order of every step, disk request, ACK and delivery.
+    pub trace_hash: u64,
+    /// What happened, and how often.
+    pub tally: Tally,
+}
+
+/// A seed that broke a promise, or an invariant of the broker's.
+#[derive(Debug)]
+pub struct Failure {
+    /// The seed.
+    pub seed: u64,
+    /// What went wrong.
+    pub message: String,
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "seed {}: {}\n  {}", self.seed, self.message, how_to_replay(self.seed))
+    }
+}
+
+/// What many seeds came to.
+#[derive(Debug, Default)]
+pub struct Summary {
+    /// How many passed.
+    pub passed: u64,
+    /// The sum of their tallies.
+    pub tally: Tally,
+    /// The others, lowest seed first.
+    pub failures: Vec<Failure>,
+}
+
+fn how_to_replay(seed: u64) -> String {
+    format!("replay with: cargo run --example simulate -- --replay {seed}")
+}
+
+/// Runs one seed. With `narrate`, it prints its plan and all that happens.
+///
+/// # Errors
+/// A check has failed, or the broker has panicked.
+pub fn run_seed(seed: u64, narrate: bool) -> Result<Report, Failure> {
+    // A release build aborts at a panic, so the hook is the only place that is sure to name the seed.
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            usual(panic);
+            RUNNING.get().into_iter().for_each(|seed| eprintln!("{}", how_to_replay(seed)));
+        }));
+    });
+    RUNNING.set(Some(seed));
+    let outcome = std::panic::catch_unwind(|| World::new(Plan::from_seed(seed), narrate).play());
+    RUNNING.set(None);
+    outcome.map_err(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Failure { seed, message: text.unwrap_or("a panic without a message").to_owned() }
+    })
+}
+
+/// Runs each seed on one of `threads`. It stops early once twenty have failed.
+pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Summary {
+    const UNPOISONED: &str = "a seed's panic is caught outside the lock";
+    let (next, summary) = (AtomicU64::new(seeds.start), Mutex::new(Summary::default()));
+    let work = || {
+        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
+            let outcome = run_seed(seed, false);
+            let mut summary = summary.lock().expect(UNPOISONED);
+            match outcome {
+                Ok(report) => {
+                    summary.passed += 1;
+                    summary.tally.absorb(&report.tally);
+                }
+                Err(failure) => summary.failures.push(failure),
+            }
+            if summary.failures.len() >= FAILURES_MAX {
+                return;
+            }
+        }
+    };
+    std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
+    let mut summary = summary.into_inner().expect(UNPOISONED);
+    summary.failures.sort_by_key(|failure| failure.seed);
+    summary
+}

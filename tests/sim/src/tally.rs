@@ -1,0 +1,69 @@
+//! Counts what happened, so that a simulator which has stopped reaching the hard cases is noticed.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Count {
+    Steps,
+    Acks,
+    AckedBytes,
+    NacksForQuota,
+    NacksForSpace,
+    Deliveries,
+    Redeliveries,
+    DeadLetters,
+    SealedConfirms,
+    /// Posts whose result nobody learnt, and which turned out not to be stored.
+    DroppedUnacked,
+    QuotaProbes,
+    PowerCuts,
+    CutsInRecovery,
+    CutsInCheckpoint,
+    CutsInCompaction,
+    Kills,
+    CleanStops,
+    StopsForDiskError,
+    StopsForDamage,
+    FlippedBits,
+    Leftovers,
+    ShardCountChanges,
+    LostConnections,
+    Checkpoints,
+    CompactionWrites,
+    RecycledSegments,
+    ReadBacks,
+    /// A line of the broker's log, by its code.
+    Notice(&'static str),
+}
+
+/// How often each thing of interest happened.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Tally(BTreeMap<Count, u64>);
+
+impl Tally {
+    pub(crate) fn add(&mut self, count: Count, amount: u64) {
+        *self.0.entry(count).or_default() += amount;
+    }
+
+    pub(crate) fn note(&mut self, count: Count) {
+        self.add(count, 1);
+    }
+
+    pub(crate) fn get(&self, count: Count) -> u64 {
+        self.0.get(&count).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        other.0.iter().for_each(|(&count, &amount)| self.add(count, amount));
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|(count, amount)| match count {
+            Count::Notice(code) => writeln!(f, "{amount:>14}  {code}"),
+            count => writeln!(f, "{amount:>14}  {count:?}"),
+        })
+    }
+}

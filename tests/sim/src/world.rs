@@ -1,0 +1,105 @@
+//! The event loop: time jumps to whoever is due first, and that actor takes one step.
+
+use crate::checks::Ledger;
+use crate::clients::{Consumer, Producer};
+use crate::env::{Env, MILLISECOND, NEVER, SECOND};
+use crate::member::{Ending, Member};
+use crate::plan::Plan;
+use crate::tally::Count;
+
+/// The longest that anything may wait with no message getting anywhere. The slowest timer in the way is 5 s.
+const STALL: u64 = 20 * SECOND;
+/// Ends a wait in which messages go round for ever.
+const WAIT_MAX: u64 = 600 * SECOND;
+
+pub(crate) struct World {
+    pub(crate) plan: Plan,
+    pub(crate) env: Env,
+    pub(crate) members: Vec<Member>,
+    pub(crate) producers: Vec<Producer>,
+    pub(crate) consumers: Vec<Consumer>,
+    pub(crate) ledger: Ledger,
+}
+
+#[derive(Clone, Copy)]
+enum Actor {
+    Member(usize),
+    Producer(usize),
+    Consumer(usize),
+}
+
+impl World {
+    pub(crate) fn new(plan: Plan, narrates: bool) -> Self {
+        let mut env = Env::new(plan.seed, narrates);
+        env.say(format_args!("{:?}\n{:?}\n{:?}", plan.member, plan.network, plan.load));
+        plan.queues.iter().enumerate().for_each(|(number, queue)| env.say(format_args!("queue {number}: {queue:?}")));
+        let members = vec![Member::new(&plan, &mut env)];
+        let producers = (0..plan.load.producers).map(|_| Producer::new(&plan, members.len(), &mut env)).collect();
+        let mut consumers = Vec::new();
+        for (number, queue) in plan.queues.iter().enumerate() {
+            for app in (0..queue.apps()).flat_map(|app| std::iter::repeat_n(app, queue.consumers_per_app)) {
+                consumers.push(Consumer::new(&plan, (number, app), members.len(), &mut env));
+            }
+        }
+        Self { ledger: Ledger::new(&plan), plan, env, members, producers, consumers }
+    }
+
+    pub(crate) fn run_for(&mut self, nanos: u64) {
+        let end = self.env.now + nanos;
+        while self.step(end) {}
+    }
+
+    /// Runs until `is_done`, and fails if that stalls.
+    pub(crate) fn wait_for(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
+        let began = self.env.now;
+        while !is_done(self) {
+            let end = (began.max(self.ledger.progress_at) + STALL).min(began + WAIT_MAX);
+            assert!(self.step(end), "stalled while waiting for {what}: {}", self.ledger.unfinished());
+        }
+    }
+
+    /// Takes the next step, unless that is after `end`. Then it moves time to there and returns false.
+    fn step(&mut self, end: u64) -> bool {
+        let mut next = (NEVER, Actor::Member(0));
+        let mut consider = |due, actor| next = if due < next.0 { (due, actor) } else { next };
+        self.members.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Member(index)));
+        self.producers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Producer(index)));
+        self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
+
+        let (env, ledger) = (&mut self.env, &mut self.ledger);
+        env.now = env.now.max(next.0.min(end));
+        if next.0 > end {
+            return false;
+        }
+        env.trace([env.now]);
+        env.tally.note(Count::Steps);
+        match next.1 {
+            Actor::Member(index) => {
+                if let Some(ending) = self.members[index].step(env) {
+                    self.member_ended(ending);
+                }
+            }
+            Actor::Producer(index) => {
+                self.producers[index].step(env, &mut self.members, ledger);
+                if self.producers[index].has_opened_all() {
+                    self.consumers.iter_mut().for_each(Consumer::start);
+                }
+            }
+            Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
+        }
+        true
+    }
+
+    fn member_ended(&mut self, ending: Ending) {
+        self.ledger.broker_ended(ending, self.env.now);
+        if ending == Ending::PowerCut {
+            // A machine without power closes no socket. What it had sent may arrive all the same.
+            let producers = self.producers.iter().map(|producer| &producer.driver);
+            for driver in producers.chain(self.consumers.iter().map(|consumer| &consumer.driver)) {
+                if self.env.rng.bool() {
+                    driver.cut(&mut self.env, 30 * MILLISECOND);
+                }
+            }
+        }
+    }
+}
