@@ -11,6 +11,7 @@ mod domain;
 mod expression;
 mod id;
 mod notice;
+pub mod offline;
 mod record;
 mod request;
 mod store;

@@ -1,6 +1,8 @@
 //! The `tickspool` command.
 
 mod commands;
+mod inspect;
+mod salvage;
 mod serve;
 
 use std::process::ExitCode;
@@ -15,6 +17,8 @@ enum Command {
     Post(commands::post::Args),
     Consume(commands::consume::Args),
     Bench(commands::bench::Args),
+    Inspect(inspect::Args),
+    Salvage(salvage::Args),
 }
 
 fn main() -> ExitCode {
@@ -23,6 +27,8 @@ fn main() -> ExitCode {
         Command::Post(args) => commands::post::run(args),
         Command::Consume(args) => commands::consume::run(args),
         Command::Bench(args) => commands::bench::run(args),
+        Command::Inspect(args) => inspect::run(args),
+        Command::Salvage(args) => salvage::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

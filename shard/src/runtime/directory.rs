@@ -13,6 +13,18 @@ use tickspool_journal::{BUDGET_BYTES_MIN, MemberFile, budget_bytes_min, segment_
 use super::error::{BrokerError, Describe};
 use super::machine;
 
+pub(super) const MEMBER: &str = "member";
+/// While a folder has one of these names, a salvage is exchanging the files around it.
+pub(super) const MOVING_OUT: &str = "salvage-moving-out";
+pub(super) const MOVING_IN: &str = "salvage-moving-in";
+
+/// Whether others may hold a directory's lock too.
+#[derive(Clone, Copy)]
+pub(super) enum Access {
+    Sole,
+    Shared,
+}
+
 /// A data directory that this process has locked.
 pub(super) struct DataDirectory {
     path: PathBuf,
@@ -24,7 +36,8 @@ impl DataDirectory {
     /// Opens the directory, or makes a new one with `new_partitions`.
     pub(super) fn open_or_make(path: &Path, new_partitions: u16, journal_bytes: u64) -> Result<Self, BrokerError> {
         make_folder(path).about(path)?;
-        let lock = lock(path)?;
+        let lock = lock(path, Access::Sole)?.ok_or_else(|| BrokerError::Locked(path.to_owned()))?;
+        check_not_mid_salvage(path)?;
         check_direct_io(path)?;
         let member = match read_member(path)? {
             Some(member) => member,
@@ -62,21 +75,48 @@ impl DataDirectory {
     }
 
     fn write_member(&self) -> Result<(), BrokerError> {
-        let path = self.path.join("member");
+        let path = self.path.join(MEMBER);
         write_durably(&path, &self.member.encode()).about(&path)
     }
 }
 
-fn partition_path(directory: &Path, partition: PartitionId) -> PathBuf {
+pub(super) fn partition_path(directory: &Path, partition: PartitionId) -> PathBuf {
     directory.join(format!("partition-{partition}"))
 }
 
+/// The partitions that have a folder, in order.
+pub(super) fn partitions_in(directory: &Path) -> io::Result<Vec<PartitionId>> {
+    let mut partitions = Vec::new();
+    for entry in directory.read_dir()? {
+        let path = entry?.path();
+        let number = path.file_name().and_then(|name| name.to_str()?.strip_prefix("partition-")?.parse::<u8>().ok());
+        let partition = number.map(|number| PartitionId(number.into()));
+        partitions.extend(partition.filter(|&partition| path == partition_path(directory, partition)));
+    }
+    partitions.sort_unstable();
+    Ok(partitions)
+}
+
+pub(super) fn check_not_mid_salvage(directory: &Path) -> Result<(), BrokerError> {
+    let is_mid_salvage = [MOVING_OUT, MOVING_IN].iter().any(|name| directory.join(name).exists());
+    if is_mid_salvage { Err(BrokerError::SalvageUnfinished(directory.to_owned())) } else { Ok(()) }
+}
+
+/// Locks a directory for a tool.
+pub(super) fn lock_stopped(path: &Path, access: Access) -> Result<File, BrokerError> {
+    lock(path, access)?.ok_or_else(|| BrokerError::NotStopped(path.to_owned()))
+}
+
 /// The lock is on the directory itself, and ends with the process however that ends.
-fn lock(path: &Path) -> Result<File, BrokerError> {
+fn lock(path: &Path, access: Access) -> Result<Option<File>, BrokerError> {
     let directory = File::open(path).about(path)?;
-    match directory.try_lock() {
-        Ok(()) => Ok(directory),
-        Err(TryLockError::WouldBlock) => Err(BrokerError::Locked(path.to_owned())),
+    let locked = match access {
+        Access::Sole => directory.try_lock(),
+        Access::Shared => directory.try_lock_shared(),
+    };
+    match locked {
+        Ok(()) => Ok(Some(directory)),
+        Err(TryLockError::WouldBlock) => Ok(None),
         Err(TryLockError::Error(cause)) => Err(cause).about(path),
     }
 }
@@ -96,12 +136,12 @@ fn check_direct_io(directory: &Path) -> Result<(), BrokerError> {
 }
 
 fn read_member(directory: &Path) -> Result<Option<MemberFile>, BrokerError> {
-    let path = directory.join("member");
+    let path = directory.join(MEMBER);
     match fs::read(&path) {
         Ok(bytes) => MemberFile::decode(&bytes).map(Some).map_err(|cause| BrokerError::Member { path, cause }),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error).about(&path),
-        Err(_) if partition_path(directory, PartitionId::CATALOG).exists() => Err(BrokerError::MemberMissing(path)),
-        Err(_) => Ok(None),
+        Err(_) if partitions_in(directory).about(directory)?.is_empty() => Ok(None),
+        Err(_) => Err(BrokerError::MemberMissing(path)),
     }
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
+use tickspool_core::Malformed;
 use tickspool_journal::{FormatError, JournalError};
 
 use crate::partition::PartitionError;
@@ -25,7 +26,9 @@ pub enum BrokerError {
     Core { core: usize, allowed: Vec<usize> },
     #[error("cannot start the shard on CPU {core}: {cause}")]
     Shard { core: usize, cause: String },
-    #[error("the data directory {0:?} is in use by another broker; stop that one, or choose another with --data-dir")]
+    #[error(
+        "the data directory {0:?} is in use by another broker or a tool; stop that one, or choose another with --data-dir"
+    )]
     Locked(PathBuf),
     #[error("{path:?} is on a file system without O_DIRECT ({cause}); put --data-dir on a disk with ext4 or XFS")]
     NoDirectIo { path: PathBuf, cause: String },
@@ -33,10 +36,22 @@ pub enum BrokerError {
     File { path: PathBuf, cause: io::Error },
     #[error("the folder of domain files {path:?} cannot be read: {cause}; check --domains")]
     Domains { path: PathBuf, cause: io::Error },
-    #[error("cannot read {path:?}: {cause}; nothing was changed")]
+    #[error("cannot read {path:?}: {cause}; nothing was changed{}", member_advice(cause))]
     Member { path: PathBuf, cause: FormatError },
-    #[error("{0:?} is missing, though the partitions beside it exist; nothing was changed")]
+    #[error("{0:?} is missing, though the partitions beside it exist; nothing was changed{SALVAGE}")]
     MemberMissing(PathBuf),
+    #[error("a salvage of {0:?} was cut short; run `tickspool salvage` on it again, which finishes it")]
+    SalvageUnfinished(PathBuf),
+    #[error("the data directory {0:?} is in use by a broker or another tool; stop that first")]
+    NotStopped(PathBuf),
+    #[error("{0:?} has no member file and no partition; give the folder that was the broker's --data-dir")]
+    NotDataDirectory(PathBuf),
+    #[error("there is no queue {0:?}; `tickspool inspect` without options lists the queues")]
+    NoSuchQueue(String),
+    #[error(
+        "in {directory:?}: {cause}; nothing was changed, so copy the directory to a sound disk and salvage the copy"
+    )]
+    Unsteady { directory: PathBuf, cause: Malformed },
     #[error("the data directory was made with {made} partitions, which cannot change; leave out --partitions")]
     PartitionCount { made: u32 },
     #[error("--journal-bytes is too small for {partitions} partitions; give at least {}MiB", bytes_min.div_ceil(1 << 20))]
@@ -45,6 +60,12 @@ pub enum BrokerError {
     Partition { directory: PathBuf, cause: PartitionError },
     #[error("{what}: {cause}")]
     System { what: &'static str, cause: io::Error },
+}
+
+const SALVAGE: &str = ", and `tickspool salvage` keeps all that is intact";
+
+fn member_advice(cause: &FormatError) -> &'static str {
+    if matches!(cause, FormatError::Magic | FormatError::Damaged) { SALVAGE } else { "" }
 }
 
 fn advice(cause: &PartitionError) -> &'static str {

@@ -12,6 +12,7 @@ mod executor;
 mod host;
 mod letters;
 mod machine;
+pub mod offline;
 mod sockets;
 
 use std::net::SocketAddr;

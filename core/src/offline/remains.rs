@@ -1,0 +1,338 @@
+//! The second pass of a salvage: what is known of one partition's queues.
+//!
+//! A store cannot be replayed across a hole in its log. So this collects only facts that no missing record could make
+//! false: that a sequence was given out, that an app is done with it, that an intact copy lies at some place. Where a
+//! fact is missing, a message is delivered again rather than dropped.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangemap::RangeMap;
+use tickspool_wire::Guid;
+
+use super::proof::{Candidate, is_intact};
+use super::survey::{Snapshot, Survey};
+use crate::domain::{Domain, Mode};
+use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::record::codec::Malformed;
+use crate::record::{self, AppSlot, Change, QueueAddress, Record, Structure};
+use crate::store::dedup::History;
+use crate::store::queue::{Letter, Queue, Sequences, clip, only};
+use crate::store::{Store, StoreLimits};
+
+/// Where a batch lies in the damaged journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Source {
+    pub(super) place: Place,
+    pub(super) length: u32,
+}
+
+/// What is known of one queue.
+#[derive(Debug, Default)]
+pub(super) struct Facts {
+    /// The highest sequence that was given out, or 0.
+    pub(super) last: Sequence,
+    pub(super) epoch: Option<Epoch>,
+    pub(super) last_arrival: Timestamp,
+    pub(super) expired_below: Sequence,
+    pub(super) apps: BTreeMap<String, AppFacts>,
+    /// The messages that are shown intact.
+    pub(super) sources: RangeMap<Sequence, Source>,
+    /// The GUIDs of those that are not, as far as they can be read.
+    pub(super) damaged_guids: BTreeMap<Sequence, Guid>,
+    pub(super) outbox: VecDeque<Letter>,
+    pub(super) last_letter: u64,
+    pub(super) letters_received: BTreeMap<QueueAddress, u64>,
+    /// From here on it is known which messages were stored. `None` if the checkpoint's account of the queue is lost,
+    /// until the log gives it a batch.
+    pub(super) known_from: Option<Sequence>,
+    /// The holes that the log had before the queue's last batch.
+    pub(super) holes_passed: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct AppFacts {
+    pub(super) done: Sequences,
+    pub(super) attempts: RangeMap<Sequence, u8>,
+}
+
+/// What survives of one partition.
+#[derive(Debug)]
+pub struct Remains {
+    pub(super) partition: PartitionId,
+    pub(super) queues: BTreeMap<QueueId, Facts>,
+    /// The checkpoint less its queues, with the ids that were retired since.
+    pub(super) base: Store,
+    is_base_whole: bool,
+    base_index: u64,
+    last_index: u64,
+    /// The places in the log after the checkpoint where entries are missing.
+    pub(super) holes: u64,
+    /// Whether any bytes that could have held messages are damaged or gone.
+    pub(super) has_damaged_data: bool,
+    /// The settings that the partition last took on, and the holes that the log had by then.
+    settings: BTreeMap<DomainId, (Arc<Domain>, u64)>,
+    /// The GUIDs of the intact messages.
+    pub(super) history: History,
+    pub(super) time: Timestamp,
+}
+
+impl Remains {
+    /// Starts from what is left of the partition's checkpoint.
+    pub fn new(partition: PartitionId, mut snapshot: Snapshot, survey: &Survey, limits: StoreLimits) -> Self {
+        let is_base_whole = snapshot.is_whole();
+        if !is_base_whole {
+            snapshot.note_gap();
+        }
+        let Snapshot { store: mut base, index, cut_short, .. } = snapshot;
+        let stored = std::mem::take(&mut base.queues).into_iter();
+        let mut remains = Self {
+            partition,
+            queues: stored.map(|(id, queue)| (id, Facts::of(&queue, !cut_short.contains(&id)))).collect(),
+            is_base_whole,
+            base_index: index,
+            last_index: index,
+            holes: 0,
+            has_damaged_data: false,
+            settings: base.domains.iter().map(|(&id, share)| (id, (Arc::clone(&share.domain), 0))).collect(),
+            history: History::new(limits.history_bytes_max),
+            time: base.time,
+            base,
+        };
+        for address in survey.names.keys().filter(|address| address.partition == partition) {
+            remains.facts(address.queue);
+        }
+        remains
+    }
+
+    /// The last log entry that it has, in the checkpoint or after it.
+    pub fn last_index(&self) -> u64 {
+        self.last_index
+    }
+
+    /// Whether records are missing, beyond the data of messages.
+    pub fn lacks_records(&self) -> bool {
+        self.holes > 0 || !self.is_base_whole
+    }
+
+    /// Entries are missing here, or may be.
+    pub fn note_hole(&mut self) {
+        self.holes += 1;
+    }
+
+    /// Adds a log entry in which at most the data of messages is damaged. Entries must come in the log's order.
+    ///
+    /// # Errors
+    /// The entry holds something that this build cannot read.
+    pub fn add_entry(&mut self, survey: &Survey, index: u64, entry: &[u8], place: Place) -> Result<(), Malformed> {
+        // An older entry still has its uses: its batches, and its confirms in case the checkpoint has lost them.
+        let is_recent = index > self.base_index;
+        if is_recent && std::mem::replace(&mut self.last_index, index) + 1 != index {
+            self.note_hole();
+        }
+        for record in record::records(entry) {
+            match record? {
+                (span, Record::Put(batch)) => {
+                    let place = Place(place.0 + span.start as u64);
+                    self.add_batch(Candidate { batch, bytes: &entry[span] }, place, true);
+                    let (holes, facts) = (self.holes, self.facts(batch.stamp().queue));
+                    if is_recent {
+                        facts.holes_passed = holes;
+                        facts.known_from.get_or_insert(batch.stamp().first);
+                    }
+                }
+                (_, Record::Change(queue, change)) => self.add_change(survey, queue, change, is_recent),
+                (_, Record::Structure(Structure::Settings(domain))) if is_recent => self.follow(survey, domain),
+                (_, Record::Structure(Structure::Retire(id))) => self.base.retired.insert(id..QueueId(id.0 + 1)),
+                (_, Record::Structure(_)) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the intact bytes of a cold append.
+    pub fn add_cold(&mut self, bytes: &[u8], place: Place) {
+        for (span, batch) in record::batches(bytes) {
+            let place = Place(place.0 + span.start as u64);
+            self.add_batch(Candidate { batch, bytes: &bytes[span] }, place, true);
+        }
+    }
+
+    /// Searches damaged bytes for batches that prove themselves.
+    pub fn add_damaged(&mut self, bytes: &[u8], place: Place) {
+        self.has_damaged_data = true;
+        let mut offset = 0;
+        while offset < bytes.len() {
+            offset += match Candidate::at(&bytes[offset..]) {
+                Some(candidate) if candidate.is_proven() => {
+                    self.add_batch(candidate, Place(place.0 + offset as u64), false);
+                    candidate.bytes.len()
+                }
+                Some(candidate) => self.add_unproven(candidate),
+                None => 1,
+            };
+        }
+    }
+
+    fn facts(&mut self, queue: QueueId) -> &mut Facts {
+        let known_from = self.is_base_whole.then_some(Sequence::FIRST);
+        self.queues.entry(queue).or_insert_with(|| Facts { known_from, ..Facts::default() })
+    }
+
+    /// `is_framed` is false for a batch that a search found, which must not displace one that the journal vouches for.
+    fn add_batch(&mut self, Candidate { batch, bytes }: Candidate<'_>, place: Place, is_framed: bool) {
+        let (stamp, source) = (batch.stamp(), Source { place, length: bytes.len() as u32 });
+        self.time = self.time.max(stamp.arrival);
+        let is_remembered = stamp.arrival.millis() + u64::from(stamp.remembered_ms) >= self.time.millis();
+        let (mut intact, mut damaged) = (Sequences::from([batch.sequences()]), Vec::new());
+        for (sequence, message) in (stamp.first.0..).map(Sequence).zip(batch.messages()) {
+            if !is_intact(&message) {
+                intact.remove(only(sequence));
+                damaged.push((sequence, message.guid));
+            } else if is_remembered && !self.history.contains(stamp.queue, message.guid, stamp.arrival) {
+                self.history.remember(&stamp, message.guid);
+            }
+        }
+        let facts = self.facts(stamp.queue);
+        if batch.sequences().end > facts.last + 1 {
+            facts.epoch = Some(stamp.epoch);
+        }
+        facts.note_end(batch.sequences().end);
+        facts.last_arrival = facts.last_arrival.max(stamp.arrival);
+        facts.damaged_guids.extend(damaged);
+        for range in intact {
+            let parts = if is_framed { vec![range] } else { facts.sources.gaps(&range).collect() };
+            parts.into_iter().for_each(|part| facts.sources.insert(part, source));
+        }
+    }
+
+    /// Such a batch is lost, and good only for saying what it held. Returns how many of its bytes to pass over.
+    fn add_unproven(&mut self, Candidate { batch, bytes }: Candidate<'_>) -> usize {
+        let (stamp, mut end) = (batch.stamp(), batch.sequences().end);
+        let (mut readable, mut readable_bytes) = (Vec::new(), record::batch::HEADER_BYTES);
+        for message in batch.messages().take_while(|message| !message.guid.is_zero() && is_intact(message)) {
+            readable.push((stamp.first + readable.len() as u64, message.guid));
+            readable_bytes += record::batch::MESSAGE_HEADER_BYTES + message.data.len();
+        }
+        if readable.is_empty() {
+            return 1;
+        }
+        if readable_bytes == bytes.len() {
+            end = stamp.first + readable.len() as u64;
+        }
+        // A header that follows on from its queue's last batch is unlikely to be the damaged part.
+        if let Some(facts) = self.queues.get_mut(&stamp.queue).filter(|facts| stamp.first <= facts.last + 1) {
+            if stamp.first == facts.last + 1 {
+                facts.note_end(end);
+            }
+            facts.damaged_guids.extend(readable);
+        }
+        // A payload can hold anything, even the bytes of a batch.
+        readable_bytes
+    }
+
+    fn add_change(&mut self, survey: &Survey, queue: QueueId, change: Change<Vec<Range<Sequence>>>, is_recent: bool) {
+        let address = QueueAddress { partition: self.partition, queue };
+        let domain = survey.names.get(&address).and_then(|&(id, _)| self.settings_in_force(survey, id, is_recent));
+        let name_of = |slot: AppSlot| Some(domain.as_ref()?.settings.apps.get(usize::from(slot))?.name.clone());
+        let (lacks_records, facts) = (self.lacks_records(), self.facts(queue));
+        match change {
+            Change::Confirm(slot, ranges) => {
+                ranges.iter().for_each(|range| facts.note_end(range.end));
+                if let Some(app) = name_of(slot) {
+                    facts.apps.entry(app).or_default().done.extend(ranges);
+                }
+            }
+            Change::Expire(below) => {
+                facts.note_end(below);
+                facts.expired_below = facts.expired_below.max(below);
+            }
+            Change::LetterReceived { source, number } => {
+                let last = facts.letters_received.entry(source).or_default();
+                *last = number.max(*last);
+            }
+            _ if !is_recent => {}
+            Change::Attempt(slot, ranges) => {
+                let Some(app) = name_of(slot).map(|app| facts.apps.entry(app).or_default()) else { return };
+                ranges.iter().for_each(|range| app.count_attempt(range));
+            }
+            Change::DeadLetter { app, sequence, number, failure } => {
+                facts.note_end(sequence + 1);
+                let Some(app) = name_of(app) else { return };
+                let state = facts.apps.entry(app.clone()).or_default();
+                state.done.insert(only(sequence));
+                let attempts = state.attempts.get(&sequence).copied().unwrap_or(0);
+                facts.outbox.push_back(Letter { number, sequence, app, attempts, failure });
+                facts.last_letter = facts.last_letter.max(number);
+            }
+            // It does not say which letter it means, and a missing record may have held that one. A letter that is sent
+            // twice does no harm, since its destination knows it by its number.
+            Change::LetterSent if lacks_records => {}
+            Change::LetterSent => drop(facts.outbox.pop_front()),
+        }
+    }
+
+    /// Settings that list the apps as they were numbered at this point of the log, if that can be known.
+    fn settings_in_force(&self, survey: &Survey, id: DomainId, is_recent: bool) -> Option<Arc<Domain>> {
+        let (latest, taken_on) = (survey.latest(id)?, self.settings.get(&id).filter(|_| is_recent));
+        if let Some((domain, _)) = taken_on.filter(|(_, holes)| *holes == self.holes) {
+            return Some(Arc::clone(domain));
+        }
+        let names = |domain: &Domain| domain.settings.apps.iter().map(|app| app.name.clone()).collect::<Vec<_>>();
+        let has_same_apps =
+            |revision| survey.revisions[&id].get(&revision).is_some_and(|it| names(it) == names(latest));
+        let mut possible = taken_on.map_or(1, |(domain, _)| domain.revision)..=latest.revision;
+        (latest.settings.mode != Mode::Fanout || possible.all(has_same_apps)).then(|| Arc::clone(latest))
+    }
+
+    /// Takes on new settings. An app that is certainly new starts with no messages.
+    pub(super) fn follow(&mut self, survey: &Survey, domain: Arc<Domain>) {
+        let before = self.settings.insert(domain.id, (Arc::clone(&domain), self.holes));
+        let Some((before, _)) = before.filter(|(_, holes)| *holes == self.holes) else { return };
+        let is_new = |name: &String| before.settings.apps.iter().all(|app| app.name != *name);
+        for name in domain.settings.apps.iter().map(|app| &app.name).filter(|name| is_new(name)) {
+            for (&queue, facts) in &mut self.queues {
+                let named = survey.names.get(&QueueAddress { partition: self.partition, queue });
+                if named.is_some_and(|&(id, _)| id == domain.id) {
+                    let done = Sequences::from([Sequence(0)..facts.last + 1]);
+                    facts.apps.insert(name.clone(), AppFacts { done, attempts: RangeMap::new() });
+                }
+            }
+        }
+    }
+}
+
+impl Facts {
+    /// What a checkpoint says of a queue. Unless `is_whole`, a message that it does not list may be pending all the same.
+    fn of(queue: &Queue, is_whole: bool) -> Self {
+        let given_out = Sequence(0)..queue.next;
+        let apps = queue.settings().apps.iter().zip(&queue.apps).filter(|_| is_whole).map(|(app, state)| {
+            let done = state.pending.gaps(&given_out).collect();
+            (app.name.clone(), AppFacts { done, attempts: state.attempts.clone() })
+        });
+        Self {
+            last: Sequence(queue.next.0.saturating_sub(1)),
+            epoch: queue.latest_epoch(),
+            apps: apps.collect(),
+            outbox: queue.outbox.clone(),
+            last_letter: queue.last_letter,
+            letters_received: queue.letters_received.clone(),
+            known_from: is_whole.then_some(Sequence::FIRST),
+            ..Self::default()
+        }
+    }
+
+    /// The sequences below `end` were given out.
+    fn note_end(&mut self, end: Sequence) {
+        self.last = self.last.max(Sequence(end.0.saturating_sub(1)));
+    }
+}
+
+impl AppFacts {
+    fn count_attempt(&mut self, range: &Range<Sequence>) {
+        let again = self.attempts.overlapping(range).map(|(part, count)| (clip(part, range), count.saturating_add(1)));
+        let counts: Vec<_> = again.chain(self.attempts.gaps(range).map(|part| (part, 1))).collect();
+        self.attempts.extend(counts);
+    }
+}

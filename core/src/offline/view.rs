@@ -1,0 +1,110 @@
+//! A read-only look at a store's queues and messages.
+
+use super::proof::is_intact;
+use crate::domain::Mode;
+use crate::id::{Epoch, QueueId, Sequence, Timestamp};
+use crate::record::batch::Message;
+use crate::record::codec::Malformed;
+use crate::request::BatchAddress;
+use crate::store::Store;
+use crate::store::queue::{Queue, Usage, only};
+
+/// What one queue holds.
+#[derive(Clone, Debug)]
+pub struct QueueSummary {
+    /// Its id on its partition.
+    pub id: QueueId,
+    /// Its URI.
+    pub uri: String,
+    /// Its domain's mode.
+    pub mode: Mode,
+    /// Whether its messages go to the journal at all.
+    pub is_journaled: bool,
+    /// Its stored messages.
+    pub usage: Usage,
+    /// The oldest of them, and when it arrived.
+    pub oldest: Option<(Sequence, Timestamp)>,
+    /// The sequence that its next message gets.
+    pub next: Sequence,
+    /// Each app, with the number of messages that it has yet to confirm.
+    pub pending: Vec<(String, u64)>,
+    /// The poison messages that have not reached their destination.
+    pub dead_letters: usize,
+}
+
+/// A message that is still stored.
+#[derive(Clone, Copy)]
+pub struct StoredMessage<'a> {
+    /// Its place in its queue.
+    pub sequence: Sequence,
+    /// The epoch of that sequence.
+    pub epoch: Epoch,
+    /// When the broker took it.
+    pub arrival: Timestamp,
+    /// The message.
+    pub message: Message<'a>,
+    queue: &'a Queue,
+}
+
+impl<'a> StoredMessage<'a> {
+    /// Each app that has yet to confirm it, with the deliveries to that app that have failed.
+    pub fn pending(&self) -> impl Iterator<Item = (&'a str, u8)> {
+        let apps = self.queue.settings().apps.iter().zip(&self.queue.apps);
+        let waiting = apps.filter(|(_, state)| state.pending.contains(&self.sequence));
+        waiting.map(|(app, state)| (app.name.as_str(), state.failures(self.sequence)))
+    }
+}
+
+impl Store {
+    /// Every queue, in order of URI.
+    pub fn summaries(&self) -> Vec<QueueSummary> {
+        let mut summaries: Vec<_> = self.queues.values().map(|queue| summary(queue)).collect();
+        summaries.sort_by(|a, b| a.uri.cmp(&b.uri));
+        summaries
+    }
+
+    /// A queue's batches in order, each with the time at which it arrived.
+    pub fn batches_of(&self, queue: QueueId) -> impl Iterator<Item = (BatchAddress, Timestamp)> {
+        let runs = self.queues.get(&queue).into_iter().flat_map(|queue| queue.runs.iter());
+        runs.map(move |run| {
+            (BatchAddress { queue, first: run.first, place: run.place, length: run.length }, run.arrival)
+        })
+    }
+
+    /// The stored messages of the batch that was read from `address`.
+    ///
+    /// # Errors
+    /// The batch fails its checksum, or a message its producer's CRC.
+    pub fn messages_in<'a>(
+        &'a self,
+        address: BatchAddress,
+        bytes: &'a [u8],
+    ) -> Result<impl Iterator<Item = StoredMessage<'a>>, Malformed> {
+        let batch = address.verify(bytes)?;
+        let queue = self.queues.get(&address.queue).ok_or(Malformed("a batch of no queue"))?;
+        if !batch.messages().all(|message| is_intact(&message)) {
+            return Err(Malformed("a message that fails its producer's CRC"));
+        }
+        let stamp = batch.stamp();
+        let all = (stamp.first.0..).map(Sequence).zip(batch.messages());
+        let stored = all.filter(|&(sequence, _)| queue.first_wanted(&only(sequence)).is_some());
+        let (epoch, arrival) = (stamp.epoch, stamp.arrival);
+        Ok(stored.map(move |(sequence, message)| StoredMessage { sequence, epoch, arrival, message, queue }))
+    }
+}
+
+fn summary(queue: &Queue) -> QueueSummary {
+    let apps = queue.settings().apps.iter().zip(&queue.apps);
+    let oldest = queue.runs.first().and_then(|run| Some((queue.first_wanted(&run.sequences())?.start, run.arrival)));
+    QueueSummary {
+        id: queue.id,
+        uri: queue.uri(),
+        mode: queue.settings().mode,
+        is_journaled: queue.settings().is_journaled(),
+        usage: queue.usage,
+        oldest,
+        next: queue.next,
+        pending: apps.map(|(app, state)| (app.name.clone(), super::reckoning::count(state.pending.iter()))).collect(),
+        dead_letters: queue.outbox.len(),
+    }
+}

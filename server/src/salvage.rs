@@ -1,0 +1,173 @@
+//! `tickspool salvage`: replaces a damaged data directory with what is intact in it, and says what was not.
+
+use std::fmt::{self, Display, Formatter};
+use std::io::{self, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use serde_json::{Value as Json, json};
+use tickspool_core::Sequence;
+use tickspool_core::offline::{QueueFate, SALVAGED_DOMAIN};
+use tickspool_shard::runtime::offline::{Plan, Salvage};
+
+use crate::inspect::{findings_json, unless_reader_left};
+
+const TEXT_REPORT: &str = "report.txt";
+const JSON_REPORT: &str = "report.json";
+/// The text shows this many ranges and GUIDs for each queue. The JSON has them all.
+const SHOWN_MAX: usize = 20;
+
+/// Rebuild a damaged data directory from all that is intact, and say what was lost
+///
+/// The damaged files are moved, unchanged, to DIR/damaged-N. The disk needs room for a second copy of the stored
+/// messages. A sound directory is left alone. If the command is cut short, run it again.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  tickspool salvage --dry-run ./tickspool-data\n  tickspool salvage ./tickspool-data"
+)]
+pub(crate) struct Args {
+    /// The broker's --data-dir
+    #[arg(value_name = "DIR")]
+    directory: PathBuf,
+    /// Say what would be lost, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let report = match Salvage::examine(&args.directory, !args.dry_run)? {
+        Salvage::Sound if args.json => format!("{:#}\n", report_json(None, None)),
+        Salvage::Sound => "no damage found; nothing was changed\n".to_owned(),
+        Salvage::Resumed(original) => {
+            let path = original.join(if args.json { JSON_REPORT } else { TEXT_REPORT });
+            std::fs::read_to_string(&path)
+                .with_context(|| format!("the salvage is done, but {path:?} cannot be read"))?
+        }
+        Salvage::Needed(plan) => {
+            let original = (!args.dry_run).then(|| plan.original_folder());
+            let text = Report { plan: &plan, original: original.as_deref() }.to_string();
+            let json = format!("{:#}\n", report_json(Some(&plan), original.as_deref()));
+            if !args.dry_run {
+                plan.carry_out(&[(TEXT_REPORT, &text), (JSON_REPORT, &json)])?;
+            }
+            if args.json { json } else { text }
+        }
+    };
+    unless_reader_left(io::stdout().write_all(report.as_bytes()))
+}
+
+struct Report<'a> {
+    plan: &'a Plan,
+    /// `None` in a dry run.
+    original: Option<&'a Path>,
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Plan { damage, queues, .. } = self.plan;
+        damage.iter().try_for_each(|damage| writeln!(f, "DAMAGED: {damage}"))?;
+        queues.iter().try_for_each(|queue| write_queue(f, queue))?;
+        caveats(self.plan).iter().try_for_each(|caveat| writeln!(f, "note: {caveat}"))?;
+        let (kept, lost) = totals(queues);
+        let is_open = queues.iter().any(|queue| queue.unknown_from.is_some() || !queue.unaccounted.is_empty());
+        let more = if is_open { ", and perhaps more as noted above" } else { "" };
+        writeln!(f, "in all: {kept} messages kept, {lost} lost{more}")?;
+        match self.original {
+            Some(folder) => writeln!(
+                f,
+                "`tickspool serve` can start now. The damaged files are in {folder:?}, unchanged, with this report; \
+                 delete that folder once you no longer need it"
+            ),
+            None => writeln!(f, "this was a dry run; nothing was changed"),
+        }
+    }
+}
+
+fn write_queue(f: &mut Formatter<'_>, queue: &QueueFate) -> fmt::Result {
+    writeln!(f, "{}: {} kept, {} lost", queue.uri, queue.kept, queue.lost_count())?;
+    if queue.is_renamed {
+        writeln!(f, "  its own name is lost")?;
+    }
+    if !queue.lost.is_empty() {
+        writeln!(f, "  lost sequences: {}", shown(queue.lost.iter().map(range_text)))?;
+    }
+    if !queue.lost_guids.is_empty() {
+        let guids = queue.lost_guids.iter().map(|(sequence, guid)| format!("{guid} ({sequence})"));
+        writeln!(f, "  their GUIDs, as far as they can be read: {}", shown(guids))?;
+    }
+    if !queue.unaccounted.is_empty() {
+        writeln!(f, "  either confirmed long ago or lost: {}", shown(queue.unaccounted.iter().map(range_text)))?;
+    }
+    if let Some(sequence) = queue.unknown_from {
+        writeln!(f, "  if it had messages from sequence {sequence} on, those are lost without trace")?;
+    }
+    if queue.has_new_epoch { writeln!(f, "  its next message starts a new epoch") } else { Ok(()) }
+}
+
+/// What cannot be known, and what follows from that.
+fn caveats(plan: &Plan) -> Vec<String> {
+    let mut caveats = Vec::new();
+    for partition in &plan.lacking_records {
+        caveats.push(format!(
+            "partition {partition} may have lost records other than messages. Messages whose confirm is lost are \
+             delivered again, or counted as lost if they are gone; counts of attempts may be too low, a dead letter may \
+             arrive twice, and a queue of which no record is left is not listed"
+        ));
+    }
+    if plan.queues.iter().any(|queue| queue.is_renamed && queue.kept > 0) {
+        caveats.push(format!(
+            "to consume a queue in the domain {SALVAGED_DOMAIN}, add {SALVAGED_DOMAIN}.json to --domains, in priority \
+             mode and with a long messageTtl; `tickspool inspect --dump` needs no such file"
+        ));
+    }
+    if plan.is_member_deduced {
+        caveats.push("the member file is made anew, with as many partitions as could be traced".to_owned());
+    }
+    caveats
+}
+
+fn report_json(plan: Option<&Plan>, original: Option<&Path>) -> Json {
+    let ranges =
+        |ranges: &[Range<Sequence>]| Json::from_iter(ranges.iter().map(|it| json!([it.start.0, it.end.0 - 1])));
+    let queue = |queue: &QueueFate| {
+        let guids = queue.lost_guids.iter().map(|(at, guid)| json!({ "sequence": at.0, "guid": guid.to_string() }));
+        json!({
+            "uri": queue.uri,
+            "partition": queue.address.partition.0,
+            "renamed": queue.is_renamed,
+            "kept": queue.kept,
+            "lost": queue.lost_count(),
+            "lost_ranges": ranges(&queue.lost),
+            "lost_guids": Json::from_iter(guids),
+            "unaccounted_ranges": ranges(&queue.unaccounted),
+            "unknown_from": queue.unknown_from.map(|sequence| sequence.0),
+            "new_epoch": queue.has_new_epoch,
+        })
+    };
+    json!({
+        "damage": findings_json(plan.map_or(&[], |plan| &plan.damage)),
+        "queues": Json::from_iter(plan.iter().flat_map(|plan| &plan.queues).map(queue)),
+        "partitions_lacking_records": Json::from_iter(plan.iter().flat_map(|it| &it.lacking_records).map(|id| id.0)),
+        "notes": plan.map(caveats).unwrap_or_default(),
+        "original": original.map(Path::to_string_lossy),
+    })
+}
+
+fn totals(queues: &[QueueFate]) -> (u64, u64) {
+    (queues.iter().map(|queue| queue.kept).sum(), queues.iter().map(QueueFate::lost_count).sum())
+}
+
+fn range_text(range: &Range<Sequence>) -> String {
+    let (first, last) = (range.start.0, range.end.0 - 1);
+    if first == last { first.to_string() } else { format!("{first}-{last}") }
+}
+
+fn shown(items: impl ExactSizeIterator<Item = String>) -> String {
+    let hidden = items.len().checked_sub(SHOWN_MAX).filter(|&count| count > 0);
+    let rest = hidden.map(|count| format!("and {count} more in the JSON report"));
+    items.take(SHOWN_MAX).chain(rest).collect::<Vec<_>>().join(", ")
+}

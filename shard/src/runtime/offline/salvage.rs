@@ -1,0 +1,100 @@
+//! Works out what a damaged directory can keep, and puts a sound one in its place.
+
+use std::path::{Path, PathBuf};
+
+use tickspool_core::PartitionId;
+use tickspool_core::offline::{QueueFate, Rebuild, Survey, reckon};
+use tickspool_journal::MemberFile;
+
+use super::files::Files;
+use super::gather::{self, Outline};
+use super::{Finding, Inspector, rewrite, swap};
+use crate::runtime::directory::{Access, check_not_mid_salvage, lock_stopped};
+use crate::runtime::error::{BrokerError, Describe};
+use crate::runtime::machine;
+
+/// What a directory turns out to need.
+pub enum Salvage {
+    /// Nothing. It has not been changed.
+    Sound,
+    /// An earlier salvage was cut short at its last step, which has now been done. The original is in this folder.
+    Resumed(PathBuf),
+    /// It is damaged, and has not been changed yet.
+    Needed(Box<Plan>),
+}
+
+/// What a salvage would keep and lose. It holds the directory's lock.
+pub struct Plan {
+    /// What is wrong.
+    pub damage: Vec<Finding>,
+    /// What becomes of each queue.
+    pub queues: Vec<QueueFate>,
+    /// The partitions that have lost records other than messages, such as confirms.
+    pub lacking_records: Vec<PartitionId>,
+    /// Whether the number of partitions had to be worked out, because the member file is lost.
+    pub is_member_deduced: bool,
+    inspector: Inspector,
+    partitions: Vec<(Outline, Rebuild)>,
+}
+
+impl Salvage {
+    /// Locks and examines a directory. It changes nothing, except that with `may_resume` it finishes an earlier salvage.
+    ///
+    /// # Errors
+    /// The directory is in use, cannot be opened, mixes files of two directories, or was written by a later release.
+    pub fn examine(path: &Path, may_resume: bool) -> Result<Self, BrokerError> {
+        let lock = lock_stopped(path, Access::Sole)?;
+        if let Err(unfinished) = check_not_mid_salvage(path) {
+            return if may_resume { swap::finish(path).about(path).map(Self::Resumed) } else { Err(unfinished) };
+        }
+        let inspector = Inspector::with_lock(path, lock)?;
+        let damage = inspector.verify()?.damage;
+        Ok(if damage.is_empty() { Self::Sound } else { Self::Needed(Box::new(Plan::new(inspector, damage)?)) })
+    }
+}
+
+impl Plan {
+    fn new(inspector: Inspector, damage: Vec<Finding>) -> Result<Self, BrokerError> {
+        let (member, mut survey) = (&inspector.member, Survey::default());
+        let is_member_deduced = inspector.is_member_deduced();
+        let files = |partition: usize| Files::new(&inspector.path, PartitionId(partition as u16));
+        // The catalog's partition comes last: if it has lost a domain, the others have made that known by then.
+        let partitions = (0..member.partition_count as usize).rev();
+        let mut outlines =
+            partitions.map(|id| gather::outline(&files(id), member, &mut survey)).collect::<Result<Vec<_>, _>>()?;
+        outlines.reverse();
+        // The last folders may be gone along with the file that counted them.
+        while is_member_deduced && outlines.len() < survey.partition_count() as usize {
+            outlines.push(gather::outline(&files(outlines.len()), member, &mut survey)?);
+        }
+        let gather = |(id, outline)| gather::remains(&files(id), member, &survey, outline);
+        let remains = outlines.iter_mut().enumerate().map(gather).collect::<Result<Vec<_>, _>>()?;
+        let lacking = (0..).map(PartitionId).zip(&remains).filter(|(_, remains)| remains.lacks_records());
+        let lacking_records = lacking.map(|(id, _)| id).collect();
+        let (rebuilds, queues) = reckon(&survey, remains);
+        let partitions = outlines.into_iter().zip(rebuilds).collect();
+        Ok(Self { damage, queues, lacking_records, is_member_deduced, inspector, partitions })
+    }
+
+    /// The folder that the damaged original will be in.
+    pub fn original_folder(&self) -> PathBuf {
+        swap::original_folder(&self.inspector.path)
+    }
+
+    /// Writes the new directory and puts it in place. `reports` are files to leave with the original, by name.
+    ///
+    /// # Errors
+    /// The disk is full or failing. Nothing is lost by that, and the salvage can be run again.
+    pub fn carry_out(self, reports: &[(&str, &str)]) -> Result<(), BrokerError> {
+        let path = &self.inspector.path;
+        // With an incarnation of its own, no file of the original can ever pass for one of the new directory's.
+        let (incarnation, partition_count) = (machine::random()?, self.partitions.len() as u32);
+        let member = MemberFile { incarnation, partition_count, ..self.inspector.member };
+        let draft = swap::Draft::begin(path).about(path)?;
+        for (partition, (outline, rebuild)) in (0..).map(PartitionId).zip(self.partitions) {
+            let (from, to) = (Files::new(path, partition), Files::new(&draft.new_directory(), partition));
+            rewrite::rewrite(&from, &outline, rebuild, &to, &member)?;
+        }
+        draft.commit(&member, reports).and_then(|()| swap::finish(path)).map(drop).about(path)
+    }
+}
