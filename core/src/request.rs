@@ -49,6 +49,8 @@ pub enum ClientRequest {
     Detach { orderly: bool },
     /// Has the catalog read a domain's file again. Answered by [`Reply::Reconfigured`].
     Reconfigure { domain: String },
+    /// Asks the catalog to have a queue drop the backlog of one app, or of all. Answered by [`Reply::Purged`].
+    Purge { uri: Box<Uri>, app: Option<String> },
 }
 
 /// What partitions tell each other, and what the host answers them.
@@ -61,6 +63,8 @@ pub enum PeerRequest {
     Define { domain: Arc<Domain>, asker: Option<ClientId> },
     /// From the catalog: a queue that the partition should have.
     Declare(Arc<Declaration>),
+    /// From the catalog: a [`ClientRequest::Purge`] of this queue.
+    Purge { queue: QueueId, app: Option<String>, asker: ClientId },
     /// To the catalog: the queue has been collected.
     Release { domain: DomainId, name: String, address: QueueAddress },
     /// What a domain holds on the sending partition, and whether the domain's quota has refused a PUT there.
@@ -99,6 +103,8 @@ pub enum Reply {
     Detached,
     /// One partition follows the new settings, and each of the others will say so too. A refusal comes alone.
     Reconfigured(Result<(), Status>),
+    /// How many messages are gone, durably, or why the purge was refused.
+    Purged(Result<u64, String>),
 }
 
 /// What a [`Dispatcher`](crate::Dispatcher) wants done.

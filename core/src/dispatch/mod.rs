@@ -13,6 +13,7 @@ mod letters;
 mod live;
 mod loader;
 mod log;
+mod purge;
 mod quota;
 mod registrar;
 mod settle;
@@ -104,6 +105,7 @@ impl Dispatcher {
         let mut dispatcher = Self {
             config,
             queues: store.queues.values().map(|queue| (queue.id, LiveQueue::new(queue, now))).collect(),
+            sweep: Sweep::new(now, &store),
             store,
             log: Log::new(last_index, config.entry_bytes_target),
             now,
@@ -113,7 +115,6 @@ impl Dispatcher {
             loader: Loader::default(),
             quotas: DomainQuotas::default(),
             registrar: Registrar::default(),
-            sweep: Sweep::new(now),
             outputs: VecDeque::new(),
             acks: EventWriter::new(),
             ranges: Vec::new(),
@@ -162,6 +163,7 @@ impl Dispatcher {
             ClientRequest::Close { handle, roles } => self.close(client, handle, &roles),
             ClientRequest::Detach { orderly } => self.detach(client, orderly),
             ClientRequest::Reconfigure { domain } => self.reconfigure(client, domain),
+            ClientRequest::Purge { uri, app } => self.route_purge(client, &uri, app),
         }
     }
 
@@ -175,6 +177,7 @@ impl Dispatcher {
                 }
             }
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
+            PeerRequest::Purge { queue, app, asker } => self.purge(asker, queue, app.as_deref()),
             PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
             PeerRequest::Usage { from, domain, usage, has_refused } => {
                 self.hear_usage(from, domain, usage, has_refused)

@@ -60,6 +60,13 @@ impl Dispatcher {
         self.read_domain(&domain, Waiter::Reconfigure(client));
     }
 
+    /// Where a queue lives, if it exists.
+    pub(super) fn address_of(&self, uri: &Uri) -> Option<QueueAddress> {
+        let catalog = &self.store.catalog;
+        let known = self.registrar.known.get(uri.domain()).and_then(|id| catalog.domains.get(id));
+        known.or_else(|| catalog.by_name(uri.domain()))?.queues.get(uri.queue()).copied()
+    }
+
     pub(super) fn domain_read(&mut self, name: String, found: Result<(String, Settings), Status>, has_space: bool) {
         let domain = found.and_then(|(true_name, settings)| self.record_domain(true_name, settings));
         let waiters = self.registrar.reading.remove(&name).unwrap_or_default();

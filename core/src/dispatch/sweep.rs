@@ -7,21 +7,34 @@ use crate::id::{PartitionId, QueueId, Timestamp};
 use crate::notice::Notice;
 use crate::record::{QueueAddress, Structure};
 use crate::request::{Output, PeerRequest};
+use crate::store::Store;
 
 const ROUND: Duration = Duration::from_secs(1);
 const QUEUES_PER_STEP: usize = 128;
+/// A busy partition lives at the cap of its history, so that is no news each second.
+const HISTORY_NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct Sweep {
     pub(super) due: Timestamp,
     pub(super) ignored_confirms: u64,
+    /// The count of GUIDs forgotten early at the last notice. What recovery forgot again was reported in its time.
+    forgotten_reported: u64,
+    history_notice_due: Timestamp,
     unvisited: Vec<QueueId>,
     step: Duration,
 }
 
 impl Sweep {
     /// The first round waits, so that a TTL that was raised while the broker was down is read before it acts.
-    pub(super) fn new(now: Timestamp) -> Self {
-        Self { due: now + ROUND, ignored_confirms: 0, unvisited: Vec::new(), step: ROUND }
+    pub(super) fn new(now: Timestamp, store: &Store) -> Self {
+        Self {
+            due: now + ROUND,
+            ignored_confirms: 0,
+            forgotten_reported: store.history.forgotten_early,
+            history_notice_due: now,
+            unvisited: Vec::new(),
+            step: ROUND,
+        }
     }
 }
 
@@ -44,11 +57,26 @@ impl Dispatcher {
         self.sweep.unvisited.extend(self.queues.keys());
         self.sweep.step = ROUND / self.queues.len().div_ceil(QUEUES_PER_STEP).max(1) as u32;
         self.store.history.forget_expired(self.now);
+        self.report_history();
         self.clients.release_buffers();
         self.loader.forget_cold_queues();
         if let count @ 1.. = std::mem::take(&mut self.sweep.ignored_confirms) {
             let text = format!("{count} confirms or rejects named a message that was not waiting for one");
             self.notify(Notice::info("CONFIRMS_IGNORED", text));
+        }
+    }
+
+    fn report_history(&mut self) {
+        let count = self.store.history.forgotten_early - self.sweep.forgotten_reported;
+        if count > 0 && self.sweep.history_notice_due <= self.now {
+            self.sweep.forgotten_reported += count;
+            self.sweep.history_notice_due = self.now + HISTORY_NOTICE_INTERVAL;
+            let text = format!(
+                "partition {} forgot {count} GUIDs before their deduplicationTimeMs, and would store those again; \
+                 to remember more, raise --deduplication-bytes, which gets at most a 64th of --journal-bytes",
+                self.config.partition
+            );
+            self.notify(Notice::warning("DEDUPLICATION_FULL", text));
         }
     }
 

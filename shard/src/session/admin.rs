@@ -2,13 +2,18 @@
 
 use tickspool_core::{ClientRequest, PartitionId};
 use tickspool_wire::control::{AdminCommandResponse, Body, Status};
+use tickspool_wire::{Uri, is_valid_domain};
 
 use super::{Context, Phase, Session};
 
 const HELP: &str = "\
 HELP                          lists the commands
 DOMAINS RECONFIGURE <domain>  reads the domain's file again, and applies it to every queue
+DOMAINS DOMAIN <domain> QUEUE <queue> PURGE <appId|*>
+                              drops the queue's backlog for one app, or for all
 ";
+/// The length of the longest command.
+const WORDS_MAX: usize = 7;
 
 /// Commands run one at a time.
 #[derive(Default)]
@@ -25,36 +30,57 @@ impl Admin {
 
 impl Session {
     pub(super) fn run_command(&mut self, id: i32, command: &str, context: &mut Context) {
-        let is = |word: &str, keyword: &str| word.eq_ignore_ascii_case(keyword);
-        let text = match *command.split_whitespace().take(4).collect::<Vec<_>>() {
-            [help] if is(help, "HELP") => HELP.to_owned(),
-            [domains, reconfigure, domain] if is(domains, "DOMAINS") && is(reconfigure, "RECONFIGURE") => {
-                if !tickspool_wire::is_valid_domain(domain) {
-                    return self.answer_command(id, "that is not the name of a domain".to_owned());
-                }
-                self.phase = Phase::Admin(Admin { running: Some((id, context.config.partition_count)) });
-                return self.send(
-                    PartitionId::CATALOG,
-                    ClientRequest::Reconfigure { domain: domain.to_owned() },
-                    context,
-                );
+        let are = |words: &[&str], keywords: &str| words.join(" ").eq_ignore_ascii_case(keywords);
+        let (request, answers) = match *command.split_whitespace().take(WORDS_MAX + 1).collect::<Vec<_>>() {
+            [help] if are(&[help], "HELP") => return self.answer_command(id, HELP.to_owned()),
+            [a, b, domain] if are(&[a, b], "DOMAINS RECONFIGURE") => {
+                (reconfigure(domain), context.config.partition_count)
             }
-            _ => "unknown command; HELP lists them".to_owned(),
+            [a, b, domain, c, queue, d, app] if are(&[a, b, c, d], "DOMAINS DOMAIN QUEUE PURGE") => {
+                (purge(domain, queue, app), 1)
+            }
+            _ => return self.answer_command(id, "unknown command; HELP lists them".to_owned()),
         };
-        self.answer_command(id, text);
+        match request {
+            Ok(request) => {
+                self.phase = Phase::Admin(Admin { running: Some((id, answers)) });
+                self.send(PartitionId::CATALOG, request, context);
+            }
+            Err(fault) => self.answer_command(id, fault.to_owned()),
+        }
     }
 
     pub(super) fn reconfigured(&mut self, outcome: Result<(), Status>) {
+        self.partition_answered(outcome.map(|()| "SUCCESS".to_owned()).map_err(|status| status.message));
+    }
+
+    pub(super) fn purged(&mut self, outcome: Result<u64, String>) {
+        self.partition_answered(outcome.map(|count| format!("Purged {count} message(s)")));
+    }
+
+    fn partition_answered(&mut self, outcome: Result<String, String>) {
         let Phase::Admin(Admin { running: Some((id, partitions)) }) = &mut self.phase else { return };
         *partitions -= 1;
         if *partitions == 0 || outcome.is_err() {
-            let id = *id;
+            let (id, text) = (*id, outcome.unwrap_or_else(|refusal| refusal));
             self.phase = Phase::Admin(Admin::default());
-            self.answer_command(id, outcome.map_or_else(|status| status.message, |()| "SUCCESS".to_owned()));
+            self.answer_command(id, text);
         }
     }
 
     fn answer_command(&mut self, id: i32, text: String) {
         self.answer(id, Body::AdminCommandResponse(AdminCommandResponse { text }));
     }
+}
+
+fn reconfigure(domain: &str) -> Result<ClientRequest, &'static str> {
+    let request = is_valid_domain(domain).then(|| ClientRequest::Reconfigure { domain: domain.to_owned() });
+    request.ok_or("that is not the name of a domain")
+}
+
+fn purge(domain: &str, queue: &str, app: &str) -> Result<ClientRequest, &'static str> {
+    // Were `?id=` let through as part of the name, a purge that seemed to be for one app would be for all.
+    let uri = Uri::parse(&format!("bmq://{domain}/{queue}")).ok().filter(|uri| uri.queue() == queue);
+    let uri = uri.ok_or("those are not the names of a domain and a queue")?;
+    Ok(ClientRequest::Purge { uri: uri.into(), app: (app != "*").then(|| app.to_owned()) })
 }

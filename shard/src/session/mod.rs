@@ -247,6 +247,7 @@ impl Session {
             (Phase::Client, Reply::Settled(bytes)) => self.routes.entry(from).or_default().unsettled_bytes -= bytes,
             (Phase::Client, reply) => self.take_queue_reply(reply, context),
             (Phase::Admin(_), Reply::Reconfigured(outcome)) => self.reconfigured(outcome),
+            (Phase::Admin(_), Reply::Purged(outcome)) => self.purged(outcome),
             (Phase::Leaving { partitions, .. }, Reply::Detached) => {
                 *partitions -= 1;
                 self.finish_leaving();
