@@ -121,7 +121,7 @@ impl Reclaimer {
     ///
     /// This cannot stay true by itself: it takes new garbage, or a cycle that really freed something.
     pub(super) fn may_free(&self, journal: &Journal, store: &Store) -> bool {
-        !matches!(self.step, Step::Idle) || (self.has_prospects(journal, store) && self.is_short_of_room(journal))
+        !matches!(self.step, Step::Idle) || (self.has_prospects(journal, store) && self.has_little_room(journal))
     }
 
     /// Whether the next [`step`](Self::step) needs every decision to be in the log.
@@ -272,7 +272,12 @@ impl Reclaimer {
         self.was_fruitful || garbage >= u64::from(journal.segment_bytes()) / 2
     }
 
+    /// The room also dips while a segment is being allocated or recycled, which is no reason to start copying.
     fn is_short_of_room(&self, journal: &Journal) -> bool {
+        self.has_little_room(journal) && !journal.room_is_coming()
+    }
+
+    fn has_little_room(&self, journal: &Journal) -> bool {
         journal.room() < (self.budget_bytes / 6).max(3 * u64::from(journal.segment_bytes()))
     }
 
