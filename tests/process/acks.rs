@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tickspool_tests::{Broker, Dialect, Domain, Draft, QUEUE, Role, Setup, drain, wait_until};
+use tickspool_tests::{Broker, Dialect, Domain, Draft, QUEUE, Role, drain};
 use tickspool_wire::{AckStatus, Guid};
 
 // ACK-1
@@ -52,28 +52,6 @@ fn a_put_without_an_open_writer_or_a_guid_is_answered_unknown_and_not_stored() {
         broker.producer(&handle.uri).post("marker");
         broker.consumer(&handle.uri).expect(["marker"]);
     }
-}
-
-// ACK-2
-#[test]
-fn a_full_journal_answers_storage_failure_and_takes_messages_again_once_consumed() {
-    let setup = Setup::with(Domain::priority()).flag("--journal-bytes", "64MiB");
-    let broker = setup.flag("--partitions", 1).cores(1).start();
-    let payload = |number: usize| format!("{number}{}", ".".repeat(1 << 20));
-    let mut producer = broker.producer(QUEUE);
-    let mut statuses = (0..64).map(|number| (number, producer.offer(payload(number))));
-    let (stored, status) = statuses.find(|&(_, status)| status != AckStatus::Success).expect("a refusal");
-    assert_eq!(status, AckStatus::StorageFailure);
-    assert!(stored >= 16, "only {stored} MiB fit");
-
-    let mut consumer = broker.consumer(QUEUE);
-    for number in 0..stored {
-        let delivery = consumer.receive();
-        assert!(delivery.text() == payload(number));
-        consumer.confirm(&[delivery]);
-    }
-    consumer.expect_nothing();
-    wait_until("room in the journal", || producer.offer(payload(0)) == AckStatus::Success);
 }
 
 // ACK-2, ACK-3

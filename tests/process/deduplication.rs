@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickspool_tests::{Broker, Domain, Draft, QUEUE, let_pass};
+use tickspool_tests::{Broker, Domain, Draft, QUEUE, Setup, let_pass};
 use tickspool_wire::{AckStatus, Guid};
 
 /// A GUID as an SDK lays it out, and one of a user's own making.
@@ -114,4 +114,13 @@ fn the_ack_of_a_duplicate_vouches_for_the_original() {
         assert!(tickspool_tests::texts(&deliveries) == [&original, "marker"]);
         consumer.confirm(&deliveries);
     }
+}
+
+// DUP-4
+#[test]
+fn guids_that_the_cap_pushes_out_early_are_counted_in_a_warning() {
+    let broker = Setup::with(Domain::priority()).small_journal("24MiB").start();
+    // A 64th of this journal holds 24,576 GUIDs.
+    broker.producer(QUEUE).post_all(0..30_000);
+    crate::assert_mentions(&broker.wait_for_log("DEDUPLICATION_FULL"), &["GUIDs", "--deduplication-bytes"]);
 }

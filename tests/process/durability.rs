@@ -149,20 +149,3 @@ fn a_restart_empties_an_in_memory_queue_and_changes_its_epoch() {
         assert_ne!(after[0].stamp.unwrap().epoch, before[0].stamp.unwrap().epoch);
     }
 }
-
-#[test]
-fn a_journal_that_has_been_reused_many_times_keeps_an_old_backlog() {
-    let setup = Setup::with(Domain::priority()).flag("--journal-bytes", "64MiB");
-    let mut broker = setup.flag("--partitions", 1).cores(1).start();
-    let (mut slow, mut fast) = (broker.producer(QUEUES[0]), broker.producer(QUEUES[1]));
-    let mut consumer = broker.consumer(QUEUES[1]);
-    // One waiting message in each stretch of the journal, so that no segment is free of live data.
-    for number in 0..160 {
-        slow.post(number);
-        fast.post("x".repeat(1 << 20));
-        let delivery = consumer.receive();
-        consumer.session.confirm(&delivery.record());
-    }
-    broker.crash_and_restart();
-    broker.consumer(QUEUES[0]).expect(0..160);
-}

@@ -13,7 +13,7 @@ use tickspool_client::{Client, Config};
 use tickspool_wire::control::{AdminCommand, Body};
 
 use crate::programs::scratch_root;
-use crate::{Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until};
+use crate::{Data, Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until};
 
 /// A queue in the domain `test`, which [`Broker::with`] defines.
 pub const QUEUE: &str = "bmq://test/q";
@@ -69,6 +69,11 @@ impl Setup {
     /// Runs on this many of the allowed CPUs, or on all if there are fewer.
     pub fn cores(self, count: usize) -> Self {
         self.flag("--cores", first_cpus(count))
+    }
+
+    /// One partition on one core, with this budget.
+    pub fn small_journal(self, bytes: impl Display) -> Self {
+        self.flag("--journal-bytes", bytes).flag("--partitions", 1).cores(1)
     }
 
     /// A path in the folder, which holds `data` and `domains`.
@@ -128,6 +133,11 @@ impl Broker {
         self.setup.path(relative)
     }
 
+    /// Its data directory.
+    pub fn data(&self) -> Data {
+        Data(self.path("data"))
+    }
+
     /// `kill -9`.
     pub fn kill(&mut self) {
         self.end(libc::SIGKILL);
@@ -153,6 +163,22 @@ impl Broker {
     #[track_caller]
     pub fn start(&mut self) {
         self.launch(|_| {}).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
+    }
+
+    /// Tries to start it again, and returns the one line with which it refuses.
+    #[track_caller]
+    pub fn start_refused(&mut self) -> String {
+        self.launch(|_| {}).expect_err("the broker should refuse to start")
+    }
+
+    /// Waits until it gives up by itself, and returns its last line.
+    #[track_caller]
+    pub fn wait_for_failure(&mut self) -> String {
+        let child = self.child.as_mut().expect("a running broker");
+        let status = wait_for("the broker to give up", || child.try_wait().unwrap());
+        self.child = None;
+        assert_eq!(status.code(), Some(1));
+        self.log().lines().last().unwrap_or_default().to_owned()
     }
 
     /// `kill -9`, then a start.
