@@ -1,9 +1,11 @@
 """A real broker, the official Python SDK and the Rust client, each behind a few calls."""
 
+import contextlib
 import json
 import os
 import queue
 import signal
+import socket
 import subprocess
 from dataclasses import dataclass, field
 
@@ -29,8 +31,8 @@ class Broker:
 
     def __init__(self, program, folder):
         self.program, self.folder, self.process = program, folder, None
-        # A loopback address of its own, so that nothing else takes the port during a restart.
-        self.address = f"127.251.{os.getpid() % 256}.1:0"
+        # The SDK connects only to an address that resolves back to a name, and on loopback only this is sure to.
+        self.address = f"127.0.0.1:{_free_port()}"
         (folder / "domains").mkdir()
         self.define("priority")
         self.define("fanout", mode={"fanout": {"appIDs": ["a", "b"]}})
@@ -143,6 +145,15 @@ class RustPeer:
         output = subprocess.run(command, input=text.encode(), stdout=subprocess.PIPE, check=True).stdout
         *messages, self.wire_bytes = map(json.loads, output.splitlines())
         return [Message(bytes(it["payload"]), _properties(it["properties"]), bytes(it["guid"])) for it in messages]
+
+
+def _free_port():
+    """A port below those that the kernel hands out, so that nothing else takes it during a restart."""
+    for offset in range(100):
+        port = 20_000 + (os.getpid() + offset) % 10_000
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def _properties(described):
