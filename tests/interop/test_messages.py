@@ -72,9 +72,23 @@ def test_the_sdk_reads_what_rust_compressed(connect, rust, compression):
 def test_the_sdk_sees_sequence_numbers_as_properties(broker, connect, rust):
     broker.define("numbered", exposeSequence=True)
     rust.send("bmq://numbered/q", COMPRESSIBLE, "zlib")
-    received = connect().reader("bmq://numbered/q").receive(len(COMPRESSIBLE))
+    received = connect().reader("bmq://numbered/q").receive(len(COMPRESSIBLE), confirm=False)
     for sequence, message in enumerate(received, start=1):
         assert message.properties.pop("tickspool.sequence") == ("INT64", sequence)
+        assert message.properties.pop("tickspool.previous") == ("INT64", sequence - 1)
         assert message.properties.pop("tickspool.epoch")[0] == "INT64"
         assert message.properties.pop("tickspool.arrival")[0] == "INT64"
     assert received == COMPRESSIBLE
+
+
+def test_a_delivery_names_the_nearest_older_message_that_is_unconfirmed(broker, connect):
+    broker.define("numbered", exposeSequence=True)
+    uri = "bmq://numbered/q"
+    sdk = connect().writer(uri)
+    sdk.send(uri, [Message(b"tick")] * 6)
+    first = connect().reader(uri)
+    for sequence in range(1, 7):
+        first.receive(1, confirm=sequence in (1, 3, 4))
+    first.session.close_queue(uri)
+    properties = [message.properties for message in connect().reader(uri).receive(3, confirm=False)]
+    assert [(it["tickspool.previous"][1], it["tickspool.sequence"][1]) for it in properties] == [(0, 2), (2, 5), (5, 6)]

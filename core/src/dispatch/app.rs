@@ -287,6 +287,7 @@ impl App {
                 stamp: Stamp { epoch, sequence: sequence.0, arrival_ns, lost: 0, attempts },
                 is_out_of_order: source != Source::Cursor,
                 exposes_sequence: settings.expose_sequence,
+                previous: if settings.expose_sequence { state.pending_before(sequence) } else { None },
             };
             if round.clients.push(consumer.outlet, &parcel, round.outputs).is_err() {
                 return Pause::Undeliverable(sequence);

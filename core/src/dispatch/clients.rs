@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use tickspool_wire::{Compression, EventWriter, MessageError, PushHeader, Stamp, Transcoder, Value};
 
-use crate::id::{ClientId, QueueId};
+use crate::id::{ClientId, QueueId, Sequence};
 use crate::record::batch::Message;
 use crate::request::{Output, Profile, Reply};
 
@@ -67,6 +67,9 @@ pub(super) struct Parcel<'a> {
     pub(super) stamp: Stamp,
     pub(super) is_out_of_order: bool,
     pub(super) exposes_sequence: bool,
+    /// If sequences are exposed, the nearest older message that the app has yet to confirm. By this a consumer tells
+    /// a number that it will never get from one that is still to come.
+    pub(super) previous: Option<Sequence>,
 }
 
 #[derive(Default)]
@@ -219,8 +222,9 @@ fn push_rewritten(
             ("tickspool.epoch", Value::Int64(parcel.stamp.epoch as i64)),
             ("tickspool.sequence", Value::Int64(parcel.stamp.sequence as i64)),
             ("tickspool.arrival", Value::Int64(parcel.stamp.arrival_ns as i64)),
+            ("tickspool.previous", Value::Int64(parcel.previous.map_or(0, |previous| previous.0 as i64))),
         ];
-        // A message with no room for three more properties is better delivered without them than not at all.
+        // A message with no room for four more properties is better delivered without them than not at all.
         if let Ok((format, data)) = transcoder.rewrite(format, data, &features, &exposed) {
             push_copy(client, &PushHeader { format, ..header }, data);
             return Ok(());

@@ -159,8 +159,9 @@ impl Listener {
                 if let Some(subscription) = due.subscription_for(&message) {
                     let (epoch, arrival_ns) = (due.stamp.epoch.0, due.stamp.arrival.0);
                     let stamp = Stamp { epoch, sequence: due.next.0, arrival_ns, lost: self.lost, attempts: 0 };
-                    let (batch, is_out_of_order) = (&due.batch, false);
-                    let parcel = Parcel { message, batch, subscription, stamp, is_out_of_order, exposes_sequence };
+                    let (batch, is_out_of_order, previous) = (&due.batch, false, None);
+                    let parcel =
+                        Parcel { message, batch, subscription, stamp, is_out_of_order, exposes_sequence, previous };
                     if round.clients.push(self.outlet, &parcel, round.outputs).is_ok() {
                         self.lost = 0;
                     } else {

@@ -60,7 +60,7 @@ pub struct Settings {
     pub confirm_timeout_ms: u32,
     /// The URI of the queue that takes poison messages.
     pub dead_letter_queue: Option<String>,
-    /// Whether each delivery carries its epoch, sequence and arrival time as properties.
+    /// Whether each delivery carries its epoch, sequence, arrival time and predecessor as properties.
     pub expose_sequence: bool,
 }
 

@@ -92,6 +92,12 @@ impl AppState {
     pub(crate) fn first_pending(&self, range: &Range<Sequence>) -> Option<Range<Sequence>> {
         first_overlap(&self.pending, range)
     }
+
+    /// The newest pending message that is older than `sequence`.
+    pub(crate) fn pending_before(&self, sequence: Sequence) -> Option<Sequence> {
+        let stretch = self.pending.overlapping(Sequence(0)..sequence).next_back()?;
+        Some(Sequence(stretch.end.min(sequence).0 - 1))
+    }
 }
 
 pub(crate) fn first_overlap(set: &Sequences, range: &Range<Sequence>) -> Option<Range<Sequence>> {
