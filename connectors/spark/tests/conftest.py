@@ -1,0 +1,5 @@
+"""The fixtures of tests/interop: a real broker for each test, and sessions of the official SDK."""
+
+from interop.conftest import broker, connect, programs
+
+__all__ = ["broker", "connect", "programs"]
