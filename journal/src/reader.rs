@@ -113,7 +113,9 @@ impl Reader {
     }
 
     pub(crate) async fn segment_header(&mut self) -> Result<Option<SegmentHeader>, JournalError> {
-        Ok(SegmentHeader::decode(&self.bytes(0, BLOCK_BYTES).await?))
+        let block = self.bytes(0, BLOCK_BYTES).await?;
+        SegmentHeader::check_version(&block).map_err(|error| JournalError::Unsupported { file: self.file, error })?;
+        Ok(SegmentHeader::decode(&block))
     }
 
     /// The frame header at a block boundary and its checksum, from whichever use of the file.

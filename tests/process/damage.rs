@@ -129,7 +129,7 @@ fn a_newer_version_or_an_unknown_feature_is_refused_untouched_by_the_broker_and_
     const FEATURES: u64 = 20;
     let mut broker = stopped_with_messages();
     let data = broker.data();
-    for name in ["member", "partition-0/manifest-a", "partition-0/manifest-b"] {
+    for name in ["member", "partition-0/manifest-a", "partition-0/manifest-b", &data.find(&text(0))[0].0] {
         for (field, complaint) in [(VERSION, "version 2"), (FEATURES, "features 0x2")] {
             let original = data.read(name);
             data.overwrite(name, field, &2u32.to_le_bytes());

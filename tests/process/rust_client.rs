@@ -1,7 +1,9 @@
 //! The Rust client against a real broker that dies, stalls and comes back.
 
 use tickspool_client::{AsyncClient, Client, Error, Event, PollClient, QueueOptions, Subscription};
-use tickspool_tests::{Broker, Dialect, Domain, Draft, Load, PATIENCE, QUEUE, Setup, drain, wait_for, wait_until};
+use tickspool_tests::{
+    Broker, Dialect, Domain, Draft, Load, PATIENCE, QUEUE, Setup, drain, run, tickspool, wait_for, wait_until,
+};
 
 #[track_caller]
 fn next_event(client: &mut Client) -> Event {
@@ -114,4 +116,19 @@ fn the_async_client_rides_out_a_kill() {
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     runtime.block_on(async { tokio::time::timeout(PATIENCE, story).await }).unwrap().unwrap();
+}
+
+// SDK-1
+#[test]
+fn the_environment_names_the_broker_unless_an_address_is_given() {
+    let [named, given] = [(); 2].map(|()| Broker::with(Domain::priority()));
+    let post = |line: &str, options: &[&str]| {
+        let mut command = tickspool();
+        command.env("BMQ_BROKER_URI", format!("tcp://{}", named.address())).args(["post", QUEUE]).args(options);
+        assert!(run(&mut command, line.as_bytes()).status.success());
+    };
+    post("by name\n", &[]);
+    post("by address\n", &["--broker", &given.address().to_string()]);
+    named.consumer(QUEUE).expect(["by name"]);
+    given.consumer(QUEUE).expect(["by address"]);
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use serde_json::{Value as Json, json};
-use tickspool_tests::{Broker, Data, Domain, Draft, QUEUE, Setup, drain};
-use tickspool_wire::Guid;
+use tickspool_tests::{Broker, Data, Domain, Draft, QUEUE, Setup, drain, wait_until};
+use tickspool_wire::{AckStatus, Guid};
 
 use crate::damage::{stopped_with_messages, text};
 use crate::sample::{self, FEED, ORDERS, READERS, SEQUENCES};
@@ -92,6 +92,45 @@ fn messages_whose_queue_has_lost_its_name_move_to_the_salvaged_domain() {
     broker.write_domain("salvaged", Domain::priority());
     broker.start();
     broker.consumer(uri).expect((0..3).map(text));
+}
+
+#[test]
+fn a_dead_letter_that_was_waiting_still_arrives_once() {
+    const LETTERS: &str = "bmq://dead/letters";
+    let source = Domain::priority().set("maxDeliveryAttempts", 1).set("deadLetterQueue", LETTERS);
+    let mut broker = Setup::with(source).domain("dead", Domain::priority().queue_messages(1)).start();
+    broker.producer(QUEUE).post("poison");
+    broker.producer(LETTERS).post("fills the queue");
+    let mut consumer = broker.native_consumer(QUEUE);
+    let held = consumer.receive();
+    consumer.reject(&held);
+    broker.wait_for_log("DEAD_LETTER_REFUSED");
+    broker.stop();
+    spoil(&broker.data(), "fills the queue");
+    broker.data().salvage(&[]).success();
+    broker.start();
+    broker.consumer(LETTERS).consume(["poison"]);
+    broker.consumer(QUEUE).expect_nothing();
+}
+
+#[test]
+fn a_full_journal_is_salvaged_and_served_on_the_same_budget() {
+    // Messages of these sizes pack worst into a new journal's entries and segments.
+    for bytes in [33 << 10, 510 << 10] {
+        let mut broker = Setup::with(Domain::priority()).small_journal("18MiB").start();
+        let payload = |number| text(number) + &".".repeat(bytes);
+        let mut producer = broker.producer(QUEUE);
+        let stored = (0..).take_while(|&number| producer.offer(payload(number)) == AckStatus::Success).count() as u32;
+        broker.stop();
+        spoil(&broker.data(), &text(0));
+        broker.data().salvage(&[]).success();
+        broker.data().remove("damaged-1");
+        broker.start();
+        // A salvage does not know the budget, and may leave spare files beyond it.
+        wait_until("the journal to fit its budget", || broker.data().bytes() <= 18 << 20);
+        broker.consumer(QUEUE).consume((1..stored).map(payload));
+        broker.producer(QUEUE).post(payload(0));
+    }
 }
 
 #[test]

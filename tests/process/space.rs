@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
+use std::time::Instant;
 
-use tickspool_tests::{Broker, Domain, Draft, Endpoint, Load, QUEUE, Setup, drain, wait_until};
+use tickspool_tests::{Broker, Domain, Draft, Endpoint, Load, PATIENCE, QUEUE, Setup, drain, wait_until};
 use tickspool_wire::{AckStatus, DATA_BYTES_MAX, Format};
 
 use crate::assert_mentions;
@@ -91,6 +92,24 @@ fn a_purge_empties_a_full_journal() {
     broker.crash_and_restart();
     assert!(drain(&broker, QUEUE) == [large.into_bytes()]);
     broker.consumer(OTHER).expect(["spared"]);
+}
+
+#[test]
+fn a_journal_with_room_to_spare_does_not_checkpoint_as_it_grows() {
+    let mut broker = Setup::with(Domain::priority()).small_journal("96MiB").start();
+    let (started, mut producer, mut consumer) = (Instant::now(), broker.producer(QUEUE), broker.consumer(QUEUE));
+    // Each of these takes most of a segment, which is what makes the room dip.
+    for _ in 0..4 {
+        producer.post_all(vec!["x".repeat(3 << 20); 3]);
+        let deliveries = [(); 3].map(|()| consumer.receive());
+        consumer.confirm(&deliveries);
+    }
+    broker.kill();
+    // After half a minute, any journal gives its garbage back.
+    let is_leisure_over = started.elapsed() > PATIENCE;
+    assert!(
+        is_leisure_over || broker.data().inspect(&["--json"]).json()["partitions"][0]["checkpoint_index"].is_null()
+    );
 }
 
 #[test]

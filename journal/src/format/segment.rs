@@ -9,8 +9,8 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::envelope;
-use crate::SegmentId;
 use crate::options::Identity;
+use crate::{FormatError, SegmentId};
 
 const MAGIC: [u8; 8] = *b"TSPLSEGM";
 
@@ -85,6 +85,14 @@ impl SegmentHeader {
             previous_end: previous_end.into(),
         };
         envelope::wrap(MAGIC, &[body.as_bytes()])
+    }
+
+    /// What a later release wrote must not pass for damage, or for a torn write that may be erased.
+    pub(crate) fn check_version(block: &[u8]) -> Result<(), FormatError> {
+        match envelope::open(MAGIC, block) {
+            Err(error @ (FormatError::NewerVersion(_) | FormatError::UnknownFeatures(_))) => Err(error),
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn decode(block: &[u8]) -> Option<Self> {

@@ -16,6 +16,14 @@ use crate::runtime::disk::list;
 use crate::runtime::error::{BrokerError, Describe};
 use crate::runtime::machine;
 
+// Offsets from `docs/format.md`. The journal reads no file without the member's identity, which may be what is lost.
+const CHECKSUM_AT: usize = 8;
+const LENGTH_AT: usize = 12;
+const VERSION_AT: usize = 16;
+const FEATURES_AT: usize = 20;
+const BODY_AT: usize = 24;
+const MANIFEST_SEGMENT_BYTES_AT: usize = 44;
+
 /// The most that a manifest takes.
 const ENVELOPE_BYTES_MAX: usize = 2 << 20;
 const SEGMENT_BYTES_MIN: u32 = 1 << 20;
@@ -44,10 +52,10 @@ fn deduce(directory: &Path) -> Result<MemberFile, BrokerError> {
             let is_segment = matches!(name, FileName::Segment(_));
             // Both kinds of file have the incarnation after the envelope, and a manifest has the segment size.
             let bytes = read_envelope(&files, name)?.unwrap_or_default();
-            if let Some(incarnation) = field(&bytes, 24).map(u128::from_le_bytes) {
+            if let Some(incarnation) = field(&bytes, BODY_AT).map(u128::from_le_bytes) {
                 *incarnations.entry(incarnation).or_default() += 1;
             }
-            let stated = field(&bytes, 44).map(u32::from_le_bytes);
+            let stated = field(&bytes, MANIFEST_SEGMENT_BYTES_AT).map(u32::from_le_bytes);
             if let Some(size) = if is_segment { u32::try_from(size).ok() } else { stated } {
                 *sizes.entry(size).or_default() += 1;
             }
@@ -77,21 +85,21 @@ pub(super) fn check_versions(directory: &Path, partition: PartitionId) -> Result
 
 /// The intact envelope that a file starts with, and its body.
 fn read_envelope(files: &Files, name: FileName) -> Result<Option<Vec<u8>>, BrokerError> {
-    let start = match files.read(name, 0, 16) {
+    let start = match files.read(name, 0, BODY_AT) {
         // A file that we may not read is not damaged, and must not be given up for lost.
         Err(error) if error.raw_os_error() != Some(libc::EIO) => {
             return Err(error).about(&files.path().join(name.to_string()));
         }
         start => start.unwrap_or_default(),
     };
-    let length = field(&start, 12).map_or(0, u32::from_le_bytes) as usize;
-    if !start.starts_with(b"TSPL") || !(24..=ENVELOPE_BYTES_MAX).contains(&length) {
+    let length = field(&start, LENGTH_AT).map_or(0, u32::from_le_bytes) as usize;
+    if !start.starts_with(b"TSPL") || !(BODY_AT..=ENVELOPE_BYTES_MAX).contains(&length) {
         return Ok(None);
     }
     let bytes = files.read_around_faults(name, 0, length);
     let word = |offset| field(&bytes, offset).map_or(0, u32::from_le_bytes);
-    let error = match (word(16), word(20)) {
-        _ if word(8) != tickspool_wire::crc32c(&bytes[12..]) => return Ok(None),
+    let error = match (word(VERSION_AT), word(FEATURES_AT)) {
+        _ if word(CHECKSUM_AT) != tickspool_wire::crc32c(&bytes[LENGTH_AT..]) => return Ok(None),
         (0, _) => return Ok(None),
         (1, 0) => return Ok(Some(bytes)),
         (1, features) => FormatError::UnknownFeatures(features),
