@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use crate::env::{MILLISECOND, SECOND};
-use crate::member::{Activity, Crash};
+use crate::member::{Activity, Crash, Harm};
 use crate::plan::pick;
 use crate::world::World;
 
@@ -20,8 +20,8 @@ pub(crate) enum Fault {
     CleanStop,
     /// One bit flips on a running member's disk.
     FlipBit,
-    /// A clean stop, after which one bit flips.
-    FlipBitAtRest,
+    /// A clean stop, and then damage.
+    HarmAtRest(Harm),
     /// A power cut, after which the unwritten end of each log holds another journal's frames.
     Leftovers,
     WriteError,
@@ -41,15 +41,16 @@ pub(crate) enum Fault {
 pub(crate) fn schedule(rng: &mut Rng, storm_length: u64) -> Vec<(u64, Fault)> {
     use Crash::{Kill, PowerCut};
     const DAY: i64 = 24 * 3600;
-    let kinds: [fn(&mut Rng) -> Fault; 15] = [
+    let kinds: [fn(&mut Rng) -> Fault; _] = [
         |_| Fault::Crash(PowerCut),
         |_| Fault::Ambush(Activity::Log, PowerCut),
         |_| Fault::Crash(Kill),
         |rng| Fault::Ambush(pick(rng, &[Activity::Manifest, Activity::Allocation]), PowerCut),
         |rng| Fault::Ambush(pick(rng, &[Activity::Checkpoint, Activity::Compaction]), pick(rng, &[PowerCut, Kill])),
+        |rng| Fault::Ambush(pick(rng, &[Activity::Checkpoint, Activity::Publication]), PowerCut),
         |rng| Fault::DoubleCrash(pick(rng, &[PowerCut, Kill])),
         |rng| pick(rng, &[Fault::CleanStop, Fault::Leftovers]),
-        |rng| pick(rng, &[Fault::FlipBit, Fault::FlipBitAtRest]),
+        |rng| pick(rng, &[Fault::FlipBit, Fault::HarmAtRest(Harm::FlipBit), Fault::HarmAtRest(Harm::CutFile)]),
         |rng| pick(rng, &[Fault::WriteError, Fault::WriteError, Fault::ReadError]),
         |rng| Fault::DiskSpace(pick(rng, &[Some(0), Some(100 << 10), Some(1 << 20), None])),
         |rng| Fault::ClockStep(pick(rng, &[-30 * DAY, -5, 0, 5, 30 * DAY])),
@@ -84,8 +85,8 @@ impl World {
             }
             Fault::CleanStop => member.stop(env),
             Fault::FlipBit => member.flip_bit(env),
-            Fault::FlipBitAtRest => {
-                member.flips_at_rest = true;
+            Fault::HarmAtRest(harm) => {
+                member.harm_at_rest = Some(harm);
                 member.stop(env);
             }
             Fault::Leftovers => {

@@ -1,7 +1,7 @@
 //! Damage: the broker stops only for a real fault, and says where it is.
 //!
-//! The ledger covers the other half, that damage is never delivered or silently dropped. After a stop the bit is put
-//! back and the run goes on, which also shows that the broker destroyed nothing on its way out.
+//! The ledger covers the other half, that damage is never delivered or silently dropped. After a stop the damage is
+//! undone and the run goes on, which also shows that the broker destroyed nothing on its way out.
 
 use tickspool_journal::{DiskErrorKind, JournalError};
 use tickspool_shard::PartitionError;
@@ -22,9 +22,9 @@ pub(crate) fn check_failure(error: &PartitionError, disk: &mut Disk, is_formatte
         PartitionError::Damaged { location, .. } => *location,
         _ => None,
     };
-    let Some(flipped) = disk.damage() else { panic!("the broker stopped, and nothing was damaged: {error}") };
-    let is_named = named.is_some_and(|named| named.file == flipped.file && named.offset <= flipped.offset);
-    assert!(is_named, "a bit flipped in {flipped}, and the broker says: {error}");
+    let Some(damage) = disk.damage() else { panic!("the broker stopped, and nothing was damaged: {error}") };
+    let is_named = named.is_some_and(|named| named.file == damage.file && named.offset <= damage.offset);
+    assert!(is_named, "the damage is in {damage}, and the broker says: {error}");
     env.tally.note(Count::StopsForDamage);
     disk.repair(env);
 }

@@ -6,7 +6,8 @@ use crate::env::{Env, SECOND};
 
 /// Wall time at the start of every run.
 const WALL_ORIGIN: u64 = 1_800_000_000 * SECOND;
-/// A broker that starts with its clock further ahead than this would be right to forget GUIDs and expire messages.
+/// A broker whose clock is further ahead than this of an earlier start's would be right to forget GUIDs and expire
+/// messages: it cannot know that so much time has not passed.
 const AHEAD_AT_START_MAX_SECONDS: i64 = 60;
 
 #[derive(Default)]
@@ -15,12 +16,16 @@ pub(super) struct Clock {
     /// What the monotonic clock read then.
     uptime: u64,
     wall_error_seconds: i64,
+    lowest_error_at_start: i64,
 }
 
 impl Clock {
     pub(super) fn step_to(&mut self, error_seconds: i64, is_starting: bool) {
-        self.wall_error_seconds =
-            if is_starting { error_seconds.min(AHEAD_AT_START_MAX_SECONDS) } else { error_seconds };
+        self.wall_error_seconds = error_seconds;
+        if is_starting {
+            self.lowest_error_at_start = self.lowest_error_at_start.min(error_seconds);
+            self.wall_error_seconds = error_seconds.min(self.lowest_error_at_start + AHEAD_AT_START_MAX_SECONDS);
+        }
     }
 
     pub(super) fn restart(&mut self, env: &mut Env) {

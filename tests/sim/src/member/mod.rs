@@ -25,6 +25,12 @@ pub(crate) enum Crash {
     PowerCut,
 }
 
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Harm {
+    FlipBit,
+    CutFile,
+}
+
 /// How a process ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
@@ -56,10 +62,9 @@ pub(crate) struct Member {
     last_ending: Option<Ending>,
     crash: Option<(u64, Crash)>,
     ambushes: Vec<Ambush>,
-    pub(crate) flips_at_rest: bool,
+    /// What befalls a disk after the next clean stop.
+    pub(crate) harm_at_rest: Option<Harm>,
     pub(crate) finds_leftovers: bool,
-    /// The memory that the last process held at its end.
-    pub(crate) heap_bytes: u64,
 }
 
 impl Member {
@@ -84,9 +89,8 @@ impl Member {
             last_ending: None,
             crash: None,
             ambushes: Vec::new(),
-            flips_at_rest: false,
+            harm_at_rest: None,
             finds_leftovers: false,
-            heap_bytes: 0,
         }
     }
 
@@ -122,17 +126,25 @@ impl Member {
             }
         }
         process.turn_shards(&self.clock, env, |partition, request, is_recovering, env| {
-            let activity = self.disks[usize::from(partition.0)].submit(request, is_recovering, env);
+            let disk = &mut self.disks[usize::from(partition.0)];
+            let activity = disk.submit(request, is_recovering, env);
             let Some(index) = self.ambushes.iter().position(|ambush| ambush.activity == activity) else { return };
             match self.ambushes[index].spared.checked_sub(1) {
                 Some(spared) => self.ambushes[index].spared = spared,
-                None => self.crash = Some((env.within(self.plan.disk_nanos_max), self.ambushes.remove(index).crash)),
+                None => {
+                    // Mostly before the request ends, and now and then just after.
+                    let length = disk.delay_latest(env) - env.now;
+                    self.crash = Some((env.within(length + length / 4), self.ambushes.remove(index).crash));
+                }
             }
         });
         for code in process.run_host(&self.domains, env) {
             damage::check_notice(code, self.last_ending);
         }
-        self.file.formatted |= process.serving_since().is_some();
+        if process.has_served {
+            self.file.formatted = true;
+            self.disks.iter_mut().for_each(Disk::has_recovered);
+        }
         if !process.has_exited() || self.disks.iter().any(Disk::is_busy) {
             return None;
         }
@@ -167,18 +179,20 @@ impl Member {
                 env.tally.note(Count::PowerCuts);
                 env.tally.add(Count::CutsInRecovery, is_doing(Activity::Recovery));
                 env.tally.add(Count::CutsInCheckpoint, is_doing(Activity::Checkpoint));
+                env.tally.add(Count::CutsInPublication, is_doing(Activity::Publication));
                 env.tally.add(Count::CutsInCompaction, is_doing(Activity::Compaction));
             }
         }
         self.disks.iter_mut().for_each(|disk| disk.process_ended(ending == Ending::PowerCut, env));
-        self.heap_bytes = process.end(env);
-        bounds::check_heap(self.heap_bytes, &self.plan, connections);
+        bounds::check_heap(process.end(env), &self.plan, connections);
 
         // A stop in the middle of a recovery leaves the journal as the crash before it did.
         let is_at_rest = ending == Ending::Clean && has_served;
         self.last_ending = Some(if ending == Ending::Clean && !is_at_rest { Ending::Killed } else { ending });
-        if std::mem::take(&mut self.flips_at_rest) && is_at_rest {
-            self.any_disk(env).flip_bit(env.now, env);
+        match self.harm_at_rest.take().filter(|_| is_at_rest) {
+            Some(Harm::FlipBit) => self.any_disk(env).flip_bit(env.now, env),
+            Some(Harm::CutFile) => self.any_disk(env).cut_file(env),
+            None => {}
         }
         if std::mem::take(&mut self.finds_leftovers) {
             self.scatter_leftovers(env);
@@ -227,7 +241,7 @@ impl Member {
     /// No new fault begins after this. Damage stays, since the broker may yet come upon it.
     pub(crate) fn heal(&mut self) {
         self.ambushes.clear();
-        self.flips_at_rest = false;
+        self.harm_at_rest = None;
         self.disks.iter_mut().for_each(Disk::heal);
     }
 

@@ -157,6 +157,7 @@ impl Process {
             // turn at the same instant: whatever it does then, it would have left undone.
             let core = &self.cores[index];
             if core.wake_at > env.now && !core.shard.is_finished() && env.one_in(8) {
+                env.say(format_args!("shard {index} means to sleep, and gets one more turn"));
                 let had_work = self.turn(index, clock, env, &mut submit);
                 assert!(!had_work, "a lost wake-up: shard {index} had work to do, and did not ask for a turn");
             }

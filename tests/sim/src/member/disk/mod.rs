@@ -1,22 +1,23 @@
 //! One partition's directory: the journal's fake disk, with time, and with a watch on what is asked of it.
 
+mod damage;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use bytes::Bytes;
 use tickspool_core::PartitionId;
 use tickspool_journal::{
-    BLOCK_BYTES, DiskError, DiskErrorKind, DiskOp, DiskRequest, DiskResult, FakeDisk, FileName, Location, RequestId,
-    SegmentKind,
+    BLOCK_BYTES, DiskError, DiskErrorKind, DiskOp, DiskRequest, DiskResult, FakeDisk, FileName, RequestId, SegmentKind,
 };
 
+use self::damage::Damage;
 use crate::checks::bounds;
 use crate::env::{Env, MILLISECOND, NEVER};
-use crate::plan::MemberPlan;
+use crate::plan::{MemberPlan, pick};
 use crate::tally::Count;
 
 const STALL_NANOS_MAX: u64 = 60 * MILLISECOND;
-const SECTOR_BYTES: u64 = 512;
 
 /// What a request is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,6 +25,8 @@ pub(crate) enum Activity {
     Recovery,
     Log,
     Checkpoint,
+    /// The first update of the manifest after a checkpoint was written.
+    Publication,
     Compaction,
     Manifest,
     Allocation,
@@ -49,13 +52,6 @@ struct Use {
     end: u64,
 }
 
-struct Flip {
-    location: Location,
-    bit: u8,
-    /// The sector as the flip left it. If it differs, it has been written since.
-    sector: Bytes,
-}
-
 pub(crate) struct Disk {
     pub(super) partition: PartitionId,
     fake: FakeDisk,
@@ -65,11 +61,12 @@ pub(crate) struct Disk {
     writes: Vec<Write>,
     uses: BTreeMap<FileName, Use>,
     log_head: Option<FileName>,
+    has_new_checkpoint: bool,
     /// The reads that no compaction has claimed.
     read_backs: u64,
     fails_next_read: bool,
     has_failed_write: bool,
-    flip: Option<Flip>,
+    damage: Option<Damage>,
     /// Whether the present process has been given an I/O error, and a lack of space.
     pub(crate) has_failed: bool,
     pub(crate) has_been_full: bool,
@@ -86,10 +83,11 @@ impl Disk {
             writes: Vec::new(),
             uses: BTreeMap::new(),
             log_head: None,
+            has_new_checkpoint: false,
             read_backs: 0,
             fails_next_read: false,
             has_failed_write: false,
-            flip: None,
+            damage: None,
             has_failed: false,
             has_been_full: false,
         }
@@ -105,6 +103,14 @@ impl Disk {
 
     pub(crate) fn is_doing(&self, activity: Activity) -> bool {
         self.pending.iter().any(|pending| pending.activity == activity)
+    }
+
+    /// Makes the latest request slow, so that others can overtake it. Returns when it now ends.
+    pub(super) fn delay_latest(&mut self, env: &mut Env) -> u64 {
+        let latest = self.pending.last_mut().expect("a request has just been submitted");
+        let nanos_max = pick(&mut env.rng, &[self.nanos_max, STALL_NANOS_MAX]);
+        latest.done_at = latest.done_at.max(env.within(nanos_max));
+        latest.done_at
     }
 
     #[cfg(test)]
@@ -140,14 +146,21 @@ impl Disk {
             env.tally.add(Count::RecycledSegments, self.uses.insert(file, Use { kind, end: 0 }).is_some().into());
             env.tally.add(Count::Checkpoints, (kind == SegmentKind::Checkpoint).into());
         }
-        let Some(segment) = self.uses.get_mut(&file) else { return Activity::Manifest };
+        let Some(segment) = self.uses.get_mut(&file) else {
+            let publishes = self.has_new_checkpoint;
+            self.has_new_checkpoint &= file != FileName::ManifestB;
+            return if publishes { Activity::Publication } else { Activity::Manifest };
+        };
         segment.end = segment.end.max(range.end.next_multiple_of(BLOCK_BYTES.into()));
         match segment.kind {
             SegmentKind::Log => {
                 self.log_head = Some(file);
                 Activity::Log
             }
-            SegmentKind::Checkpoint => Activity::Checkpoint,
+            SegmentKind::Checkpoint => {
+                self.has_new_checkpoint = true;
+                Activity::Checkpoint
+            }
             SegmentKind::Cold => {
                 self.read_backs = 0;
                 env.tally.note(Count::CompactionWrites);
@@ -183,6 +196,7 @@ impl Disk {
         }
         env.tally.add(Count::ReadBacks, std::mem::take(&mut self.read_backs));
         self.pending.clear();
+        self.has_new_checkpoint = false;
         (self.has_failed, self.has_failed_write, self.has_been_full) = (false, false, false);
     }
 
@@ -206,58 +220,6 @@ impl Disk {
         self.fake.set_capacity(None);
         self.fake.fail_write_after(None);
         self.fails_next_read = false;
-    }
-
-    /// Flips a bit that was last written no later than `before`, unless there is damage already.
-    pub(super) fn flip_bit(&mut self, before: u64, env: &mut Env) {
-        let (old, new) = self.writes.split_at(self.writes.partition_point(|write| write.at <= before));
-        let Some(write) = env.rng.choice(old).filter(|_| self.flip.is_none()) else { return };
-        // Headers come first, and are few among the bytes.
-        let end = if env.rng.bool() { write.range.end.min(write.range.start + 256) } else { write.range.end };
-        let location = Location { file: write.file, offset: env.rng.u64(write.range.start..end) };
-        let is_rewritten = new.iter().any(|it| it.file == location.file && it.range.contains(&location.offset));
-        if let (Some(_), false) = (self.sector(location), is_rewritten) {
-            let bit = env.rng.u8(..8);
-            env.say(format_args!("partition {}: bit {bit} flips in {location}", self.partition));
-            env.tally.note(Count::FlippedBits);
-            self.fake.flip_bit(location.file, location.offset, bit);
-            self.flip = self.sector(location).map(|sector| Flip { location, bit, sector });
-        }
-    }
-
-    /// Where a bit has flipped.
-    pub(crate) fn damage(&self) -> Option<Location> {
-        self.flip.as_ref().map(|flip| flip.location)
-    }
-
-    /// Flips the bit back, as an operator with a good copy would, so that the run can go on.
-    pub(crate) fn repair(&mut self, env: &Env) {
-        if let Some(Flip { location, bit, sector }) = self.flip.take()
-            && self.sector(location) == Some(sector)
-        {
-            env.say(format_args!("partition {}: {location} is repaired", self.partition));
-            self.fake.flip_bit(location.file, location.offset, bit);
-        }
-    }
-
-    /// Fills the rest of the log's last segment from the same file of another journal. Those bytes are undefined: a
-    /// recycled segment holds old payloads there, and a payload can be anything, even a journal.
-    pub(super) fn take_leftovers(&mut self, donor: &Self, env: &mut Env) {
-        let Some(file) = self.log_head else { return };
-        let (start, end) = (self.uses[&file].end, self.size(file).min(donor.size(file)));
-        if start < end {
-            env.tally.note(Count::Leftovers);
-            self.fake.overwrite(file, start, &donor.fake.contents(file, start..end));
-        }
-    }
-
-    fn size(&self, file: FileName) -> u64 {
-        self.fake.files().into_iter().find(|&(name, _)| name == file).map_or(0, |(_, size)| size)
-    }
-
-    fn sector(&self, Location { file, offset }: Location) -> Option<Bytes> {
-        let start = offset - offset % SECTOR_BYTES;
-        (offset < self.size(file)).then(|| self.fake.contents(file, start..start + SECTOR_BYTES))
     }
 }
 
