@@ -92,6 +92,8 @@ pub struct Dispatcher {
     registrar: Registrar,
     sweep: Sweep,
     outputs: VecDeque<Output>,
+    /// Something has begun to wait for the log since entries were last taken, so their write may be due sooner.
+    has_new_waiter: bool,
     acks: EventWriter,
     /// Scratch space, kept to spare an allocation for each batch.
     ranges: Vec<Range<Sequence>>,
@@ -116,6 +118,7 @@ impl Dispatcher {
             quotas: DomainQuotas::default(),
             registrar: Registrar::default(),
             outputs: VecDeque::new(),
+            has_new_waiter: false,
             acks: EventWriter::new(),
             ranges: Vec::new(),
         };
@@ -205,6 +208,7 @@ impl Dispatcher {
 
     /// The next entry for the log, if one is due. With `flush`, whatever has been decided is due.
     pub fn take_entry(&mut self, flush: bool) -> Option<Entry> {
+        self.has_new_waiter = false;
         self.log.take_entry(self.now, flush)
     }
 
@@ -253,7 +257,7 @@ impl Dispatcher {
 
     /// When the next turn is due.
     pub fn deadline(&self) -> Timestamp {
-        if !self.ready.is_empty() || !self.outputs.is_empty() {
+        if !self.ready.is_empty() || !self.outputs.is_empty() || self.has_new_waiter {
             return self.now;
         }
         let timer = self.timers.peek().map(|&Reverse((due, _))| due);
@@ -306,8 +310,9 @@ impl Dispatcher {
 
     /// Carries out `deferred` once all that has been decided so far is durable at `level`.
     fn after(&mut self, level: Option<Durability>, deferred: Deferred) {
-        if let Some(deferred) = self.log.defer(level, deferred) {
-            self.carry_out(deferred);
+        match self.log.defer(level, deferred) {
+            Some(deferred) => self.carry_out(deferred),
+            None => self.has_new_waiter = true,
         }
     }
 

@@ -32,6 +32,17 @@ fn an_ack_and_a_push_wait_for_exactly_their_level() {
     }
 }
 
+#[test]
+fn an_answer_that_comes_to_wait_for_an_appended_entry_asks_for_a_turn() {
+    let mut rig = stalled(Some(Durability::Memory));
+    rig.post([(guid(1), 0)]);
+    let idle_until = rig.dispatcher.deadline();
+    let request = ClientRequest::Resolve { handle: 1, uri: Box::new("bmq://d/q".parse().unwrap()) };
+    rig.dispatcher.handle(Request::Client(ClientId { shard: ShardId(0), number: 1 }, request), true);
+    assert!(rig.dispatcher.awaits_disk() && rig.dispatcher.poll_output().is_none());
+    assert!(rig.dispatcher.deadline() < idle_until);
+}
+
 // DUP-4
 #[test]
 fn the_ack_of_a_duplicate_waits_for_the_original_to_be_durable() {
