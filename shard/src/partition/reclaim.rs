@@ -14,7 +14,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use slab::Slab;
 use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Store};
-use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
+use tickspool_journal::{CheckpointMeta, Journal, SegmentId, SegmentKind};
 
 use super::{PartitionError, position_of};
 
@@ -77,6 +77,8 @@ pub(super) struct Reclaimer {
     began: Beginning,
     /// Whether the last cycle freed more than it used, so that another might too.
     was_fruitful: bool,
+    /// Copies have run out of space, and the journal has had little room ever since.
+    is_cramped: bool,
     is_finishing: bool,
     reads: Slab<BatchAddress>,
     /// The copies on their way to the disk, in order.
@@ -89,12 +91,20 @@ struct Beginning {
     written_bytes: u64,
     live_bytes: u64,
     segments: BTreeSet<SegmentId>,
+    cold_room: u64,
+    was_cramped: bool,
 }
 
 impl Beginning {
-    fn of(journal: &Journal, store: &Store, now: u64) -> Self {
-        let segments = journal.segments().map(|segment| segment.id).collect();
-        Self { at: now, written_bytes: journal.counters().bytes, live_bytes: store.live_bytes(), segments }
+    fn of(journal: &Journal, store: &Store, now: u64, was_cramped: bool) -> Self {
+        Self {
+            at: now,
+            written_bytes: journal.counters().bytes,
+            live_bytes: store.live_bytes(),
+            segments: journal.segments().map(|segment| segment.id).collect(),
+            cold_room: cold_room(journal),
+            was_cramped,
+        }
     }
 }
 
@@ -105,9 +115,10 @@ impl Reclaimer {
             budget_bytes,
             checkpoint_bytes: 0,
             estimated_at_bytes: 0,
-            began: Beginning::of(journal, store, now),
+            began: Beginning::of(journal, store, now, false),
             // Nothing is known of the garbage that the last run left, except whether there is room for any.
             was_fruitful: journal.segments().count() > 2,
+            is_cramped: false,
             is_finishing: false,
             reads: Slab::new(),
             copies: VecDeque::new(),
@@ -161,7 +172,8 @@ impl Reclaimer {
         match &mut self.step {
             Step::Idle => {
                 if self.next_cycle_due(journal, store).is_some_and(|due| due <= log.now) {
-                    self.began = Beginning::of(journal, store, log.now);
+                    self.is_cramped &= self.has_little_room(journal);
+                    self.began = Beginning::of(journal, store, log.now, self.is_cramped);
                     self.step = Step::Surveying { census: store.census(), live_bytes: BTreeMap::new() };
                 }
             }
@@ -226,7 +238,10 @@ impl Reclaimer {
                 return Ok(());
             }
             // There is no room until the checkpoint frees what has been emptied so far.
-            Some(_) => self.step = Step::Copying { census: None, victims: BTreeSet::new() },
+            Some(_) => {
+                self.is_cramped = true;
+                self.step = Step::Copying { census: None, victims: BTreeSet::new() };
+            }
             None => {}
         }
         self.copying_bytes -= u64::from(address.length);
@@ -242,10 +257,12 @@ impl Reclaimer {
     pub(super) fn checkpoint_ended(&mut self, journal: &Journal) {
         let before = &self.began.segments;
         let freed = before.len() - journal.segments().filter(|segment| before.contains(&segment.id)).count();
-        let is_new_and_cold = |segment: &tickspool_journal::SegmentInfo| {
-            segment.kind == tickspool_journal::SegmentKind::Cold && !before.contains(&segment.id)
-        };
-        self.was_fruitful = freed > journal.segments().filter(is_new_and_cold).count();
+        let taken = journal.segments().filter(|it| it.kind == SegmentKind::Cold && !before.contains(&it.id)).count();
+        let segment_bytes = u64::from(journal.segment_bytes());
+        let gained = (freed as u64 * segment_bytes + cold_room(journal))
+            .saturating_sub(taken as u64 * segment_bytes + self.began.cold_room);
+        // A cycle that took on too much says nothing of one that takes on less.
+        self.was_fruitful = gained >= segment_bytes / 8 || (self.is_cramped && !self.began.was_cramped);
         self.step = Step::Idle;
     }
 
@@ -291,7 +308,10 @@ impl Reclaimer {
         sparse.retain(|&(bytes, _)| bytes <= live_max);
         sparse.sort_unstable();
         // The log grows while the copying goes on, so a cycle takes on no more than it can finish soon.
-        let mut allowance = 4 * segment_bytes;
+        // Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims. After that it
+        // counts only on what is reserved for it, less some for padding.
+        let mut allowance =
+            if self.is_cramped { (cold_room(journal) + segment_bytes) * 7 / 8 } else { 4 * segment_bytes };
         let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
         sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
     }
@@ -335,6 +355,12 @@ impl Reclaimer {
 
 /// What the journal adds to each copy.
 const COLD_OVERHEAD_BYTES: u64 = 40;
+
+/// What is left of the cold segment that copies go to.
+fn cold_room(journal: &Journal) -> u64 {
+    let open = journal.segments().find(|segment| segment.kind == SegmentKind::Cold && segment.open);
+    open.map_or(0, |segment| (journal.segment_bytes() - segment.used_bytes).into())
+}
 
 fn segment_of(address: BatchAddress) -> SegmentId {
     position_of(address.place).segment()

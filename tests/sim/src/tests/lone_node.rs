@@ -100,3 +100,20 @@ fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
         assert_eq!((tally.get(FULL), tally.get(FREED), tally.get(Count::StopsForDiskError)), (1, 1, 0));
     }
 }
+
+#[test]
+fn padding_is_squeezed_out_of_a_journal_before_it_refuses_a_message() {
+    for seed in 0..6 {
+        let mut plan = backlog_plan(seed);
+        // A trickle leaves much of each block empty. With several queues, copying visits each segment many times.
+        plan.load = LoadPlan { pause_max: 20 * MILLISECOND, burst_max: 3, payload_bytes_max: 4 << 10, ..plan.load };
+        plan.queues = vec![plan.queues[0]; 4];
+        plan.member.budget_bytes = tickspool_journal::budget_bytes_min(plan.member.segment_bytes);
+        let budget_bytes = plan.member.budget_bytes;
+        let mut world = World::new(plan, false);
+        world.post_until("a NACK", |world| world.count(Count::NacksForSpace) > 0);
+        let percent = world.count(Count::AckedBytes) * 100 / budget_bytes;
+        assert!(percent >= 50, "seed {seed}: the journal is full with payloads in {percent}% of its budget");
+        world.finish();
+    }
+}
