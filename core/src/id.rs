@@ -4,10 +4,12 @@ use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         pub struct $name(pub $inner);
 
         impl fmt::Display for $name {
@@ -25,6 +27,11 @@ number! {
 number! {
     /// One pinned core.
     ShardId(u16)
+}
+number! {
+    /// One member's stay with one leader, which all that member's requests are made under. A broker without replicas
+    /// has only the default one.
+    Ticket(u64)
 }
 number! {
     /// A domain, as the catalog numbers them.
@@ -129,9 +136,11 @@ impl Epoch {
     }
 }
 
-/// A client's connection, unique for the life of the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A client's connection, as a partition's leader knows it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClientId {
+    /// Whose client it is.
+    pub ticket: Ticket,
     /// The shard that holds the socket.
     pub shard: ShardId,
     /// The connection's number on that shard.

@@ -23,7 +23,7 @@ pub use domain::{
     parse_domain_file,
 };
 pub use expression::{Expression, ExpressionError};
-pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Timestamp};
+pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Ticket, Timestamp};
 pub use notice::{Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;

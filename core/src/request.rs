@@ -1,13 +1,15 @@
 //! What a partition's leader is asked, and what it gives out.
 //!
 //! These are plain values whose bulk is shared [`Bytes`], so they cross to another core as cheaply as they stay on one.
+//! Between nodes they travel in postcard's encoding, where the order of variants and fields is part of the protocol.
 //! Between one sender and one partition they keep their order. A `handle` is the client's own number for a queue.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 use tickspool_wire::control::Status;
-use tickspool_wire::{Features, Format, Guid, Uri};
+use tickspool_wire::{Ack, AckStatus, EventWriter, Features, Format, Guid, Put, PutIter, Uri};
 
 use crate::domain::{Domain, Settings};
 use crate::expression::Expression;
@@ -17,7 +19,7 @@ use crate::record::QueueAddress;
 use crate::store::queue::Usage;
 
 /// An input to a [`Dispatcher`](crate::Dispatcher).
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// From a client's session.
     Client(ClientId, ClientRequest),
@@ -26,7 +28,7 @@ pub enum Request {
 }
 
 /// What a session asks on its client's behalf.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum ClientRequest {
     /// Asks the catalog where a queue lives, creating it if need be. Answered by [`Reply::Resolved`].
@@ -54,13 +56,17 @@ pub enum ClientRequest {
 }
 
 /// What partitions tell each other, and what the host answers them.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum PeerRequest {
     /// Answers [`Output::ReadDomain`] with the name that any redirect leads to, and the settings there.
     DomainRead { name: String, found: Box<Result<(String, Settings), Status>> },
-    /// From the catalog: a domain's settings. `asker` gets a [`Reply::Reconfigured`] once they are in force.
+    /// From the catalog: a domain's settings. With an `asker`, it is answered once they are in force.
     Define { domain: Arc<Domain>, asker: Option<ClientId> },
+    /// To the catalog: one more partition follows the settings that this client had read.
+    Defined(ClientId),
+    /// To the catalog: the partition has a new leader, which may have missed what its predecessor was told.
+    Greet(PartitionId),
     /// From the catalog: a queue that the partition should have.
     Declare(Arc<Declaration>),
     /// From the catalog: a [`ClientRequest::Purge`] of this queue.
@@ -78,7 +84,7 @@ pub enum PeerRequest {
 }
 
 /// A partition's answer to a session.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum Reply {
     /// Where the queue lives.
@@ -96,9 +102,11 @@ pub enum Reply {
     /// Whole PUSH events. Their length is owed back as [`ClientRequest::Credit`].
     Pushes(Bytes),
     /// The same, in three pieces, because the last message is large enough to share rather than copy.
-    SharedPush { head: Bytes, data: Bytes, padding: &'static [u8] },
-    /// This many bytes of CONFIRM and REJECT events have been worked through. Small amounts are saved up.
+    SharedPush { head: Bytes, data: Bytes, padding: Bytes },
+    /// This many bytes of CONFIRM and REJECT events have taken effect, durably. Small amounts are saved up.
     Settled(usize),
+    /// The client's place could not be kept through a change of leader, for this reason. Its connection must end.
+    Evicted(String),
     /// Nothing more will come from this partition.
     Detached,
     /// One partition follows the new settings, and each of the others will say so too. A refusal comes alone.
@@ -125,7 +133,7 @@ pub enum Output {
 }
 
 /// A stored batch, and where it lies on this member's disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchAddress {
     /// Its queue.
     pub queue: QueueId,
@@ -140,7 +148,7 @@ pub struct BatchAddress {
 /// All that a partition needs to create a queue.
 ///
 /// An open carries one too, so it does not matter whether the catalog's own copy arrives first.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Declaration {
     /// Where the queue lives.
     pub address: QueueAddress,
@@ -151,7 +159,7 @@ pub struct Declaration {
 }
 
 /// What a client's identity says of how to serve it.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Profile {
     /// What it can read.
     pub features: Features,
@@ -160,7 +168,7 @@ pub struct Profile {
 }
 
 /// The ways in which a handle is attached to its queue.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Roles {
     /// It posts.
     pub writer: bool,
@@ -169,7 +177,7 @@ pub struct Roles {
 }
 
 /// One consumer on a handle.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reader {
     /// The client's number for it.
     pub sub_id: u32,
@@ -178,7 +186,7 @@ pub struct Reader {
 }
 
 /// What a consumer wants, and how much of it at a time.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscription {
     /// The id that its PUSHes carry.
     pub id: u32,
@@ -191,7 +199,7 @@ pub struct Subscription {
 }
 
 /// Consecutive PUT messages for one handle, each of which has passed validation.
-#[derive(Debug)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PutBatch {
     /// The queue.
     pub handle: u32,
@@ -203,8 +211,48 @@ pub struct PutBatch {
     pub first_tick: Option<u64>,
 }
 
+impl PutBatch {
+    /// Answers every message alike, as whole ACK events.
+    pub fn answer_all(&self, producer: [u8; 6], status: AckStatus) -> Bytes {
+        let mut acks = EventWriter::new();
+        self.puts(producer).for_each(|(_, ack_to)| ack_to.answer(status, &mut acks));
+        acks.take()
+    }
+
+    pub(crate) fn puts(&self, producer: [u8; 6]) -> impl Iterator<Item = (Put<'_>, AckTo)> {
+        PutIter::new(&self.messages).flatten().zip(0..).map(move |(put, position)| {
+            let (guid, correlation_id, is_wanted) = match self.first_tick {
+                Some(tick) => {
+                    (Guid::from_parts(0, tick + position, producer), put.correlation_id, put.correlation_id != 0)
+                }
+                None => (put.guid, 0, put.ack_requested),
+            };
+            (put, AckTo { handle: self.handle, guid, correlation_id, is_wanted })
+        })
+    }
+}
+
+/// How one PUT is answered.
+#[derive(Clone, Copy)]
+pub(crate) struct AckTo {
+    handle: u32,
+    pub(crate) guid: Guid,
+    correlation_id: u32,
+    is_wanted: bool,
+}
+
+impl AckTo {
+    /// A success that was not asked for would abort an official SDK. A failure is always told.
+    #[inline]
+    pub(crate) fn answer(self, status: AckStatus, acks: &mut EventWriter) {
+        if self.is_wanted || status != AckStatus::Success {
+            acks.ack(&Ack { status, correlation_id: self.correlation_id, guid: self.guid, queue_id: self.handle });
+        }
+    }
+}
+
 /// A poison message, with its origin and the reason among its properties where they fit.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct DeadLetter {
     /// The queue that it comes from.
     pub source: QueueAddress,

@@ -1,5 +1,6 @@
 //! The `tickspool` command.
 
+mod admin;
 mod commands;
 mod inspect;
 mod salvage;
@@ -17,6 +18,7 @@ enum Command {
     Post(commands::post::Args),
     Consume(commands::consume::Args),
     Bench(commands::bench::Args),
+    Cluster(admin::cluster::Args),
     Inspect(inspect::Args),
     Salvage(salvage::Args),
 }
@@ -27,6 +29,7 @@ fn main() -> ExitCode {
         Command::Post(args) => commands::post::run(args),
         Command::Consume(args) => commands::consume::run(args),
         Command::Bench(args) => commands::bench::run(args),
+        Command::Cluster(args) => admin::cluster::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Salvage(args) => salvage::run(args),
     };

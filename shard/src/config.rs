@@ -4,10 +4,16 @@ use std::time::Duration;
 
 use tickspool_core::{PartitionId, ShardId};
 
+use crate::peer::message::NodeId;
+
 /// A shard's settings.
 #[derive(Clone, Copy, Debug)]
 pub struct ShardConfig {
-    /// Which shard it is.
+    /// The member that it belongs to.
+    pub node: NodeId,
+    /// Whether there are other members, in this process or elsewhere.
+    pub has_peers: bool,
+    /// Which of the member's shards it is.
     pub shard: ShardId,
     /// How many shards there are.
     pub shard_count: u16,

@@ -3,7 +3,10 @@
 use tickspool_core::{DeadLetter, Notice, PartitionId, PeerRequest, Reply, Request};
 
 use crate::connection::Connection;
-use crate::partition::PartitionError;
+use crate::partition::{PartitionError, PartitionPlan, Report};
+use crate::peer::Channel;
+use crate::peer::message::NodeId;
+use crate::session::ClusterCommand;
 
 /// From one shard to another. Only shards look inside.
 pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
@@ -22,6 +25,23 @@ pub enum FromHost<Socket> {
     Accept(Socket, String),
     /// The answer to a [`ToHost::ReadDomain`] or a [`ToHost::SaveLetter`].
     Answer(PartitionId, PeerRequest),
+    /// The answer to a [`ToHost::Command`] from the session with this number.
+    CommandDone(u64, String),
+    /// A connection to another node that has passed the handshake. It takes the place of any other on its channel.
+    Peer(Channel, Socket),
+    /// Ask the leaders of the shard's partitions to add this node, or to remove it.
+    ChangeMembership {
+        /// Which node.
+        node: NodeId,
+        /// Whether it is to be a member.
+        is_member: bool,
+    },
+    /// Close the replicas, go on serving clients through the other members, and answer [`ToHost::ReplicasClosed`].
+    CloseReplicas,
+    /// Open replicas again, with a plan for each of the shard's partitions, and answer [`ToHost::Ready`].
+    OpenReplicas(Vec<PartitionPlan>),
+    /// Hand over each partition that the shard leads, never lead again, and answer [`ToHost::Retired`].
+    Retire,
     /// Close every connection, write out the journals, and answer [`ToHost::Stopped`].
     Stop,
 }
@@ -29,10 +49,20 @@ pub enum FromHost<Socket> {
 /// From a shard to the host, which does everything that may block.
 #[derive(Debug)]
 pub enum ToHost {
-    /// Every partition of the shard has recovered and is leading.
+    /// Every partition of the shard has recovered, and can serve requests or hold them.
     Ready,
-    /// A partition cannot go on.
+    /// A partition's replica cannot go on.
     Failed(PartitionId, PartitionError),
+    /// A partition's group has changed.
+    Report(PartitionId, Report),
+    /// A connection to another node has ended, for this reason.
+    PeerLost(Channel, String),
+    /// An admin session, by its number, has a command that is not for a partition.
+    Command(u64, ClusterCommand),
+    /// No request for the data directory is in flight, and none will be made.
+    ReplicasClosed,
+    /// The shard leads nothing.
+    Retired,
     /// The shard has finished.
     Stopped,
     /// Log this.

@@ -3,15 +3,18 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-use tickspool_core::{ClientId, Notice, Output, PartitionId, Reply, Request, ShardId};
+use tickspool_core::{ClientId, Notice, Output, PartitionId, Reply, Request, ShardId, Ticket};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 
 use crate::config::{Now, ShardConfig};
 use crate::connection::{Connection, Network};
-use crate::link::{Link, link};
+use crate::link::Link;
 use crate::message::{FromHost, Payload, ShardMessage, ToHost};
-use crate::partition::{Partition, PartitionPlan};
+use crate::partition::{Outgoing, Partition, PartitionPlan};
+use crate::peer::message::NodeId;
+use crate::peer::{Channel, PeerEvent, Peers};
 use crate::session::{Context, Session};
+use crate::wiring::{ShardLink, ShardLinks};
 
 /// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
 const TURN_READ_BYTES_MAX: usize = 1 << 20;
@@ -20,39 +23,23 @@ const OVERFLOW_RETRY_NANOS: u64 = 50_000;
 /// If the log falls this far behind, notices are counted instead.
 const NOTICES_WAITING_MAX: usize = 4096;
 
-type PeerLink<Socket> = Link<ShardMessage<Socket>, ShardMessage<Socket>>;
-
-/// The host's end of its link to a shard.
-pub type HostLink<Socket> = Link<FromHost<Socket>, ToHost>;
-
-/// One shard's ends of its links.
-pub struct ShardLinks<Socket> {
-    /// By shard, with none for this one.
-    peers: Vec<Option<PeerLink<Socket>>>,
-    host: Link<ToHost, FromHost<Socket>>,
-}
-
-/// Links every shard to every other, and to the host. Gives each shard's ends with the host's end of its link.
-pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, HostLink<S>)> {
-    let mut shards: Vec<(ShardLinks<S>, _)> = Vec::new();
-    for _ in 0..shard_count {
-        let mut peers = Vec::new();
-        for (earlier, _) in &mut shards {
-            let (ours, theirs) = link(slots);
-            peers.push(Some(ours));
-            earlier.peers.push(Some(theirs));
-        }
-        peers.push(None);
-        let (host, hosts_end) = link(slots);
-        shards.push((ShardLinks { peers, host }, hosts_end));
-    }
-    shards
+/// Whom a shard has sent something, and who may be asleep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wake {
+    /// The host.
+    Host,
+    /// Another shard of the same member.
+    Shard(ShardId),
+    /// The shard that holds this partition in another member of the process.
+    Replica(NodeId, PartitionId),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Recovering,
     Serving,
+    ClosingReplicas,
+    Retiring,
     Stopping,
     Stopped,
 }
@@ -67,6 +54,7 @@ pub struct Shard<Socket> {
     phase: Phase,
     context: Context,
     links: ShardLinks<Socket>,
+    peers: Peers<Socket>,
     /// Partition `p` is at `p / shard_count`.
     partitions: Vec<Partition>,
     connections: FxHashMap<u64, Connection<Socket>>,
@@ -76,16 +64,18 @@ pub struct Shard<Socket> {
     heartbeat_due: u64,
     now: Now,
     notices_dropped: u64,
+    has_released_files: bool,
 }
 
 impl<Socket> Shard<Socket> {
     /// Starts to recover the partitions in `plans`, which are those that the shard owns, in order.
-    pub fn new(config: ShardConfig, plans: Vec<PartitionPlan>, links: ShardLinks<Socket>, now: Now) -> Self {
+    pub fn new(config: ShardConfig, plans: Vec<PartitionPlan>, mut links: ShardLinks<Socket>, now: Now) -> Self {
         Self {
             phase: Phase::Recovering,
             context: Context::new(config),
+            peers: Peers::new(std::mem::take(&mut links.replicas)),
             links,
-            partitions: plans.into_iter().map(|plan| Partition::new(plan, &config)).collect(),
+            partitions: plans.into_iter().map(|plan| Partition::new(plan, config, now)).collect(),
             connections: FxHashMap::default(),
             next_connection: 0,
             to_read: VecDeque::new(),
@@ -93,6 +83,7 @@ impl<Socket> Shard<Socket> {
             heartbeat_due: now.monotonic,
             now,
             notices_dropped: 0,
+            has_released_files: false,
         }
     }
 
@@ -103,6 +94,8 @@ impl<Socket> Shard<Socket> {
             connection.is_writable |= is_writable || has_hung_up;
             connection.has_hung_up |= has_hung_up;
             self.list(token);
+        } else {
+            self.peers.socket_ready(token, is_readable, is_writable, has_hung_up);
         }
     }
 
@@ -116,6 +109,7 @@ impl<Socket> Shard<Socket> {
         self.now = now;
         self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
         self.receive_from_host(network);
+        self.receive_from_siblings(network);
         self.receive_from_peers(network);
         self.read_sockets(network);
         if now.monotonic >= self.heartbeat_due {
@@ -130,29 +124,35 @@ impl<Socket> Shard<Socket> {
         self.partitions.iter_mut().find_map(|partition| Some((partition.id(), partition.poll_disk()?)))
     }
 
-    /// The second half of a turn: delivers, and writes sockets and links. It calls `wake` for each shard that has
-    /// been sent something, and with `None` for the host.
-    pub fn give_output(&mut self, network: &mut impl Network<Socket = Socket>, mut wake: impl FnMut(Option<ShardId>)) {
+    /// The second half of a turn: delivers, and writes sockets and links. It calls `wake` for each thread that
+    /// has been sent something.
+    pub fn give_output(&mut self, network: &mut impl Network<Socket = Socket>, mut wake: impl FnMut(Wake)) {
         for index in 0..self.partitions.len() {
             self.partitions[index].deliver();
             let from = self.partitions[index].id();
-            while let Some(output) = self.partitions[index].poll_output() {
-                self.route_output(from, output);
+            while let Some(outgoing) = self.partitions[index].poll_output() {
+                match outgoing {
+                    Outgoing::Local(output) => self.route_output(from, output),
+                    Outgoing::Peer(node, message) => self.peers.send(from, node, message),
+                    Outgoing::Host(news) => self.links.host.send(news),
+                }
             }
-            if let Some(error) = self.partitions[index].take_failure() {
-                self.links.host.send(ToHost::Failed(from, error));
-            }
+        }
+        self.peers.flush(network, |node, partition| wake(Wake::Replica(node, partition)));
+        if self.phase == Phase::Stopping {
+            // The leaders then give this member's messages to other consumers, without waiting for its journals.
+            self.peers.close_client_lanes();
         }
         self.write_sockets(network);
         self.route_requests();
         self.report_phase();
-        for (shard, peer) in (0..).map(ShardId).zip(&mut self.links.peers) {
-            if peer.as_mut().is_some_and(Link::flush) {
-                wake(Some(shard));
+        for (shard, link) in (0..).map(ShardId).zip(&mut self.links.shards) {
+            if link.as_mut().is_some_and(Link::flush) {
+                wake(Wake::Shard(shard));
             }
         }
         if self.links.host.flush() {
-            wake(None);
+            wake(Wake::Host);
         }
     }
 
@@ -161,14 +161,27 @@ impl<Socket> Shard<Socket> {
         if !self.to_read.is_empty() || !self.to_write.is_empty() {
             return self.now.monotonic;
         }
-        let has_overflow = self.peers().any(|peer| peer.overflow_len() > 0) || self.links.host.overflow_len() > 0;
+        let has_overflow = self.siblings().any(|link| link.overflow_len() > 0)
+            || self.links.host.overflow_len() > 0
+            || self.peers.has_overflow();
         let retry = has_overflow.then_some(self.now.monotonic + OVERFLOW_RETRY_NANOS);
-        self.partitions.iter().filter_map(Partition::deadline).chain(retry).fold(self.heartbeat_due, u64::min)
+        self.partitions
+            .iter()
+            .map(Partition::deadline)
+            .chain(retry)
+            .chain(self.peers.deadline())
+            .fold(self.heartbeat_due, u64::min)
     }
 
     /// Whether a link holds something for this shard.
     pub fn has_mail(&self) -> bool {
-        self.links.host.inbound_len() > 0 || self.peers().any(|peer| peer.inbound_len() > 0)
+        self.links.host.inbound_len() > 0 || self.peers.has_mail() || self.siblings().any(|link| link.inbound_len() > 0)
+    }
+
+    /// Whether its replicas have closed since the last call. Their files must be closed before the next turn, which may
+    /// find others under the same names.
+    pub fn take_file_release(&mut self) -> bool {
+        std::mem::take(&mut self.has_released_files)
     }
 
     /// Whether it has stopped, and the host has been told.
@@ -176,8 +189,8 @@ impl<Socket> Shard<Socket> {
         self.phase == Phase::Stopped && self.links.host.overflow_len() == 0
     }
 
-    fn peers(&self) -> impl Iterator<Item = &PeerLink<Socket>> {
-        self.links.peers.iter().flatten()
+    fn siblings(&self) -> impl Iterator<Item = &ShardLink<Socket>> {
+        self.links.shards.iter().flatten()
     }
 
     fn partition(&mut self, id: PartitionId) -> &mut Partition {
@@ -189,22 +202,69 @@ impl<Socket> Shard<Socket> {
             match message {
                 FromHost::Accept(socket, name) => self.adopt(network, Connection::new(socket, Session::new(name))),
                 FromHost::Answer(partition, answer) => self.send_request(partition, Request::Peer(answer)),
-                // The sessions go without a word to their partitions: a broker's stop is no fault of its consumers'.
-                FromHost::Stop if self.phase != Phase::Stopped => {
-                    self.phase = Phase::Stopping;
-                    self.connections.clear();
-                    self.partitions.iter_mut().for_each(Partition::stop);
+                FromHost::CommandDone(number, text) => {
+                    self.connections
+                        .get_mut(&number)
+                        .into_iter()
+                        .for_each(|it| it.session.finish_command(text.clone()));
+                    self.list(number);
                 }
-                FromHost::Stop => {}
+                _ if matches!(self.phase, Phase::Stopping | Phase::Stopped) => {}
+                FromHost::Peer(channel, socket) => self.adopt_peer(network, channel, socket),
+                FromHost::ChangeMembership { node, is_member } => {
+                    self.partitions.iter_mut().for_each(|partition| partition.change_membership(node, is_member));
+                }
+                FromHost::CloseReplicas => self.enter(Phase::ClosingReplicas, Partition::close),
+                FromHost::OpenReplicas(plans) => {
+                    self.phase = Phase::Recovering;
+                    self.partitions.iter_mut().zip(plans).for_each(|(partition, plan)| partition.open(plan));
+                }
+                FromHost::Retire => self.enter(Phase::Retiring, Partition::retire),
+                // The sessions go without a word to their partitions: a broker's stop is no fault of its consumers'.
+                FromHost::Stop => {
+                    self.connections.clear();
+                    self.enter(Phase::Stopping, Partition::close);
+                }
             }
         }
     }
 
+    fn enter(&mut self, phase: Phase, tell: fn(&mut Partition)) {
+        self.phase = phase;
+        self.partitions.iter_mut().for_each(tell);
+    }
+
+    fn adopt_peer(&mut self, network: &mut impl Network<Socket = Socket>, channel: Channel, socket: Socket) {
+        self.next_connection += 1;
+        match network.watch(&socket, self.next_connection) {
+            Ok(()) => self.peers.add(channel, self.next_connection, socket),
+            Err(error) => self.links.host.send(ToHost::PeerLost(channel, error.to_string())),
+        }
+    }
+
     fn receive_from_peers(&mut self, network: &mut impl Network<Socket = Socket>) {
-        for index in 0..self.links.peers.len() {
-            // Only what is there now, or a busy peer could keep this turn going for ever.
-            for _ in 0..self.links.peers[index].as_ref().map_or(0, Link::inbound_len) {
-                match self.links.peers[index].as_mut().and_then(Link::receive) {
+        self.peers.receive(network, self.now.monotonic);
+        while let Some(event) = self.peers.poll_event() {
+            match event {
+                PeerEvent::Message(partition, node, message) => self.partition(partition).receive(node, message),
+                PeerEvent::Opened(Channel { partition, node, lane }) => {
+                    self.partition(partition).lane_changed(node, lane, true)
+                }
+                PeerEvent::Closed(channel, cause) => {
+                    self.partition(channel.partition).lane_changed(channel.node, channel.lane, false);
+                    cause
+                        .into_iter()
+                        .for_each(|cause| self.links.host.send(ToHost::PeerLost(channel, cause.to_string())));
+                }
+            }
+        }
+    }
+
+    fn receive_from_siblings(&mut self, network: &mut impl Network<Socket = Socket>) {
+        for index in 0..self.links.shards.len() {
+            // Only what is there now, or a busy sibling could keep this turn going for ever.
+            for _ in 0..self.links.shards[index].as_ref().map_or(0, Link::inbound_len) {
+                match self.links.shards[index].as_mut().and_then(Link::receive) {
                     Some(ShardMessage(Payload::Request(to, request))) => self.partition(to).handle(request),
                     Some(ShardMessage(Payload::Reply(number, from, reply))) => self.take_reply(number, from, reply),
                     Some(ShardMessage(Payload::Move(connection))) => self.adopt(network, *connection),
@@ -224,7 +284,10 @@ impl<Socket> Shard<Socket> {
         if let Err(error) = network.watch(&socket, number) {
             return self.notify(Notice::warning("CONNECTION_REFUSED", format!("cannot watch another socket: {error}")));
         }
-        session.settle_on(ClientId { shard: self.context.config.shard, number }, &mut self.context);
+        session.settle_on(
+            ClientId { ticket: Ticket::default(), shard: self.context.config.shard, number },
+            &mut self.context,
+        );
         self.connections.insert(number, Connection::new(socket, session));
         self.list(number);
     }
@@ -294,6 +357,9 @@ impl<Socket> Shard<Socket> {
         while let Some((partition, request)) = self.context.requests.pop_front() {
             self.send_request(partition, request);
         }
+        while let Some((number, command)) = self.context.commands.pop_front() {
+            self.links.host.send(ToHost::Command(number, command));
+        }
         while let Some(notice) = self.context.notices.pop_front() {
             self.notify(notice);
         }
@@ -321,8 +387,8 @@ impl<Socket> Shard<Socket> {
     }
 
     fn send_to(&mut self, shard: ShardId, payload: Payload<Socket>) {
-        let peer = self.links.peers[usize::from(shard.0)].as_mut();
-        peer.expect("a shard does not send to itself").send(ShardMessage(payload));
+        let link = self.links.shards[usize::from(shard.0)].as_mut();
+        link.expect("a shard does not send to itself").send(ShardMessage(payload));
     }
 
     fn take_reply(&mut self, number: u64, from: PartitionId, reply: Reply) {
@@ -345,16 +411,16 @@ impl<Socket> Shard<Socket> {
     }
 
     fn report_phase(&mut self) {
-        match self.phase {
-            Phase::Recovering if self.partitions.iter().all(Partition::is_leading) => {
-                self.phase = Phase::Serving;
-                self.links.host.send(ToHost::Ready);
-            }
-            Phase::Stopping if self.partitions.iter().all(Partition::has_ended) => {
-                self.phase = Phase::Stopped;
-                self.links.host.send(ToHost::Stopped);
-            }
-            _ => {}
-        }
+        let all = |is_so: fn(&Partition) -> bool| self.partitions.iter().all(is_so);
+        let (phase, news) = match self.phase {
+            Phase::Recovering if all(Partition::is_ready) => (Phase::Serving, ToHost::Ready),
+            Phase::ClosingReplicas if all(Partition::has_closed) => (Phase::Serving, ToHost::ReplicasClosed),
+            Phase::Retiring if all(Partition::has_retired) => (Phase::Serving, ToHost::Retired),
+            Phase::Stopping if all(Partition::has_closed) => (Phase::Stopped, ToHost::Stopped),
+            _ => return,
+        };
+        self.phase = phase;
+        self.has_released_files |= matches!(news, ToHost::ReplicasClosed);
+        self.links.host.send(news);
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use crate::Encoding;
 
 /// The features that we know, out of those that a peer lists. `Display` writes the feature string.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Features {
     /// `PROTOCOL_ENCODING:BER`.
     pub ber: bool,

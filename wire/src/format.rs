@@ -3,7 +3,7 @@
 use crate::Features;
 
 /// Whether application data starts with a properties area, and of which kind.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum PropertyStyle {
     /// The data is all payload.
     #[default]
@@ -15,7 +15,7 @@ pub enum PropertyStyle {
 }
 
 /// A compression algorithm.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Compression {
     /// The bytes as they are.
     #[default]
@@ -39,7 +39,7 @@ impl Compression {
 }
 
 /// All that is needed to read a message's application data. Store it with the data.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Format {
     /// The kind of properties area.
     pub style: PropertyStyle,

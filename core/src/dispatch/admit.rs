@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::BytesMut;
-use tickspool_wire::{Ack, AckStatus, Guid, PutIter};
+use tickspool_wire::AckStatus;
 
 use super::Dispatcher;
 use super::log::Deferred;
@@ -61,33 +61,20 @@ impl Dispatcher {
         let handle = attached.and_then(|client| client.handles.get(&batch.handle)).filter(|handle| handle.is_writer);
         let queue = handle.map(|handle| handle.queue);
 
-        let messages = PutIter::new(&batch.messages).flatten().zip(0..).map(|(put, position)| {
-            let (guid, correlation_id, wants_ack) = match batch.first_tick {
-                Some(tick) => {
-                    (Guid::from_parts(0, tick + position, producer), put.correlation_id, put.correlation_id != 0)
-                }
-                None => (put.guid, 0, put.ack_requested),
-            };
-            (Message { guid, format: put.format, crc: put.crc, data: put.data }, (correlation_id, wants_ack))
-        });
-        let mut acks = std::mem::take(&mut self.acks);
-        let mut answer = |guid, (correlation_id, wants_ack), status| {
-            if wants_ack || status != AckStatus::Success {
-                acks.ack(&Ack { status, correlation_id, guid, queue_id: batch.handle });
-            }
-        };
-        let outcome = match queue {
+        let (outcome, events) = match queue {
             Some(queue) => {
                 let offer = Offer { queue, producer: Some(producer), bytes: batch.messages.len(), has_space };
-                self.admit(&offer, messages, answer)
+                let messages = batch.puts(producer).map(|(put, ack_to)| {
+                    (Message { guid: ack_to.guid, format: put.format, crc: put.crc, data: put.data }, ack_to)
+                });
+                let mut acks = std::mem::take(&mut self.acks);
+                let outcome = self.admit(&offer, messages, |ack_to, status| ack_to.answer(status, &mut acks));
+                self.acks = acks;
+                (outcome, self.acks.take())
             }
-            None => {
-                messages.for_each(|(message, tag)| answer(message.guid, tag, AckStatus::Unknown));
-                Outcome::default()
-            }
+            None => (Outcome::default(), batch.answer_all(producer, AckStatus::Unknown)),
         };
-        let reply = Reply::Acked { batch: batch.number, events: acks.take() };
-        self.acks = acks;
+        let reply = Reply::Acked { batch: batch.number, events };
         self.after(outcome.awaits, Deferred::Output(Output::Reply(client, reply)));
         if let Some((queue, end)) = queue.zip(outcome.stored_up_to) {
             self.after(outcome.awaits, Deferred::Publish { queue, end });
@@ -99,7 +86,7 @@ impl Dispatcher {
         &mut self,
         offer: &Offer,
         messages: impl Iterator<Item = (Message<'a>, Tag)>,
-        mut answer: impl FnMut(Guid, Tag, AckStatus),
+        mut answer: impl FnMut(Tag, AckStatus),
     ) -> Outcome {
         let queue = &self.store.queues[&offer.queue];
         let (settings, mut headroom) = (queue.settings(), self.headroom(queue));
@@ -145,7 +132,7 @@ impl Dispatcher {
                 self.store.history.remember(&stamp, message.guid);
                 AckStatus::Success
             };
-            answer(message.guid, tag, status);
+            answer(tag, status);
         }
 
         let batch = writer.finish(stamp, durability.is_some());

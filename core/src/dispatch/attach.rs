@@ -118,11 +118,15 @@ impl Dispatcher {
     }
 
     pub(super) fn detach(&mut self, client: ClientId, orderly: bool) {
-        for handle in self.clients.remove(client).into_iter().flat_map(|client| client.handles.into_values()) {
-            self.leave(handle.queue, handle.is_writer, &handle.readers, orderly);
-        }
+        self.leave_all(client, orderly);
         if orderly {
             self.after_commit(Output::Reply(client, Reply::Detached));
+        }
+    }
+
+    pub(super) fn leave_all(&mut self, client: ClientId, orderly: bool) {
+        for handle in self.clients.remove(client).into_iter().flat_map(|client| client.handles.into_values()) {
+            self.leave(handle.queue, handle.is_writer, &handle.readers, orderly);
         }
     }
 

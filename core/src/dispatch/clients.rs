@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use tickspool_wire::{Compression, EventWriter, MessageError, PushHeader, Stamp, Transcoder, Value};
 
-use crate::id::{ClientId, QueueId, Sequence};
+use crate::id::{ClientId, QueueId, Sequence, Ticket};
 use crate::record::batch::Message;
 use crate::request::{Output, Profile, Reply};
 
@@ -117,6 +117,10 @@ impl Clients {
         self.keys.get(&id).copied()
     }
 
+    pub(super) fn under(&self, ticket: Ticket) -> Vec<ClientId> {
+        self.keys.keys().copied().filter(|client| client.ticket == ticket).collect()
+    }
+
     pub(super) fn admit(&mut self, id: ClientId, profile: Profile) -> ClientKey {
         *self.keys.entry(id).or_insert_with(|| {
             let (handles, pushes, starved) = Default::default();
@@ -173,7 +177,11 @@ impl Clients {
         } else {
             let padding = client.pushes.push_header(&header, data.len());
             client.unpaid_bytes += data.len() + padding.len();
-            let reply = Reply::SharedPush { head: client.take_pushes(), data: parcel.batch.slice_ref(data), padding };
+            let reply = Reply::SharedPush {
+                head: client.take_pushes(),
+                data: parcel.batch.slice_ref(data),
+                padding: Bytes::from_static(padding),
+            };
             outputs.push_back(Output::Reply(client.id, reply));
         }
         Ok(())

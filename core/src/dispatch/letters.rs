@@ -114,7 +114,7 @@ impl Dispatcher {
             Message { guid: letter.guid, format: letter.format, crc: crc32c(&letter.data), data: &letter.data };
         let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + letter.data.len(), has_space };
         let mut status = AckStatus::Unknown;
-        let outcome = self.admit(&offer, [(message, ())].into_iter(), |_, (), decided| status = decided);
+        let outcome = self.admit(&offer, [(message, ())].into_iter(), |(), decided| status = decided);
         let end = match (status, outcome.stored_up_to) {
             (_, Some(end)) => end,
             (AckStatus::Success, None) => return Err("no app of that queue takes it".to_owned()),

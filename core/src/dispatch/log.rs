@@ -69,6 +69,8 @@ pub(super) struct Log {
     last_sealed: LogIndex,
     /// For each of [`LEVELS`], in the order of the log.
     waiting: [VecDeque<(LogIndex, Deferred)>; 3],
+    /// What waits for a commit without asking for a write.
+    patient: VecDeque<(LogIndex, Output)>,
 }
 
 impl Log {
@@ -82,6 +84,7 @@ impl Log {
             sealed: VecDeque::new(),
             last_sealed: last,
             waiting: Default::default(),
+            patient: VecDeque::new(),
         }
     }
 
@@ -117,6 +120,21 @@ impl Log {
         }
     }
 
+    /// Holds `output` until all that was decided so far is committed, however long the log takes over that.
+    pub(super) fn defer_patiently(&mut self, output: Output) {
+        self.patient.push_back((self.tail(), output));
+    }
+
+    pub(super) fn take_patient(&mut self) -> Option<Output> {
+        let committed = self.watermark(Durability::Quorum);
+        self.patient.pop_front_if(|(index, _)| *index <= committed).map(|(_, output)| output)
+    }
+
+    pub(super) fn skip_index(&mut self) {
+        assert_eq!(self.untaken_bytes(), 0, "an entry has been promised this index");
+        self.last_sealed.0 += 1;
+    }
+
     /// The weakest level goes first, so that the answer to a close follows the ACKs of every level.
     pub(super) fn take_released(&mut self) -> Option<Deferred> {
         LEVELS.into_iter().find_map(|level| {
@@ -133,7 +151,8 @@ impl Log {
     }
 
     pub(super) fn deadline(&self) -> Option<Timestamp> {
-        if self.sealed.is_empty() { self.draft_due() } else { Some(Timestamp(0)) }
+        let is_released = self.patient.front().is_some_and(|&(index, _)| index <= self.watermark(Durability::Quorum));
+        if self.sealed.is_empty() && !is_released { self.draft_due() } else { Some(Timestamp(0)) }
     }
 
     pub(super) fn untaken_bytes(&self) -> usize {

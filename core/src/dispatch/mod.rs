@@ -40,7 +40,7 @@ use self::quota::DomainQuotas;
 use self::registrar::Registrar;
 use self::sweep::Sweep;
 use crate::domain::Durability;
-use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Sequence, Ticket, Timestamp};
 use crate::notice::Notice;
 use crate::record::codec::Malformed;
 use crate::record::{NewChange, Structure};
@@ -59,6 +59,8 @@ pub struct DispatchConfig {
     pub partition: PartitionId,
     /// How many partitions there are.
     pub partition_count: u16,
+    /// Whether leaders can change, so that what partitions tell each other can be lost and must be repeated.
+    pub is_replicated: bool,
     /// How long a queue may be empty and unattached before it is collected.
     pub queue_keepalive: Duration,
     /// The size beyond which an entry takes no further decision. One decision alone can be larger.
@@ -123,7 +125,10 @@ impl Dispatcher {
             ranges: Vec::new(),
         };
         dispatcher.announce_catalog();
-        dispatcher.share_usage();
+        dispatcher.share_usage(config.is_replicated);
+        if config.is_replicated && config.partition != PartitionId::CATALOG {
+            dispatcher.outputs.push_back(Output::Send(PartitionId::CATALOG, PeerRequest::Greet(config.partition)));
+        }
         dispatcher
     }
 
@@ -135,6 +140,23 @@ impl Dispatcher {
     /// The store, for [`Store::relocate`].
     pub fn store_mut(&mut self) -> &mut Store {
         &mut self.store
+    }
+
+    /// Ends the term. Every entry must have been taken. In-memory queues are emptied, since the log knows nothing of
+    /// their messages.
+    pub fn into_store(mut self) -> Store {
+        self.store.forget_unjournaled();
+        self.store
+    }
+
+    /// Lets go of a member's clients, through no fault of theirs.
+    pub fn dismiss(&mut self, ticket: Ticket) {
+        self.clients.under(ticket).into_iter().for_each(|client| self.leave_all(client, true));
+    }
+
+    /// The log has gained an entry that is not the dispatcher's. Every entry must have been taken before it.
+    pub fn skip_index(&mut self) {
+        self.log.skip_index();
     }
 
     /// Moves the clock forward.
@@ -176,9 +198,11 @@ impl Dispatcher {
             PeerRequest::Define { domain, asker } => {
                 self.define(&domain);
                 if let Some(asker) = asker {
-                    self.after_commit(Output::Reply(asker, Reply::Reconfigured(Ok(()))));
+                    self.after_commit(Output::Send(PartitionId::CATALOG, PeerRequest::Defined(asker)));
                 }
             }
+            PeerRequest::Defined(asker) => self.reply(asker, Reply::Reconfigured(Ok(()))),
+            PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
             PeerRequest::Purge { queue, app, asker } => self.purge(asker, queue, app.as_deref()),
             PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
@@ -233,6 +257,7 @@ impl Dispatcher {
         while let Some(deferred) = self.log.take_released() {
             self.carry_out(deferred);
         }
+        self.outputs.extend(std::iter::from_fn(|| self.log.take_patient()));
     }
 
     /// Does a bounded amount of the work that is due: timers, then PUSHes.
@@ -274,7 +299,7 @@ impl Dispatcher {
             }
         }
         if self.quotas.share_due.is_some_and(|due| due <= self.now) {
-            self.share_usage();
+            self.share_usage(false);
         }
         if self.sweep.due <= self.now {
             self.sweep_some();

@@ -146,14 +146,14 @@ impl Dispatcher {
         self.watch_domain(domain, has_refused);
     }
 
-    /// Tells the other partitions of each domain whose usage has changed here.
-    pub(super) fn share_usage(&mut self) {
+    /// Tells the other partitions of each domain whose usage has changed here, or with `all` of every domain.
+    pub(super) fn share_usage(&mut self, all: bool) {
         self.quotas.share_due = None;
         let from = self.config.partition;
         for (&domain, share) in &self.store.domains {
             let (quota, usage) = (self.quotas.domains.entry(domain).or_default(), share.usage);
             let has_refused = std::mem::take(&mut quota.has_refused);
-            if std::mem::replace(&mut quota.told, usage) != usage || has_refused {
+            if std::mem::replace(&mut quota.told, usage) != usage || has_refused || all {
                 let others = (0..self.config.partition_count).map(PartitionId).filter(|&other| other != from);
                 let report = |other| Output::Send(other, PeerRequest::Usage { from, domain, usage, has_refused });
                 self.outputs.extend(others.map(report));

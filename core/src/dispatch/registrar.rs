@@ -1,6 +1,7 @@
 //! The catalog's leader: it has domain files read, and gives each new queue its address.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use tickspool_wire::Uri;
@@ -38,13 +39,28 @@ enum Waiter {
 impl Dispatcher {
     /// Repeats all that the catalog holds, in case a crash cut short the telling, and looks for changed files.
     pub(super) fn announce_catalog(&mut self) {
-        for listing in std::rc::Rc::clone(&self.store.catalog).domains.values() {
-            self.announce_domain(&listing.domain, None);
-            for (name, &address) in &listing.queues {
-                let declaration = Declaration { address, name: name.clone(), domain: Arc::clone(&listing.domain) };
-                self.after_commit(Output::Send(address.partition, PeerRequest::Declare(declaration.into())));
-            }
+        (0..self.config.partition_count).for_each(|partition| self.remind(PartitionId(partition)));
+        for listing in Rc::clone(&self.store.catalog).domains.values() {
             self.read_domain(&listing.domain.name, Waiter::Startup);
+        }
+    }
+
+    /// Repeats all that the catalog holds for one partition.
+    pub(super) fn remind(&mut self, partition: PartitionId) {
+        for listing in Rc::clone(&self.store.catalog).domains.values() {
+            let domain = Arc::clone(&listing.domain);
+            self.after_commit(Output::Send(partition, PeerRequest::Define { domain, asker: None }));
+            for (name, &address) in listing.queues.iter().filter(|(_, address)| address.partition == partition) {
+                let declaration = Declaration { address, name: name.clone(), domain: Arc::clone(&listing.domain) };
+                self.after_commit(Output::Send(partition, PeerRequest::Declare(declaration.into())));
+            }
+        }
+    }
+
+    /// Repeats every domain's settings, which a broken link between two members could have kept from a partition.
+    pub(super) fn repeat_settings(&mut self) {
+        for listing in Rc::clone(&self.store.catalog).domains.values() {
+            self.announce_domain(&listing.domain, None);
         }
     }
 

@@ -9,7 +9,7 @@ use super::admit::extend;
 use super::clients::Seat;
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
 use crate::record::{Change, Failure, RANGES_MAX};
-use crate::request::Reply;
+use crate::request::{Output, Reply};
 use crate::store::queue::clip;
 
 /// The session hears of worked-through confirms in amounts of this size, so that each does not cost a reply.
@@ -31,11 +31,14 @@ impl Dispatcher {
             }
         }
         let settled = match self.clients.key_of(client).map(|key| &mut self.clients[key].settled_bytes) {
-            Some(saved) if *saved + body.len() < SETTLED_REPORT_BYTES => return *saved += body.len(),
+            // A relay keeps each event until it hears, and with it the whole buffer that it was read into.
+            Some(saved) if *saved + body.len() < SETTLED_REPORT_BYTES && !self.config.is_replicated => {
+                return *saved += body.len();
+            }
             Some(saved) => std::mem::take(saved) + body.len(),
             None => body.len(),
         };
-        self.reply(client, Reply::Settled(settled));
+        self.log.defer_patiently(Output::Reply(client, Reply::Settled(settled)));
     }
 
     fn settle_for(&mut self, id: QueueId, seat: Seat, records: impl Iterator<Item = Confirm>, is_reject: bool) {

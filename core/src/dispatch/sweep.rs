@@ -56,8 +56,12 @@ impl Dispatcher {
     fn begin_round(&mut self) {
         self.sweep.unvisited.extend(self.queues.keys());
         self.sweep.step = ROUND / self.queues.len().div_ceil(QUEUES_PER_STEP).max(1) as u32;
-        self.store.history.forget_expired(self.now);
+        self.store.forget_expired_guids(self.now);
         self.report_history();
+        if self.config.is_replicated {
+            self.share_usage(true);
+            self.repeat_settings();
+        }
         self.clients.release_buffers();
         self.loader.forget_cold_queues();
         if let count @ 1.. = std::mem::take(&mut self.sweep.ignored_confirms) {

@@ -15,7 +15,7 @@ use crate::expression::Expression;
 use crate::id::DomainId;
 
 /// A domain as the catalog recorded it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Domain {
     /// Its number.
     pub id: DomainId,

@@ -94,7 +94,7 @@ pub(crate) enum Structure {
 }
 
 /// Where a queue lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 pub struct QueueAddress {
     /// Its partition.
     pub partition: PartitionId,

@@ -7,7 +7,7 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use tickspool_wire::Guid;
 
 use super::chunks::Chunks;
@@ -159,6 +159,15 @@ impl History {
             !ring.is_empty()
         });
         self.drop_chosen(self.chosen.iter().take_while(|chosen| chosen.expiry_ms <= now.millis()).count());
+    }
+
+    pub(crate) fn forget_queues(&mut self, queues: &FxHashSet<QueueId>) {
+        self.rings.retain(|(queue, _), ring| {
+            let is_kept = !queues.contains(queue);
+            self.weight -= if is_kept { 0 } else { RING_WEIGHT + ring.len() };
+            is_kept
+        });
+        self.chosen_expiry_ms.retain(|(queue, _), _| !queues.contains(queue));
     }
 
     /// At most what the history adds to a checkpoint.

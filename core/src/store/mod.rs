@@ -19,7 +19,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rangemap::RangeSet;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::catalog::Catalog;
 use self::dedup::History;
@@ -87,12 +87,33 @@ impl Store {
         journaled.map(|share| share.usage.bytes + share.usage.messages * MESSAGE_HEADER_BYTES as u64).sum()
     }
 
-    /// Applies an entry that was read from the journal, where its bytes begin at `place`.
+    /// Whether an in-memory queue holds a message, which a change of leader would lose.
+    pub fn holds_unjournaled(&self) -> bool {
+        self.domains.values().any(|share| !share.domain.settings.is_journaled() && share.usage.messages > 0)
+    }
+
+    /// Frees the GUIDs that are past their time. It changes no decision, so each replica does it when it likes.
+    pub fn forget_expired_guids(&mut self, now: Timestamp) {
+        self.history.forget_expired(now);
+    }
+
+    /// Leaves the store as its log alone would have made it.
+    pub(crate) fn forget_unjournaled(&mut self) {
+        let in_memory = self.queues.values().filter(|queue| !queue.settings().is_journaled());
+        let in_memory: FxHashSet<_> = in_memory.map(|queue| queue.id).collect();
+        for &id in &in_memory {
+            self.update(id, |queue, _| *queue = Queue::new(id, queue.name.clone(), Arc::clone(&queue.domain)));
+        }
+        self.history.forget_queues(&in_memory);
+        self.payloads.clear();
+    }
+
+    /// Applies an entry that is in the journal, where its bytes begin at `place`.
     ///
     /// # Errors
     /// The entry holds something that this build cannot read. The store is then of no further use.
     pub fn apply(&mut self, entry: &[u8], time: Timestamp, place: Place) -> Result<(), Malformed> {
-        self.time = time;
+        self.time = self.time.max(time);
         for record in record::records(entry) {
             match record? {
                 (span, Record::Put(batch)) => {

@@ -87,6 +87,10 @@ impl Payloads {
         self.batches.remove(&key);
     }
 
+    pub(crate) fn clear(&mut self) {
+        *self = Self::new(self.appended.bytes_max * 2);
+    }
+
     /// Brings the cache within its cap, as far as what it drops could be read back.
     pub(crate) fn trim(&mut self, durable: LogIndex) {
         for (pool, is_read_back) in [(&mut self.appended, false), (&mut self.read_back, true)] {

@@ -20,7 +20,7 @@ pub(crate) type Sequences = RangeSet<Sequence>;
 pub(crate) const ALL: Range<Sequence> = Sequence(0)..Sequence(u64::MAX);
 
 /// What stored messages cost against a quota.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
     /// How many there are.
     pub messages: u64,

@@ -73,6 +73,13 @@ impl Queue {
 
 impl BatchAddress {
     /// Checks bytes that were read from this address.
+    ///
+    /// # Errors
+    /// They are not the batch that was written there.
+    pub fn check(&self, bytes: &[u8]) -> Result<(), Malformed> {
+        self.verify(bytes).map(drop)
+    }
+
     pub(crate) fn verify<'a>(&self, bytes: &'a [u8]) -> Result<Batch<'a>, Malformed> {
         let batch = Batch::verify(bytes)?;
         let is_right = (batch.stamp().queue, batch.stamp().first) == (self.queue, self.first);

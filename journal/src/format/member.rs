@@ -31,7 +31,7 @@ const _: () = assert!(size_of::<Body>() == 56);
 /// The contents of a data directory's member file. The caller stores it, by write, sync and rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberFile {
-    /// The cluster that the member belongs to. Journals do not depend on it, so it can be set later.
+    /// The id of the cluster of one that the member began as, or 0 if it was made with peers: its log then has the id.
     pub cluster_id: u128,
     /// The member's id in the cluster.
     pub member_id: u64,

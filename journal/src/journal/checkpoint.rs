@@ -95,9 +95,24 @@ impl Journal {
     /// # Panics
     /// If a checkpoint is in progress, `meta.index` is not [`Self::last_index`], or the membership is too long.
     pub fn begin_checkpoint(&mut self, meta: CheckpointMeta) {
+        assert!(meta.index == self.last_index(), "a checkpoint must begin at the last entry");
+        self.begin_draft(meta);
+    }
+
+    /// Begins a checkpoint that takes the place of the whole log, whatever that holds.
+    ///
+    /// The log takes no entry or hard state afterwards. However this ends, close the journal and recover it.
+    ///
+    /// # Panics
+    /// If a checkpoint is in progress, or the membership is too long.
+    pub fn begin_snapshot(&mut self, meta: CheckpointMeta) {
+        self.begin_draft(meta);
+        self.log.is_ended = true;
+    }
+
+    fn begin_draft(&mut self, meta: CheckpointMeta) {
         self.assert_writable();
         assert!(!self.checkpoint_in_progress(), "a checkpoint is in progress");
-        assert!(meta.index == self.last_index(), "a checkpoint must begin at the last entry");
         assert!(meta.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX, "the membership is too long");
         self.log.stream.seal();
         let log = &self.log.stream;

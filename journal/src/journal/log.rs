@@ -48,6 +48,8 @@ pub(super) struct Log {
     pub(super) last_write_at: Option<u64>,
     /// A moving average of the sizes of recent frames.
     pub(super) frame_bytes_mean: u32,
+    /// A snapshot is taking the log's place. A further frame would fit only one of the two that a recovery may find.
+    pub(super) is_ended: bool,
     /// The commit index as given, which may be ahead of the entries.
     commit: u64,
     /// For each supersede that is not durable yet: its frame, and the last index that it kept.
@@ -79,6 +81,7 @@ impl Log {
             vouched_frame,
             last_write_at: None,
             frame_bytes_mean: 0,
+            is_ended: false,
             commit: hard_state.commit,
             supersedes: VecDeque::new(),
             writing: None,
@@ -195,6 +198,7 @@ impl Journal {
     }
 
     fn make_log_room(&mut self, data_bytes: u32) {
+        assert!(!self.log.is_ended, "a snapshot has ended the log");
         if self.log.stream.fits(data_bytes) {
             return;
         }
@@ -245,7 +249,7 @@ impl Journal {
     fn vouch_when_due(&mut self) {
         let closing = self.phase == Phase::Closing;
         let commit_unwritten = self.log.stream.hard_state != self.log.durable.hard_state;
-        if !(self.log.unvouched || (closing && commit_unwritten)) {
+        if self.log.is_ended || !(self.log.unvouched || (closing && commit_unwritten)) {
             return;
         }
         let idle_since = *self.log.idle_since.get_or_insert(self.now);

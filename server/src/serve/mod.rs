@@ -1,5 +1,6 @@
 //! `tickspool serve`: runs the broker until a signal stops it.
 
+mod cluster;
 mod cores;
 mod settings;
 
@@ -11,6 +12,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tickspool_shard::runtime::Broker;
 
+pub(crate) use self::cluster::node_id;
 use self::settings::Settings;
 
 /// Run the broker
@@ -26,7 +28,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let from_file = args.config.as_deref().map(Settings::read).transpose()?.unwrap_or_default();
-    let config = args.settings.or(from_file).into_config();
+    let config = args.settings.or(from_file).into_config()?;
     let log = tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false);
     log.with_ansi(false).log_internal_errors(false).init();
 

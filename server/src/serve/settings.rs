@@ -6,14 +6,17 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer};
 use tickspool_shard::runtime::{BrokerConfig, allowed_cores};
 
 use super::cores::Cores;
 
+use super::cluster::{self, Peer};
+
 const DEFAULT_SHARDS_MAX: usize = 4;
+const REPLICAS_MAX: usize = 9;
 
 #[derive(Debug, Default, clap::Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
@@ -22,9 +25,24 @@ pub(super) struct Settings {
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
     listen: Option<Address>,
-    /// Where messages are stored; made if missing [default: ./tickspool-data]
+    /// Where messages are stored; made if missing. Give three for three replicas [default: ./tickspool-data]
     #[arg(long, value_name = "DIR")]
-    data_dir: Option<PathBuf>,
+    #[serde(deserialize_with = "as_flags")]
+    data_dir: Vec<PathBuf>,
+    /// This node's number in its cluster
+    #[arg(long, value_name = "N", value_parser = cluster::node_id, help_heading = "Cluster")]
+    node_id: Option<u16>,
+    /// Where a node listens for the others. Give one for each node, this one included
+    #[arg(long, value_name = "ID=HOST:PORT", help_heading = "Cluster")]
+    #[serde(deserialize_with = "as_flags")]
+    peer: Vec<Peer>,
+    /// A file with at least 16 bytes that only the cluster's nodes know
+    #[arg(long, value_name = "FILE", help_heading = "Cluster")]
+    cluster_secret_file: Option<PathBuf>,
+    /// The most bytes a second that are sent to rebuild other replicas [default: 128MiB]
+    #[arg(long, value_name = "SIZE", help_heading = "Cluster")]
+    #[serde(deserialize_with = "as_flag")]
+    repair_rate: Option<ByteSize>,
     /// A folder of <domain>.json files [default: the domains local.priority, local.fanout and local.broadcast]
     #[arg(long, value_name = "DIR")]
     domains: Option<PathBuf>,
@@ -78,7 +96,9 @@ impl Settings {
             anyhow!("line {line}: {}", error.message().replace('\n', "; "))
         };
         let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
-        for relative in [&mut settings.data_dir, &mut settings.domains].into_iter().flatten() {
+        for relative in
+            settings.data_dir.iter_mut().chain(&mut settings.domains).chain(&mut settings.cluster_secret_file)
+        {
             *relative = path.parent().unwrap_or(Path::new("")).join(&relative);
         }
         Ok(settings)
@@ -88,7 +108,11 @@ impl Settings {
     pub(super) fn or(self, fallback: Self) -> Self {
         Self {
             listen: self.listen.or(fallback.listen),
-            data_dir: self.data_dir.or(fallback.data_dir),
+            data_dir: if self.data_dir.is_empty() { fallback.data_dir } else { self.data_dir },
+            node_id: self.node_id.or(fallback.node_id),
+            peer: if self.peer.is_empty() { fallback.peer } else { self.peer },
+            cluster_secret_file: self.cluster_secret_file.or(fallback.cluster_secret_file),
+            repair_rate: self.repair_rate.or(fallback.repair_rate),
             domains: self.domains.or(fallback.domains),
             cores: self.cores.or(fallback.cores),
             partitions: self.partitions.or(fallback.partitions),
@@ -103,15 +127,24 @@ impl Settings {
         }
     }
 
-    pub(super) fn into_config(self) -> BrokerConfig {
+    pub(super) fn into_config(self) -> anyhow::Result<BrokerConfig> {
+        let cluster = cluster::config(self.node_id, self.peer, self.cluster_secret_file.as_deref())?;
+        let data_dirs = if self.data_dir.is_empty() { vec!["tickspool-data".into()] } else { self.data_dir };
+        ensure!(
+            cluster.is_none() || data_dirs.len() == 1,
+            "a node of a cluster has one --data-dir; run a process for each"
+        );
+        ensure!(data_dirs.len() <= REPLICAS_MAX, "the limit is {REPLICAS_MAX} of --data-dir");
         // The highest, since the lowest CPUs are where a machine puts its interrupts and its own work.
         let default_cores = || {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
         };
-        BrokerConfig {
+        Ok(BrokerConfig {
             listen: self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0),
-            data_dir: self.data_dir.unwrap_or_else(|| "tickspool-data".into()),
+            data_dirs,
+            cluster,
+            repair_rate: self.repair_rate.unwrap_or(ByteSize::mib(128)).as_u64(),
             domains: self.domains,
             cores: self.cores.map_or_else(default_cores, |cores| cores.0),
             partitions: self.partitions.map(|count| count.0),
@@ -123,7 +156,7 @@ impl Settings {
             poll: self.poll,
             heartbeat_interval: self.heartbeat_interval.map_or(Duration::from_secs(3), |span| span.0),
             queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),
-        }
+        })
     }
 }
 
@@ -137,6 +170,18 @@ fn as_flag<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Resu
         }
     }
     text_of(&toml::Value::deserialize(from)?).parse().map(Some).map_err(serde::de::Error::custom)
+}
+
+/// Reads a list, or a value alone, as a flag that is given once for each.
+fn as_flags<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Vec<T>, D::Error> {
+    let items = match toml::Value::deserialize(from)? {
+        toml::Value::Array(items) => items,
+        only => vec![only],
+    };
+    items
+        .into_iter()
+        .filter_map(|item| as_flag(item).map_err(|it| serde::de::Error::custom(it.message())).transpose())
+        .collect()
 }
 
 #[derive(Clone, Debug)]

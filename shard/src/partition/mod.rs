@@ -1,270 +1,324 @@
-//! A partition: one Raft group, its journal and its queues, from recovery to close.
+//! One member's part in a partition: its replica, from recovery to close, and its way to whichever replica leads.
 
-mod clock;
 mod consensus;
-mod leader;
+mod error;
+mod membership;
+mod plan;
 mod reclaim;
+mod recovery;
+mod relay;
+mod replica;
+mod report;
+mod roster;
+mod site;
 
-use std::collections::VecDeque;
+use tickspool_core::{Output, PartitionId, Place, Request};
+use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 
-use tickspool_core::{
-    DispatchConfig, Malformed, Notice, Output, PartitionId, Place, RECORD_VERSION, Request, Store, StoreLimits,
-    Timestamp,
-};
-use tickspool_journal::{
-    DiskRequest, DiskResult, Journal, JournalError, Location, OpenMode, Options, Position, Recovery, RecoveryEvent,
-    RequestId,
-};
-
-use self::consensus::Consensus;
-use self::leader::Leader;
+use self::consensus::TICK_NANOS;
+pub use self::error::PartitionError;
+pub use self::plan::PartitionPlan;
+use self::recovery::Recovering;
+pub(crate) use self::recovery::replay;
+use self::relay::{Relay, Relayed};
+use self::replica::{Ending, Replica};
+pub use self::report::{NodeReport, Report, Standing};
+pub(crate) use self::site::Outgoing;
+use self::site::Site;
 use crate::config::{Now, ShardConfig};
+use crate::message::ToHost;
+use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, Status};
 
-/// How to open one partition.
-#[derive(Clone, Debug)]
-pub struct PartitionPlan {
-    /// Which one.
-    pub id: PartitionId,
-    /// Its journal's settings.
-    pub journal: Options,
-    /// Whether its directory is new.
-    pub mode: OpenMode,
-    /// Its memory.
-    pub limits: StoreLimits,
-}
-
-/// Why a partition cannot go on. File names lack their directory.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum PartitionError {
-    /// The journal has failed.
-    #[error(transparent)]
-    Journal(#[from] JournalError),
-    /// A batch of messages is not what was written.
-    #[error("{} is damaged: {cause}", location.map_or("a segment".to_owned(), |location| location.to_string()))]
-    Damaged {
-        /// Where it starts.
-        location: Option<Location>,
-        /// What is wrong with it.
-        cause: String,
-    },
-    /// The log or its checkpoint is intact, and makes no sense to this build.
-    #[error("{0}; a later release may have written it, so upgrade Tickspool")]
-    Unreadable(String),
-}
-
-impl PartitionError {
-    /// Whether stored data is damaged, rather than the disk or the settings at fault.
-    pub fn is_corruption(&self) -> bool {
-        matches!(self, Self::Damaged { .. } | Self::Journal(JournalError::Corrupt(_)))
-    }
-
-    fn damaged(journal: &Journal, place: Place, cause: impl ToString) -> Self {
-        Self::Damaged { location: journal.locate(position_of(place)), cause: cause.to_string() }
-    }
-}
-
-impl From<Malformed> for PartitionError {
-    fn from(error: Malformed) -> Self {
-        Self::Unreadable(error.to_string())
-    }
-}
+const STATUS_TICKS: u64 = 2;
+const REPORT_TICKS: u64 = 4;
 
 fn position_of(place: Place) -> Position {
     Position::from_bits(place.0).expect("a batch in the journal has a place")
 }
 
 enum Stage {
-    Recovering(Box<(Recovery, Store)>),
-    /// Waiting for the first entry of its term to commit, and with it all that came before.
-    Electing(Box<(Journal, Consensus, Store)>),
-    Leading(Box<Leader>),
-    Ended,
+    Recovering(Box<Recovering>),
+    Running(Box<Replica>),
+    /// The member's clients are still served, by the other replicas.
+    Closed,
 }
 
 pub(crate) struct Partition {
+    plan: PartitionPlan,
+    site: Site,
     stage: Stage,
-    config: DispatchConfig,
-    budget_bytes: u64,
-    now: Now,
-    /// What other partitions sent before this one could act on it.
+    /// A member without peers needs none.
+    relay: Option<Relay>,
+    /// Without a relay: what other partitions sent before this one could act on it.
     early: Vec<Request>,
-    notices: VecDeque<Notice>,
-    failure: Option<PartitionError>,
+    disk_requests: usize,
+    ticks: u64,
+    tick_due: u64,
+    report: Option<Report>,
 }
 
 impl Partition {
-    pub(crate) fn new(plan: PartitionPlan, shard: &ShardConfig) -> Self {
+    pub(crate) fn new(plan: PartitionPlan, config: ShardConfig, now: Now) -> Self {
         Self {
-            config: DispatchConfig {
-                partition: plan.id,
-                partition_count: shard.partition_count,
-                queue_keepalive: shard.queue_keepalive,
-                entry_bytes_target: leader::ENTRY_BYTES_TARGET,
-            },
-            budget_bytes: plan.journal.budget_bytes,
-            stage: Stage::Recovering(Box::new((Recovery::new(plan.journal, plan.mode), Store::new(plan.limits)))),
-            now: Now { monotonic: 0, wall: 0 },
+            site: Site::new(plan.id, config, now),
+            stage: Stage::Recovering(Box::new(Recovering::new(&plan, config.has_peers))),
+            plan,
+            relay: config.has_peers.then(Relay::default),
             early: Vec::new(),
-            notices: VecDeque::new(),
-            failure: None,
+            disk_requests: 0,
+            ticks: 0,
+            tick_due: if config.has_peers { now.monotonic } else { u64::MAX },
+            report: None,
         }
     }
 
     pub(crate) fn id(&self) -> PartitionId {
-        self.config.partition
+        self.plan.id
     }
 
-    pub(crate) fn is_leading(&self) -> bool {
-        matches!(self.stage, Stage::Leading(_))
+    /// Whether it has recovered, and can serve requests or hold them.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.replica().is_some_and(|replica| self.relay.is_some() || replica.is_leading())
     }
 
-    pub(crate) fn has_ended(&self) -> bool {
-        matches!(self.stage, Stage::Ended)
+    pub(crate) fn has_retired(&self) -> bool {
+        self.replica().is_none_or(|replica| replica.has_retired(&self.site))
     }
 
-    pub(crate) fn take_failure(&mut self) -> Option<PartitionError> {
-        self.failure.take()
+    pub(crate) fn has_closed(&self) -> bool {
+        matches!(self.stage, Stage::Closed) && self.disk_requests == 0
     }
 
     pub(crate) fn disk_done(&mut self, id: RequestId, result: DiskResult) {
+        self.disk_requests -= 1;
         match &mut self.stage {
-            Stage::Recovering(recovering) => recovering.0.handle_completion(id, result),
-            Stage::Electing(electing) => electing.0.handle_completion(id, result),
-            Stage::Leading(leader) => leader.journal.handle_completion(id, result),
-            Stage::Ended => {}
+            Stage::Recovering(recovering) => recovering.recovery.handle_completion(id, result),
+            Stage::Running(replica) => replica.journal().handle_completion(id, result),
+            Stage::Closed => {}
         }
     }
 
     pub(crate) fn begin_turn(&mut self, now: Now) {
-        self.now = now;
-        let progress = match &mut self.stage {
-            Stage::Recovering(_) => self.recover(),
-            Stage::Electing(_) => self.elect(),
-            Stage::Leading(leader) => leader.begin_turn(now),
-            Stage::Ended => Ok(()),
-        };
-        self.check(progress);
+        self.site.now = now;
+        self.recover();
+        self.with_replica(Replica::begin_turn);
     }
 
+    /// Takes a request from one of this member's sessions or partitions.
     pub(crate) fn handle(&mut self, request: Request) {
-        match &mut self.stage {
-            Stage::Leading(leader) => leader.handle(request),
-            Stage::Ended => {}
-            _ => self.early.push(request),
+        match (&mut self.relay, &mut self.stage) {
+            (Some(relay), _) => {
+                relay.request(request, self.site.now.monotonic);
+                self.pass_on_relayed();
+            }
+            (None, Stage::Running(replica)) if replica.is_leading() => replica.handle(request, &mut self.site),
+            (None, Stage::Closed) => {}
+            (None, _) => self.early.push(request),
+        }
+    }
+
+    pub(crate) fn lane_changed(&mut self, node: NodeId, lane: Lane, is_open: bool) {
+        self.with_replica(|replica, site| {
+            replica.lane_changed(node, lane, is_open, site);
+            Ok(())
+        });
+        self.site.roster.set_open(node, lane, is_open);
+        match (lane, &mut self.relay) {
+            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status())),
+            (Lane::Clients, Some(relay)) if !is_open => relay.link_lost(node),
+            _ => {}
+        }
+    }
+
+    /// Takes a message from a replica, which may be this member's own.
+    pub(crate) fn receive(&mut self, from: NodeId, message: PeerMessage) {
+        let is_foreign =
+            self.replica().and_then(Replica::cluster).is_some_and(|ours| self.site.roster.is_foreign(from, ours));
+        let has_replica = self.replica().is_some();
+        let Some(relay) = &mut self.relay else { return };
+        match message {
+            PeerMessage::Ping => {}
+            PeerMessage::Status(status) => {
+                if let (Stage::Running(replica), None) = (&mut self.stage, status.replica) {
+                    replica.peer_gone(from, &self.site);
+                }
+                self.site.roster.hear(from, status);
+            }
+            _ if is_foreign => {}
+            PeerMessage::Welcome(ticket) => relay.welcome(from, ticket),
+            PeerMessage::Farewell(ticket) => relay.farewell(ticket),
+            PeerMessage::Reply(client, reply) => relay.reply(client, reply),
+            PeerMessage::Snapshot(id, _) if !has_replica => {
+                self.site.send(from, PeerMessage::SnapshotAnswer(id, SnapshotAnswer::Refused))
+            }
+            message => self.with_replica(|replica, site| replica.receive(from, message, site)),
+        }
+        self.pass_on_relayed();
+    }
+
+    /// Asks the leader to add a node or remove one. It may not hear, so ask until a report shows it done.
+    pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool) {
+        if let Some(leader) = self.relay.as_ref().and_then(Relay::leader) {
+            self.site.send(leader, PeerMessage::Change { node, is_member });
         }
     }
 
     pub(crate) fn write_log(&mut self) {
-        if let Stage::Leading(leader) = &mut self.stage {
-            let progress = leader.write_log();
-            self.check(progress);
+        if self.site.now.monotonic >= self.tick_due {
+            self.tick();
         }
+        self.with_replica(Replica::write_log);
     }
 
     pub(crate) fn poll_disk(&mut self) -> Option<DiskRequest> {
-        match &mut self.stage {
-            Stage::Recovering(recovering) => recovering.0.poll_request(),
-            Stage::Electing(electing) => electing.0.poll_request(self.now.monotonic),
-            Stage::Leading(leader) => leader.journal.poll_request(self.now.monotonic),
-            Stage::Ended => None,
-        }
+        let request = match &mut self.stage {
+            Stage::Recovering(recovering) => recovering.recovery.poll_request(),
+            Stage::Running(replica) => replica.journal().poll_request(self.site.now.monotonic),
+            Stage::Closed => None,
+        }?;
+        self.disk_requests += 1;
+        Some(request)
     }
 
     pub(crate) fn deliver(&mut self) {
-        let progress = match &mut self.stage {
-            // Asking for a request may have let the recovery reach its next event.
-            Stage::Recovering(_) => self.recover(),
-            Stage::Leading(leader) => leader.deliver(),
-            _ => Ok(()),
-        };
-        self.check(progress);
-    }
-
-    pub(crate) fn poll_output(&mut self) -> Option<Output> {
-        match &mut self.stage {
-            Stage::Leading(leader) if self.notices.is_empty() => leader.poll_output(),
-            _ => self.notices.pop_front().map(Output::Notice),
+        // Asking for a request may have let the recovery reach its next event.
+        self.recover();
+        self.with_replica(Replica::deliver);
+        if self.relay.is_none() && self.report.is_none() && self.is_ready() {
+            self.report();
+            std::mem::take(&mut self.early).into_iter().for_each(|request| self.handle(request));
         }
     }
 
-    pub(crate) fn deadline(&self) -> Option<u64> {
-        match &self.stage {
-            Stage::Electing(electing) => electing.0.deadline(),
-            Stage::Leading(leader) => leader.deadline(),
-            _ => None,
-        }
-    }
-
-    pub(crate) fn stop(&mut self) {
-        match &mut self.stage {
-            Stage::Leading(leader) => leader.stop(),
-            // Nothing has been promised yet, so stopping here is as safe as a crash.
-            _ => self.stage = Stage::Ended,
-        }
-    }
-
-    fn check(&mut self, progress: Result<(), PartitionError>) {
-        if progress.is_err() || matches!(&self.stage, Stage::Leading(leader) if leader.has_closed()) {
-            self.stage = Stage::Ended;
-            self.failure = progress.err();
-        }
-    }
-
-    fn recover(&mut self) -> Result<(), PartitionError> {
-        let Stage::Recovering(recovering) = &mut self.stage else { return Ok(()) };
-        let (recovery, store) = &mut **recovering;
-        let (mut journal, hard_state) = loop {
-            match recovery.poll_event() {
-                None => return Ok(()),
-                Some(RecoveryEvent::Ready { journal, hard_state, torn_tail }) => {
-                    if let Some(location) = torn_tail {
-                        let text =
-                            format!("partition {}: dropped a write that was cut short, in {location}", self.id());
-                        self.notices.push_back(Notice::info("TORN_TAIL", text));
-                    }
-                    break (*journal, hard_state);
-                }
-                Some(event) => replay(store, event)?,
+    pub(crate) fn poll_output(&mut self) -> Option<Outgoing> {
+        loop {
+            match self.site.outgoing.pop_front()? {
+                Outgoing::Peer(node, message) if node == self.site.config.node => self.receive(node, message),
+                outgoing => return Some(outgoing),
             }
-        };
-        if let Stage::Recovering(recovering) = std::mem::replace(&mut self.stage, Stage::Ended) {
-            let consensus = Consensus::campaign(&mut journal, hard_state, recovering.1.time());
-            self.stage = Stage::Electing(Box::new((journal, consensus, recovering.1)));
         }
-        Ok(())
     }
 
-    fn elect(&mut self) -> Result<(), PartitionError> {
-        let Stage::Electing(electing) = &mut self.stage else { return Ok(()) };
-        let (journal, consensus, _) = &mut **electing;
-        if let Some(error) = journal.failure() {
-            return Err(error.clone().into());
+    pub(crate) fn deadline(&self) -> u64 {
+        let own = if self.site.outgoing.is_empty() { self.tick_due } else { 0 };
+        self.replica().and_then(|replica| replica.deadline(&self.site)).map_or(own, |due| due.min(own))
+    }
+
+    /// Gives up the lead for good, once all that was decided is committed.
+    pub(crate) fn retire(&mut self) {
+        self.site.is_retiring = true;
+        self.announce_status();
+        if let Stage::Running(replica) = &mut self.stage {
+            replica.retire(&mut self.site);
         }
-        let watermarks = consensus.watermarks(journal);
-        if watermarks.committed == watermarks.appended
-            && let Stage::Electing(electing) = std::mem::replace(&mut self.stage, Stage::Ended)
+    }
+
+    /// Closes the replica in good order.
+    pub(crate) fn close(&mut self) {
+        match &mut self.stage {
+            Stage::Running(replica) => replica.stop(&mut self.site),
+            // Nothing has been promised yet, so stopping here is as safe as a crash.
+            _ => self.stage = Stage::Closed,
+        }
+    }
+
+    /// Opens a replica in the place of one that [has closed](Self::has_closed).
+    pub(crate) fn open(&mut self, plan: PartitionPlan) {
+        self.stage = Stage::Recovering(Box::new(Recovering::new(&plan, self.site.config.has_peers)));
+        (self.plan, self.report) = (plan, None);
+    }
+
+    fn replica(&self) -> Option<&Replica> {
+        if let Stage::Running(replica) = &self.stage { Some(replica) } else { None }
+    }
+
+    /// Has the replica do something, and sees to whatever that leaves of it.
+    fn with_replica(&mut self, work: impl FnOnce(&mut Replica, &mut Site) -> Result<(), PartitionError>) {
+        let Stage::Running(replica) = &mut self.stage else { return };
+        match work(replica, &mut self.site).map(|()| replica.ending()) {
+            Ok(None) => return,
+            Ok(Some(Ending::Stop)) => self.stage = Stage::Closed,
+            Ok(Some(Ending::Reopen)) => self.open(self.plan.clone()),
+            Err(error) => {
+                replica.abandon(&mut self.site);
+                self.fail(error);
+            }
+        }
+        self.announce_status();
+    }
+
+    fn fail(&mut self, error: PartitionError) {
+        self.stage = Stage::Closed;
+        self.site.outgoing.push_back(Outgoing::Host(ToHost::Failed(self.plan.id, error)));
+    }
+
+    fn recover(&mut self) {
+        let Stage::Recovering(recovering) = &mut self.stage else { return };
+        let Some(outcome) = recovering.advance(&mut self.site).transpose() else { return };
+        let Stage::Recovering(found) = std::mem::replace(&mut self.stage, Stage::Closed) else { return };
+        match outcome
+            .and_then(|(journal, hard_state)| Replica::new(&self.plan, *found, journal, hard_state, &self.site))
         {
-            let (journal, consensus, store) = *electing;
-            let mut leader = Leader::new(self.config, journal, consensus, store, self.budget_bytes, self.now);
-            self.early.drain(..).for_each(|request| leader.handle(request));
-            self.stage = Stage::Leading(Box::new(leader));
+            Ok(replica) => self.stage = Stage::Running(Box::new(replica)),
+            Err(error) => return self.fail(error),
         }
-        Ok(())
+        self.plan.member.formatted = true;
+        self.announce_status();
+        if self.relay.is_some() {
+            self.report();
+        }
     }
-}
 
-/// Adds what a recovery has found to a store.
-pub(crate) fn replay(store: &mut Store, event: RecoveryEvent) -> Result<(), PartitionError> {
-    match event {
-        RecoveryEvent::Slice(slice) => Ok(store.restore(&slice)?),
-        RecoveryEvent::Entry { entry, .. } if entry.version > RECORD_VERSION || entry.kind != consensus::RECORDS => {
-            let (index, kind, version) = (entry.index, entry.kind, entry.version);
-            Err(PartitionError::Unreadable(format!("entry {index} is of kind {kind}, version {version}")))
+    /// One a turn at most, however late, so that a pause of our own is not held against the others.
+    fn tick(&mut self) {
+        self.tick_due = self.site.now.monotonic + TICK_NANOS;
+        self.ticks += 1;
+        self.site.roster.tick();
+        self.with_replica(Replica::tick);
+        if self.ticks.is_multiple_of(STATUS_TICKS) {
+            self.announce_status();
         }
-        RecoveryEvent::Entry { entry, position } => {
-            Ok(store.apply(&entry.data, Timestamp(entry.time), Place(position.to_bits()))?)
+        if self.ticks.is_multiple_of(REPORT_TICKS) {
+            self.report();
+            self.relay.iter_mut().for_each(|relay| relay.give_up_on_overdue(self.site.now.monotonic));
+            self.pass_on_relayed();
         }
-        RecoveryEvent::Failed(error) => Err(error.into()),
-        RecoveryEvent::Checkpoint(_) | RecoveryEvent::Ready { .. } => Ok(()),
+    }
+
+    fn status(&self) -> Status {
+        Status { replica: self.replica().map(Replica::status), is_retiring: self.site.is_retiring }
+    }
+
+    fn announce_status(&mut self) {
+        let status = self.status();
+        let statuses = self.site.roster.reachable().map(|node| Outgoing::Peer(node, PeerMessage::Status(status)));
+        self.site.outgoing.extend(statuses);
+    }
+
+    fn report(&mut self) {
+        let leader = self.relay.as_ref().map_or(Some(self.site.config.node), Relay::leader);
+        let report = self.replica().map(|replica| Report::new(replica.consensus(), leader, &self.site));
+        if let Some(report) = report.filter(|report| self.report.as_ref() != Some(report)) {
+            self.site.outgoing.push_back(Outgoing::Host(ToHost::Report(self.plan.id, report.clone())));
+            self.report = Some(report);
+        }
+    }
+
+    fn pass_on_relayed(&mut self) {
+        let node = self.site.config.node;
+        while let Some(relayed) = self.relay.as_mut().and_then(|relay| relay.outputs.pop_front()) {
+            match (relayed, &mut self.stage) {
+                (Relayed::ToSession(client, reply), _) => {
+                    self.site.outgoing.push_back(Outgoing::Local(Output::Reply(client, reply)))
+                }
+                // At once, so that it shares this turn's entry.
+                (Relayed::ToLeader(leader, ticket, request), Stage::Running(replica)) if leader == node => {
+                    replica.handle_relayed(node, ticket, request, &mut self.site);
+                }
+                (Relayed::ToLeader(leader, ticket, request), _) => {
+                    self.site.send(leader, PeerMessage::Request(ticket, request))
+                }
+            }
+        }
     }
 }

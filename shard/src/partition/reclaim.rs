@@ -14,14 +14,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use slab::Slab;
 use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Store};
-use tickspool_journal::{CheckpointMeta, Journal, SegmentId, SegmentKind};
+use tickspool_journal::{Journal, SegmentId, SegmentKind};
 
+use super::consensus::Consensus;
 use super::{PartitionError, position_of};
 
 /// A cycle is due after this much log, or this many times the checkpoint's size if that is more, so that
 /// checkpoints stay a small share of what is written.
 const LOG_BYTES_MIN: u64 = 256 << 20;
 const LOG_TO_CHECKPOINT_RATIO: u64 = 16;
+/// The most log that is kept for another replica's sake, since a restart would have to replay it.
+const POSTPONED_LOG_BYTES_MAX: u64 = 2 << 30;
 /// A journal that is in no hurry gives back its garbage after this long.
 const LEISURE_NANOS: u64 = 30_000_000_000;
 /// A stop writes a checkpoint if the next start would otherwise replay more than this.
@@ -36,13 +39,6 @@ const OWN_TOKEN: u64 = 1 << 63;
 
 pub(super) fn is_own_token(token: u64) -> bool {
     token & OWN_TOKEN != 0
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct LogState {
-    pub(super) term: u64,
-    pub(super) committed: LogIndex,
-    pub(super) now: u64,
 }
 
 enum Step {
@@ -80,6 +76,7 @@ pub(super) struct Reclaimer {
     /// Copies have run out of space, and the journal has had little room ever since.
     is_cramped: bool,
     is_finishing: bool,
+    is_postponed: bool,
     reads: Slab<BatchAddress>,
     /// The copies on their way to the disk, in order.
     copies: VecDeque<(BatchAddress, Bytes)>,
@@ -120,6 +117,7 @@ impl Reclaimer {
             was_fruitful: journal.segments().count() > 2,
             is_cramped: false,
             is_finishing: false,
+            is_postponed: false,
             reads: Slab::new(),
             copies: VecDeque::new(),
             copying_bytes: 0,
@@ -150,6 +148,11 @@ impl Reclaimer {
         }
     }
 
+    /// Another replica is catching up from what a cycle would recycle. None begins while that can be afforded.
+    pub(super) fn postpone(&mut self, is_postponed: bool) {
+        self.is_postponed = is_postponed;
+    }
+
     pub(super) fn has_finished(&self) -> bool {
         matches!(self.step, Step::Idle)
     }
@@ -165,15 +168,21 @@ impl Reclaimer {
         }
     }
 
-    pub(super) fn step(&mut self, journal: &mut Journal, store: &Store, log: LogState) -> Result<(), PartitionError> {
+    pub(super) fn step(
+        &mut self,
+        journal: &mut Journal,
+        store: &Store,
+        consensus: &Consensus,
+        now: u64,
+    ) -> Result<(), PartitionError> {
         if journal.counters().bytes - self.estimated_at_bytes >= u64::from(journal.segment_bytes()) / 4 {
             self.estimate(journal, store);
         }
         match &mut self.step {
             Step::Idle => {
-                if self.next_cycle_due(journal, store).is_some_and(|due| due <= log.now) {
+                if self.next_cycle_due(journal, store).is_some_and(|due| due <= now) {
                     self.is_cramped &= self.has_little_room(journal);
-                    self.began = Beginning::of(journal, store, log.now, self.is_cramped);
+                    self.began = Beginning::of(journal, store, now, self.is_cramped);
                     self.step = Step::Surveying { census: store.census(), live_bytes: BTreeMap::new() };
                 }
             }
@@ -195,7 +204,7 @@ impl Reclaimer {
             Step::Freezing => {
                 self.estimate(journal, store);
                 let index = LogIndex(journal.last_index());
-                journal.begin_checkpoint(CheckpointMeta { index: index.0, term: log.term, membership: Bytes::new() });
+                journal.begin_checkpoint(consensus.end_of_log());
                 let (slices, census) = (Some(store.freeze()), Some(store.census()));
                 self.step = Step::Writing { slices, census, live: BTreeSet::new(), index };
             }
@@ -212,7 +221,7 @@ impl Reclaimer {
                         None => *slices = None,
                     }
                 }
-                if slices.is_none() && log.committed >= *index {
+                if slices.is_none() && consensus.committed() >= index.0 {
                     journal.publish(std::mem::take(live));
                     self.step = Step::Publishing;
                 }
@@ -268,7 +277,9 @@ impl Reclaimer {
 
     fn next_cycle_due(&self, journal: &Journal, store: &Store) -> Option<u64> {
         let log_bytes_max = LOG_BYTES_MIN.max(LOG_TO_CHECKPOINT_RATIO * self.checkpoint_bytes);
-        if self.is_finishing {
+        let may_wait =
+            || journal.log_bytes_since_checkpoint() < POSTPONED_LOG_BYTES_MAX && !self.is_short_of_room(journal);
+        if self.is_finishing || (self.is_postponed && may_wait()) {
             None
         } else if journal.log_bytes_since_checkpoint() >= log_bytes_max && self.new_bytes(journal) >= LOG_BYTES_MIN {
             Some(0)

@@ -8,15 +8,28 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use tickspool_core::PartitionId;
-use tickspool_journal::{BUDGET_BYTES_MIN, MemberFile, budget_bytes_min, segment_bytes_for};
+use tickspool_journal::{BUDGET_BYTES_MIN, FormatError, MemberFile, budget_bytes_min, segment_bytes_for};
 
 use super::error::{BrokerError, Describe};
 use super::machine;
+use crate::peer::message::NodeId;
 
 pub(super) const MEMBER: &str = "member";
 /// While a folder has one of these names, a salvage is exchanging the files around it.
 pub(super) const MOVING_OUT: &str = "salvage-moving-out";
 pub(super) const MOVING_IN: &str = "salvage-moving-in";
+
+/// Folders with this name and a number hold what a replica had before it was found damaged.
+const DAMAGED: &str = "damaged-";
+
+/// What a directory must be, and what it is made as if it is new.
+#[derive(Clone, Copy)]
+pub(super) struct Blueprint {
+    pub(super) node: NodeId,
+    pub(super) has_peers: bool,
+    pub(super) partition_count: u16,
+    pub(super) journal_bytes: u64,
+}
 
 /// Whether others may hold a directory's lock too.
 #[derive(Clone, Copy)]
@@ -29,25 +42,43 @@ pub(super) enum Access {
 pub(super) struct DataDirectory {
     path: PathBuf,
     pub(super) member: MemberFile,
-    _lock: File,
+    blueprint: Blueprint,
+    keeps_damaged: bool,
+    lock: Option<File>,
 }
 
 impl DataDirectory {
-    /// Opens the directory, or makes a new one with `new_partitions`.
-    pub(super) fn open_or_make(path: &Path, new_partitions: u16, journal_bytes: u64) -> Result<Self, BrokerError> {
+    /// Opens the directory, or makes a new one.
+    pub(super) fn open_or_make(path: &Path, blueprint: Blueprint) -> Result<Self, BrokerError> {
         make_folder(path).about(path)?;
         let lock = lock(path, Access::Sole)?.ok_or_else(|| BrokerError::Locked(path.to_owned()))?;
         check_not_mid_salvage(path)?;
         check_direct_io(path)?;
-        let member = match read_member(path)? {
-            Some(member) => member,
-            None => new_member(new_partitions.into(), journal_bytes)?,
+        let member = match read_member(path) {
+            Ok(Some(member)) => member,
+            Ok(None) => new_member(blueprint)?,
+            Err(
+                BrokerError::MemberMissing(_)
+                | BrokerError::Member { cause: FormatError::Magic | FormatError::Damaged, .. },
+            ) if blueprint.has_peers => {
+                tracing::error!(
+                    "MEMBER_DAMAGED: {path:?} has no sound member file; it is set aside, and rebuilt from the other replicas"
+                );
+                set_aside(path).about(path)?;
+                new_member(blueprint)?
+            }
+            Err(error) => return Err(error),
         };
+        if member.member_id != u64::from(blueprint.node.0) {
+            return Err(BrokerError::OtherNode { path: path.to_owned(), made: member.member_id });
+        }
         let bytes_min = budget_bytes_min(member.segment_bytes) * u64::from(member.partition_count);
-        if journal_bytes < bytes_min {
+        if blueprint.journal_bytes < bytes_min {
             return Err(BrokerError::Budget { partitions: member.partition_count, bytes_min });
         }
-        let directory = Self { path: path.to_owned(), member, _lock: lock };
+        let keeps_damaged = !damaged_folders(path).about(path)?.is_empty();
+        let blueprint = Blueprint { partition_count: member.partition_count as u16, ..blueprint };
+        let directory = Self { path: path.to_owned(), member, blueprint, keeps_damaged, lock: Some(lock) };
         if !member.formatted {
             directory.write_member()?;
             for partition in directory.partitions().map(|partition| directory.partition_path(partition)) {
@@ -55,6 +86,42 @@ impl DataDirectory {
             }
         }
         Ok(directory)
+    }
+
+    /// Sets aside whatever it holds, and starts again as a new replica. No shard may have a file of it open.
+    pub(super) fn make_anew(&mut self) -> Result<(), BrokerError> {
+        set_aside(&self.path).about(&self.path)?;
+        // The path may lead to another drive by now.
+        self.lock = None;
+        *self = Self::open_or_make(&self.path, self.blueprint)?;
+        Ok(())
+    }
+
+    pub(super) fn keeps_damaged(&self) -> bool {
+        self.keeps_damaged
+    }
+
+    /// On a thread of its own, since it can take many seconds. What is left is found again at the next start.
+    pub(super) fn remove_damaged(&mut self) {
+        self.keeps_damaged = false;
+        let path = self.path.clone();
+        let remove = move || damaged_folders(&path).and_then(|folders| folders.iter().try_for_each(fs::remove_dir_all));
+        let _ = std::thread::Builder::new().name("remover".to_owned()).spawn(remove);
+    }
+
+    pub(super) fn has_lost_member_file(&self) -> bool {
+        !self.path.join(MEMBER).exists()
+    }
+
+    /// A path that leads nowhere is not: its drive may only be unmounted.
+    pub(super) fn is_empty(&self) -> bool {
+        self.path
+            .read_dir()
+            .is_ok_and(|mut entries| entries.all(|it| it.is_ok_and(|it| it.file_name() == "lost+found")))
+    }
+
+    pub(super) fn node(&self) -> NodeId {
+        self.blueprint.node
     }
 
     pub(super) fn path(&self) -> &Path {
@@ -135,7 +202,34 @@ fn check_direct_io(directory: &Path) -> Result<(), BrokerError> {
     }
 }
 
-fn read_member(directory: &Path) -> Result<Option<MemberFile>, BrokerError> {
+fn damaged_folders(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    let is_damaged = |entry: &fs::DirEntry| {
+        entry.file_name().to_str().and_then(|name| name.strip_prefix(DAMAGED)?.parse::<u32>().ok()).is_some()
+    };
+    let entries = directory.read_dir()?.collect::<io::Result<Vec<_>>>()?;
+    Ok(entries.into_iter().filter(is_damaged).map(|entry| entry.path()).collect())
+}
+
+/// Moves the member file and the partitions into a folder. The member file goes first, so that a start after a crash
+/// in between finds it missing, and moves the rest to the same place.
+fn set_aside(directory: &Path) -> io::Result<()> {
+    let partitions = partitions_in(directory)?.into_iter().map(|partition| partition_path(Path::new(""), partition));
+    let names =
+        Vec::from_iter([PathBuf::from(MEMBER)].into_iter().chain(partitions).filter(|it| directory.join(it).exists()));
+    let mut folders = (1..).map(|number| directory.join(format!("{DAMAGED}{number}")));
+    let folder = folders
+        .find(|folder| !names.iter().any(|name| folder.join(name).exists()))
+        .expect("there is no end of numbers");
+    for name in &names {
+        make_folder(&folder)?;
+        fs::rename(directory.join(name), folder.join(name))?;
+        File::open(&folder)?.sync_all()?;
+        File::open(directory)?.sync_all()?;
+    }
+    Ok(())
+}
+
+pub(super) fn read_member(directory: &Path) -> Result<Option<MemberFile>, BrokerError> {
     let path = directory.join(MEMBER);
     match fs::read(&path) {
         Ok(bytes) => MemberFile::decode(&bytes).map(Some).map_err(|cause| BrokerError::Member { path, cause }),
@@ -145,12 +239,13 @@ fn read_member(directory: &Path) -> Result<Option<MemberFile>, BrokerError> {
     }
 }
 
-fn new_member(partition_count: u32, journal_bytes: u64) -> Result<MemberFile, BrokerError> {
+fn new_member(blueprint: Blueprint) -> Result<MemberFile, BrokerError> {
+    let (partition_count, journal_bytes) = (u32::from(blueprint.partition_count), blueprint.journal_bytes);
     let too_small =
         BrokerError::Budget { partitions: partition_count, bytes_min: BUDGET_BYTES_MIN * u64::from(partition_count) };
     Ok(MemberFile {
-        cluster_id: machine::random()?,
-        member_id: 1,
+        cluster_id: if blueprint.has_peers { 0 } else { machine::random()? },
+        member_id: blueprint.node.0.into(),
         incarnation: machine::random()?,
         partition_count,
         segment_bytes: segment_bytes_for(journal_bytes / u64::from(partition_count)).map_err(|_| too_small)?,

@@ -2,11 +2,15 @@
 //!
 //! It is an eventfd rather than a task's waker, because glommio's wakers are not safe to drop on another thread.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering, fence};
 
 use rustix::event::{EventfdFlags, eventfd};
+
+use crate::peer::message::NodeId;
+use crate::shard::Wake;
 
 /// Aligned so that no other thread's writes share the flag's cache line.
 #[repr(align(128))]
@@ -28,9 +32,14 @@ impl Doorbell {
         // Pairs with the fence in `may_sleep`: either the owner sees what was sent, or we see that it sleeps.
         fence(Ordering::SeqCst);
         if self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed) {
-            // Only a counter at 2^64 - 1 refuses. It is never read, since each write is an edge for epoll.
-            let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
+            self.ring_anyway();
         }
+    }
+
+    /// For news that the owner does not look for before it sleeps.
+    pub(super) fn ring_anyway(&self) {
+        // Only a counter at 2^64 - 1 refuses. It is never read, since each write is an edge for epoll.
+        let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
     /// Whether the owner may sleep until the descriptor has an edge. Follow with [`woke`](Self::woke) either way.
@@ -48,5 +57,32 @@ impl Doorbell {
 impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.event.as_fd()
+    }
+}
+
+/// Every doorbell in the process.
+pub(super) struct Doorbells {
+    /// By member, and then by shard.
+    members: BTreeMap<NodeId, Vec<Doorbell>>,
+    pub(super) host: Doorbell,
+}
+
+impl Doorbells {
+    pub(super) fn new(shard_counts: impl Iterator<Item = (NodeId, usize)>) -> io::Result<Self> {
+        let for_member = |(node, count)| Ok((node, (0..count).map(|_| Doorbell::new()).collect::<io::Result<_>>()?));
+        Ok(Self { members: shard_counts.map(for_member).collect::<io::Result<_>>()?, host: Doorbell::new()? })
+    }
+
+    pub(super) fn of(&self, node: NodeId) -> &[Doorbell] {
+        &self.members[&node]
+    }
+
+    /// Rings for a shard of the member `from`.
+    pub(super) fn ring(&self, from: NodeId, whom: Wake) {
+        match whom {
+            Wake::Host => self.host.ring(),
+            Wake::Shard(shard) => self.of(from)[usize::from(shard.0)].ring(),
+            Wake::Replica(node, partition) => self.of(node)[usize::from(partition.0) % self.of(node).len()].ring(),
+        }
     }
 }

@@ -15,6 +15,16 @@ use crate::partition::PartitionError;
 pub enum BrokerError {
     #[error("cannot listen on {address}: {cause}; stop what is using it, or choose another address with --listen")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot listen for peers on {address}: {cause}; check this node's own --peer")]
+    PeerListen { address: String, cause: io::Error },
+    #[error("{0:?} and {1:?} are both the same node's; give directories that were made together, or empty ones")]
+    SameNode(PathBuf, PathBuf),
+    #[error("{0:?} and {1:?} belong to different clusters; give directories that were made together, or empty ones")]
+    OtherCluster(PathBuf, PathBuf),
+    #[error("{path:?} belongs to node {made}; give --node-id {made}, or an empty --data-dir")]
+    OtherNode { path: PathBuf, made: u64 },
+    #[error("the data directory {0:?} was removed or emptied while in use")]
+    Wiped(PathBuf),
     #[error(
         "io_uring is not available: {0}; it needs Linux 5.8 or later, kernel.io_uring_disabled=0, and in a container \
          a seccomp profile that allows the io_uring calls"
@@ -60,6 +70,16 @@ pub enum BrokerError {
     Partition { directory: PathBuf, cause: PartitionError },
     #[error("{what}: {cause}")]
     System { what: &'static str, cause: io::Error },
+}
+
+impl BrokerError {
+    /// Without the remedy, for when the broker has one of its own.
+    pub(super) fn cause(&self) -> String {
+        match self {
+            Self::Partition { directory, cause } => format!("in {directory:?}: {cause}"),
+            other => other.to_string(),
+        }
+    }
 }
 
 const SALVAGE: &str = ", and `tickspool salvage` keeps all that is intact";

@@ -16,32 +16,20 @@ use glommio::io::{PollState, PollableFd};
 use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::ClockId;
-use tickspool_core::ShardId;
 use tickspool_journal::DiskRequest;
 
 use super::disk::{Disk, Syncing, os_error};
-use super::doorbell::Doorbell;
+use super::doorbell::Doorbells;
 use super::machine;
 use super::sockets::{Readiness, Sockets};
 use crate::config::ShardConfig;
 use crate::partition::PartitionPlan;
-use crate::shard::{Shard, ShardLinks};
+use crate::shard::Shard;
+use crate::wiring::ShardLinks;
 
 /// glommio parks with work queued if this timer fires before a task has run, as it can when the process is paused.
 /// With one task there is nothing to preempt, so it is set out of reach.
 const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
-
-/// The doorbell of each shard, and the host's.
-pub(super) struct Doorbells {
-    pub(super) shards: Vec<Doorbell>,
-    pub(super) host: Doorbell,
-}
-
-impl Doorbells {
-    fn ring(&self, shard: Option<ShardId>) {
-        shard.map_or(&self.host, |shard| &self.shards[usize::from(shard.0)]).ring();
-    }
-}
 
 /// All that a shard's thread needs.
 pub(super) struct ShardThread {
@@ -73,7 +61,7 @@ impl ShardThread {
         let syncing = if spins { Syncing::AfterEachWrite } else { Syncing::WithEachWrite };
         let (plans, disks): (_, Vec<_>) =
             partitions.into_iter().map(|(plan, path)| (plan, Disk::new(path, syncing))).unzip();
-        let doorbell = &doorbells.shards[usize::from(config.shard.0)];
+        let doorbell = &doorbells.of(config.node)[usize::from(config.shard.0)];
         let mut sockets = Sockets::new()?;
         sockets.wake_on(doorbell)?;
         let mut any_event = Signal::new(sockets.as_fd().try_clone_to_owned()?)?;
@@ -94,7 +82,10 @@ impl ShardThread {
                 }
             };
             start_disk_work(&mut shard);
-            shard.give_output(&mut sockets, |shard| doorbells.ring(shard));
+            shard.give_output(&mut sockets, |whom| doorbells.ring(config.node, whom));
+            if shard.take_file_release() {
+                close_all(&disks).await;
+            }
             start_disk_work(&mut shard);
 
             let (deadline, now) = (shard.deadline(), machine::nanos(ClockId::Monotonic));
@@ -117,10 +108,14 @@ impl ShardThread {
             doorbell.woke();
         }
         while in_flight.next().await.is_some() {}
-        for disk in &disks {
-            disk.close().await;
-        }
+        close_all(&disks).await;
         Ok(())
+    }
+}
+
+async fn close_all(disks: &[Disk]) {
+    for disk in disks {
+        disk.close().await;
     }
 }
 

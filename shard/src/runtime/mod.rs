@@ -13,30 +13,36 @@ mod host;
 mod letters;
 mod machine;
 pub mod offline;
+mod peers;
 mod sockets;
 
-use std::net::SocketAddr;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
 pub use self::error::BrokerError;
 pub use self::host::{Broker, Stopper};
 pub use self::machine::allowed_cores;
+use crate::peer::message::NodeId;
 
 /// Everything that a broker is started with.
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
     /// Where clients connect.
     pub listen: SocketAddr,
-    /// Made if it is missing.
-    pub data_dir: PathBuf,
+    /// One for each replica in this process, and at least one. Each is made if it is missing.
+    pub data_dirs: Vec<PathBuf>,
+    /// With other nodes, there is one data directory.
+    pub cluster: Option<ClusterConfig>,
     /// The folder of domain files, or `None` for the built-in domains.
     pub domains: Option<PathBuf>,
-    /// The CPU of each shard.
+    /// The CPU of each shard. The data directories share them out equally.
     pub cores: Vec<usize>,
     /// The partitions of a new data directory, if not one for each shard.
     pub partitions: Option<u16>,
-    /// The disk budget, which the partitions share equally.
+    /// Each data directory's budget, which its partitions share equally.
     pub journal_bytes: u64,
     /// Whether to write the whole budget before serving.
     pub preallocate: bool,
@@ -52,4 +58,40 @@ pub struct BrokerConfig {
     pub heartbeat_interval: Duration,
     /// How long a queue may be empty and unattached before it is collected.
     pub queue_keepalive: Duration,
+    /// The most bytes a second at which a member sends snapshots, which its partitions share equally.
+    pub repair_rate: u64,
+}
+
+impl BrokerConfig {
+    fn has_peers(&self) -> bool {
+        self.cluster.is_some() || self.data_dirs.len() > 1
+    }
+}
+
+/// How a node finds the others.
+#[derive(Clone, Debug)]
+pub struct ClusterConfig {
+    /// This one.
+    pub node: NodeId,
+    /// Each node's `HOST:PORT`. This one's must be there, and is where it listens for the others.
+    pub peers: BTreeMap<NodeId, String>,
+    /// What every node of the cluster knows.
+    pub secret: Secret,
+}
+
+impl ClusterConfig {
+    fn bind(&self) -> Result<TcpListener, BrokerError> {
+        let address = &self.peers[&self.node];
+        TcpListener::bind(address).map_err(|cause| BrokerError::PeerListen { address: address.clone(), cause })
+    }
+}
+
+/// Bytes that are never printed.
+#[derive(Clone)]
+pub struct Secret(pub Vec<u8>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Secret")
+    }
 }

@@ -21,6 +21,7 @@ use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
 use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
 use self::admin::Admin;
+pub use self::admin::ClusterCommand;
 use self::data::Puts;
 use self::handle::Handle;
 use self::outbox::Outbox;
@@ -43,12 +44,15 @@ pub(crate) struct Context {
     pub(crate) config: ShardConfig,
     pub(crate) requests: VecDeque<(PartitionId, Request)>,
     pub(crate) notices: VecDeque<Notice>,
+    /// For the host, each with its session's number.
+    pub(crate) commands: VecDeque<(u64, ClusterCommand)>,
     transcoder: Transcoder,
 }
 
 impl Context {
     pub(crate) fn new(config: ShardConfig) -> Self {
-        Self { config, requests: VecDeque::new(), notices: VecDeque::new(), transcoder: Transcoder::new() }
+        let (requests, notices, commands) = Default::default();
+        Self { config, requests, notices, commands, transcoder: Transcoder::new() }
     }
 }
 
@@ -111,7 +115,7 @@ pub(crate) struct Session {
 impl Session {
     pub(crate) fn new(name: String) -> Self {
         Self {
-            id: ClientId { shard: ShardId(0), number: 0 },
+            id: ClientId::default(),
             name,
             phase: Phase::Greeting,
             home: Home::Unknown,
@@ -242,9 +246,14 @@ impl Session {
             }
             (Phase::Client, Reply::Pushes(events)) => self.outbox.add_pushes(from, [events]),
             (Phase::Client, Reply::SharedPush { head, data, padding }) => {
-                self.outbox.add_pushes(from, [head, data, Bytes::from_static(padding)]);
+                self.outbox.add_pushes(from, [head, data, padding]);
             }
             (Phase::Client, Reply::Settled(bytes)) => self.routes.entry(from).or_default().unsettled_bytes -= bytes,
+            (Phase::Client | Phase::Leaving { .. }, Reply::Evicted(reason)) => {
+                let text = format!("{}: dropped, as a new leader could not take it back: {reason}", self.name);
+                context.notices.push_back(Notice::warning("CLIENT_EVICTED", text));
+                self.connection_lost(context);
+            }
             (Phase::Client, reply) => self.take_queue_reply(reply, context),
             (Phase::Admin(_), Reply::Reconfigured(outcome)) => self.reconfigured(outcome),
             (Phase::Admin(_), Reply::Purged(outcome)) => self.purged(outcome),
@@ -291,6 +300,7 @@ impl Session {
     pub(crate) fn check_heartbeat(&mut self, context: &mut Context) {
         self.release_buffers();
         context.transcoder.release();
+        self.time_out_command(context);
         let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin(_)) && !self.takes_heartbeats;
         if is_unwatched || self.awaits_broker() {
             self.silent_intervals = 0;

@@ -63,7 +63,13 @@ fn body(event: &Bytes) -> Bytes {
 
 fn dispatcher(store: Store, last_index: usize, now: Timestamp) -> Dispatcher {
     let (partition, queue_keepalive) = (PartitionId::CATALOG, Duration::from_secs(1800));
-    let config = DispatchConfig { partition, partition_count: 1, queue_keepalive, entry_bytes_target: 1 << 16 };
+    let config = DispatchConfig {
+        partition,
+        partition_count: 1,
+        is_replicated: false,
+        queue_keepalive,
+        entry_bytes_target: 1 << 16,
+    };
     Dispatcher::new(config, store, LogIndex(last_index as u64), now)
 }
 
@@ -122,7 +128,8 @@ impl Rig {
     }
 
     pub(super) fn ask(&mut self, client: u64, request: ClientRequest) {
-        self.dispatcher.handle(Request::Client(ClientId { shard: ShardId(0), number: client }, request), true);
+        self.dispatcher
+            .handle(Request::Client(ClientId { ticket: Ticket(0), shard: ShardId(0), number: client }, request), true);
         self.settle();
     }
 

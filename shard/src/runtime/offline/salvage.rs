@@ -89,7 +89,14 @@ impl Plan {
         let path = &self.inspector.path;
         // With an incarnation of its own, no file of the original can ever pass for one of the new directory's.
         let (incarnation, partition_count) = (machine::random()?, self.partitions.len() as u32);
-        let member = MemberFile { incarnation, partition_count, ..self.inspector.member };
+        // Its log is no longer the cluster's either, so what was a replica becomes a lone member.
+        let member = MemberFile {
+            incarnation,
+            partition_count,
+            cluster_id: machine::random()?,
+            member_id: 1,
+            ..self.inspector.member
+        };
         let draft = swap::Draft::begin(path).about(path)?;
         for (partition, (outline, rebuild)) in (0..).map(PartitionId).zip(self.partitions) {
             let (from, to) = (Files::new(path, partition), Files::new(&draft.new_directory(), partition));

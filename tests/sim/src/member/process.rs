@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use tickspool_core::{PartitionId, PeerRequest, Settings, ShardId, StoreLimits};
-use tickspool_journal::{DiskRequest, DiskResult, MemberFile, OpenMode, Options, RequestId};
-use tickspool_shard::{FromHost, HostLink, PartitionError, PartitionPlan, Shard, ShardConfig, ToHost, connect_shards};
+use tickspool_journal::{DiskRequest, DiskResult, MemberFile, Options, RequestId};
+use tickspool_shard::{
+    FromHost, HostLink, NodeId, PartitionError, PartitionPlan, Shard, ShardConfig, ToHost, Wake, connect_shards,
+};
 
 use super::clock::Clock;
 use crate::env::{Env, MICROSECOND, MILLISECOND, NEVER, SECOND};
@@ -59,6 +61,8 @@ impl Process {
         let (mut cores, mut links) = (Vec::new(), Vec::new());
         for (shard, (shard_links, link)) in (0..).map(ShardId).zip(connect_shards(shard_count, plan.ring_slots)) {
             let config = ShardConfig {
+                node: NodeId(1),
+                has_peers: false,
                 shard,
                 shard_count,
                 partition_count: plan.partitions,
@@ -196,8 +200,9 @@ impl Process {
         let has_worked = has_used_disk || poller.moved_bytes != moved_bytes || !rung.is_empty();
         for whom in rung {
             match whom {
-                Some(shard) => self.cores[usize::from(shard.0)].ring(env),
-                None => self.ring_host(env),
+                Wake::Shard(shard) => self.cores[usize::from(shard.0)].ring(env),
+                Wake::Host => self.ring_host(env),
+                Wake::Replica(..) => unreachable!("it has no peers"),
             }
         }
         has_worked
@@ -246,7 +251,10 @@ impl Process {
     ) -> Option<&'static str> {
         match message {
             ToHost::Ready => self.cores[index].is_ready = true,
-            ToHost::Stopped => {}
+            ToHost::Stopped | ToHost::Report(..) => {}
+            news @ (ToHost::PeerLost(..) | ToHost::Command(..) | ToHost::ReplicasClosed | ToHost::Retired) => {
+                unreachable!("{news:?} without peers")
+            }
             ToHost::Failed(partition, error) => {
                 self.failures.push((partition, error));
                 self.stop(env);
@@ -275,7 +283,10 @@ fn partition_plan(id: PartitionId, plan: &MemberPlan, file: &MemberFile, env: &m
     PartitionPlan {
         id,
         journal,
-        mode: if file.formatted { OpenMode::Existing } else { OpenMode::New },
+        member: *file,
+        nodes: vec![NodeId(1)],
+        is_replacement: false,
+        repair_rate: u64::MAX,
         limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 64 },
     }
 }

@@ -1,0 +1,68 @@
+//! The flags that make a broker one node of a cluster.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use anyhow::{Context, bail, ensure};
+use tickspool_shard::NodeId;
+use tickspool_shard::runtime::{ClusterConfig, Secret};
+
+const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
+
+#[derive(Clone, Debug)]
+pub(super) struct Peer(NodeId, String);
+
+impl FromStr for Peer {
+    type Err = &'static str;
+
+    /// The name is not looked up here, since another node's may not exist yet.
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let has_port = |address: &str| {
+            address
+                .rsplit_once(':')
+                .is_some_and(|(host, port)| !host.is_empty() && matches!(port.parse::<u16>(), Ok(1..)))
+        };
+        let (node, address) =
+            text.split_once('=').filter(|(_, address)| has_port(address)).ok_or("write ID=HOST:PORT")?;
+        Ok(Self(NodeId(node_id(node)?), address.to_owned()))
+    }
+}
+
+pub(crate) fn node_id(text: &str) -> Result<u16, &'static str> {
+    text.parse().ok().filter(|&id| id > 0).ok_or("a node's id is from 1 to 65535")
+}
+
+pub(super) fn config(
+    node: Option<u16>,
+    peers: Vec<Peer>,
+    secret_file: Option<&Path>,
+) -> anyhow::Result<Option<ClusterConfig>> {
+    let (node, secret_file) = match (node, peers.is_empty(), secret_file) {
+        (None, true, None) => return Ok(None),
+        (Some(node), false, Some(path)) => (NodeId(node), path),
+        _ => bail!("a node of a cluster needs all of --node-id, --peer and --cluster-secret-file"),
+    };
+    let mut addresses = BTreeMap::new();
+    for Peer(peer, address) in peers {
+        ensure!(addresses.insert(peer, address).is_none(), "node {peer} has more than one --peer");
+    }
+    ensure!(addresses.contains_key(&node), "node {node} needs a --peer of its own, which is where it listens");
+    let secret = read_secret(secret_file).with_context(|| format!("cannot use the secret in {secret_file:?}"))?;
+    Ok(Some(ClusterConfig { node, peers: addresses, secret }))
+}
+
+/// An editor may change a text file's encoding or its last line feed, and must not change the secret by that.
+fn read_secret(path: &Path) -> anyhow::Result<Secret> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(*SECRET_BYTES.end() as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= *SECRET_BYTES.end(), "it is longer than {} bytes", SECRET_BYTES.end());
+    let secret = tickspool_core::decode_text(&bytes).map_or(bytes, |text| text.trim().into());
+    ensure!(
+        SECRET_BYTES.contains(&secret.len()),
+        "it is shorter than {} bytes; make one with `head -c 32 /dev/urandom | base64`",
+        SECRET_BYTES.start()
+    );
+    Ok(Secret(secret))
+}

@@ -1,0 +1,70 @@
+//! Reads a journal back into a store and a Raft log.
+
+use tickspool_core::{Notice, Place, RECORD_VERSION, Store, Timestamp};
+use tickspool_journal::{Entry, HardState, Journal, Recovery, RecoveryEvent};
+
+use super::consensus::{MEMBERSHIP, RECORDS, RecoveredLog};
+use super::site::Site;
+use super::{PartitionError, PartitionPlan};
+
+pub(super) struct Recovering {
+    pub(super) recovery: Recovery,
+    pub(super) store: Store,
+    pub(super) log: RecoveredLog,
+    /// It has a checkpoint with nothing in it: the replica gave up its data to make room for a snapshot.
+    pub(super) is_hollow: bool,
+}
+
+impl Recovering {
+    pub(super) fn new(plan: &PartitionPlan, has_peers: bool) -> Self {
+        Self {
+            recovery: Recovery::new(plan.journal.clone(), plan.mode()),
+            store: Store::new(plan.limits),
+            log: RecoveredLog::new(has_peers, plan.first_membership()),
+            is_hollow: false,
+        }
+    }
+
+    /// Takes in what has been read. Returns the journal once that is all.
+    pub(super) fn advance(&mut self, site: &mut Site) -> Result<Option<(Journal, HardState)>, PartitionError> {
+        while let Some(event) = self.recovery.poll_event() {
+            if let RecoveryEvent::Ready { journal, hard_state, torn_tail } = event {
+                if let Some(location) = torn_tail {
+                    site.notify(
+                        Notice::info,
+                        "TORN_TAIL",
+                        format_args!("dropped a write that was cut short, in {location}"),
+                    );
+                }
+                return Ok(Some((*journal, hard_state)));
+            }
+            match &event {
+                RecoveryEvent::Checkpoint(meta) => self.log.checkpoint(meta)?,
+                RecoveryEvent::Entry { entry, position } => self.log.entry(entry, *position)?,
+                _ => {}
+            }
+            self.is_hollow = matches!(event, RecoveryEvent::Checkpoint(_));
+            replay(&mut self.store, event)?;
+        }
+        Ok(None)
+    }
+}
+
+/// Adds what a recovery has found to a store.
+pub(crate) fn replay(store: &mut Store, event: RecoveryEvent) -> Result<(), PartitionError> {
+    match event {
+        RecoveryEvent::Slice(slice) => Ok(store.restore(&slice)?),
+        RecoveryEvent::Entry { entry, position } => apply(store, &entry, Place(position.to_bits())),
+        RecoveryEvent::Failed(error) => Err(error.into()),
+        RecoveryEvent::Checkpoint(_) | RecoveryEvent::Ready { .. } => Ok(()),
+    }
+}
+
+pub(super) fn apply(store: &mut Store, entry: &Entry, place: Place) -> Result<(), PartitionError> {
+    let Entry { index, kind, version, .. } = *entry;
+    match kind {
+        RECORDS if version <= RECORD_VERSION => Ok(store.apply(&entry.data, Timestamp(entry.time), place)?),
+        MEMBERSHIP => Ok(()),
+        _ => Err(PartitionError::Unreadable(format!("entry {index} is of kind {kind}, version {version}"))),
+    }
+}

@@ -1,0 +1,320 @@
+//! Stands between a member's sessions and whichever replica leads the partition.
+//!
+//! A leader's clients, consumers and deliveries end with its term. The relay remembers what its own clients have
+//! attached to and what they are still owed an answer for, and says all of it again to each new leader. Sessions see
+//! only a pause. PUTs are repeated in order, and the leader knows by their GUIDs which of them it already has.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tickspool_core::{
+    ClientId, ClientRequest, Declaration, Domain, Mode, Profile, Reader, Reply, Request, Roles, Subscription, Ticket,
+};
+use tickspool_wire::AckStatus;
+use tickspool_wire::control::{Status, StatusCategory};
+
+use crate::peer::message::NodeId;
+
+/// Without a leader, a PUT is given up on once its queue could have forgotten its GUID, but never sooner than this.
+const PUT_PATIENCE_NANOS_MIN: u64 = 5_000_000_000;
+/// Likewise for finding a queue. A session reads nothing until its first is found, not even the end of its stream.
+const RESOLVE_PATIENCE_NANOS: u64 = 30_000_000_000;
+/// What other partitions say is repeated by them, so beyond this the oldest is dropped.
+const UNSENT_MAX: usize = 16_384;
+
+pub(super) enum Relayed {
+    ToLeader(NodeId, Ticket, Request),
+    ToSession(ClientId, Reply),
+}
+
+#[derive(Default)]
+pub(super) struct Relay {
+    leader: Option<NodeId>,
+    /// The newest that any leader has given. Tickets rise with the term, so a deposed leader's is never taken.
+    ticket: Ticket,
+    clients: BTreeMap<ClientId, Client>,
+    /// What other partitions have said while there was no leader.
+    unsent: VecDeque<Request>,
+    pub(super) outputs: VecDeque<Relayed>,
+}
+
+#[derive(Default)]
+struct Client {
+    profile: Profile,
+    /// As the leader has confirmed them.
+    handles: BTreeMap<u32, Attachment>,
+    unanswered: VecDeque<Unanswered>,
+    /// CONFIRM events that are not known to be durable, and the lengths of the REJECT events among them.
+    unsettled: VecDeque<Result<Bytes, usize>>,
+    /// The replies still to come for requests that the session did not make.
+    own_replies: usize,
+}
+
+struct Attachment {
+    declaration: Arc<Declaration>,
+    domain: Arc<Domain>,
+    is_writer: bool,
+    readers: Vec<(Reader, Option<Vec<Subscription>>)>,
+}
+
+struct Unanswered {
+    request: ClientRequest,
+    since: u64,
+    /// Whether a leader may have acted on it without our hearing.
+    is_in_doubt: bool,
+}
+
+impl Relay {
+    pub(super) fn leader(&self) -> Option<NodeId> {
+        self.leader
+    }
+
+    pub(super) fn request(&mut self, request: Request, now: u64) {
+        if let Request::Client(id, request) = &request {
+            self.remember(*id, request, now);
+        }
+        match self.leader {
+            Some(leader) => self.outputs.push_back(Relayed::ToLeader(leader, self.ticket, request)),
+            None if matches!(request, Request::Client(..)) => {}
+            None => {
+                self.unsent.push_back(request);
+                self.unsent.drain(..self.unsent.len().saturating_sub(UNSENT_MAX));
+            }
+        }
+    }
+
+    pub(super) fn reply(&mut self, mut id: ClientId, reply: Reply) {
+        if self.leader.is_none() || std::mem::take(&mut id.ticket) != self.ticket {
+            return;
+        }
+        let reply = match self.clients.get_mut(&id) {
+            Some(client) => client.take_reply(reply),
+            None => Some(reply),
+        };
+        let is_resolved = matches!(reply, Some(Reply::Resolved { .. }));
+        // A session says no goodbye to a catalog that it only asked the way.
+        if matches!(reply, Some(Reply::Detached)) || (is_resolved && self.clients.get(&id).is_some_and(Client::is_idle))
+        {
+            self.clients.remove(&id);
+        }
+        self.outputs.extend(reply.map(|reply| Relayed::ToSession(id, reply)));
+    }
+
+    pub(super) fn welcome(&mut self, leader: NodeId, ticket: Ticket) {
+        if ticket <= self.ticket {
+            return;
+        }
+        (self.leader, self.ticket) = (Some(leader), ticket);
+        for (&id, client) in &mut self.clients {
+            self.outputs.extend(client.give_up_on_the_unrepeatable().map(|reply| Relayed::ToSession(id, reply)));
+            let to_leader = |request| Relayed::ToLeader(leader, ticket, Request::Client(id, request));
+            self.outputs.extend(client.repeat().into_iter().map(to_leader));
+        }
+        self.outputs.extend(self.unsent.drain(..).map(|request| Relayed::ToLeader(leader, ticket, request)));
+    }
+
+    pub(super) fn farewell(&mut self, ticket: Ticket) {
+        if ticket == self.ticket && self.leader.take().is_some() {
+            // A broadcast PUT is answered in the turn that takes it, so those without an answer were never sent on.
+            let unanswered = self.clients.values_mut().flat_map(|client| &mut client.unanswered);
+            unanswered.for_each(|unanswered| unanswered.is_in_doubt = false);
+        }
+    }
+
+    pub(super) fn link_lost(&mut self, node: NodeId) {
+        self.leader.take_if(|leader| *leader == node);
+    }
+
+    /// Answers what has waited too long for a leader.
+    pub(super) fn give_up_on_overdue(&mut self, now: u64) {
+        if self.leader.is_some() {
+            return;
+        }
+        self.clients.retain(|&id, client| {
+            for overdue in std::mem::take(&mut client.unanswered) {
+                match client.answer_if_overdue(&overdue.request, now - overdue.since) {
+                    Some(reply) => self.outputs.push_back(Relayed::ToSession(id, reply)),
+                    None => client.unanswered.push_back(overdue),
+                }
+            }
+            !client.is_idle()
+        });
+    }
+
+    fn remember(&mut self, id: ClientId, request: &ClientRequest, now: u64) {
+        match request {
+            // A purge that came twice, or long after its session gave up on it, would take newer messages.
+            ClientRequest::Reconfigure { .. } | ClientRequest::Purge { .. } => {}
+            ClientRequest::Credit(_) => {}
+            ClientRequest::Detach { orderly: false } => drop(self.clients.remove(&id)),
+            ClientRequest::Confirm(body) => self.clients.entry(id).or_default().unsettled.push_back(Ok(body.clone())),
+            ClientRequest::Reject(body) => self.clients.entry(id).or_default().unsettled.push_back(Err(body.len())),
+            _ => {
+                let unanswered =
+                    Unanswered { request: request.clone(), since: now, is_in_doubt: self.leader.is_some() };
+                self.clients.entry(id).or_default().unanswered.push_back(unanswered);
+            }
+        }
+    }
+}
+
+impl Client {
+    fn is_idle(&self) -> bool {
+        self.handles.is_empty() && self.unanswered.is_empty() && self.unsettled.is_empty()
+    }
+
+    /// Returns what the session should hear of it.
+    fn take_reply(&mut self, reply: Reply) -> Option<Reply> {
+        let is_own = self.own_replies > 0
+            && matches!(reply, Reply::Opened { .. } | Reply::Configured { .. } | Reply::Retired { .. });
+        if is_own {
+            self.own_replies -= 1;
+            return match reply {
+                Reply::Opened { outcome: Err(status), .. } => Some(Reply::Evicted(status.message)),
+                Reply::Retired { .. } => Some(Reply::Evicted("its queue was collected".to_owned())),
+                _ => None,
+            };
+        }
+        match &reply {
+            Reply::Acked { batch, .. } => {
+                drop(self.answered(|it| matches!(it, ClientRequest::Put(put) if put.number == *batch))?)
+            }
+            &Reply::Settled(mut bytes) => {
+                while let Some(body) = self.unsettled.pop_front_if(|body| length(body) <= bytes) {
+                    bytes -= length(&body);
+                }
+            }
+            &(Reply::Resolved { handle, .. }
+            | Reply::Opened { handle, .. }
+            | Reply::Retired { handle }
+            | Reply::Configured { handle }
+            | Reply::Closed { handle }) => {
+                // A session has one such request at a time for each handle.
+                let request = self.answered(|request| handle_of(request) == Some(handle))?;
+                self.record(request, &reply);
+            }
+            _ => {}
+        }
+        Some(reply)
+    }
+
+    fn answered(&mut self, is_it: impl Fn(&ClientRequest) -> bool) -> Option<ClientRequest> {
+        let position = self.unanswered.iter().position(|unanswered| is_it(&unanswered.request))?;
+        self.unanswered.remove(position).map(|unanswered| unanswered.request)
+    }
+
+    fn record(&mut self, request: ClientRequest, reply: &Reply) {
+        match (request, reply) {
+            (
+                ClientRequest::Open { handle, declaration, profile, roles },
+                Reply::Opened { outcome: Ok(domain), .. },
+            ) => {
+                self.profile = profile;
+                let new =
+                    || Attachment { declaration, domain: Arc::clone(domain), is_writer: false, readers: Vec::new() };
+                let attachment = self.handles.entry(handle).or_insert_with(new);
+                attachment.is_writer |= roles.writer;
+                attachment.readers.extend(roles.reader.map(|reader| (reader, None)));
+            }
+            (ClientRequest::Configure { handle, sub_id, subscriptions }, _) => {
+                let mut readers = self.handles.get_mut(&handle).into_iter().flat_map(|it| &mut it.readers);
+                if let Some((_, known)) = readers.find(|(reader, _)| reader.sub_id == sub_id) {
+                    *known = Some(subscriptions);
+                }
+            }
+            (ClientRequest::Close { handle, roles }, _) => {
+                let Some(attachment) = self.handles.get_mut(&handle) else { return };
+                attachment.is_writer &= !roles.writer;
+                attachment
+                    .readers
+                    .retain(|(reader, _)| Some(reader.sub_id) != roles.reader.as_ref().map(|it| it.sub_id));
+                if !attachment.is_writer && attachment.readers.is_empty() {
+                    self.handles.remove(&handle);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// A broadcast message that may have gone out must not go out twice, and its ACK promises nothing anyway. A
+    /// reject needs no repeating, since the new leader delivers the message again.
+    fn give_up_on_the_unrepeatable(&mut self) -> impl Iterator<Item = Reply> + use<> {
+        let mut replies = Vec::new();
+        self.unanswered.retain(|unanswered| match &unanswered.request {
+            ClientRequest::Put(put)
+                if unanswered.is_in_doubt
+                    && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
+            {
+                replies.push(Reply::Acked {
+                    batch: put.number,
+                    events: put.answer_all(self.profile.producer, AckStatus::Success),
+                });
+                false
+            }
+            _ => true,
+        });
+        self.unsettled.retain(|body| body.as_ref().map_err(|&bytes| replies.push(Reply::Settled(bytes))).is_ok());
+        replies.into_iter()
+    }
+
+    /// All that a leader which has never heard of the client needs. Confirms go before subscriptions, or their
+    /// messages would be pushed again first.
+    fn repeat(&mut self) -> Vec<ClientRequest> {
+        let (mut requests, mut configures) = (Vec::new(), Vec::new());
+        for (&handle, attachment) in &self.handles {
+            let open = |roles| {
+                let declaration = Arc::clone(&attachment.declaration);
+                ClientRequest::Open { handle, declaration, profile: self.profile, roles: Box::new(roles) }
+            };
+            requests.extend(attachment.is_writer.then(|| open(Roles { writer: true, reader: None })));
+            for (reader, subscriptions) in &attachment.readers {
+                requests.push(open(Roles { writer: false, reader: Some(reader.clone()) }));
+                let configure =
+                    |subscriptions| ClientRequest::Configure { handle, sub_id: reader.sub_id, subscriptions };
+                configures.extend(subscriptions.clone().map(configure));
+            }
+        }
+        self.own_replies = requests.len() + configures.len();
+        requests.extend(self.unsettled.iter().flatten().cloned().map(ClientRequest::Confirm));
+        requests.append(&mut configures);
+        for unanswered in &mut self.unanswered {
+            unanswered.is_in_doubt = true;
+            requests.push(unanswered.request.clone());
+        }
+        requests
+    }
+
+    fn answer_if_overdue(&self, request: &ClientRequest, waited: u64) -> Option<Reply> {
+        match request {
+            ClientRequest::Put(put) => {
+                let remembered_ms = self.handles.get(&put.handle)?.domain.settings.deduplication_ms;
+                let is_overdue = waited >= PUT_PATIENCE_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
+                is_overdue.then(|| Reply::Acked {
+                    batch: put.number,
+                    events: put.answer_all(self.profile.producer, AckStatus::Unknown),
+                })
+            }
+            &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_PATIENCE_NANOS => {
+                let status =
+                    Status::new(StatusCategory::NotReady, -1, "this node cannot reach a majority of its cluster");
+                Some(Reply::Resolved { handle, outcome: Err(status) })
+            }
+            _ => None,
+        }
+    }
+}
+
+fn length(body: &Result<Bytes, usize>) -> usize {
+    body.as_ref().map_or_else(|&bytes| bytes, Bytes::len)
+}
+
+fn handle_of(request: &ClientRequest) -> Option<u32> {
+    match *request {
+        ClientRequest::Resolve { handle, .. }
+        | ClientRequest::Open { handle, .. }
+        | ClientRequest::Configure { handle, .. }
+        | ClientRequest::Close { handle, .. } => Some(handle),
+        _ => None,
+    }
+}

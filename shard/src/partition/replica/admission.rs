@@ -1,0 +1,130 @@
+//! Whether a request that would store messages may go ahead: the leader's journal must take it, and a majority's too.
+
+use tickspool_core::{ClientRequest, Dispatcher, Notice, Request};
+use tickspool_journal::BLOCK_BYTES;
+
+use super::storage::{ENTRY_OVERHEAD_BYTES, Storage};
+use crate::partition::site::Site;
+use crate::peer::message::ReplicaStatus;
+
+/// An entry takes no further decision beyond this size. The smallest segment holds several.
+pub(super) const ENTRY_BYTES_TARGET: usize = 256 << 10;
+/// PUTs wait while this much of the log is on its way to the disk, or to a majority. These bound what the `memory`
+/// and `disk` levels can lose.
+const UNWRITTEN_BYTES_MAX: u64 = 4 << 20;
+const UNCOMMITTED_BYTES_MAX: u64 = 8 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Admission {
+    Now,
+    Later,
+    Never,
+}
+
+pub(super) fn judge(request: &Request, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
+    let Storage { journal, consensus, reclaimer, .. } = storage;
+    let Some(bytes) = dispatcher.journal_bytes(request) else {
+        // Past their own reserve, confirms would take the space of the checkpoint that is to free them.
+        let waits = matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)))
+            && journal.essential_room() < ENTRY_BYTES_TARGET as u64
+            && reclaimer.may_free(journal, dispatcher.store());
+        return if waits { Admission::Later } else { Admission::Now };
+    };
+    let needed = (dispatcher.untaken_bytes() + bytes + ENTRY_OVERHEAD_BYTES) as u64;
+    if bytes > message_bytes_max(storage, site) {
+        Admission::Never
+    } else if journal.room() < needed {
+        if storage.may_free(dispatcher.store()) { Admission::Later } else { Admission::Never }
+    } else if journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
+        Admission::Later
+    } else if !site.config.has_peers {
+        Admission::Now
+    } else if consensus.bytes_after(consensus.committed()) >= UNCOMMITTED_BYTES_MAX {
+        Admission::Later
+    } else {
+        judge_for_followers(needed, storage, site)
+    }
+}
+
+/// An entry that no majority can take would block the confirms behind it, which are what makes room.
+fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission {
+    let consensus = &storage.consensus;
+    let judge = |status: &ReplicaStatus| {
+        // Each entry that it had yet to get may cost it a block of padding.
+        let entries = consensus.last_index().saturating_sub(status.last_index);
+        if status.room >= needed + consensus.bytes_after(status.last_index) + entries * u64::from(BLOCK_BYTES) {
+            Admission::Now
+        } else if status.room >= needed || status.may_free {
+            Admission::Later
+        } else {
+            Admission::Never
+        }
+    };
+    let verdicts = consensus.voters().filter_map(|voter| site.roster.status_of(voter)).map(judge);
+    let count = |verdict| verdicts.clone().filter(|&given| given == verdict).count();
+    let wanted = consensus.voters().count() / 2;
+    if count(Admission::Now) >= wanted {
+        Admission::Now
+    } else if count(Admission::Now) + count(Admission::Later) >= wanted || count(Admission::Never) == 0 {
+        Admission::Later
+    } else {
+        Admission::Never
+    }
+}
+
+/// What the smallest segments among the replicas hold.
+fn message_bytes_max(storage: &Storage, site: &Site) -> usize {
+    let theirs = storage.consensus.voters().filter_map(|voter| site.roster.status_of(voter));
+    let entry_bytes_max =
+        theirs.map(|status| status.entry_bytes_max as usize).fold(storage.journal.entry_bytes_max(), usize::min);
+    entry_bytes_max.saturating_sub(ENTRY_OVERHEAD_BYTES)
+}
+
+/// Tells the operator of refusals, without repeating itself.
+#[derive(Default)]
+pub(super) struct Refusals {
+    pub(super) is_full: bool,
+    /// When a message that was too large may be logged again.
+    oversize_due: u64,
+}
+
+impl Refusals {
+    pub(super) fn note(&mut self, bytes: usize, has_space: bool, storage: &Storage, site: &mut Site) {
+        let journal = &storage.journal;
+        let segment = journal.entry_bytes_max() as u64;
+        if has_space {
+            // Not at the first PUT that fits, or a journal that hovers near full would raise the alarm again and again.
+            if self.is_full
+                && journal.room() >= segment
+                && judge_for_followers(segment, storage, site) == Admission::Now
+            {
+                self.is_full = false;
+                site.notify(Notice::info, "STORAGE_FREED", "takes messages again");
+            }
+        } else if let limit = message_bytes_max(storage, site)
+            && bytes > limit
+        {
+            if site.now.monotonic >= self.oversize_due {
+                self.oversize_due = site.now.monotonic + 1_000_000_000;
+                let text = format_args!(
+                    "refused a message of about {bytes} bytes, as its segments hold only {limit}; a data directory \
+                     made with a larger --journal-bytes has larger segments"
+                );
+                site.notify(Notice::warning, "MESSAGE_TOO_LARGE", text);
+            }
+        } else if !std::mem::replace(&mut self.is_full, true) {
+            let (what, remedy) = if judge_for_followers(bytes as u64, storage, site) == Admission::Never {
+                ("another node's journal", "make room there")
+            } else if journal.is_disk_full() {
+                ("the file system", "free space on it")
+            } else {
+                ("its journal", "raise --journal-bytes")
+            };
+            site.notify(
+                Notice::alarm,
+                "STORAGE_FULL",
+                format_args!("refuses messages because {what} is full; consume some, or {remedy}"),
+            );
+        }
+    }
+}

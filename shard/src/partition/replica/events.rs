@@ -1,0 +1,73 @@
+//! Hands each of the journal's events to the part of the replica that waits for it.
+
+use bytes::Bytes;
+use tickspool_core::{Notice, Place};
+use tickspool_journal::{Event, SegmentId};
+
+use super::storage::{FETCH_TOKEN, Reader, Storage};
+use super::{Ending, Phase, Replica, Role};
+use crate::partition::site::Site;
+use crate::partition::{PartitionError, reclaim};
+
+impl Replica {
+    pub(super) fn take_events(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        while let Some(event) = self.storage.journal.poll_event() {
+            let Storage { journal, consensus, reclaimer, .. } = &mut self.storage;
+            match (event, self.phase, &mut self.receiver) {
+                (Event::Failed(error), ..) => return Err(error.into()),
+                (Event::Closed, Phase::Closing(ending), _) => self.phase = Phase::Closed(ending),
+                (_, Phase::Closing(_) | Phase::Closed(_), _) | (Event::Closed, ..) => {}
+                // A full file system shows as less room, and is reported when that refuses a message.
+                (Event::DiskFull(_) | Event::DiskFreed, ..) => {}
+                (Event::Read { token, data }, ..) => self.take_read(token, data, site)?,
+                (Event::ColdDurable { .. }, _, Some(receiver)) => receiver.batch_durable(site),
+                (Event::ColdDurable { position }, _, None) => {
+                    reclaimer.copy_durable(Place(position.to_bits()), self.role.store_mut())
+                }
+                (Event::CheckpointPublished { .. }, _, receiver @ Some(_)) => {
+                    receiver.take().into_iter().for_each(|receiver| receiver.end(true, site));
+                    self.close(Ending::Reopen, site);
+                }
+                (Event::CheckpointPublished { index }, _, None) => {
+                    reclaimer.checkpoint_ended(journal);
+                    consensus.forget_before(consensus.segment_after(index).unwrap_or(SegmentId(u64::MAX)));
+                }
+                (Event::CheckpointFailed { .. }, _, receiver) => {
+                    site.notify(
+                        Notice::warning,
+                        "CHECKPOINT_FAILED",
+                        "had no room for a checkpoint, and will try again",
+                    );
+                    match receiver {
+                        Some(_) => self.close(Ending::Reopen, site),
+                        None => reclaimer.checkpoint_ended(journal),
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn take_read(&mut self, token: u64, data: Bytes, site: &mut Site) -> Result<(), PartitionError> {
+        let Storage { journal, consensus, reclaimer, .. } = &mut self.storage;
+        if reclaim::is_own_token(token) {
+            return reclaimer.batch_read(token, &data, journal, self.role.store());
+        }
+        if token == FETCH_TOKEN {
+            let damaged = |at: tickspool_journal::Position| {
+                PartitionError::damaged(journal, Place(at.to_bits()), "an entry's checksum is wrong")
+            };
+            return consensus.fetched(&data).map_err(damaged);
+        }
+        let (reader, address) = self.storage.finish_read(token);
+        let outcome = match (reader, &mut self.role, &mut self.sender) {
+            (Reader::Dispatcher, Role::Leading(leader), _) => leader.dispatcher.loaded(address, data),
+            // Checked here, so that the blame for damage falls on the disk that has it.
+            (Reader::Snapshot(id), _, Some(sender)) if sender.id == id => {
+                address.check(&data).map(|()| sender.batch_read(address, data, site))
+            }
+            _ => Ok(()),
+        };
+        outcome.map_err(|cause| PartitionError::damaged(&self.storage.journal, address.place, cause))
+    }
+}

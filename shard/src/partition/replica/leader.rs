@@ -1,0 +1,201 @@
+//! A replica that is serving: it joins the dispatcher to the log, and to every member's relay.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use tickspool_core::{ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Request, Store, Ticket};
+
+use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals};
+use super::clock::LeaderClock;
+use super::steward::Steward;
+use super::storage::{Reader, Storage};
+use crate::partition::PartitionError;
+use crate::partition::consensus::{MEMBERSHIP, RECORDS};
+use crate::partition::membership::Membership;
+use crate::partition::site::{Outgoing, Site};
+use crate::peer::message::{Lane, NodeId, PeerMessage};
+
+/// How long a leader that is handing over waits for its last entries to commit.
+const DRAIN_NANOS: u64 = 500_000_000;
+
+pub(super) struct Leader {
+    pub(super) dispatcher: Dispatcher,
+    pub(super) steward: Steward,
+    clock: LeaderClock,
+    /// What each member's requests must come under.
+    tickets: BTreeMap<NodeId, Ticket>,
+    /// PUTs that wait for the journal, and what must not overtake them. Their senders' credits bound it.
+    held: VecDeque<Request>,
+    refusals: Refusals,
+    /// It is handing over. It takes no request meanwhile, since the relays will repeat them to its successor.
+    drains_until: Option<u64>,
+}
+
+impl Leader {
+    /// The log must be [settled](Storage::is_settled).
+    pub(super) fn new(store: Store, storage: &Storage, site: &mut Site) -> Self {
+        let config = DispatchConfig {
+            partition: site.partition,
+            partition_count: site.config.partition_count,
+            is_replicated: site.config.has_peers,
+            queue_keepalive: site.config.queue_keepalive,
+            entry_bytes_target: ENTRY_BYTES_TARGET,
+        };
+        let mut clock = LeaderClock::new(site.now, store.time());
+        let last_index = storage.journal.last_index();
+        let mut leader = Self {
+            dispatcher: Dispatcher::new(config, store, LogIndex(last_index), clock.advance(site.now)),
+            steward: Steward::new(last_index),
+            clock,
+            tickets: BTreeMap::new(),
+            held: VecDeque::new(),
+            refusals: Refusals::default(),
+            drains_until: None,
+        };
+        if site.config.has_peers {
+            let nodes = Vec::from_iter(site.roster.open_to(Lane::Clients).chain([site.config.node]));
+            nodes.into_iter().for_each(|node| leader.welcome(node, storage, site));
+        }
+        leader
+    }
+
+    pub(super) fn welcome(&mut self, node: NodeId, storage: &Storage, site: &mut Site) {
+        let ticket = site.draw_ticket(storage.consensus.term());
+        self.tickets.insert(node, ticket);
+        site.send(node, PeerMessage::Welcome(ticket));
+    }
+
+    /// The way to a member has broken. Its relay will start again from nothing.
+    pub(super) fn dismiss(&mut self, node: NodeId) {
+        if let Some(ticket) = self.tickets.remove(&node) {
+            self.held.retain(|request| !matches!(request, Request::Client(client, _) if client.ticket == ticket));
+            self.dispatcher.dismiss(ticket);
+        }
+    }
+
+    pub(super) fn has_issued(&self, node: NodeId, ticket: Ticket) -> bool {
+        self.tickets.get(&node) == Some(&ticket)
+    }
+
+    pub(super) fn begin_turn(&mut self, storage: &mut Storage, site: &mut Site) {
+        self.dispatcher.set_time(self.clock.advance(site.now));
+        while let Some(request) = self.held.pop_front() {
+            if let Some(request) = self.try_handle(request, storage, site) {
+                return self.held.push_front(request);
+            }
+        }
+    }
+
+    pub(super) fn handle(&mut self, request: Request, storage: &mut Storage, site: &mut Site) {
+        if self.drains_until.is_some() {
+            return;
+        }
+        // Confirms must pass, since they are what frees space. A close must not, or ACKs could follow its answer.
+        let keeps_order = !self.held.is_empty()
+            && (self.dispatcher.journal_bytes(&request).is_some()
+                || matches!(request, Request::Client(_, ClientRequest::Close { .. } | ClientRequest::Detach { .. })));
+        let waiting = if keeps_order { Some(request) } else { self.try_handle(request, storage, site) };
+        self.held.extend(waiting);
+    }
+
+    /// Proposes the entries that are due. With `flush`, the log then has all that the store has.
+    pub(super) fn append_entries(&mut self, flush: bool, storage: &mut Storage) {
+        while let Some(entry) = self.dispatcher.take_entry(flush) {
+            let place = storage.propose(RECORDS, entry.time.0, entry.data.clone());
+            self.dispatcher.appended(&entry, place);
+            storage.journal.write_by(self.clock.monotonic_at(entry.write_by));
+        }
+        if self.dispatcher.awaits_disk() {
+            storage.journal.write_by(0);
+        }
+    }
+
+    pub(super) fn change_membership(&mut self, membership: &Membership, storage: &mut Storage) {
+        self.append_entries(true, storage);
+        self.dispatcher.skip_index();
+        storage.propose(MEMBERSHIP, self.dispatcher.store().time().0, membership.encode());
+    }
+
+    pub(super) fn deliver(&mut self, storage: &mut Storage, site: &mut Site) -> Result<(), PartitionError> {
+        self.dispatcher.advance(storage.consensus.watermarks(&storage.journal));
+        if self.drains_until.is_none() {
+            self.dispatcher.deliver();
+        }
+        while let Some(output) = self.dispatcher.poll_output() {
+            let Output::Load(address) = output else {
+                self.pass_on(output, site);
+                continue;
+            };
+            storage
+                .read(Reader::Dispatcher, address)
+                .map_err(|cause| PartitionError::damaged(&storage.journal, address.place, cause))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn deadline(&self, storage: &Storage, site: &Site) -> u64 {
+        let may_go_on = |request| admission::judge(request, &self.dispatcher, storage, site) != Admission::Later;
+        match self.drains_until {
+            Some(_) if storage.is_settled() => 0,
+            Some(until) => until,
+            None if self.held.front().is_some_and(may_go_on) => 0,
+            None => self.clock.monotonic_at(self.dispatcher.deadline()),
+        }
+    }
+
+    pub(super) fn begin_draining(&mut self, storage: &mut Storage, site: &Site) {
+        self.drains_until.get_or_insert(site.now.monotonic + DRAIN_NANOS);
+        self.held.clear();
+        self.append_entries(true, storage);
+        storage.journal.write_by(0);
+    }
+
+    pub(super) fn is_draining(&self) -> bool {
+        self.drains_until.is_some()
+    }
+
+    pub(super) fn has_drained(&self, storage: &Storage, site: &Site) -> bool {
+        self.drains_until.is_some_and(|until| storage.is_settled() || site.now.monotonic >= until)
+    }
+
+    /// Ends the term. The store that it returns matches the log only if the entries were flushed.
+    pub(super) fn resign(mut self, site: &mut Site) -> Store {
+        while let Some(output) = self.dispatcher.poll_output() {
+            if !matches!(output, Output::Load(_)) {
+                self.pass_on(output, site);
+            }
+        }
+        self.tickets.iter().for_each(|(&node, &ticket)| site.send(node, PeerMessage::Farewell(ticket)));
+        self.dispatcher.into_store()
+    }
+
+    fn pass_on(&self, output: Output, site: &mut Site) {
+        match output {
+            Output::Reply(client, reply) if site.config.has_peers => {
+                if let Some((&node, _)) = self.tickets.iter().find(|&(_, &ticket)| ticket == client.ticket) {
+                    site.send(node, PeerMessage::Reply(client, reply));
+                }
+            }
+            output => site.outgoing.push_back(Outgoing::Local(output)),
+        }
+    }
+
+    /// Hands the request back if it has to wait.
+    fn try_handle(&mut self, request: Request, storage: &mut Storage, site: &mut Site) -> Option<Request> {
+        let has_space = match admission::judge(&request, &self.dispatcher, storage, site) {
+            Admission::Later => return Some(request),
+            verdict => verdict == Admission::Now,
+        };
+        match self.dispatcher.journal_bytes(&request) {
+            Some(bytes) => {
+                self.refusals.note(bytes, has_space, storage, site);
+                self.dispatcher.handle(request, has_space);
+                // The journal's room is only good for one entry, so entries must not pile up outside it.
+                if self.dispatcher.untaken_bytes() > ENTRY_BYTES_TARGET {
+                    self.append_entries(false, storage);
+                }
+            }
+            None => self.dispatcher.handle(request, !self.refusals.is_full || storage.journal.room() > 0),
+        }
+        None
+    }
+}

@@ -1,0 +1,399 @@
+//! A replica that has recovered: it follows the log, or leads.
+//!
+//! The store is applied as entries are appended, so it can be ahead of what is committed. If Raft then replaces those
+//! entries, the replica closes its journal and recovers: there is no undo code.
+
+mod admission;
+mod clock;
+mod events;
+mod leader;
+mod peers;
+mod repair;
+mod snapshot;
+mod steward;
+mod storage;
+
+use tickspool_core::{Notice, Request, Store, Ticket};
+use tickspool_journal::{HardState, Journal, WriteMark};
+
+use self::leader::Leader;
+use self::snapshot::{Installation, Receiver, Sender};
+use self::steward::{Decision, successor};
+use self::storage::{FETCH_TOKEN, Storage};
+use super::consensus::{Consensus, Identity};
+use super::reclaim::Reclaimer;
+use super::recovery::{self, Recovering};
+use super::site::Site;
+use super::{PartitionError, PartitionPlan};
+use crate::peer::message::{NodeId, PeerMessage};
+
+/// A leader whose log has not moved on its disk for this long, 2 s, steps aside.
+const STALLED_TICKS: u32 = 80;
+/// How long a member that is stopping waits for another to take over, and then for its last checkpoint's commit.
+const RETIRE_NANOS: u64 = 1_500_000_000;
+const STOP_NANOS: u64 = 500_000_000;
+
+enum Role {
+    /// Also a leader in Raft's eyes that does not serve yet, or no longer.
+    Following(Box<Store>),
+    Leading(Box<Leader>),
+}
+
+impl Role {
+    fn store(&self) -> &Store {
+        match self {
+            Self::Following(store) => store,
+            Self::Leading(leader) => leader.dispatcher.store(),
+        }
+    }
+
+    fn store_mut(&mut self) -> &mut Store {
+        match self {
+            Self::Following(store) => store,
+            Self::Leading(leader) => leader.dispatcher.store_mut(),
+        }
+    }
+}
+
+/// What follows the close of the journal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    Stop,
+    Reopen,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// Writing a last checkpoint, so that the next start has little to replay.
+    Stopping {
+        until: u64,
+    },
+    Closing(Ending),
+    Closed(Ending),
+}
+
+pub(super) struct Replica {
+    plan: PartitionPlan,
+    phase: Phase,
+    role: Role,
+    storage: Storage,
+    sender: Option<Sender>,
+    snapshot_due: u64,
+    last_snapshot_to: Option<NodeId>,
+    receiver: Option<Receiver>,
+    /// It knows where its log ended and holds nothing. It votes, and does nothing else until a snapshot has come.
+    is_hollow: bool,
+    /// It has turned entries away for lack of room.
+    is_full: bool,
+    /// How far the disk had come at the last tick, and for how many it has owed more.
+    stall: (WriteMark, u32),
+    retires_by: u64,
+}
+
+impl Replica {
+    pub(super) fn new(
+        plan: &PartitionPlan,
+        found: Recovering,
+        mut journal: Journal,
+        hard_state: HardState,
+        site: &Site,
+    ) -> Result<Self, PartitionError> {
+        let identity = Identity { replica: plan.replica(), partition: plan.id, seed: site.config.seed };
+        let consensus = Consensus::new(identity, found.log, hard_state)?;
+        let reclaimer = Reclaimer::new(&mut journal, &found.store, plan.journal.budget_bytes, site.now.monotonic);
+        Ok(Self {
+            plan: plan.clone(),
+            phase: Phase::Running,
+            role: Role::Following(Box::new(found.store)),
+            stall: (journal.durable().mark, 0),
+            storage: Storage::new(journal, consensus, reclaimer),
+            sender: None,
+            snapshot_due: 0,
+            last_snapshot_to: None,
+            receiver: None,
+            is_hollow: found.is_hollow,
+            is_full: false,
+            retires_by: 0,
+        })
+    }
+
+    pub(super) fn journal(&mut self) -> &mut Journal {
+        &mut self.storage.journal
+    }
+
+    pub(super) fn consensus(&self) -> &Consensus {
+        &self.storage.consensus
+    }
+
+    pub(super) fn cluster(&self) -> Option<u128> {
+        self.storage.consensus.cluster()
+    }
+
+    pub(super) fn is_leading(&self) -> bool {
+        matches!(self.role, Role::Leading(_))
+    }
+
+    pub(super) fn ending(&self) -> Option<Ending> {
+        if let Phase::Closed(ending) = self.phase { Some(ending) } else { None }
+    }
+
+    pub(super) fn begin_turn(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        self.take_events(site)?;
+        if let Role::Leading(leader) = &mut self.role {
+            leader.begin_turn(&mut self.storage, site);
+        }
+        Ok(())
+    }
+
+    pub(super) fn handle(&mut self, request: Request, site: &mut Site) {
+        if let Role::Leading(leader) = &mut self.role {
+            leader.handle(request, &mut self.storage, site);
+        }
+    }
+
+    pub(super) fn handle_relayed(&mut self, from: NodeId, ticket: Ticket, mut request: Request, site: &mut Site) {
+        let Role::Leading(leader) = &mut self.role else { return };
+        if leader.has_issued(from, ticket) {
+            if let Request::Client(client, _) = &mut request {
+                client.ticket = ticket;
+                leader.steward.has_had_clients = true;
+            }
+            leader.handle(request, &mut self.storage, site);
+        }
+    }
+
+    pub(super) fn write_log(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        if let Role::Leading(leader) = &mut self.role {
+            leader.append_entries(self.storage.reclaimer.wants_log_flushed(), &mut self.storage);
+        }
+        self.persist(site)?;
+        if matches!(self.phase, Phase::Closing(_) | Phase::Closed(_)) {
+            return Ok(());
+        }
+        self.advance_snapshots(site);
+        if self.may_reclaim() {
+            let Storage { journal, consensus, reclaimer, .. } = &mut self.storage;
+            reclaimer.step(journal, self.role.store(), consensus, site.now.monotonic)?;
+        }
+        if self.stop_due().is_some_and(|due| due <= site.now.monotonic) {
+            self.close(Ending::Stop, site);
+        }
+        Ok(())
+    }
+
+    pub(super) fn deliver(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        self.take_events(site)?;
+        self.persist(site)?;
+        if self.may_lead(site) {
+            let Role::Following(store) = self.take_role() else { unreachable!("only a follower may begin to lead") };
+            self.role = Role::Leading(Box::new(Leader::new(*store, &self.storage, site)));
+            if site.config.has_peers {
+                site.notify(Notice::info, "LEADING", format_args!("leads in term {}", self.storage.consensus.term()));
+            }
+        }
+        if let Role::Leading(leader) = &mut self.role {
+            leader.deliver(&mut self.storage, site)?;
+            if leader.has_drained(&self.storage, site) {
+                self.step_aside(site);
+                self.persist(site)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn tick(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        if !self.takes_part() {
+            return Ok(());
+        }
+        self.flush();
+        let (journal, may_campaign) = (&self.storage.journal, self.may_campaign(site));
+        let (mark, is_owed) = (journal.durable().mark, journal.unwritten_bytes() > 0);
+        self.stall = (mark, if is_owed && mark == self.stall.0 { self.stall.1 + 1 } else { 0 });
+        self.storage.consensus.tick(may_campaign);
+        self.persist(site)?;
+
+        let is_stalled = self.stall.1 >= STALLED_TICKS;
+        if self.storage.consensus.may_propose() && (is_stalled || (site.is_retiring && !self.is_leading())) {
+            if self.is_leading() {
+                site.notify(Notice::alarm, "DISK_STALLED", "has waited 2 s for a write, and gives up the lead");
+            }
+            self.step_aside(site);
+        }
+        self.tend_group(site);
+        if self.phase == Phase::Running {
+            self.offer_snapshot(site);
+            self.found_if_first(site);
+        }
+        Ok(())
+    }
+
+    pub(super) fn deadline(&self, site: &Site) -> Option<u64> {
+        let Storage { journal, consensus, reclaimer, .. } = &self.storage;
+        let has_work = (self.takes_part() && consensus.has_work(journal))
+            || self.may_lead(site)
+            || self.receiver.as_ref().is_some_and(|receiver| receiver.has_work(journal));
+        let leader =
+            if let Role::Leading(leader) = &self.role { Some(leader.deadline(&self.storage, site)) } else { None };
+        let reclaimer = self.may_reclaim().then(|| reclaimer.deadline(journal, self.role.store())).flatten();
+        let sender = self.sender.as_ref().and_then(Sender::deadline);
+        [has_work.then_some(0), leader, reclaimer, sender, self.stop_due(), journal.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    pub(super) fn retire(&mut self, site: &mut Site) {
+        self.retires_by = site.now.monotonic + RETIRE_NANOS;
+        if let Role::Leading(leader) = &mut self.role {
+            leader.begin_draining(&mut self.storage, site);
+        }
+    }
+
+    /// Whether another replica leads, or none could.
+    pub(super) fn has_retired(&self, site: &Site) -> bool {
+        let consensus = &self.storage.consensus;
+        let is_replaced = consensus.leader().is_some() && !consensus.is_leader();
+        !self.is_leading()
+            && (is_replaced || successor(consensus, site).is_none() || site.now.monotonic >= self.retires_by)
+    }
+
+    pub(super) fn stop(&mut self, site: &mut Site) {
+        match self.phase {
+            Phase::Running if self.may_reclaim() => {
+                self.step_aside(site);
+                self.storage.reclaimer.finish();
+                self.phase = Phase::Stopping { until: site.now.monotonic + STOP_NANOS };
+            }
+            Phase::Running => self.close(Ending::Stop, site),
+            Phase::Closing(_) => self.phase = Phase::Closing(Ending::Stop),
+            Phase::Stopping { .. } | Phase::Closed(_) => {}
+        }
+    }
+
+    /// It has failed. Whoever waits for it should turn elsewhere.
+    pub(super) fn abandon(&mut self, site: &mut Site) {
+        self.resign(site);
+        self.receiver.take().into_iter().for_each(|receiver| receiver.end(false, site));
+    }
+
+    /// Whether it may still change its log, its term or its vote.
+    fn takes_part(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Stopping { .. })
+            && self.receiver.as_ref().is_none_or(|receiver| receiver.installation() == Installation::Receiving)
+    }
+
+    /// A checkpoint would recycle the part of a snapshot that has come, or pass off a hollow store as an empty one.
+    fn may_reclaim(&self) -> bool {
+        self.takes_part() && self.receiver.is_none() && !self.is_hollow
+    }
+
+    fn may_campaign(&self, site: &Site) -> bool {
+        self.phase == Phase::Running && self.may_reclaim() && !site.is_retiring
+    }
+
+    /// It serves once the first entry of its term is committed, and with it all that the store holds.
+    fn may_lead(&self, site: &Site) -> bool {
+        !self.is_leading()
+            && self.storage.consensus.may_propose()
+            && self.may_campaign(site)
+            && self.storage.is_settled()
+    }
+
+    fn stop_due(&self) -> Option<u64> {
+        let Phase::Stopping { until } = self.phase else { return None };
+        let Storage { journal, consensus, reclaimer, .. } = &self.storage;
+        let awaits_others = consensus.voters().nth(1).is_some() && consensus.committed() < journal.last_index();
+        if reclaimer.has_finished() { Some(0) } else { awaits_others.then_some(until) }
+    }
+
+    /// Puts every decision in the log. Do this before anything that could end Raft's term.
+    fn flush(&mut self) {
+        if let Role::Leading(leader) = &mut self.role {
+            leader.append_entries(true, &mut self.storage);
+        }
+    }
+
+    fn take_role(&mut self) -> Role {
+        std::mem::replace(&mut self.role, Role::Following(Box::new(Store::new(self.plan.limits))))
+    }
+
+    fn resign(&mut self, site: &mut Site) {
+        if self.is_leading()
+            && let Role::Leading(leader) = self.take_role()
+        {
+            self.role = Role::Following(Box::new(leader.resign(site)));
+        }
+    }
+
+    fn step_aside(&mut self, site: &mut Site) {
+        self.flush();
+        self.resign(site);
+        if let Some(successor) =
+            successor(&self.storage.consensus, site).filter(|_| self.storage.consensus.may_propose())
+        {
+            self.storage.consensus.transfer_to(successor);
+        }
+    }
+
+    fn tend_group(&mut self, site: &mut Site) {
+        let mut wants_log_kept = self.sender.is_some();
+        match &mut self.role {
+            Role::Leading(leader) if !leader.is_draining() => {
+                let may_move = !leader.dispatcher.store().holds_unjournaled();
+                match leader.steward.tick(&self.storage.consensus, &self.plan.nodes, may_move, site) {
+                    Some(Decision::Change(membership, what)) => {
+                        site.notify(Notice::info, "MEMBERSHIP", format_args!("proposes that {what}"));
+                        leader.change_membership(&membership, &mut self.storage);
+                    }
+                    Some(Decision::HandOver) => leader.begin_draining(&mut self.storage, site),
+                    None => {}
+                }
+                wants_log_kept |= leader.steward.wants_log_kept(&self.storage.consensus);
+            }
+            Role::Leading(_) => {}
+            Role::Following(store) => store.forget_expired_guids(store.time()),
+        }
+        self.storage.reclaimer.postpone(wants_log_kept);
+    }
+
+    /// Follows up whatever Raft has done: a change of role, entries to append, messages to send.
+    fn persist(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+        if !self.takes_part() {
+            return Ok(());
+        }
+        if !self.storage.consensus.is_leader() {
+            if self.is_leading() {
+                site.notify(Notice::warning, "LEAD_LOST", "no longer leads, as it has lost touch with a majority");
+            }
+            self.resign(site);
+            self.sender = None;
+        }
+        let Storage { journal, consensus, .. } = &mut self.storage;
+        let (store, last_index) = (self.role.store_mut(), journal.last_index());
+        consensus.note_durable(journal);
+        consensus.fetch(journal, FETCH_TOKEN);
+        consensus.persist(journal, |entry, place| recovery::apply(store, entry, place))?;
+        if journal.last_index() != last_index {
+            // The leader waits for these.
+            journal.write_by(0);
+        }
+        for message in consensus.outbox.drain(..) {
+            if let Some(node) = site.roster.node_of(message.to) {
+                site.send(node, PeerMessage::Raft(message));
+            }
+        }
+        if consensus.is_superseded() {
+            site.notify(Notice::info, "ROLLED_BACK", "drops entries that were never committed");
+            self.close(Ending::Reopen, site);
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, ending: Ending, site: &mut Site) {
+        self.abandon(site);
+        self.sender = None;
+        self.phase = Phase::Closing(if self.phase == Phase::Running { ending } else { Ending::Stop });
+        self.storage.journal.close();
+    }
+}

@@ -1,0 +1,114 @@
+//! What a replica hears from the others, and what it tells them of itself.
+
+use tickspool_core::Notice;
+
+use super::storage::ENTRY_OVERHEAD_BYTES;
+use super::{Replica, Role};
+use crate::partition::PartitionError;
+use crate::partition::site::Site;
+use crate::peer::message::{Lane, NodeId, PeerMessage, RaftKind, RaftMessage, ReplicaStatus};
+
+/// A follower whose disk is this far behind turns entries away. The leader sends them again.
+const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
+
+impl Replica {
+    pub(in crate::partition) fn status(&self) -> ReplicaStatus {
+        let journal = &self.storage.journal;
+        ReplicaStatus {
+            id: self.plan.replica(),
+            cluster: self.cluster(),
+            is_blank: self.is_blank(),
+            needs_snapshot: self.is_hollow || self.is_full,
+            entry_bytes_max: journal.entry_bytes_max() as u32,
+            last_index: journal.last_index(),
+            room: journal.room(),
+            may_free: self.receiver.is_some() || self.is_hollow || self.storage.may_free(self.role.store()),
+        }
+    }
+
+    pub(in crate::partition) fn receive(
+        &mut self,
+        from: NodeId,
+        message: PeerMessage,
+        site: &mut Site,
+    ) -> Result<(), PartitionError> {
+        match (message, &mut self.role) {
+            (PeerMessage::Raft(message), _) => return self.step(from, message, site),
+            (PeerMessage::Request(ticket, request), _) => self.handle_relayed(from, ticket, request, site),
+            (PeerMessage::Change { node, is_member }, Role::Leading(leader)) => leader.steward.wish(node, is_member),
+            (PeerMessage::Snapshot(id, part), _) => self.take_snapshot_part(from, id, part, site),
+            (PeerMessage::SnapshotAnswer(id, answer), _) => self.take_snapshot_answer(id, answer, site),
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub(in crate::partition) fn lane_changed(&mut self, node: NodeId, lane: Lane, is_open: bool, site: &mut Site) {
+        match (lane, is_open, &mut self.role) {
+            (Lane::Clients, true, Role::Leading(leader)) => leader.welcome(node, &self.storage, site),
+            (Lane::Clients, false, Role::Leading(leader)) if !leader.is_draining() => leader.dismiss(node),
+            (Lane::Raft, false, _) => self.peer_gone(node, site),
+            (Lane::Snapshot, false, _) if self.sender.as_ref().is_some_and(|it| it.node == node) => {
+                self.end_sending(site)
+            }
+            (Lane::Snapshot, false, _) if self.receiver.as_ref().is_some_and(|it| it.node == node) => {
+                self.end_receiving("its connection broke", site);
+            }
+            _ => {}
+        }
+    }
+
+    /// A peer's replica has closed, or its connection has. The roster must not have heard of that yet.
+    pub(in crate::partition) fn peer_gone(&mut self, node: NodeId, site: &Site) {
+        if let Some(status) = site.roster.replica(node) {
+            self.storage.consensus.suspect(status.id);
+        }
+    }
+
+    pub(super) fn note_full(&mut self, site: &mut Site) {
+        if !std::mem::replace(&mut self.is_full, true) {
+            site.notify(
+                Notice::alarm,
+                "REPLICA_FULL",
+                "has no room to keep up with its leader; consume messages, free disk space or raise --journal-bytes",
+            );
+        }
+    }
+
+    fn step(&mut self, from: NodeId, message: RaftMessage, site: &mut Site) -> Result<(), PartitionError> {
+        let is_wanted = site.roster.vouch(from, message.from)
+            && self.takes_part()
+            && match message.kind {
+                RaftKind::Append => self.may_reclaim() && self.has_room_for(&message, site),
+                RaftKind::TimeoutNow => self.may_campaign(site),
+                _ => true,
+            };
+        if !is_wanted {
+            return Ok(());
+        }
+        if message.term > self.storage.consensus.term() {
+            self.flush();
+        }
+        self.storage.consensus.step(message)?;
+        self.persist(site)
+    }
+
+    fn has_room_for(&mut self, append: &RaftMessage, site: &mut Site) -> bool {
+        let journal = &self.storage.journal;
+        let sizes = append.entries.iter().map(|entry| entry.data.len());
+        let Some(largest) = sizes.clone().max() else { return true };
+        let bytes =
+            sizes.map(|size| size + size_of::<tickspool_journal::Entry>()).sum::<usize>() + ENTRY_OVERHEAD_BYTES;
+        if journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
+            return false;
+        }
+        // It cannot tell confirms from messages, so it takes either into the reserve that is meant for confirms.
+        let fits = largest <= journal.entry_bytes_max() && journal.essential_room() >= bytes as u64;
+        if fits {
+            self.is_full = false;
+        } else if !self.storage.may_free(self.role.store()) {
+            self.note_full(site);
+        }
+        fits
+    }
+}

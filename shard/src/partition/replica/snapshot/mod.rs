@@ -1,0 +1,15 @@
+//! Brings up a replica that the log cannot: a snapshot is a checkpoint and the batches that it names.
+//!
+//! It is streamed beside Raft, a few MiB at a time, since it can be far larger than memory. The receiver stores the
+//! batches as cold data, writes its own checkpoint of them, and recovers from that. Until then its old log stands.
+//!
+//! A checkpoint cannot be taken back, so the snapshot's last entry must be committed, or become so by this very install.
+
+mod receiver;
+mod sender;
+
+pub(super) use self::receiver::{Installation, Receiver};
+pub(super) use self::sender::Sender;
+
+/// Either end gives up after this long without a word from the other.
+const PATIENCE_NANOS: u64 = 20_000_000_000;

@@ -1,0 +1,150 @@
+//! The follower's end of a snapshot.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use bytes::Bytes;
+use tickspool_core::{BatchAddress, Checkpoint, Place, Store, Ticket};
+use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
+
+use super::PATIENCE_NANOS;
+use crate::partition::site::Site;
+use crate::peer::message::{NodeId, PeerMessage, SnapshotAnswer, SnapshotHead, SnapshotPart};
+
+/// How far a snapshot has come.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Installation {
+    /// The old log stands, and the replica still votes.
+    Receiving,
+    /// The checkpoint is being written. The replica must do nothing more until it has recovered.
+    Writing,
+}
+
+pub(crate) struct Receiver {
+    pub(crate) id: Ticket,
+    pub(crate) node: NodeId,
+    head: SnapshotHead,
+    /// `None` if the replica is only giving up its data, to make room for the leader's next attempt.
+    store: Option<Store>,
+    /// What waits for a segment. The sender's window bounds it.
+    inbox: VecDeque<SnapshotPart>,
+    /// The size, as sent, of each batch that is on its way to the disk.
+    unwritten: VecDeque<u64>,
+    segments: BTreeSet<SegmentId>,
+    installation: Installation,
+    slices: Option<Checkpoint>,
+    heard_at: u64,
+}
+
+impl Receiver {
+    pub(crate) fn new(id: Ticket, node: NodeId, head: SnapshotHead, store: Option<Store>, site: &mut Site) -> Self {
+        let (inbox, unwritten, segments) = Default::default();
+        let (installation, heard_at) = (Installation::Receiving, site.now.monotonic);
+        let mut receiver =
+            Self { id, node, head, store, inbox, unwritten, segments, installation, slices: None, heard_at };
+        match receiver.store {
+            Some(_) => receiver.answer(SnapshotAnswer::Received(0), site),
+            None => receiver.inbox.push_back(SnapshotPart::End),
+        }
+        receiver
+    }
+
+    pub(crate) fn installation(&self) -> Installation {
+        self.installation
+    }
+
+    pub(crate) fn take(&mut self, part: SnapshotPart, site: &Site) {
+        self.heard_at = site.now.monotonic;
+        self.inbox.push_back(part);
+    }
+
+    /// Stores what it can.
+    ///
+    /// # Errors
+    /// The snapshot has to be given up, for this reason.
+    pub(crate) fn advance(&mut self, term: u64, journal: &mut Journal, site: &mut Site) -> Result<(), String> {
+        if self.installation == Installation::Receiving {
+            if term != self.head.leader_term || site.now.monotonic >= self.heard_at + PATIENCE_NANOS {
+                return Err("its sender has gone".to_owned());
+            }
+            self.store_parts(journal, site)?;
+        }
+        if let Some(slices) = self.slices.as_mut().filter(|_| journal.wants_slice()) {
+            match slices.next_slice() {
+                Some(slice) => journal.write_slice(slice),
+                None => {
+                    journal.publish(std::mem::take(&mut self.segments));
+                    self.slices = None;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_work(&self, journal: &Journal) -> bool {
+        self.slices.is_some() && journal.wants_slice()
+    }
+
+    pub(crate) fn batch_durable(&mut self, site: &mut Site) {
+        if let Some(bytes) = self.unwritten.pop_front() {
+            self.answer(SnapshotAnswer::Received(bytes), site);
+        }
+    }
+
+    /// Tells the sender how it ended.
+    pub(crate) fn end(self, is_published: bool, site: &mut Site) {
+        let is_installed = is_published && self.store.is_some();
+        self.answer(if is_installed { SnapshotAnswer::Installed } else { SnapshotAnswer::Refused }, site);
+    }
+
+    fn store_parts(&mut self, journal: &mut Journal, site: &mut Site) -> Result<(), String> {
+        while let Some(part) = self.inbox.pop_front() {
+            match (part, &mut self.store) {
+                (SnapshotPart::Slice(slice), Some(store)) => {
+                    store.restore(&slice).map_err(|error| error.to_string())?;
+                    self.answer(SnapshotAnswer::Received(slice.len() as u64), site);
+                }
+                (SnapshotPart::Batch(address, bytes), _) => {
+                    if !self.store_batch(address, &bytes, journal)? {
+                        self.inbox.push_front(SnapshotPart::Batch(address, bytes));
+                        break;
+                    }
+                }
+                (SnapshotPart::End, store) => {
+                    let SnapshotHead { index, term, ref membership, .. } = self.head;
+                    journal.begin_snapshot(CheckpointMeta { index, term, membership: membership.clone() });
+                    (self.installation, self.slices) = (Installation::Writing, store.as_ref().map(Store::freeze));
+                    if self.slices.is_none() {
+                        journal.publish([]);
+                    }
+                    break;
+                }
+                _ => return Err("its parts are out of order".to_owned()),
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns false if it has to wait for a segment.
+    fn store_batch(&mut self, address: BatchAddress, bytes: &Bytes, journal: &mut Journal) -> Result<bool, String> {
+        let store = self.store.as_mut().ok_or("its parts are out of order")?;
+        let kept = store.repack(address, bytes).map_err(|error| error.to_string())?.ok_or("it has a stray batch")?;
+        if kept.len() > journal.entry_bytes_max() {
+            return Err(
+                "it has a message larger than this directory's segments; make it anew with a larger --journal-bytes"
+                    .to_owned(),
+            );
+        }
+        let Some(position) = journal.append_cold(kept.clone()) else {
+            return if journal.room_is_coming() { Ok(false) } else { Err("the journal has no room for it".to_owned()) };
+        };
+        // The checkpoint that names the new place is published only once the place is durable.
+        store.relocate(address, &kept, Place(position.to_bits()));
+        self.segments.insert(position.segment());
+        self.unwritten.push_back(bytes.len() as u64);
+        Ok(true)
+    }
+
+    fn answer(&self, answer: SnapshotAnswer, site: &mut Site) {
+        site.send(self.node, PeerMessage::SnapshotAnswer(self.id, answer));
+    }
+}

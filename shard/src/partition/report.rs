@@ -1,0 +1,90 @@
+//! One replica's view of its group, for operators.
+
+use serde::{Deserialize, Serialize};
+
+use super::consensus::Consensus;
+use super::site::Site;
+use crate::peer::message::NodeId;
+
+/// One replica's view of its partition's group.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// `None` until the cluster has been founded, and has taken this replica in.
+    #[serde(skip)]
+    pub cluster: Option<u128>,
+    /// It rises with each election.
+    pub term: u64,
+    /// The node that serves the partition, if any does and this one can reach it.
+    pub leader: Option<NodeId>,
+    /// The last entry that this replica knows a majority to have.
+    pub committed: u64,
+    /// In order.
+    pub nodes: Vec<NodeReport>,
+}
+
+/// One node's part in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeReport {
+    /// Which one.
+    pub node: NodeId,
+    /// Its part.
+    pub standing: Standing,
+    /// The last entry in its log, or `None` if its replica is down or out of reach.
+    pub last_entry: Option<u64>,
+}
+
+/// A node's part in a partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    /// It counts towards a majority.
+    Voter,
+    /// It is catching up, and will vote afterwards.
+    Learner,
+    /// It has been removed, and still votes until that is safe to end.
+    Leaving,
+    /// It is connected, and is no member.
+    Outsider,
+}
+
+impl Report {
+    pub(super) fn new(consensus: &Consensus, leader: Option<NodeId>, site: &Site) -> Self {
+        let membership = consensus.membership();
+        let seats = membership.iter().flat_map(|membership| &membership.seats).filter(|(_, seat)| !seat.is_vacated());
+        let mut nodes =
+            Vec::from_iter(seats.map(|(&node, _)| node).chain(site.roster.heard_from()).chain([site.config.node]));
+        nodes.sort_unstable();
+        nodes.dedup();
+        let report_on = |node| {
+            let found = match node == site.config.node {
+                true => Some((consensus.replica(), consensus.last_index())),
+                false => site.roster.replica(node).map(|status| (status.id, status.last_index)),
+            };
+            let standing = match membership.and_then(|membership| membership.seats.get(&node)) {
+                Some(seat) if seat.is_removed && !seat.is_vacated() => Standing::Leaving,
+                Some(seat) if seat.is_removed => Standing::Outsider,
+                Some(seat)
+                    if seat.learner.is_none()
+                        && found.map_or(seat.voter.is_some(), |(id, _)| seat.voter == Some(id)) =>
+                {
+                    Standing::Voter
+                }
+                Some(_) => Standing::Learner,
+                None => Standing::Outsider,
+            };
+            NodeReport { node, standing, last_entry: found.map(|(_, index)| index) }
+        };
+        Self {
+            cluster: consensus.cluster(),
+            term: consensus.term(),
+            leader,
+            committed: consensus.committed(),
+            nodes: nodes.into_iter().map(report_on).collect(),
+        }
+    }
+
+    /// What the report says of one node.
+    pub fn standing_of(&self, node: NodeId) -> Standing {
+        self.nodes.iter().find(|known| known.node == node).map_or(Standing::Outsider, |known| known.standing)
+    }
+}

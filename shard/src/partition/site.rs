@@ -1,0 +1,59 @@
+//! What a replica sees of the world around it, and where it puts what it has for others.
+
+use std::collections::VecDeque;
+use std::fmt::Display;
+
+use tickspool_core::{Notice, Output, PartitionId, Ticket};
+
+use super::roster::Roster;
+use crate::config::{Now, ShardConfig};
+use crate::message::ToHost;
+use crate::peer::message::{NodeId, PeerMessage};
+
+pub(crate) enum Outgoing {
+    Local(Output),
+    Peer(NodeId, PeerMessage),
+    Host(ToHost),
+}
+
+/// It outlasts the replica, which may be closed and opened again.
+pub(super) struct Site {
+    pub(super) partition: PartitionId,
+    pub(super) config: ShardConfig,
+    pub(super) now: Now,
+    pub(super) roster: Roster,
+    /// The member is about to stop, and so gives up the lead and does not take it again.
+    pub(super) is_retiring: bool,
+    pub(super) outgoing: VecDeque<Outgoing>,
+    serial: u32,
+}
+
+impl Site {
+    pub(super) fn new(partition: PartitionId, config: ShardConfig, now: Now) -> Self {
+        let (roster, outgoing) = Default::default();
+        Self { partition, config, now, roster, is_retiring: false, outgoing, serial: 0 }
+    }
+
+    pub(super) fn send(&mut self, node: NodeId, message: PeerMessage) {
+        self.outgoing.push_back(Outgoing::Peer(node, message));
+    }
+
+    pub(super) fn notify(
+        &mut self,
+        notice: fn(&'static str, String) -> Notice,
+        code: &'static str,
+        text: impl Display,
+    ) {
+        let text = match self.config.has_peers {
+            true => format!("partition {} on node {} {text}", self.partition, self.config.node),
+            false => format!("partition {} {text}", self.partition),
+        };
+        self.outgoing.push_back(Outgoing::Local(Output::Notice(notice(code, text))));
+    }
+
+    /// A number above all that this or any other leader has drawn, in this term or an earlier one.
+    pub(super) fn draw_ticket(&mut self, term: u64) -> Ticket {
+        self.serial += 1;
+        Ticket(term << u32::BITS | u64::from(self.serial))
+    }
+}

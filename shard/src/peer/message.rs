@@ -1,0 +1,185 @@
+//! What the replicas of one partition say to each other.
+//!
+//! Between nodes these travel in postcard's encoding, so the order of variants and fields is part of the protocol.
+
+use std::fmt;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use tickspool_core::{BatchAddress, ClientId, Reply, Request, Ticket};
+
+/// The version of these messages. Nodes that differ in it do not connect.
+pub(crate) const PEER_PROTOCOL_VERSION: u16 = 1;
+
+/// A member's place in its cluster, which outlasts its disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u16);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// One data directory, as Raft knows it. A directory that is made anew has another, so it cannot take back a vote or
+/// an acknowledgement that its predecessor gave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ReplicaId(pub(crate) u64);
+
+impl ReplicaId {
+    /// The id of the directory with this random incarnation. Raft keeps zero for "nobody".
+    pub(crate) fn of(incarnation: u128) -> Self {
+        Self((incarnation as u64).max(1))
+    }
+}
+
+/// Between nodes, each has its own connection, so that no amount of client traffic or snapshot delays a heartbeat.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lane {
+    /// Raft, and each replica's status.
+    Raft,
+    /// Clients' requests on their way to the leader, and its replies.
+    Clients,
+    /// Snapshots.
+    Snapshot,
+}
+
+impl Lane {
+    /// All of them, in the order of their numbers.
+    pub const ALL: [Self; 3] = [Self::Raft, Self::Clients, Self::Snapshot];
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum PeerMessage {
+    /// Shows that a connection is alive.
+    Ping,
+    Status(Status),
+    Raft(RaftMessage),
+    /// To the leader, from an operator.
+    Change {
+        node: NodeId,
+        is_member: bool,
+    },
+    /// From the leader: make your clients' requests under this ticket, starting from nothing.
+    Welcome(Ticket),
+    /// From the leader: it has replied to all that it did under the ticket, except what awaited a commit.
+    Farewell(Ticket),
+    Request(Ticket, Request),
+    /// The client's ticket is the one that its request came under.
+    Reply(ClientId, Reply),
+    /// The ticket tells one attempt from another.
+    Snapshot(Ticket, SnapshotPart),
+    SnapshotAnswer(Ticket, SnapshotAnswer),
+}
+
+impl PeerMessage {
+    pub(crate) fn lane(&self) -> Lane {
+        match self {
+            Self::Ping | Self::Status(_) | Self::Raft(_) | Self::Change { .. } => Lane::Raft,
+            Self::Welcome(_) | Self::Farewell(_) | Self::Request(..) | Self::Reply(..) => Lane::Clients,
+            Self::Snapshot(..) | Self::SnapshotAnswer(..) => Lane::Snapshot,
+        }
+    }
+
+    /// Whether its sender repeats it, so that it may be dropped rather than queued for a peer that is not keeping up.
+    pub(crate) fn may_be_dropped(&self) -> bool {
+        self.lane() == Lane::Raft
+    }
+}
+
+/// What a member says of itself, several times a second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    /// `None` while its disk is recovering or has failed. It still serves clients then.
+    pub(crate) replica: Option<ReplicaStatus>,
+    pub(crate) is_retiring: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ReplicaStatus {
+    pub(crate) id: ReplicaId,
+    pub(crate) cluster: Option<u128>,
+    /// Whether it has never held anything, and so may be one of a new cluster's founders.
+    pub(crate) is_blank: bool,
+    /// Whether it has no room for the log, or no data to apply it to.
+    pub(crate) needs_snapshot: bool,
+    pub(crate) entry_bytes_max: u32,
+    pub(crate) last_index: u64,
+    /// The journal's room for messages, and whether more is on its way.
+    pub(crate) room: u64,
+    pub(crate) may_free: bool,
+}
+
+/// A message of Raft's, in our own encoding: the crate's protobuf decoder has a known fault on hostile input.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RaftMessage {
+    pub(crate) kind: RaftKind,
+    pub(crate) from: ReplicaId,
+    pub(crate) to: ReplicaId,
+    pub(crate) term: u64,
+    pub(crate) log_term: u64,
+    pub(crate) index: u64,
+    pub(crate) commit: u64,
+    pub(crate) commit_term: u64,
+    pub(crate) reject: bool,
+    pub(crate) reject_hint: u64,
+    pub(crate) context: Bytes,
+    /// Their indexes count on from `index`.
+    pub(crate) entries: Vec<LogEntry>,
+}
+
+/// There is no kind for a proposal, so a peer cannot make one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum RaftKind {
+    Append,
+    AppendResponse,
+    Heartbeat,
+    HeartbeatResponse,
+    PreVote,
+    PreVoteResponse,
+    Vote,
+    VoteResponse,
+    TimeoutNow,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LogEntry {
+    pub(crate) term: u64,
+    pub(crate) kind: u8,
+    pub(crate) version: u8,
+    pub(crate) time: u64,
+    pub(crate) data: Bytes,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct SnapshotHead {
+    /// Guards against a directory that was replaced while this was on its way.
+    pub(crate) to: ReplicaId,
+    pub(crate) leader_term: u64,
+    /// The last entry that it stands for, and the membership there.
+    pub(crate) index: u64,
+    pub(crate) term: u64,
+    pub(crate) membership: Bytes,
+    /// If not, the receiver completes that entry's majority.
+    pub(crate) is_committed: bool,
+    pub(crate) live_bytes: u64,
+    pub(crate) checkpoint_bytes: u64,
+}
+
+/// A snapshot is these, in this order.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum SnapshotPart {
+    Begin(SnapshotHead),
+    Slice(Bytes),
+    Batch(BatchAddress, Bytes),
+    End,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum SnapshotAnswer {
+    /// This many more bytes have been taken in.
+    Received(u64),
+    /// The replica's log now agrees with the leader's up to the snapshot's index, durably.
+    Installed,
+    Refused,
+}

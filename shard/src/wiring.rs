@@ -1,0 +1,62 @@
+//! Joins the threads of a process with rings.
+
+use std::collections::BTreeMap;
+
+use tickspool_core::PartitionId;
+
+use crate::link::{Link, link};
+use crate::message::{FromHost, ShardMessage, ToHost};
+use crate::peer::PeerRing;
+use crate::peer::message::NodeId;
+
+pub(crate) type ShardLink<Socket> = Link<ShardMessage<Socket>, ShardMessage<Socket>>;
+
+/// The host's end of its link to a shard.
+pub type HostLink<Socket> = Link<FromHost<Socket>, ToHost>;
+
+/// One shard's ends of its links.
+pub struct ShardLinks<Socket> {
+    /// By shard of the same member, with none for this one.
+    pub(crate) shards: Vec<Option<ShardLink<Socket>>>,
+    pub(crate) replicas: BTreeMap<(PartitionId, NodeId), PeerRing>,
+    pub(crate) host: Link<ToHost, FromHost<Socket>>,
+}
+
+/// Links each of a member's shards to every other, and to the host. Gives each shard's ends, and the host's.
+pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, HostLink<S>)> {
+    let mut all: Vec<(ShardLinks<S>, _)> = Vec::new();
+    for _ in 0..shard_count {
+        let mut shards = Vec::new();
+        for (earlier, _) in &mut all {
+            let (ours, theirs) = link(slots);
+            shards.push(Some(ours));
+            earlier.shards.push(Some(theirs));
+        }
+        shards.push(None);
+        let (host, hosts_end) = link(slots);
+        all.push((ShardLinks { shards, replicas: BTreeMap::new(), host }, hosts_end));
+    }
+    all
+}
+
+/// Links the replicas of each partition in the members of one process, which are as [`connect_shards`] gave them.
+#[expect(clippy::type_complexity, reason = "it is a list of what `connect_shards` returns")]
+pub fn connect_members<S>(
+    members: &mut [(NodeId, Vec<(ShardLinks<S>, HostLink<S>)>)],
+    partition_count: u16,
+    slots: usize,
+) {
+    for count in 1..members.len() {
+        let (earlier, [later, ..]) = members.split_at_mut(count) else { break };
+        for earlier in earlier {
+            for partition in 0..partition_count {
+                let (one, other) = link(slots);
+                let nodes = (later.0, earlier.0);
+                for (shards, node, ring) in [(&mut earlier.1, nodes.0, one), (&mut later.1, nodes.1, other)] {
+                    let owner = usize::from(partition) % shards.len();
+                    shards[owner].0.replicas.insert((PartitionId(partition), node), ring);
+                }
+            }
+        }
+    }
+}
