@@ -233,7 +233,13 @@ fn after_any_damage_each_message_is_delivered_intact_or_reported() {
         let (setup, mut random) = (sample::setup(), fastrand::Rng::with_seed(seed));
         let data = Data(setup.path("data"));
         sound.copy_to(&data.0);
-        let damage: Vec<_> = (0..random.u8(1..12)).map(|_| damage_at_random(&data, &mut random)).collect();
+        let mut damage: Vec<_> = (0..random.u8(1..12)).map(|_| damage_at_random(&data, &mut random)).collect();
+        // Chance would seldom take both copies, and without them recycled segments come back to light.
+        if seed % 3 == 0 {
+            let prefix = format!("partition-{}/manifest", seed % 2);
+            data.names().iter().filter(|name| name.starts_with(&prefix)).for_each(|name| data.remove(name));
+            damage.push(format!("no {prefix}"));
+        }
         println!("SALVAGE_SEED={seed}: {damage:?}");
         let report = data.salvage(&["--json"]).json();
         if number("SALVAGE_SEED").is_some() {
