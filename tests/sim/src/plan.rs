@@ -177,7 +177,8 @@ fn draw_member(rng: &mut Rng) -> MemberPlan {
         cache_bytes: pick(rng, &[32 << 10, 256 << 10, 2 << 20]),
         preallocates: rng.u8(..8) == 0,
         write_interval_min: pick(rng, &[0, 0, 500 * MICROSECOND]),
-        spare_linger: pick(rng, &[100 * MILLISECOND, 30 * SECOND]),
+        // Without one, a segment that is recycled too early is removed at once, and a power cut shows that.
+        spare_linger: pick(rng, &[0, 100 * MILLISECOND, 30 * SECOND]),
         ring_slots: pick(rng, &[1, 4, 1024]),
         heartbeat_interval: pick(rng, &[250 * MILLISECOND, 3 * SECOND]),
         turn_nanos_max: pick(rng, &[10 * MICROSECOND, 200 * MICROSECOND]),
