@@ -112,7 +112,8 @@ impl Dispatcher {
             None => with_room(&mut live.buffer, HEADER_BYTES + offer.bytes),
         });
 
-        let (mut has_duplicate, mut refused_by, mut declined) = (false, None, Declined::default());
+        let (mut has_duplicate, mut has_refusal, mut refused_by) = (false, false, None);
+        let mut declined = Declined::default();
         for (message, tag) in messages {
             let status = if remembers && self.store.history.contains(offer.queue, message.guid, self.now) {
                 has_duplicate = true;
@@ -132,6 +133,7 @@ impl Dispatcher {
                 self.store.history.remember(&stamp, message.guid);
                 AckStatus::Success
             };
+            has_refusal |= status != AckStatus::Success;
             answer(tag, status);
         }
 
@@ -154,8 +156,17 @@ impl Dispatcher {
         if let Some(scope) = refused_by {
             self.quota_refused(offer.queue, scope);
         }
-        // The original of a duplicate may not be durable yet. A refusal has nothing to wait for.
-        Outcome { awaits: durability.filter(|_| has_duplicate || stored_up_to.is_some()), stored_up_to }
+        // A leader may have been replaced without knowing it, by one that has stored what this one refuses. An entry
+        // that commits proves otherwise, so it logs one that changes nothing.
+        let must_prove_lead = has_refusal && is_committed_first && self.config.is_replicated;
+        if must_prove_lead && self.log.untaken_bytes() == 0 {
+            self.change(offer.queue, &Change::Expire(Sequence::FIRST));
+        }
+        // The original of a duplicate may not be durable yet.
+        Outcome {
+            awaits: durability.filter(|_| has_duplicate || must_prove_lead || stored_up_to.is_some()),
+            stored_up_to,
+        }
     }
 
     /// Confirms messages for the apps whose subscriptions declined them. This goes in the entry that stores them, or

@@ -1,5 +1,6 @@
 //! One member's part in a partition: its replica, from recovery to close, and its way to whichever replica leads.
 
+mod clock;
 mod consensus;
 mod error;
 mod membership;
@@ -100,6 +101,7 @@ impl Partition {
 
     pub(crate) fn begin_turn(&mut self, now: Now) {
         self.site.now = now;
+        self.site.clock.advance(now);
         self.recover();
         self.with_replica(Replica::begin_turn);
     }

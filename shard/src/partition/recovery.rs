@@ -7,6 +7,9 @@ use super::consensus::{MEMBERSHIP, RECORDS, RecoveredLog};
 use super::site::Site;
 use super::{PartitionError, PartitionPlan};
 
+/// The newest entries stay in memory for followers. On a leader they mostly share their bytes with the cache.
+const RECENT_LOG_SHARE_OF_CACHE: u64 = 8;
+
 pub(super) struct Recovering {
     pub(super) recovery: Recovery,
     pub(super) store: Store,
@@ -20,7 +23,10 @@ impl Recovering {
         Self {
             recovery: Recovery::new(plan.journal.clone(), plan.mode()),
             store: Store::new(plan.limits),
-            log: RecoveredLog::new(has_peers, plan.first_membership()),
+            log: RecoveredLog::new(
+                has_peers.then_some(plan.limits.cache_bytes_max / RECENT_LOG_SHARE_OF_CACHE),
+                plan.first_membership(),
+            ),
             is_hollow: false,
         }
     }

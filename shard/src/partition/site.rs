@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use tickspool_core::{Notice, Output, PartitionId, Ticket};
 
+use super::clock::LeaderClock;
 use super::roster::Roster;
 use crate::config::{Now, ShardConfig};
 use crate::message::ToHost;
@@ -21,6 +22,7 @@ pub(super) struct Site {
     pub(super) partition: PartitionId,
     pub(super) config: ShardConfig,
     pub(super) now: Now,
+    pub(super) clock: LeaderClock,
     pub(super) roster: Roster,
     /// The member is about to stop, and so gives up the lead and does not take it again.
     pub(super) is_retiring: bool,
@@ -31,7 +33,7 @@ pub(super) struct Site {
 impl Site {
     pub(super) fn new(partition: PartitionId, config: ShardConfig, now: Now) -> Self {
         let (roster, outgoing) = Default::default();
-        Self { partition, config, now, roster, is_retiring: false, outgoing, serial: 0 }
+        Self { partition, config, now, clock: LeaderClock::new(now), roster, is_retiring: false, outgoing, serial: 0 }
     }
 
     pub(super) fn send(&mut self, node: NodeId, message: PeerMessage) {

@@ -15,6 +15,9 @@ struct Arguments {
     /// The first of them
     #[arg(long, default_value_t = 0)]
     first: u64,
+    /// 1 for a lone broker, or the size of the cluster
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u8).range(1..=9))]
+    members: u8,
     /// How many to run at once [default: one for each CPU]
     #[arg(long)]
     threads: Option<NonZeroUsize>,
@@ -25,13 +28,17 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let arguments = Arguments::parse();
+    let members = arguments.members.into();
     if let Some(seed) = arguments.replay {
-        let Ok(report) = tickspool_sim::run_seed(seed, true) else { return ExitCode::FAILURE };
+        let Ok(report) = tickspool_sim::run_seed(tickspool_sim::Scenario { seed, members }, true) else {
+            return ExitCode::FAILURE;
+        };
         println!("{}seed {seed} passed, with trace {:016x}", report.tally, report.trace_hash);
         return ExitCode::SUCCESS;
     }
     let threads = arguments.threads.or_else(|| std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let summary = tickspool_sim::run_seeds(arguments.first..arguments.first.saturating_add(arguments.seeds), threads);
+    let summary =
+        tickspool_sim::run_seeds(arguments.first..arguments.first.saturating_add(arguments.seeds), members, threads);
     print!("{}", summary.tally);
     summary.failures.iter().for_each(|failure| println!("{failure}"));
     println!("{} seeds passed, {} failed", summary.passed, summary.failures.len());

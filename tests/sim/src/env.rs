@@ -20,6 +20,8 @@ pub(crate) struct Env {
     /// Whether disks and threads stall now and then.
     pub(crate) is_stormy: bool,
     pub(crate) trace_hash: u64,
+    /// The node whose step it is, if there are several.
+    pub(crate) speaker: Option<usize>,
     narrates: bool,
 }
 
@@ -27,7 +29,7 @@ impl Env {
     pub(crate) fn new(seed: u64, narrates: bool) -> Self {
         // Not the stream that drew the plan.
         let rng = Rng::with_seed(!seed);
-        Self { now: 0, rng, tally: Tally::default(), is_stormy: false, trace_hash: 0, narrates }
+        Self { now: 0, rng, tally: Tally::default(), is_stormy: false, trace_hash: 0, speaker: None, narrates }
     }
 
     pub(crate) fn one_in(&mut self, chances: u32) -> bool {
@@ -48,7 +50,8 @@ impl Env {
 
     pub(crate) fn say(&self, what: fmt::Arguments<'_>) {
         if self.narrates {
-            println!("{:4}.{:06} {what}", self.now / SECOND, self.now % SECOND / MICROSECOND);
+            let speaker = self.speaker.map(|node| format!("[{node}] ")).unwrap_or_default();
+            println!("{:4}.{:06} {speaker}{what}", self.now / SECOND, self.now % SECOND / MICROSECOND);
         }
     }
 }

@@ -3,8 +3,9 @@
 use fastrand::Rng;
 
 use crate::env::{MILLISECOND, SECOND};
-use crate::member::{Activity, Crash, Harm};
+use crate::member::{Activity, Crash, Harm, node_of};
 use crate::plan::pick;
+use crate::tally::Count;
 use crate::world::World;
 
 /// The longest that one side of a cut connection takes to find out.
@@ -36,9 +37,33 @@ pub(crate) enum Fault {
     FreezeConsumer,
     /// A consumer closes its queue and opens it again.
     CloseConsumer,
+    Cluster(ClusterFault),
 }
 
-pub(crate) fn schedule(rng: &mut Rng, storm_length: u64) -> Vec<(u64, Fault)> {
+/// Where there is a time, the fault lasts up to that long.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ClusterFault {
+    /// The victim and up to half of the others are parted from the rest.
+    Split(u64),
+    /// What the victim sends is lost, or what is sent to it, with one peer or all.
+    OneWay(u64),
+    /// One direction of one connection is held up.
+    Delay(u64),
+    /// Some of the victim's connections break, and lose what is on its way.
+    DropLinks,
+    /// The process is not run.
+    Pause(u64),
+    StallDisk(u64),
+    /// The power fails, and stays off.
+    Outage(u64),
+    /// Every member loses power at once.
+    Blackout,
+    /// A kill, and a start with an empty disk.
+    Wipe,
+    Remove,
+}
+
+pub(crate) fn schedule(rng: &mut Rng, storm_length: u64, members: usize) -> Vec<(u64, Fault)> {
     use Crash::{Kill, PowerCut};
     const DAY: i64 = 24 * 3600;
     let kinds: [fn(&mut Rng) -> Fault; _] = [
@@ -59,9 +84,25 @@ pub(crate) fn schedule(rng: &mut Rng, storm_length: u64) -> Vec<(u64, Fault)> {
         |_| Fault::FreezeConsumer,
         |_| Fault::CloseConsumer,
     ];
+    fn length(rng: &mut Rng) -> u64 {
+        pick(rng, &[300 * MILLISECOND, SECOND, 5 * SECOND])
+    }
+    let cluster_kinds: [fn(&mut Rng) -> Fault; _] = [
+        |rng| Fault::Cluster(ClusterFault::Split(length(rng))),
+        |rng| Fault::Cluster(ClusterFault::OneWay(length(rng))),
+        |rng| Fault::Cluster(ClusterFault::Delay(length(rng))),
+        |_| Fault::Cluster(ClusterFault::DropLinks),
+        |rng| Fault::Cluster(ClusterFault::Pause(length(rng))),
+        |rng| Fault::Cluster(ClusterFault::StallDisk(length(rng))),
+        |rng| Fault::Cluster(ClusterFault::Outage(length(rng))),
+        |rng| Fault::Cluster(pick(rng, &[ClusterFault::Blackout, ClusterFault::Remove])),
+        |_| Fault::Cluster(ClusterFault::Wipe),
+    ];
+    // With as many faults as a lone member gets, and its own too, a cluster would seldom have a leader.
+    let (odds, cluster_kinds) = if members > 1 { (8, &cluster_kinds[..]) } else { (5, &[][..]) };
     let mut faults = Vec::new();
-    for draw in kinds {
-        let times = if rng.u8(..5) < 2 { rng.u8(1..=3) } else { 0 };
+    for draw in kinds.iter().chain(cluster_kinds) {
+        let times = if rng.u8(..odds) < 2 { rng.u8(1..=3) } else { 0 };
         faults.extend((0..times).map(|_| (rng.u64(..storm_length), draw(rng))));
     }
     faults.sort_by_key(|&(at, _)| at);
@@ -70,9 +111,9 @@ pub(crate) fn schedule(rng: &mut Rng, storm_length: u64) -> Vec<(u64, Fault)> {
 
 impl World {
     pub(crate) fn inject(&mut self, fault: Fault) {
+        let Some(victim) = self.choose_victim(fault) else { return };
         let env = &mut self.env;
-        env.say(format_args!("fault: {fault:?}"));
-        let victim = env.rng.usize(..self.members.len());
+        env.say(format_args!("fault: {fault:?}, at node {}", node_of(victim)));
         let (producer, consumer) = (env.rng.usize(..self.producers.len()), env.rng.usize(..self.consumers.len()));
         let (member, producer, consumer) =
             (&mut self.members[victim], &mut self.producers[producer], &mut self.consumers[consumer]);
@@ -112,6 +153,70 @@ impl World {
                 consumer.frozen_until = env.within(length);
             }
             Fault::CloseConsumer => consumer.reopen(),
+            Fault::Cluster(fault) => self.inject_in_cluster(fault, victim),
+        }
+    }
+
+    fn choose_victim(&mut self, fault: Fault) -> Option<usize> {
+        let any = self.env.rng.usize(..self.members.len());
+        match fault {
+            _ if self.members.len() == 1 => Some(any),
+            Fault::FlipBit | Fault::HarmAtRest(_) | Fault::Cluster(ClusterFault::Wipe | ClusterFault::Remove) => {
+                // A cluster that loses a disk while it is being founded has nothing to rebuild that from.
+                let is_founded = self.members.iter().all(|member| member.has_voted);
+                is_founded.then(|| pick(&mut self.env.rng, &self.plan.unlucky))
+            }
+            // The first partition has the catalog and the busiest queue.
+            _ => Some(self.leader_of(0).filter(|_| self.env.rng.bool()).unwrap_or(any)),
+        }
+    }
+
+    fn inject_in_cluster(&mut self, fault: ClusterFault, victim: usize) {
+        let (env, count) = (&mut self.env, self.members.len());
+        let mut others = Vec::from_iter((0..count).filter(|&other| other != victim));
+        env.rng.shuffle(&mut others);
+        match fault {
+            ClusterFault::Split(length) => {
+                env.tally.note(Count::Splits);
+                others.truncate(env.rng.usize(..count / 2));
+                others.push(victim);
+                self.fabric.split(&others, count, env.within(length), env);
+            }
+            ClusterFault::OneWay(length) => {
+                env.tally.note(Count::OneWayBlocks);
+                let (until, is_outward) = (env.within(length), env.rng.bool());
+                for &other in &others[..pick(&mut env.rng, &[1, count - 1])] {
+                    let (from, to) = if is_outward { (victim, other) } else { (other, victim) };
+                    self.fabric.block(from, to, until, env);
+                }
+            }
+            ClusterFault::Delay(length) => {
+                let port = env.rng.choice(Vec::from_iter(self.fabric.ports_of(victim)));
+                port.into_iter().for_each(|port| port.hold(env.now, env.within(length)));
+            }
+            ClusterFault::DropLinks => {
+                let unnoticed_max = pick(&mut env.rng, &[MILLISECOND, 50 * MILLISECOND, UNNOTICED_MAX]);
+                for port in self.fabric.ports_of(victim) {
+                    if env.one_in(3) {
+                        port.cut(env, unnoticed_max);
+                    }
+                }
+            }
+            ClusterFault::Pause(length) => {
+                env.tally.note(Count::Pauses);
+                self.members[victim].pause(env.within(length));
+            }
+            ClusterFault::StallDisk(length) => self.members[victim].stall_disks(env.within(length)),
+            ClusterFault::Outage(length) => {
+                self.members[victim].stays_down_until = env.within(length);
+                self.members[victim].crash_now(Crash::PowerCut, env);
+            }
+            ClusterFault::Blackout => self.members.iter_mut().for_each(|it| it.crash_now(Crash::PowerCut, env)),
+            ClusterFault::Wipe => {
+                self.members[victim].loses_disk = true;
+                self.members[victim].crash_now(Crash::Kill, env);
+            }
+            ClusterFault::Remove => self.members[others[0]].change_membership(node_of(victim), false, env),
         }
     }
 }

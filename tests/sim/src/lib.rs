@@ -7,12 +7,13 @@
 //! |---|---|
 //! | `plan`, `faults` | what a seed sets up, and what it breaks |
 //! | `world`, `story` | the event loop, and the phases of a run |
-//! | `member`, `clients`, `network` | the actors, and what joins them |
+//! | `member`, `clients`, `network`, `fabric` | the actors, and what joins them |
 //! | `checks` | the promises. A broken one panics, as a broken invariant in the broker does |
 
 mod checks;
 mod clients;
 mod env;
+mod fabric;
 mod faults;
 mod heap;
 mod member;
@@ -25,5 +26,5 @@ mod tally;
 mod tests;
 mod world;
 
-pub use runner::{Failure, Report, Summary, run_seed, run_seeds};
+pub use runner::{Failure, Report, Scenario, Summary, run_seed, run_seeds};
 pub use tally::Tally;

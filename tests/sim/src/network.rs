@@ -33,6 +33,8 @@ struct End {
     /// When it is reported although nothing arrives.
     edge_at: u64,
     hangup_at: u64,
+    /// Nothing reaches it before this time.
+    held_until: u64,
     has_hung_up: bool,
     is_closed: bool,
 }
@@ -69,6 +71,7 @@ pub(crate) fn socket_pair(plan: NetworkPlan, env: &mut Env) -> (Socket, Socket) 
         is_blocked: false,
         edge_at: NEVER,
         hangup_at: NEVER,
+        held_until: 0,
         has_hung_up: false,
         is_closed: false,
     };
@@ -90,7 +93,7 @@ impl Drop for Socket {
         line.ends[self.side].is_closed = true;
         if !line.is_cut {
             let peer = &mut line.ends[1 - self.side];
-            peer.hangup_at = peer.pieces.back().map_or(0, |&(at, _)| at);
+            peer.hangup_at = peer.pieces.back().map_or(0, |&(at, _)| at).max(peer.held_until);
         }
     }
 }
@@ -170,10 +173,26 @@ impl Port {
         let mut bytes = Bytes::from(bytes);
         while !bytes.is_empty() {
             let length = if line.rng.u8(..4) == 0 { line.rng.usize(1..=bytes.len()) } else { bytes.len() };
-            let at = (now + line.rng.u64(1..=line.plan.delay_max)).max(peer.pieces.back().map_or(0, |&(at, _)| at));
+            let at = (now + line.rng.u64(1..=line.plan.delay_max))
+                .max(peer.pieces.back().map_or(0, |&(at, _)| at))
+                .max(peer.held_until);
             peer.pieces.push_back((at, bytes.split_to(length)));
         }
         Ok(count)
+    }
+
+    /// Delays all that this side sends, as TCP does over a path that drops every packet for a while.
+    pub(crate) fn hold(&self, now: u64, until: u64) {
+        let peer = &mut self.line.borrow_mut().ends[1 - self.side];
+        peer.held_until = peer.held_until.max(until);
+        peer.pieces.iter_mut().filter(|(at, _)| *at > now).for_each(|(at, _)| *at = until.max(*at));
+        if peer.hangup_at > now {
+            peer.hangup_at = peer.hangup_at.max(until);
+        }
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.line.borrow().ends[self.side].is_closed
     }
 
     /// Loses all that is on its way. Each side finds out by itself within `unnoticed_max`, and writes into the void

@@ -17,6 +17,9 @@ pub(crate) const CHOOSY_APP: usize = 1;
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub(crate) seed: u64,
+    pub(crate) members: usize,
+    /// Those that may lose their disks, or be removed. They are a minority, since no cluster survives more.
+    pub(crate) unlucky: Vec<usize>,
     pub(crate) member: MemberPlan,
     pub(crate) network: NetworkPlan,
     pub(crate) queues: Vec<QueuePlan>,
@@ -104,11 +107,6 @@ impl QueuePlan {
         if self.mode == Mode::Fanout { 2 } else { 1 }
     }
 
-    /// Whether every ACK outlives a power cut.
-    pub(crate) fn is_durable(&self) -> bool {
-        matches!(self.durability, Some(Durability::Disk | Durability::Quorum))
-    }
-
     pub(crate) fn settings(&self) -> Settings {
         let model = if self.mode == Mode::Fanout { "local.fanout" } else { "local.priority" };
         let mut settings = built_in_domain(model).expect("the domain is built in");
@@ -144,9 +142,11 @@ pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
 }
 
 impl Plan {
-    pub(crate) fn from_seed(seed: u64) -> Self {
+    pub(crate) fn from_seed(seed: u64, members: usize) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let storm_length = pick(rng, &[300 * MILLISECOND, SECOND, 3 * SECOND]);
+        // An election takes half a second, so a cluster needs longer to get anywhere.
+        let storm_length =
+            pick(rng, &[300 * MILLISECOND, SECOND, 3 * SECOND]) + if members > 1 { 2 * SECOND } else { 0 };
         let (producers, bursts) = (rng.usize(1..=3), pick(rng, &[40, 120, 250]));
         let payload_bytes_max = pick(rng, &[200, 4 << 10, 16 << 10, PAYLOAD_BYTES_MAX]);
         let total_bytes = pick(rng, &[1 << 20, 4 << 20, 7 << 20]);
@@ -163,7 +163,16 @@ impl Plan {
             delay_max: pick(rng, &[20 * MICROSECOND, 200 * MICROSECOND, MILLISECOND]),
         };
         let (member, queues) = (draw_member(rng), draw_queues(rng, payload_bytes_max));
-        Self { seed, member, network, queues, load, storm_length, faults: faults::schedule(rng, storm_length) }
+        let faults = faults::schedule(rng, storm_length, members);
+        let mut unlucky = Vec::from_iter(0..members);
+        rng.shuffle(&mut unlucky);
+        unlucky.truncate((members / 2).max(1));
+        Self { seed, members, unlucky, member, network, queues, load, storm_length, faults }
+    }
+
+    /// Between members, a buffer as small as a client's may be would carry less than the load.
+    pub(crate) fn peer_network(&self) -> NetworkPlan {
+        NetworkPlan { buffer_bytes: self.network.buffer_bytes.max(64 << 10), ..self.network }
     }
 }
 

@@ -14,7 +14,16 @@ use crate::world::World;
 const FAILURES_MAX: usize = 20;
 
 thread_local! {
-    static RUNNING: Cell<Option<u64>> = const { Cell::new(None) };
+    static RUNNING: Cell<Option<Scenario>> = const { Cell::new(None) };
+}
+
+/// All that decides a run.
+#[derive(Clone, Copy, Debug)]
+pub struct Scenario {
+    /// The source of every choice.
+    pub seed: u64,
+    /// 1 for a lone broker, or the size of the cluster.
+    pub members: usize,
 }
 
 /// What a seed that passed did.
@@ -29,15 +38,15 @@ pub struct Report {
 /// A seed that broke a promise, or an invariant of the broker's.
 #[derive(Debug)]
 pub struct Failure {
-    /// The seed.
-    pub seed: u64,
+    /// The run.
+    pub scenario: Scenario,
     /// What went wrong.
     pub message: String,
 }
 
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "seed {}: {}\n  {}", self.seed, self.message, how_to_replay(self.seed))
+        write!(f, "seed {}: {}\n  {}", self.scenario.seed, self.message, how_to_replay(self.scenario))
     }
 }
 
@@ -52,40 +61,41 @@ pub struct Summary {
     pub failures: Vec<Failure>,
 }
 
-fn how_to_replay(seed: u64) -> String {
-    format!("replay with: cargo run --example simulate -- --replay {seed}")
+fn how_to_replay(Scenario { seed, members }: Scenario) -> String {
+    format!("replay with: cargo run --example simulate -- --members {members} --replay {seed}")
 }
 
 /// Runs one seed. With `narrate`, it prints its plan and all that happens.
 ///
 /// # Errors
 /// A check has failed, or the broker has panicked.
-pub fn run_seed(seed: u64, narrate: bool) -> Result<Report, Failure> {
+pub fn run_seed(scenario: Scenario, narrate: bool) -> Result<Report, Failure> {
     // A release build aborts at a panic, so the hook is the only place that is sure to name the seed.
     static HOOK: Once = Once::new();
     HOOK.call_once(|| {
         let usual = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             usual(panic);
-            RUNNING.get().into_iter().for_each(|seed| eprintln!("{}", how_to_replay(seed)));
+            RUNNING.get().into_iter().for_each(|scenario| eprintln!("{}", how_to_replay(scenario)));
         }));
     });
-    RUNNING.set(Some(seed));
-    let outcome = std::panic::catch_unwind(|| World::new(Plan::from_seed(seed), narrate).play());
+    RUNNING.set(Some(scenario));
+    let outcome =
+        std::panic::catch_unwind(|| World::new(Plan::from_seed(scenario.seed, scenario.members), narrate).play());
     RUNNING.set(None);
     outcome.map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        Failure { seed, message: text.unwrap_or("a panic without a message").to_owned() }
+        Failure { scenario, message: text.unwrap_or("a panic without a message").to_owned() }
     })
 }
 
 /// Runs each seed on one of `threads`. It stops early once twenty have failed.
-pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Summary {
+pub fn run_seeds(seeds: Range<u64>, members: usize, threads: usize) -> Summary {
     const UNPOISONED: &str = "a seed's panic is caught outside the lock";
     let (next, summary) = (AtomicU64::new(seeds.start), Mutex::new(Summary::default()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            let outcome = run_seed(seed, false);
+            let outcome = run_seed(Scenario { seed, members }, false);
             let mut summary = summary.lock().expect(UNPOISONED);
             match outcome {
                 Ok(report) => {
@@ -101,6 +111,6 @@ pub fn run_seeds(seeds: Range<u64>, threads: usize) -> Summary {
     };
     std::thread::scope(|scope| (0..threads).for_each(|_| drop(scope.spawn(work))));
     let mut summary = summary.into_inner().expect(UNPOISONED);
-    summary.failures.sort_by_key(|failure| failure.seed);
+    summary.failures.sort_by_key(|failure| failure.scenario.seed);
     summary
 }

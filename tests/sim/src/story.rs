@@ -1,13 +1,17 @@
 //! The phases of a run: a storm of faults under load, and then proof that nothing was lost and everything works.
 
+use tickspool_shard::{NodeReport, Standing};
+
 use crate::checks::quota;
 use crate::clients::{Consumer, Producer};
-use crate::env::SECOND;
+use crate::env::{MILLISECOND, NEVER, SECOND};
 use crate::faults::UNNOTICED_MAX;
-use crate::member::{Crash, Member};
+use crate::member::{Crash, Member, node_of};
 use crate::runner::Report;
 use crate::tally::Count;
 use crate::world::World;
+
+const HEALING_MAX: u64 = 30 * SECOND;
 
 impl World {
     pub(crate) fn play(mut self) -> Report {
@@ -20,13 +24,18 @@ impl World {
     }
 
     fn storm(&mut self) {
+        // Now and then the storm strikes a cluster that is still being founded.
+        if self.members.len() > 1 && !self.env.one_in(8) {
+            self.wait_until_healthy();
+        }
+        let began = self.env.now;
         self.env.is_stormy = true;
         self.set_posting(true);
         for (at, fault) in self.plan.faults.clone() {
-            self.run_for(at - self.env.now);
+            self.run_for(began + at - self.env.now);
             self.inject(fault);
         }
-        self.run_for(self.plan.storm_length - self.env.now);
+        self.run_for(began + self.plan.storm_length - self.env.now);
     }
 
     /// Heals every fault, and checks all that can only be checked at the end.
@@ -34,7 +43,7 @@ impl World {
         self.drain();
         self.close_consumers();
         // Long enough for a journal that is in no hurry to tidy up.
-        if self.env.one_in(8) {
+        if self.env.one_in(8) && self.members.len() == 1 {
             self.run_for(31 * SECOND);
         }
         // Without a restart the probe tests the accounts that the storm left; with one, those that recovery rebuilds.
@@ -43,10 +52,12 @@ impl World {
         }
         self.members.iter_mut().for_each(|member| member.repair_damage(&self.env));
         self.run_for(SECOND);
+        self.wait_until_healthy();
         self.probe();
         self.drain();
         self.ledger.check_order(&self.env.tally);
         self.members.iter_mut().for_each(|member| member.stop(&mut self.env));
+        self.members.iter_mut().for_each(|member| member.stays_down_until = NEVER);
         self.wait_for("a clean stop", |world| world.members.iter().all(Member::is_down));
         Report { trace_hash: self.env.trace_hash, tally: self.env.tally }
     }
@@ -58,15 +69,43 @@ impl World {
         self.set_posting(false);
         self.members.iter_mut().for_each(Member::heal);
         self.consumers.iter_mut().for_each(Consumer::take_everything);
+        let healed_at = self.members.iter().map(Member::healed_at).fold(self.fabric.healed_at(), u64::max);
+        self.run_for(healed_at.saturating_sub(self.env.now));
         loop {
             self.wait_for("every ACKed message to be delivered", |world| world.ledger.is_settled() && world.is_up());
             // A connection that is cut and does not know it may still hold messages.
+            self.wait_until_healthy();
             let since = self.env.now;
-            self.run_for(UNNOTICED_MAX + SECOND / 2);
+            self.run_for(if self.ledger.is_calm && self.members.len() > 1 {
+                SECOND / 4
+            } else {
+                UNNOTICED_MAX + SECOND / 2
+            });
             let is_steady = self.members.iter().all(|member| member.serving_since().is_some_and(|at| at <= since));
             if is_steady && self.ledger.progress_at <= since && self.is_up() {
                 return self.ledger.write_off_undelivered(&mut self.env);
             }
+        }
+    }
+
+    /// Waits until every member votes, has the whole log, and leads the partitions that it should.
+    pub(crate) fn wait_until_healthy(&mut self) {
+        let (count, began) = (self.members.len(), self.env.now);
+        let is_well = |(partition, report): (usize, &tickspool_shard::Report)| {
+            let has_all = |it: &NodeReport| it.standing == Standing::Voter && it.last_entry == Some(report.committed);
+            report.leader == Some(node_of(partition % count))
+                && report.nodes.len() == count
+                && report.nodes.iter().all(has_all)
+        };
+        let is_healthy =
+            |member: &Member| member.serving_since().is_some() && member.reports().iter().enumerate().all(is_well);
+        while count > 1 && !self.members.iter().all(is_healthy) {
+            let reports = || Vec::from_iter(self.members.iter().map(Member::reports));
+            assert!(self.env.now < began + HEALING_MAX, "the cluster does not become healthy: {:?}", reports());
+            for &removed in &self.plan.unlucky {
+                self.members.iter_mut().for_each(|it| it.change_membership(node_of(removed), true, &mut self.env));
+            }
+            self.run_for(200 * MILLISECOND);
         }
     }
 

@@ -3,7 +3,8 @@
 use crate::checks::Ledger;
 use crate::clients::{Consumer, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
-use crate::member::{Ending, Member};
+use crate::fabric::Fabric;
+use crate::member::{Ending, Member, index_of};
 use crate::plan::Plan;
 use crate::tally::Count;
 
@@ -16,6 +17,7 @@ pub(crate) struct World {
     pub(crate) plan: Plan,
     pub(crate) env: Env,
     pub(crate) members: Vec<Member>,
+    pub(crate) fabric: Fabric,
     pub(crate) producers: Vec<Producer>,
     pub(crate) consumers: Vec<Consumer>,
     pub(crate) ledger: Ledger,
@@ -24,6 +26,7 @@ pub(crate) struct World {
 #[derive(Clone, Copy)]
 enum Actor {
     Member(usize),
+    Dialler(usize),
     Producer(usize),
     Consumer(usize),
 }
@@ -33,7 +36,7 @@ impl World {
         let mut env = Env::new(plan.seed, narrates);
         env.say(format_args!("{:?}\n{:?}\n{:?}", plan.member, plan.network, plan.load));
         plan.queues.iter().enumerate().for_each(|(number, queue)| env.say(format_args!("queue {number}: {queue:?}")));
-        let members = vec![Member::new(&plan, &mut env)];
+        let members = Vec::from_iter((0..plan.members).map(|index| Member::new(index, &plan, &mut env)));
         let producers = (0..plan.load.producers).map(|_| Producer::new(&plan, members.len(), &mut env)).collect();
         let mut consumers = Vec::new();
         for (number, queue) in plan.queues.iter().enumerate() {
@@ -41,7 +44,15 @@ impl World {
                 consumers.push(Consumer::new(&plan, (number, app), members.len(), &mut env));
             }
         }
-        Self { ledger: Ledger::new(&plan), plan, env, members, producers, consumers }
+        Self { ledger: Ledger::new(&plan), plan, env, members, fabric: Fabric::default(), producers, consumers }
+    }
+
+    /// The member that most recently knew itself to lead a partition, among those that are running.
+    pub(crate) fn leader_of(&self, partition: usize) -> Option<usize> {
+        let reports =
+            self.members.iter().enumerate().filter_map(|(index, it)| Some((index, it.reports().get(partition)?)));
+        let claims = reports.filter(|(index, report)| report.leader.map(index_of) == Some(*index));
+        claims.max_by_key(|(_, report)| report.term).map(|(index, _)| index)
     }
 
     pub(crate) fn run_for(&mut self, nanos: u64) {
@@ -63,6 +74,7 @@ impl World {
         let mut next = (NEVER, Actor::Member(0));
         let mut consider = |due, actor| next = if due < next.0 { (due, actor) } else { next };
         self.members.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Member(index)));
+        self.members.iter().enumerate().for_each(|(index, it)| consider(it.dial_due(), Actor::Dialler(index)));
         self.producers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Producer(index)));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
 
@@ -75,10 +87,17 @@ impl World {
         env.tally.note(Count::Steps);
         match next.1 {
             Actor::Member(index) => {
-                if let Some(ending) = self.members[index].step(env) {
-                    self.member_ended(ending);
+                if self.members[index].loses_power_now(env) {
+                    self.fabric.ports_of(index).for_each(|port| port.cut(env, 5 * SECOND));
+                }
+                env.speaker = (self.members.len() > 1).then_some(index + 1);
+                let ending = self.members[index].step(env);
+                env.speaker = None;
+                if let Some(ending) = ending {
+                    self.member_ended(index, ending);
                 }
             }
+            Actor::Dialler(index) => self.fabric.dial(index, &mut self.members, self.plan.peer_network(), env),
             Actor::Producer(index) => {
                 self.producers[index].step(env, &mut self.members, ledger);
                 if self.producers[index].has_opened_all() {
@@ -90,13 +109,13 @@ impl World {
         true
     }
 
-    fn member_ended(&mut self, ending: Ending) {
+    fn member_ended(&mut self, member: usize, ending: Ending) {
         self.ledger.broker_ended(ending, self.env.now);
         if ending == Ending::PowerCut {
             // A machine without power closes no socket. What it had sent may arrive all the same.
             let producers = self.producers.iter().map(|producer| &producer.driver);
             for driver in producers.chain(self.consumers.iter().map(|consumer| &consumer.driver)) {
-                if self.env.rng.bool() {
+                if driver.member == member && self.env.rng.bool() {
                     driver.cut(&mut self.env, 30 * MILLISECOND);
                 }
             }

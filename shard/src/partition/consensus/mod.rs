@@ -37,13 +37,12 @@ pub(super) struct RecoveredLog {
     tail: Tail,
     /// In order, each with the index from which it holds.
     memberships: Vec<(u64, Membership)>,
-    is_shared: bool,
 }
 
 impl RecoveredLog {
     /// `first` is the membership of a directory that was made without peers, and so has no founding entry.
-    pub(super) fn new(is_shared: bool, first: Option<Membership>) -> Self {
-        Self { tail: Tail::new(is_shared), memberships: Vec::from_iter(first.map(|first| (0, first))), is_shared }
+    pub(super) fn new(recent_bytes_max: Option<u64>, first: Option<Membership>) -> Self {
+        Self { tail: Tail::new(recent_bytes_max), memberships: Vec::from_iter(first.map(|first| (0, first))) }
     }
 
     pub(super) fn checkpoint(&mut self, meta: &CheckpointMeta) -> Result<(), PartitionError> {
@@ -56,7 +55,7 @@ impl RecoveredLog {
 
     pub(super) fn entry(&mut self, entry: &Entry, position: Position) -> Result<(), PartitionError> {
         self.tail.push(entry, position, true);
-        if !self.is_shared {
+        if !self.tail.is_shared() {
             self.tail.trim(entry.index, entry.index);
         }
         if entry.kind == MEMBERSHIP {
@@ -96,7 +95,8 @@ pub(super) struct Consensus {
 
 impl Consensus {
     pub(super) fn new(identity: Identity, log: RecoveredLog, stored: HardState) -> Result<Self, PartitionError> {
-        let RecoveredLog { mut tail, memberships, is_shared } = log;
+        let RecoveredLog { mut tail, memberships } = log;
+        let is_shared = tail.is_shared();
         let (last, _) = tail.last();
         let is_alone = |membership: &Membership| membership.voters().map(|(_, voter)| voter).eq([identity.replica]);
         if !is_shared && !memberships.last().is_some_and(|(_, latest)| is_alone(latest)) {

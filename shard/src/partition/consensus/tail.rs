@@ -11,8 +11,7 @@ use tickspool_journal::{Journal, Position, SegmentId};
 use super::convert::{bare_entry, to_raft_entry};
 use crate::peer::message::{LogEntry, ReplicaId};
 
-/// The newest entries stay in memory up to this size, and those read back for a follower up to the second.
-const RECENT_BYTES_MAX: u64 = 16 << 20;
+/// Entries that were read back for a follower stay in memory up to this size.
 const FETCHED_BYTES_MAX: usize = 8 << 20;
 /// One read for a follower that is catching up. There is one at a time, which is what limits its cost to the others.
 const FETCH_BYTES_MAX: u64 = 1 << 20;
@@ -35,8 +34,8 @@ struct Slot {
 
 pub(crate) struct Tail {
     pub(super) state: RaftState,
-    /// False for a lone voter, which keeps nothing that is committed.
-    is_shared: bool,
+    /// How much of the newest log stays in memory. `None` without peers: nothing that is committed is kept then.
+    recent_bytes_max: Option<u64>,
     /// The index and term of the entry before the first.
     before: (u64, u64),
     before_log_bytes: u64,
@@ -57,10 +56,10 @@ pub(super) struct Wanted {
 }
 
 impl Tail {
-    pub(crate) fn new(is_shared: bool) -> Self {
+    pub(crate) fn new(recent_bytes_max: Option<u64>) -> Self {
         Self {
             state: RaftState::default(),
-            is_shared,
+            recent_bytes_max,
             before: (0, 0),
             before_log_bytes: 0,
             slots: VecDeque::new(),
@@ -69,6 +68,10 @@ impl Tail {
             fetched_bytes: 0,
             wanted: RefCell::default(),
         }
+    }
+
+    pub(super) fn is_shared(&self) -> bool {
+        self.recent_bytes_max.is_some()
     }
 
     pub(super) fn start_after(&mut self, index: u64, term: u64) {
@@ -82,9 +85,9 @@ impl Tail {
     /// Adds the next entry. One that a recovery has found is on disk already, and is not kept in memory.
     pub(super) fn push(&mut self, entry: &tickspool_journal::Entry, position: Position, is_recovered: bool) {
         let &tickspool_journal::Entry { index, term, kind, version, time, ref data } = entry;
-        let (length, checksum) = (data.len() as u32, if self.is_shared { crc32c::crc32c(data) } else { 0 });
+        let (length, checksum) = (data.len() as u32, if self.is_shared() { crc32c::crc32c(data) } else { 0 });
         let log_bytes = self.log_bytes_through(index - 1) + u64::from(length) + ENTRY_OVERHEAD_BYTES;
-        let data = (self.is_shared && !is_recovered).then(|| data.clone());
+        let data = (self.is_shared() && !is_recovered).then(|| data.clone());
         if data.is_none() {
             self.recent_from = index + 1;
         }
@@ -98,10 +101,8 @@ impl Tail {
 
     /// Lets go of what is no longer worth its memory.
     pub(super) fn trim(&mut self, durable: u64, applied: u64) {
-        if !self.is_shared {
-            return self.forget_through(applied);
-        }
-        while self.recent_from <= durable && self.bytes_after(self.recent_from) > RECENT_BYTES_MAX {
+        let Some(bytes_max) = self.recent_bytes_max else { return self.forget_through(applied) };
+        while self.recent_from <= durable && self.bytes_after(self.recent_from) > bytes_max {
             self.set_data(self.recent_from, None);
             self.recent_from += 1;
         }

@@ -22,14 +22,19 @@ pub(super) enum Admission {
 }
 
 pub(super) fn judge(request: &Request, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
-    let Storage { journal, consensus, reclaimer, .. } = storage;
-    let Some(bytes) = dispatcher.journal_bytes(request) else {
-        // Past their own reserve, confirms would take the space of the checkpoint that is to free them.
-        let waits = matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)))
-            && journal.essential_room() < ENTRY_BYTES_TARGET as u64
-            && reclaimer.may_free(journal, dispatcher.store());
-        return if waits { Admission::Later } else { Admission::Now };
-    };
+    let is_confirm = matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)));
+    let verdict = dispatcher
+        .journal_bytes(request)
+        .map_or(Admission::Now, |bytes| judge_messages(bytes, dispatcher, storage, site));
+    // Past their own reserve, these small entries would take the space of the checkpoint that is to free them.
+    let waits = (is_confirm || (verdict == Admission::Never && site.config.has_peers))
+        && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64
+        && storage.reclaimer.may_free(&storage.journal, dispatcher.store());
+    if waits { Admission::Later } else { verdict }
+}
+
+fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
+    let Storage { journal, consensus, .. } = storage;
     let needed = (dispatcher.untaken_bytes() + bytes + ENTRY_OVERHEAD_BYTES) as u64;
     if bytes > message_bytes_max(storage, site) {
         Admission::Never

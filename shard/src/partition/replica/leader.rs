@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, VecDeque};
 use tickspool_core::{ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Request, Store, Ticket};
 
 use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals};
-use super::clock::LeaderClock;
 use super::steward::Steward;
 use super::storage::{Reader, Storage};
 use crate::partition::PartitionError;
@@ -20,7 +19,6 @@ const DRAIN_NANOS: u64 = 500_000_000;
 pub(super) struct Leader {
     pub(super) dispatcher: Dispatcher,
     pub(super) steward: Steward,
-    clock: LeaderClock,
     /// What each member's requests must come under.
     tickets: BTreeMap<NodeId, Ticket>,
     /// PUTs that wait for the journal, and what must not overtake them. Their senders' credits bound it.
@@ -40,12 +38,11 @@ impl Leader {
             queue_keepalive: site.config.queue_keepalive,
             entry_bytes_target: ENTRY_BYTES_TARGET,
         };
-        let mut clock = LeaderClock::new(site.now, store.time());
+        site.clock.pass(store.time());
         let last_index = storage.journal.last_index();
         let mut leader = Self {
-            dispatcher: Dispatcher::new(config, store, LogIndex(last_index), clock.advance(site.now)),
+            dispatcher: Dispatcher::new(config, store, LogIndex(last_index), site.clock.time()),
             steward: Steward::new(last_index),
-            clock,
             tickets: BTreeMap::new(),
             held: VecDeque::new(),
             refusals: Refusals::default(),
@@ -77,7 +74,7 @@ impl Leader {
     }
 
     pub(super) fn begin_turn(&mut self, storage: &mut Storage, site: &mut Site) {
-        self.dispatcher.set_time(self.clock.advance(site.now));
+        self.dispatcher.set_time(site.clock.time());
         while let Some(request) = self.held.pop_front() {
             if let Some(request) = self.try_handle(request, storage, site) {
                 return self.held.push_front(request);
@@ -98,19 +95,19 @@ impl Leader {
     }
 
     /// Proposes the entries that are due. With `flush`, the log then has all that the store has.
-    pub(super) fn append_entries(&mut self, flush: bool, storage: &mut Storage) {
+    pub(super) fn append_entries(&mut self, flush: bool, storage: &mut Storage, site: &Site) {
         while let Some(entry) = self.dispatcher.take_entry(flush) {
             let place = storage.propose(RECORDS, entry.time.0, entry.data.clone());
             self.dispatcher.appended(&entry, place);
-            storage.journal.write_by(self.clock.monotonic_at(entry.write_by));
+            storage.journal.write_by(site.clock.monotonic_at(entry.write_by));
         }
         if self.dispatcher.awaits_disk() {
             storage.journal.write_by(0);
         }
     }
 
-    pub(super) fn change_membership(&mut self, membership: &Membership, storage: &mut Storage) {
-        self.append_entries(true, storage);
+    pub(super) fn change_membership(&mut self, membership: &Membership, storage: &mut Storage, site: &Site) {
+        self.append_entries(true, storage, site);
         self.dispatcher.skip_index();
         storage.propose(MEMBERSHIP, self.dispatcher.store().time().0, membership.encode());
     }
@@ -138,14 +135,14 @@ impl Leader {
             Some(_) if storage.is_settled() => 0,
             Some(until) => until,
             None if self.held.front().is_some_and(may_go_on) => 0,
-            None => self.clock.monotonic_at(self.dispatcher.deadline()),
+            None => site.clock.monotonic_at(self.dispatcher.deadline()),
         }
     }
 
     pub(super) fn begin_draining(&mut self, storage: &mut Storage, site: &Site) {
         self.drains_until.get_or_insert(site.now.monotonic + DRAIN_NANOS);
         self.held.clear();
-        self.append_entries(true, storage);
+        self.append_entries(true, storage, site);
         storage.journal.write_by(0);
     }
 
@@ -191,7 +188,7 @@ impl Leader {
                 self.dispatcher.handle(request, has_space);
                 // The journal's room is only good for one entry, so entries must not pile up outside it.
                 if self.dispatcher.untaken_bytes() > ENTRY_BYTES_TARGET {
-                    self.append_entries(false, storage);
+                    self.append_entries(false, storage, site);
                 }
             }
             None => self.dispatcher.handle(request, !self.refusals.is_full || storage.journal.room() > 0),

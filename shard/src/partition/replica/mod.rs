@@ -4,7 +4,6 @@
 //! entries, the replica closes its journal and recovers: there is no undo code.
 
 mod admission;
-mod clock;
 mod events;
 mod leader;
 mod peers;
@@ -165,7 +164,7 @@ impl Replica {
 
     pub(super) fn write_log(&mut self, site: &mut Site) -> Result<(), PartitionError> {
         if let Role::Leading(leader) = &mut self.role {
-            leader.append_entries(self.storage.reclaimer.wants_log_flushed(), &mut self.storage);
+            leader.append_entries(self.storage.reclaimer.wants_log_flushed(), &mut self.storage, site);
         }
         self.persist(site)?;
         if matches!(self.phase, Phase::Closing(_) | Phase::Closed(_)) {
@@ -206,7 +205,7 @@ impl Replica {
         if !self.takes_part() {
             return Ok(());
         }
-        self.flush();
+        self.flush(site);
         let (journal, may_campaign) = (&self.storage.journal, self.may_campaign(site));
         let (mark, is_owed) = (journal.durable().mark, journal.unwritten_bytes() > 0);
         self.stall = (mark, if is_owed && mark == self.stall.0 { self.stall.1 + 1 } else { 0 });
@@ -308,9 +307,9 @@ impl Replica {
     }
 
     /// Puts every decision in the log. Do this before anything that could end Raft's term.
-    fn flush(&mut self) {
+    fn flush(&mut self, site: &Site) {
         if let Role::Leading(leader) = &mut self.role {
-            leader.append_entries(true, &mut self.storage);
+            leader.append_entries(true, &mut self.storage, site);
         }
     }
 
@@ -327,7 +326,7 @@ impl Replica {
     }
 
     fn step_aside(&mut self, site: &mut Site) {
-        self.flush();
+        self.flush(site);
         self.resign(site);
         if let Some(successor) =
             successor(&self.storage.consensus, site).filter(|_| self.storage.consensus.may_propose())
@@ -344,7 +343,7 @@ impl Replica {
                 match leader.steward.tick(&self.storage.consensus, &self.plan.nodes, may_move, site) {
                     Some(Decision::Change(membership, what)) => {
                         site.notify(Notice::info, "MEMBERSHIP", format_args!("proposes that {what}"));
-                        leader.change_membership(&membership, &mut self.storage);
+                        leader.change_membership(&membership, &mut self.storage, site);
                     }
                     Some(Decision::HandOver) => leader.begin_draining(&mut self.storage, site),
                     None => {}

@@ -87,7 +87,7 @@ impl Replica {
             return Ok(());
         }
         if message.term > self.storage.consensus.term() {
-            self.flush();
+            self.flush(site);
         }
         self.storage.consensus.step(message)?;
         self.persist(site)

@@ -52,7 +52,7 @@ impl Replica {
         });
         // In turn, so that one which keeps refusing does not starve another.
         let Some(to) = needy.min_by_key(|&(node, _)| (Some(node) <= self.last_snapshot_to, node)) else { return };
-        self.flush();
+        self.flush(site);
         self.last_snapshot_to = Some(to.0);
         self.sender = Some(Sender::new(to, self.role.store(), &mut self.storage, self.plan.repair_rate, site));
     }

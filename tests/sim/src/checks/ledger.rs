@@ -58,6 +58,8 @@ struct Record {
     posted_at: u64,
     outcome: Outcome,
     was_resent: bool,
+    /// It was posted while a leader might be replaced.
+    is_exposed: bool,
     position: Option<Position>,
     dead_letter_position: Option<Position>,
     /// The apps that have yet to confirm it, a bit for each.
@@ -75,6 +77,9 @@ pub(crate) struct Ledger {
     names: BTreeMap<(usize, u64, u64), MessageId>,
     ended_at: Option<u64>,
     crashed_at: Option<u64>,
+    is_replicated: bool,
+    /// Leaders only ever hand over in good order, which loses nothing that is in a journal.
+    pub(crate) is_gentle: bool,
     pub(crate) unanswered: usize,
     /// When a message was last answered, delivered or confirmed.
     pub(crate) progress_at: u64,
@@ -93,6 +98,8 @@ impl Ledger {
             names: BTreeMap::new(),
             ended_at: None,
             crashed_at: None,
+            is_replicated: plan.members > 1,
+            is_gentle: false,
             unanswered: 0,
             progress_at: 0,
             disk_has_filled: false,
@@ -134,7 +141,9 @@ impl Ledger {
             posting,
             posted_at: env.now,
             outcome: Outcome::Unanswered,
-            was_resent: false,
+            // A relay resends without its client knowing.
+            was_resent: self.leaders_may_change() && self.queues[posting.queue].mode != Mode::Broadcast,
+            is_exposed: self.leaders_may_change(),
             position: None,
             dead_letter_position: None,
             awaited_by,
@@ -161,7 +170,7 @@ impl Ledger {
         env.say(format_args!("message {id}: {status:?}"));
         env.trace([id as u64, status as u64]);
         (self.unanswered, self.progress_at) = (self.unanswered - 1, env.now);
-        let is_at_risk = self.may_have_been_lost(id);
+        let is_at_risk = self.may_have_been_lost(id, self.records[id].posting.queue);
         let record = &mut self.records[id];
         let (posting, queue) = (record.posting, &self.queues[record.posting.queue]);
         if status == AckStatus::Success {
@@ -179,10 +188,16 @@ impl Ledger {
         self.accounts.refused(&posting, status, self.disk_has_filled, &mut env.tally);
     }
 
-    /// Whether a process has ended since the post, in a way that the queue's level need not survive.
-    fn may_have_been_lost(&self, id: MessageId) -> bool {
-        let Record { posting, posted_at, .. } = self.records[id];
-        match self.queues[posting.queue].durability {
+    pub(crate) fn leaders_may_change(&self) -> bool {
+        self.is_replicated && !self.is_calm
+    }
+
+    /// Whether a leader may have ended since the post, in a way that the queue's level need not survive.
+    fn may_have_been_lost(&self, id: MessageId, queue: usize) -> bool {
+        let Record { posted_at, is_exposed, .. } = self.records[id];
+        match self.queues[queue].durability {
+            None if is_exposed => true,
+            Some(Durability::Memory | Durability::Disk) if is_exposed => !self.is_gentle,
             None => self.ended_at >= Some(posted_at),
             Some(Durability::Memory) => self.crashed_at >= Some(posted_at),
             Some(Durability::Disk | Durability::Quorum) => false,
@@ -227,7 +242,7 @@ impl Ledger {
         env.trace([id as u64, position.epoch, position.sequence]);
         self.progress_at = env.now;
 
-        let (reader, may_be_stored_anew) = (self.reader(id, seat), self.may_have_been_lost(id));
+        let (reader, may_be_stored_anew) = (self.reader(id, seat), self.may_have_been_lost(id, seat.queue));
         let (record, queue) = (&mut self.records[id], &self.queues[seat.queue]);
         let Posting { lane, bytes, .. } = record.posting;
         let lane_seen = message.properties().get("lane").and_then(|lane| lane.as_i64());
@@ -303,6 +318,9 @@ impl Ledger {
             let may_be_late = was_full || queue.quota.is_some() || queue.mode == Mode::Broadcast;
             Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent && may_be_late))
         });
-        order::check_producers(stored, &self.queues);
+        let weakest_durable = if self.is_replicated { Durability::Quorum } else { Durability::Disk };
+        order::check_producers(stored, |queue| {
+            self.queues[queue].durability.is_some_and(|it| it as u8 >= weakest_durable as u8)
+        });
     }
 }

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use tickspool_client::{Message, Position};
 
 use super::{MessageId, Posting};
-use crate::plan::QueuePlan;
 
 /// What one consumer has had since it opened or reconnected.
 #[derive(Default)]
@@ -23,11 +22,14 @@ impl Stream {
 }
 
 /// `stored` is in the order of posting.
-pub(super) fn check_producers(stored: impl Iterator<Item = (MessageId, Posting, Position)>, queues: &[QueuePlan]) {
+pub(super) fn check_producers(
+    stored: impl Iterator<Item = (MessageId, Posting, Position)>,
+    is_durable: impl Fn(usize) -> bool,
+) {
     let mut latest = BTreeMap::new();
     for (id, Posting { producer, queue, .. }, position) in stored {
         // Where messages can be lost, the numbers can go back in a new epoch.
-        let epoch = (!queues[queue].is_durable()).then_some(position.epoch);
+        let epoch = (!is_durable(queue)).then_some(position.epoch);
         if let Some((earlier, sequence)) = latest.insert((producer, queue, epoch), (id, position.sequence)) {
             assert!(sequence < position.sequence, "in queue {queue}, message {id} has overtaken message {earlier}");
         }

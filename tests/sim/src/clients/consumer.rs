@@ -134,6 +134,10 @@ impl Consumer {
         while let Some(message) = self.driver.protocol.next_message() {
             let message = message.unwrap_or_else(|error| panic!("queue {} delivered damage: {error}", self.queue));
             let id = ledger.delivered(&message, self.seat(), env);
+            if ledger.leaders_may_change() {
+                // A new leader starts again from what is unconfirmed, with a window of its own.
+                self.order = order::Stream::default();
+            }
             self.order.check(id, &message);
             if self.plan.mode == Mode::Broadcast {
                 ledger.confirmed(id, self.seat(), env);
@@ -143,7 +147,9 @@ impl Consumer {
             // Now and then it finishes out of order.
             let place = if env.one_in(8) { 0 } else { self.held.len() };
             self.held.insert(place, (done_at, id, message.delivery()));
-            bounds::check_window(self.held.len(), self.window);
+            if !ledger.leaders_may_change() {
+                bounds::check_window(self.held.len(), self.window);
+            }
         }
     }
 

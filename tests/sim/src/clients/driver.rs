@@ -22,6 +22,9 @@ pub(crate) struct Driver {
     pub(super) id: u64,
     network: NetworkPlan,
     members: usize,
+    /// The member that it tries first, and the one that it reached last.
+    pub(crate) first_member: usize,
+    pub(crate) member: usize,
     started_at: u64,
     socket: Option<Socket>,
     unsent: Bytes,
@@ -43,6 +46,8 @@ impl Driver {
             id,
             network,
             members,
+            first_member: id as usize % members,
+            member: 0,
             started_at: env.now,
             socket: None,
             unsent: Bytes::new(),
@@ -97,7 +102,8 @@ impl Driver {
                 Action::Close => is_lost |= self.hang_up(env),
                 Action::Connect(index) => {
                     let (ours, theirs) = socket_pair(self.network, env);
-                    if members[index].accept(theirs, env) {
+                    self.member = (self.first_member + index) % self.members;
+                    if members[self.member].accept(theirs, env) {
                         (self.socket, self.connected_at) = (Some(ours), env.now);
                         self.protocol.handle_connected(now);
                     } else {

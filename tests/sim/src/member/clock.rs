@@ -17,12 +17,17 @@ pub(super) struct Clock {
     uptime: u64,
     wall_error_seconds: i64,
     lowest_error_at_start: i64,
+    /// One member's start is earlier or later than another's, so all their clocks must be that close.
+    pub(super) has_peers: bool,
 }
 
 impl Clock {
     pub(super) fn step_to(&mut self, error_seconds: i64, is_starting: bool) {
         self.wall_error_seconds = error_seconds;
-        if is_starting {
+        if is_starting && self.has_peers {
+            self.wall_error_seconds =
+                error_seconds.clamp(-AHEAD_AT_START_MAX_SECONDS / 2, AHEAD_AT_START_MAX_SECONDS / 2);
+        } else if is_starting {
             self.lowest_error_at_start = self.lowest_error_at_start.min(error_seconds);
             self.wall_error_seconds = error_seconds.min(self.lowest_error_at_start + AHEAD_AT_START_MAX_SECONDS);
         }

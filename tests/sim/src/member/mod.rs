@@ -6,10 +6,11 @@ mod process;
 
 use tickspool_core::Settings;
 use tickspool_journal::MemberFile;
+use tickspool_shard::{Channel, FromHost, NodeId, Report, Standing};
 
 use self::clock::Clock;
 pub(crate) use self::disk::{Activity, Disk};
-use self::process::Process;
+use self::process::{Phase, Process, Setup};
 use crate::checks::{bounds, damage};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::network::Socket;
@@ -48,7 +49,17 @@ struct Ambush {
     crash: Crash,
 }
 
+pub(crate) fn node_of(member: usize) -> NodeId {
+    NodeId(member as u16 + 1)
+}
+
+pub(crate) fn index_of(node: NodeId) -> usize {
+    usize::from(node.0) - 1
+}
+
 pub(crate) struct Member {
+    node: NodeId,
+    nodes: Vec<NodeId>,
     plan: MemberPlan,
     file: MemberFile,
     domains: Vec<(String, Settings)>,
@@ -65,16 +76,29 @@ pub(crate) struct Member {
     /// What befalls a disk after the next clean stop.
     pub(crate) harm_at_rest: Option<Harm>,
     pub(crate) finds_leftovers: bool,
+    /// Its next start finds empty disks.
+    pub(crate) loses_disk: bool,
+    pub(crate) stays_down_until: u64,
+    /// Whether it has ever been a voter in every partition.
+    pub(crate) has_voted: bool,
+    is_replacement: bool,
+    paused_until: u64,
+    /// Until then its log may go unvouched for.
+    held_up_until: u64,
 }
 
 impl Member {
-    pub(crate) fn new(plan: &Plan, env: &mut Env) -> Self {
+    pub(crate) fn new(index: usize, plan: &Plan, env: &mut Env) -> Self {
         let domains = plan.queues.iter().enumerate().map(|(number, queue)| (domain_name(number), queue.settings()));
+        let mut clock = Clock::default();
+        clock.has_peers = plan.members > 1;
         Self {
+            node: node_of(index),
+            nodes: (0..plan.members).map(node_of).collect(),
             plan: plan.member,
             file: MemberFile {
-                cluster_id: 1,
-                member_id: 1,
+                cluster_id: (plan.members == 1).into(),
+                member_id: node_of(index).0.into(),
                 incarnation: env.rng.u128(..),
                 partition_count: plan.member.partitions.into(),
                 segment_bytes: plan.member.segment_bytes,
@@ -82,7 +106,7 @@ impl Member {
             },
             domains: domains.collect(),
             disks: (0..plan.member.partitions).map(|partition| Disk::new(partition, &plan.member, env)).collect(),
-            clock: Clock::default(),
+            clock,
             process: None,
             start_at: 0,
             shard_count: env.rng.u16(1..=3),
@@ -91,6 +115,12 @@ impl Member {
             ambushes: Vec::new(),
             harm_at_rest: None,
             finds_leftovers: false,
+            loses_disk: false,
+            stays_down_until: 0,
+            has_voted: false,
+            is_replacement: false,
+            paused_until: 0,
+            held_up_until: 0,
         }
     }
 
@@ -108,8 +138,58 @@ impl Member {
     }
 
     pub(crate) fn due(&self) -> u64 {
-        let Some(process) = &self.process else { return self.start_at };
-        self.disks.iter().map(Disk::due).fold(process.due().min(self.crash.map_or(NEVER, |(at, _)| at)), u64::min)
+        let Some(process) = &self.process else { return self.start_at.max(self.stays_down_until) };
+        let due = self.disks.iter().map(Disk::due).fold(process.due(), u64::min);
+        due.max(self.paused_until).min(self.crash.map_or(NEVER, |(at, _)| at))
+    }
+
+    pub(crate) fn loses_power_now(&self, env: &Env) -> bool {
+        self.crash.is_some_and(|(at, crash)| at <= env.now && crash == Crash::PowerCut)
+    }
+
+    /// By partition. There are none while it is down.
+    pub(crate) fn reports(&self) -> &[Report] {
+        self.process.as_ref().map_or(&[], |process| &process.reports)
+    }
+
+    pub(crate) fn takes_peers(&self, env: &Env) -> bool {
+        self.serving_since().is_some() && self.paused_until <= env.now
+    }
+
+    pub(crate) fn dial_due(&self) -> u64 {
+        let dialling = self.process.as_ref().filter(|process| process.serving_since().is_some());
+        dialling.map_or(NEVER, |process| process.dial_at.max(self.paused_until))
+    }
+
+    pub(crate) fn take_unconnected(&mut self) -> Vec<Channel> {
+        self.process.as_mut().map(Process::take_unconnected).unwrap_or_default()
+    }
+
+    pub(crate) fn redial(&mut self, channel: Channel, at: u64) {
+        self.process.iter_mut().for_each(|process| process.redial(channel, at));
+    }
+
+    pub(crate) fn connected(&mut self, channel: Channel, socket: Socket, env: &mut Env) {
+        let process = self.process.as_mut().expect("only a process connects");
+        process.tell_owner(channel.partition, FromHost::Peer(channel, socket), env);
+    }
+
+    pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool, env: &mut Env) {
+        self.process.iter_mut().for_each(|it| it.tell_all(|| FromHost::ChangeMembership { node, is_member }, env));
+    }
+
+    pub(crate) fn pause(&mut self, until: u64) {
+        (self.paused_until, self.held_up_until) = (until, self.held_up_until.max(until));
+    }
+
+    pub(crate) fn stall_disks(&mut self, until: u64) {
+        self.disks.iter_mut().for_each(|disk| disk.stall(until));
+        self.held_up_until = self.held_up_until.max(until);
+    }
+
+    /// When the last fault that lasts a while is over.
+    pub(crate) fn healed_at(&self) -> u64 {
+        self.held_up_until.max(self.stays_down_until)
     }
 
     pub(crate) fn step(&mut self, env: &mut Env) -> Option<Ending> {
@@ -141,19 +221,50 @@ impl Member {
         for code in process.run_host(&self.domains, env) {
             damage::check_notice(code, self.last_ending);
         }
-        if process.has_served {
+        if process.has_recovered {
             self.file.formatted = true;
             self.disks.iter_mut().for_each(Disk::has_recovered);
+        }
+        if process.reports.iter().all(|report| report.standing_of(self.node) == Standing::Voter) {
+            (self.has_voted, self.is_replacement) = (true, false);
+        }
+        if process.phase == Phase::ReplicasClosed {
+            self.rebuild(env);
+            return None;
         }
         if !process.has_exited() || self.disks.iter().any(Disk::is_busy) {
             return None;
         }
-        let failures = std::mem::take(&mut process.failures);
+        let has_failed = self.check_failures(env);
+        Some(self.end(if has_failed { Ending::Failed } else { Ending::Clean }, env))
+    }
+
+    fn check_failures(&mut self, env: &mut Env) -> bool {
+        let failures = self.process.as_mut().map(|process| std::mem::take(&mut process.failures)).unwrap_or_default();
         for (partition, error) in &failures {
-            env.say(format_args!("partition {partition} failed: {error}"));
             damage::check_failure(error, &mut self.disks[usize::from(partition.0)], self.file.formatted, env);
         }
-        Some(self.end(if failures.is_empty() { Ending::Clean } else { Ending::Failed }, env))
+        !failures.is_empty()
+    }
+
+    /// What the host does for a damaged replica: it opens a blank one in its place, in the running process.
+    fn rebuild(&mut self, env: &mut Env) {
+        env.tally.note(Count::RebuildsForDamage);
+        self.check_failures(env);
+        self.replace_disks(env);
+        self.is_replacement = true;
+        let setup = self.setup();
+        self.process.iter_mut().for_each(|process| process.open_replicas(&setup, env));
+    }
+
+    fn replace_disks(&mut self, env: &mut Env) {
+        env.say(format_args!("the disks are empty"));
+        self.disks = (0..self.plan.partitions).map(|partition| Disk::new(partition, &self.plan, env)).collect();
+        self.file = MemberFile { incarnation: env.rng.u128(..), formatted: false, ..self.file };
+    }
+
+    fn setup(&self) -> Setup {
+        Setup { plan: self.plan, file: self.file, nodes: self.nodes.clone(), is_replacement: self.is_replacement }
     }
 
     fn start(&mut self, env: &mut Env) {
@@ -162,14 +273,19 @@ impl Member {
             env.tally.add(Count::ShardCountChanges, (std::mem::replace(&mut self.shard_count, count) != count).into());
         }
         env.say(format_args!("start, with {} shards", self.shard_count));
+        if std::mem::take(&mut self.loses_disk) {
+            env.tally.note(Count::Wipes);
+            self.replace_disks(env);
+        }
         self.clock.restart(env);
-        self.process = Some(Process::start(&self.plan, &self.file, self.shard_count, &self.clock, env));
+        self.paused_until = 0;
+        self.process = Some(Process::start(&self.setup(), self.shard_count, &self.clock, env));
     }
 
     fn end(&mut self, ending: Ending, env: &mut Env) -> Ending {
         env.say(format_args!("end: {ending:?}"));
         let process = self.process.take().expect("only a process can end");
-        let (has_served, connections) = (process.has_served, process.connections_max);
+        let (has_served, connections) = (process.has_recovered, process.connections_max);
         match ending {
             Ending::Clean => env.tally.note(Count::CleanStops),
             Ending::Failed => {}
@@ -184,7 +300,7 @@ impl Member {
             }
         }
         self.disks.iter_mut().for_each(|disk| disk.process_ended(ending == Ending::PowerCut, env));
-        bounds::check_heap(process.end(env), &self.plan, connections);
+        bounds::check_heap(process.end(env), &self.plan, connections, self.nodes.len() > 1);
 
         // A stop in the middle of a recovery leaves the journal as the crash before it did.
         let is_at_rest = ending == Ending::Clean && has_served;
@@ -233,7 +349,9 @@ impl Member {
     }
 
     pub(crate) fn flip_bit(&mut self, env: &mut Env) {
-        if let Some(before) = self.serving_since().and(env.now.checked_sub(VOUCHED_AFTER)) {
+        let has_recovered = self.serving_since().is_some() && self.process.iter().all(|it| it.has_recovered);
+        if let Some(before) = env.now.checked_sub(VOUCHED_AFTER).filter(|&at| has_recovered && at >= self.held_up_until)
+        {
             self.any_disk(env).flip_bit(before, env);
         }
     }

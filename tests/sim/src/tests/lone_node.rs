@@ -10,7 +10,7 @@ use crate::world::World;
 
 /// The seed's machine and network, with one durable queue that nobody reads until it is drained.
 fn backlog_plan(seed: u64) -> Plan {
-    let mut plan = Plan::from_seed(seed);
+    let mut plan = Plan::from_seed(seed, 1);
     plan.member.partitions = 1;
     plan.network.buffer_bytes = 256 << 10;
     plan.queues = vec![QueuePlan::new(Mode::Priority, Some(Durability::Quorum), Pace::Absent)];

@@ -57,6 +57,7 @@ pub(crate) struct Disk {
     fake: FakeDisk,
     budget_bytes: u64,
     nanos_max: u64,
+    stalled_until: u64,
     pending: Vec<Pending>,
     writes: Vec<Write>,
     uses: BTreeMap<FileName, Use>,
@@ -79,6 +80,7 @@ impl Disk {
             fake: FakeDisk::new(env.rng.u64(..)),
             budget_bytes: plan.budget_bytes,
             nanos_max: plan.disk_nanos_max,
+            stalled_until: 0,
             pending: Vec::new(),
             writes: Vec::new(),
             uses: BTreeMap::new(),
@@ -127,7 +129,7 @@ impl Disk {
         env.trace([self.partition.0.into(), request.id.0, activity as u64]);
         env.say(format_args!("partition {} {activity:?}: {}", self.partition, Described(&request.op)));
         let stalls = env.is_stormy && env.one_in(200);
-        let done_at = env.within(if stalls { STALL_NANOS_MAX } else { self.nanos_max });
+        let done_at = env.within(if stalls { STALL_NANOS_MAX } else { self.nanos_max }).max(self.stalled_until);
         self.pending.push(Pending { done_at, id: request.id, activity });
         self.fake.submit(request);
         bounds::check_requests(self.pending.len());
@@ -198,6 +200,10 @@ impl Disk {
         self.pending.clear();
         self.has_new_checkpoint = false;
         (self.has_failed, self.has_failed_write, self.has_been_full) = (false, false, false);
+    }
+
+    pub(super) fn stall(&mut self, until: u64) {
+        self.stalled_until = until;
     }
 
     pub(crate) fn used_bytes(&self) -> u64 {

@@ -1,13 +1,17 @@
-//! One run of the broker: its shards, driven as the executor drives them, and a stand-in for the host thread.
+//! One run of the broker: its shards, driven as the executor drives them.
+
+mod host;
 
 use std::time::Duration;
 
-use tickspool_core::{PartitionId, PeerRequest, Settings, ShardId, StoreLimits};
+use tickspool_core::{PartitionId, ShardId, StoreLimits};
 use tickspool_journal::{DiskRequest, DiskResult, MemberFile, Options, RequestId};
 use tickspool_shard::{
-    FromHost, HostLink, NodeId, PartitionError, PartitionPlan, Shard, ShardConfig, ToHost, Wake, connect_shards,
+    Channel, HostLink, Lane, NodeId, PartitionError, PartitionPlan, Report, Shard, ShardConfig, ToHost, Wake,
+    connect_shards,
 };
 
+pub(super) use self::host::Phase;
 use super::clock::Clock;
 use crate::env::{Env, MICROSECOND, MILLISECOND, NEVER, SECOND};
 use crate::heap;
@@ -18,7 +22,8 @@ use crate::tally::Count;
 /// From a doorbell or a completion to the turn that it causes.
 const WAKE_NANOS_MAX: u64 = 30 * MICROSECOND;
 const STALL_NANOS_MAX: u64 = 20 * MILLISECOND;
-const HOST_RETRY: u64 = 10 * MILLISECOND;
+/// Slow enough that faults strike in the middle of a snapshot.
+const REPAIR_RATE: u64 = 16 << 20;
 /// A shard that asks for this many turns in a row, and shows nothing for them, is spinning.
 const EMPTY_TURNS_MAX: u32 = 2000;
 
@@ -43,26 +48,64 @@ impl Core {
     }
 }
 
+/// What a process is started with.
+pub(super) struct Setup {
+    pub(super) plan: MemberPlan,
+    pub(super) file: MemberFile,
+    pub(super) nodes: Vec<NodeId>,
+    pub(super) is_replacement: bool,
+}
+
+impl Setup {
+    fn plans(&self, shard: usize, shard_count: usize, env: &mut Env) -> Vec<PartitionPlan> {
+        let plan = &self.plan;
+        let plan_for = |id: u16| {
+            let mut journal = Options::new(&self.file, id.into(), plan.budget_bytes, env.rng.u64(..));
+            journal.preallocate = plan.preallocates;
+            journal.write_interval_min = plan.write_interval_min;
+            journal.spare_linger = plan.spare_linger;
+            PartitionPlan {
+                id: PartitionId(id),
+                member: self.file,
+                journal,
+                limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 64 },
+                nodes: self.nodes.clone(),
+                is_replacement: self.is_replacement,
+                repair_rate: REPAIR_RATE,
+            }
+        };
+        (0..plan.partitions).skip(shard).step_by(shard_count).map(plan_for).collect()
+    }
+}
+
 pub(super) struct Process {
+    node: NodeId,
+    has_peers: bool,
     turn_nanos_max: u64,
     cores: Vec<Core>,
     links: Vec<HostLink<Socket>>,
     host_due: u64,
     backlog: Vec<Socket>,
     ready_at: Option<u64>,
-    is_stopping: bool,
-    pub(super) has_served: bool,
+    pub(super) phase: Phase,
+    /// The shards that have yet to answer for the phase.
+    awaited: usize,
+    pub(super) has_recovered: bool,
+    pub(super) reports: Vec<Report>,
+    unconnected: Vec<Channel>,
+    pub(super) dial_at: u64,
     pub(super) failures: Vec<(PartitionId, PartitionError)>,
     pub(super) connections_max: u64,
 }
 
 impl Process {
-    pub(super) fn start(plan: &MemberPlan, file: &MemberFile, shard_count: u16, clock: &Clock, env: &mut Env) -> Self {
+    pub(super) fn start(setup: &Setup, shard_count: u16, clock: &Clock, env: &mut Env) -> Self {
+        let (plan, node, has_peers) = (&setup.plan, NodeId(setup.file.member_id as u16), setup.nodes.len() > 1);
         let (mut cores, mut links) = (Vec::new(), Vec::new());
         for (shard, (shard_links, link)) in (0..).map(ShardId).zip(connect_shards(shard_count, plan.ring_slots)) {
             let config = ShardConfig {
-                node: NodeId(1),
-                has_peers: false,
+                node,
+                has_peers,
                 shard,
                 shard_count,
                 partition_count: plan.partitions,
@@ -70,8 +113,7 @@ impl Process {
                 queue_keepalive: Duration::from_nanos(1800 * SECOND),
                 seed: env.rng.u64(..),
             };
-            let owned = (0..plan.partitions).map(PartitionId).filter(|&id| config.owner_of(id) == shard);
-            let plans = owned.map(|id| partition_plan(id, plan, file, env)).collect();
+            let plans = setup.plans(shard.0.into(), shard_count.into(), env);
             cores.push(Core {
                 shard: Shard::new(config, plans, shard_links, clock.read(env.now)),
                 poller: Poller::default(),
@@ -82,22 +124,32 @@ impl Process {
             });
             links.push(link);
         }
+        let lower = setup.nodes.iter().copied().filter(|&other| other < node);
+        let pairs = lower.flat_map(|node| (0..plan.partitions).map(move |partition| (node, PartitionId(partition))));
         Self {
+            node,
+            has_peers,
             turn_nanos_max: plan.turn_nanos_max,
             cores,
             links,
             host_due: NEVER,
             backlog: Vec::new(),
             ready_at: None,
-            is_stopping: false,
-            has_served: false,
+            phase: Phase::Serving,
+            awaited: 0,
+            has_recovered: false,
+            reports: vec![Report::default(); plan.partitions.into()],
+            unconnected: pairs
+                .flat_map(|(node, partition)| Lane::ALL.map(|lane| Channel { partition, node, lane }))
+                .collect(),
+            dial_at: if has_peers { 0 } else { NEVER },
             failures: Vec::new(),
             connections_max: 0,
         }
     }
 
     pub(super) fn serving_since(&self) -> Option<u64> {
-        self.ready_at.filter(|_| !self.is_stopping)
+        self.ready_at.filter(|_| !matches!(self.phase, Phase::Retiring | Phase::Stopping))
     }
 
     pub(super) fn has_exited(&self) -> bool {
@@ -111,13 +163,6 @@ impl Process {
     pub(super) fn accept(&mut self, socket: Socket, env: &mut Env) {
         self.backlog.push(socket);
         self.ring_host(env);
-    }
-
-    pub(super) fn stop(&mut self, env: &mut Env) {
-        if !std::mem::replace(&mut self.is_stopping, true) {
-            self.links.iter_mut().for_each(|link| link.send(FromHost::Stop));
-            self.ring_host(env);
-        }
     }
 
     /// Returns the bytes of memory that it held.
@@ -202,91 +247,9 @@ impl Process {
             match whom {
                 Wake::Shard(shard) => self.cores[usize::from(shard.0)].ring(env),
                 Wake::Host => self.ring_host(env),
-                Wake::Replica(..) => unreachable!("it has no peers"),
+                Wake::Replica(..) => unreachable!("each member is a process of its own"),
             }
         }
         has_worked
-    }
-
-    fn ring_host(&mut self, env: &mut Env) {
-        let stalls = env.is_stormy && env.one_in(20);
-        self.host_due = self.host_due.min(env.within(if stalls { STALL_NANOS_MAX } else { WAKE_NANOS_MAX }));
-    }
-
-    /// Does the host's work if that is due, and returns the codes of what it has logged.
-    pub(super) fn run_host(&mut self, domains: &[(String, Settings)], env: &mut Env) -> Vec<&'static str> {
-        let mut codes = Vec::new();
-        if self.host_due > env.now {
-            return codes;
-        }
-        for index in 0..self.links.len() {
-            while let Some(message) = self.links[index].receive() {
-                codes.extend(self.hear(index, message, domains, env));
-            }
-        }
-        if !self.is_stopping && self.cores.iter().all(|core| core.is_ready) {
-            self.ready_at.get_or_insert(env.now);
-            self.has_served = true;
-            for socket in self.backlog.drain(..) {
-                let shard = env.rng.usize(..self.links.len());
-                self.links[shard].send(FromHost::Accept(socket, "a client".to_owned()));
-            }
-        }
-        for (link, core) in self.links.iter_mut().zip(&mut self.cores) {
-            if link.flush() {
-                core.ring(env);
-            }
-        }
-        let has_overflow = self.links.iter().any(|link| link.overflow_len() > 0);
-        self.host_due = if has_overflow { env.now + HOST_RETRY } else { NEVER };
-        codes
-    }
-
-    fn hear(
-        &mut self,
-        index: usize,
-        message: ToHost,
-        domains: &[(String, Settings)],
-        env: &mut Env,
-    ) -> Option<&'static str> {
-        match message {
-            ToHost::Ready => self.cores[index].is_ready = true,
-            ToHost::Stopped | ToHost::Report(..) => {}
-            news @ (ToHost::PeerLost(..) | ToHost::Command(..) | ToHost::ReplicasClosed | ToHost::Retired) => {
-                unreachable!("{news:?} without peers")
-            }
-            ToHost::Failed(partition, error) => {
-                self.failures.push((partition, error));
-                self.stop(env);
-            }
-            ToHost::Notice(notice) => {
-                env.say(format_args!("{}: {}", notice.code, notice.text));
-                env.tally.note(Count::Notice(notice.code));
-                return Some(notice.code);
-            }
-            ToHost::ReadDomain(name) => {
-                let domain = domains.iter().find(|(known, _)| *known == name).expect("only known domains are used");
-                let answer = PeerRequest::DomainRead { name, found: Box::new(Ok(domain.clone())) };
-                self.links[index].send(FromHost::Answer(PartitionId::CATALOG, answer));
-            }
-            ToHost::SaveLetter(letter) => panic!("{} has a dead-letter queue, and did not use it", letter.origin),
-        }
-        None
-    }
-}
-
-fn partition_plan(id: PartitionId, plan: &MemberPlan, file: &MemberFile, env: &mut Env) -> PartitionPlan {
-    let mut journal = Options::new(file, id.0.into(), plan.budget_bytes, env.rng.u64(..));
-    journal.preallocate = plan.preallocates;
-    journal.write_interval_min = plan.write_interval_min;
-    journal.spare_linger = plan.spare_linger;
-    PartitionPlan {
-        id,
-        journal,
-        member: *file,
-        nodes: vec![NodeId(1)],
-        is_replacement: false,
-        repair_rate: u64::MAX,
-        limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 64 },
     }
 }

@@ -1,4 +1,6 @@
 //! The leader's time: it never goes back or jumps, so that a step of the wall clock cannot expire every queue.
+//!
+//! It runs from the start of the process, or a step while a replica followed would take effect when it came to lead.
 
 use tickspool_core::Timestamp;
 
@@ -13,9 +15,17 @@ pub(super) struct LeaderClock {
 }
 
 impl LeaderClock {
-    /// Starts at wall time, or just after `floor` if the wall clock is behind the log.
-    pub(super) fn new(now: Now, floor: Timestamp) -> Self {
-        Self { time: Timestamp(now.wall.max(floor.0 + 2)), monotonic: now.monotonic }
+    pub(super) fn new(now: Now) -> Self {
+        Self { time: Timestamp(now.wall), monotonic: now.monotonic }
+    }
+
+    /// Jumps to just after the log's time, if it is behind that.
+    pub(super) fn pass(&mut self, logged: Timestamp) {
+        self.time = self.time.max(Timestamp(logged.0 + 2));
+    }
+
+    pub(super) fn time(&self) -> Timestamp {
+        self.time
     }
 
     pub(super) fn advance(&mut self, now: Now) -> Timestamp {
@@ -41,7 +51,7 @@ mod tests {
     #[test]
     fn a_step_of_the_wall_clock_is_spread_out_and_then_made_up() {
         for wall in [990 * SECOND, 1010 * SECOND] {
-            let mut clock = LeaderClock::new(Now { monotonic: 0, wall: 1000 * SECOND }, Timestamp(0));
+            let mut clock = LeaderClock::new(Now { monotonic: 0, wall: 1000 * SECOND });
             let first = clock.advance(Now { monotonic: SECOND, wall }).0 - 1000 * SECOND;
             assert!((SECOND * 99 / 100..=SECOND * 101 / 100).contains(&first));
             let later = Now { monotonic: 2001 * SECOND, wall: wall + 2000 * SECOND };
@@ -51,7 +61,8 @@ mod tests {
 
     #[test]
     fn deadlines_come_even_while_the_wall_clock_is_behind_the_log() {
-        let mut clock = LeaderClock::new(Now { monotonic: 0, wall: SECOND }, Timestamp(500 * SECOND));
+        let mut clock = LeaderClock::new(Now { monotonic: 0, wall: SECOND });
+        clock.pass(Timestamp(500 * SECOND));
         let due = Timestamp(501 * SECOND);
         assert!(clock.advance(Now { monotonic: clock.monotonic_at(due), wall: 2 * SECOND }) >= due);
     }

@@ -1,0 +1,156 @@
+//! A stand-in for the host thread.
+
+use tickspool_core::{PartitionId, PeerRequest, Settings};
+use tickspool_shard::{Channel, FromHost, Report, ToHost};
+
+use super::{Process, STALL_NANOS_MAX, Setup, WAKE_NANOS_MAX};
+use crate::env::{Env, MILLISECOND, NEVER};
+use crate::network::Socket;
+use crate::tally::Count;
+
+const HOST_RETRY: u64 = 10 * MILLISECOND;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Serving,
+    /// One of them is damaged.
+    ClosingReplicas,
+    ReplicasClosed,
+    Retiring,
+    Stopping,
+}
+
+impl Process {
+    pub(crate) fn stop(&mut self, env: &mut Env) {
+        match self.phase {
+            Phase::Retiring | Phase::Stopping => {}
+            _ if self.has_peers => self.enter(Phase::Retiring, || FromHost::Retire, env),
+            _ => self.enter(Phase::Stopping, || FromHost::Stop, env),
+        }
+    }
+
+    pub(crate) fn open_replicas(&mut self, setup: &Setup, env: &mut Env) {
+        let shard_count = self.links.len();
+        for (shard, (link, core)) in self.links.iter_mut().zip(&mut self.cores).enumerate() {
+            link.send(FromHost::OpenReplicas(setup.plans(shard, shard_count, env)));
+            core.is_ready = false;
+        }
+        (self.phase, self.has_recovered) = (Phase::Serving, false);
+        self.reports.fill(Report::default());
+        self.ring_host(env);
+    }
+
+    pub(crate) fn tell_all(&mut self, message: impl Fn() -> FromHost<Socket>, env: &mut Env) {
+        self.links.iter_mut().for_each(|link| link.send(message()));
+        self.ring_host(env);
+    }
+
+    pub(crate) fn tell_owner(&mut self, partition: PartitionId, message: FromHost<Socket>, env: &mut Env) {
+        let owner = usize::from(partition.0) % self.links.len();
+        self.links[owner].send(message);
+        self.ring_host(env);
+    }
+
+    pub(crate) fn take_unconnected(&mut self) -> Vec<Channel> {
+        self.dial_at = NEVER;
+        std::mem::take(&mut self.unconnected)
+    }
+
+    pub(crate) fn redial(&mut self, channel: Channel, at: u64) {
+        self.unconnected.push(channel);
+        self.dial_at = self.dial_at.min(at);
+    }
+
+    fn enter(&mut self, phase: Phase, message: impl Fn() -> FromHost<Socket>, env: &mut Env) {
+        (self.phase, self.awaited) = (phase, self.links.len());
+        self.tell_all(message, env);
+    }
+
+    /// Returns whether every shard has now answered.
+    fn answered(&mut self, phase: Phase) -> bool {
+        self.awaited -= usize::from(self.phase == phase);
+        self.phase == phase && self.awaited == 0
+    }
+
+    pub(super) fn ring_host(&mut self, env: &mut Env) {
+        let stalls = env.is_stormy && env.one_in(20);
+        self.host_due = self.host_due.min(env.within(if stalls { STALL_NANOS_MAX } else { WAKE_NANOS_MAX }));
+    }
+
+    /// Does the host's work if that is due, and returns the codes of what it has logged.
+    pub(crate) fn run_host(&mut self, domains: &[(String, Settings)], env: &mut Env) -> Vec<&'static str> {
+        let mut codes = Vec::new();
+        if self.host_due > env.now {
+            return codes;
+        }
+        for index in 0..self.links.len() {
+            while let Some(message) = self.links[index].receive() {
+                codes.extend(self.hear(index, message, domains, env));
+            }
+        }
+        if self.phase == Phase::Serving && self.cores.iter().all(|core| core.is_ready) {
+            self.ready_at.get_or_insert(env.now);
+            self.has_recovered = true;
+            for socket in self.backlog.drain(..) {
+                let shard = env.rng.usize(..self.links.len());
+                self.links[shard].send(FromHost::Accept(socket, "a client".to_owned()));
+            }
+        }
+        for (link, core) in self.links.iter_mut().zip(&mut self.cores) {
+            if link.flush() {
+                core.ring(env);
+            }
+        }
+        let has_overflow = self.links.iter().any(|link| link.overflow_len() > 0);
+        self.host_due = if has_overflow { env.now + HOST_RETRY } else { NEVER };
+        codes
+    }
+
+    fn hear(
+        &mut self,
+        index: usize,
+        message: ToHost,
+        domains: &[(String, Settings)],
+        env: &mut Env,
+    ) -> Option<&'static str> {
+        match message {
+            ToHost::Ready => self.cores[index].is_ready = true,
+            ToHost::Stopped => {}
+            ToHost::Report(partition, report) => self.reports[usize::from(partition.0)] = report,
+            ToHost::PeerLost(channel, cause) => {
+                env.say(format_args!("lost {channel:?}: {cause}"));
+                assert!(!cause.contains("message"), "a peer was blamed for what it sent: {cause}");
+                if channel.node < self.node {
+                    self.redial(channel, env.now);
+                }
+            }
+            ToHost::Failed(partition, error) => {
+                env.say(format_args!("partition {partition} has failed: {error}"));
+                match self.phase {
+                    Phase::Serving if self.has_peers && error.is_corruption() => {
+                        self.enter(Phase::ClosingReplicas, || FromHost::CloseReplicas, env);
+                    }
+                    Phase::ClosingReplicas => {}
+                    _ => self.stop(env),
+                }
+                self.failures.push((partition, error));
+            }
+            ToHost::ReplicasClosed if self.answered(Phase::ClosingReplicas) => self.phase = Phase::ReplicasClosed,
+            ToHost::Retired if self.answered(Phase::Retiring) => self.enter(Phase::Stopping, || FromHost::Stop, env),
+            ToHost::ReplicasClosed | ToHost::Retired => {}
+            ToHost::Command(_, command) => unreachable!("no client is an admin, and one asks {command:?}"),
+            ToHost::Notice(notice) => {
+                env.say(format_args!("{}: {}", notice.code, notice.text));
+                env.tally.note(Count::Notice(notice.code));
+                return Some(notice.code);
+            }
+            ToHost::ReadDomain(name) => {
+                let domain = domains.iter().find(|(known, _)| *known == name).expect("only known domains are used");
+                let answer = PeerRequest::DomainRead { name, found: Box::new(Ok(domain.clone())) };
+                self.links[index].send(FromHost::Answer(PartitionId::CATALOG, answer));
+            }
+            ToHost::SaveLetter(letter) => panic!("{} has a dead-letter queue, and did not use it", letter.origin),
+        }
+        None
+    }
+}
