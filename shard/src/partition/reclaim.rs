@@ -153,6 +153,15 @@ impl Reclaimer {
         self.is_postponed = is_postponed;
     }
 
+    /// Ends the cycle if it is at a point where it can. Returns whether there is none now.
+    pub(super) fn give_way(&mut self, journal: &mut Journal) -> bool {
+        if matches!(self.step, Step::Surveying { .. } | Step::Writing { .. }) {
+            journal.abandon();
+            (self.step, self.was_fruitful) = (Step::Idle, true);
+        }
+        self.has_finished()
+    }
+
     pub(super) fn has_finished(&self) -> bool {
         matches!(self.step, Step::Idle)
     }

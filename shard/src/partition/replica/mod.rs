@@ -83,7 +83,8 @@ pub(super) struct Replica {
     receiver: Option<Receiver>,
     /// It knows where its log ended and holds nothing. It votes, and does nothing else until a snapshot has come.
     is_hollow: bool,
-    /// It has turned entries away for lack of room.
+    lacks_room_since: Option<u64>,
+    /// It has turned entries away for lack of room, and expects no more.
     is_full: bool,
     /// How far the disk had come at the last tick, and for how many it has owed more.
     stall: (WriteMark, u32),
@@ -112,6 +113,7 @@ impl Replica {
             last_snapshot_to: None,
             receiver: None,
             is_hollow: found.is_hollow,
+            lacks_room_since: None,
             is_full: false,
             retires_by: 0,
         })

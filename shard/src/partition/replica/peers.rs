@@ -6,10 +6,13 @@ use super::storage::ENTRY_OVERHEAD_BYTES;
 use super::{Replica, Role};
 use crate::partition::PartitionError;
 use crate::partition::site::Site;
-use crate::peer::message::{Lane, NodeId, PeerMessage, RaftKind, RaftMessage, ReplicaStatus};
+use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, RaftKind, RaftMessage, ReplicaStatus};
 
 /// A follower whose disk is this far behind turns entries away. The leader sends them again.
 const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
+const ENTRY_HEADER_BYTES_MAX: usize = 64;
+/// Room may seem to be coming for ever, from a checkpoint of entries that will never be committed.
+const ROOM_PATIENCE_NANOS: u64 = 3_000_000_000;
 
 impl Replica {
     pub(in crate::partition) fn status(&self) -> ReplicaStatus {
@@ -75,17 +78,18 @@ impl Replica {
         }
     }
 
-    fn step(&mut self, from: NodeId, message: RaftMessage, site: &mut Site) -> Result<(), PartitionError> {
+    fn step(&mut self, from: NodeId, mut message: RaftMessage, site: &mut Site) -> Result<(), PartitionError> {
         let is_wanted = site.roster.vouch(from, message.from)
             && self.takes_part()
             && match message.kind {
-                RaftKind::Append => self.may_reclaim() && self.has_room_for(&message, site),
+                RaftKind::Append => self.may_reclaim(),
                 RaftKind::TimeoutNow => self.may_campaign(site),
                 _ => true,
             };
         if !is_wanted {
             return Ok(());
         }
+        self.trim_to_room(&mut message.entries, site);
         if message.term > self.storage.consensus.term() {
             self.flush(site);
         }
@@ -93,22 +97,26 @@ impl Replica {
         self.persist(site)
     }
 
-    fn has_room_for(&mut self, append: &RaftMessage, site: &mut Site) -> bool {
-        let journal = &self.storage.journal;
-        let sizes = append.entries.iter().map(|entry| entry.data.len());
-        let Some(largest) = sizes.clone().max() else { return true };
-        let bytes =
-            sizes.map(|size| size + size_of::<tickspool_journal::Entry>()).sum::<usize>() + ENTRY_OVERHEAD_BYTES;
-        if journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
-            return false;
+    /// Leaves out the entries that there is no room for. What remains still tells it how much is committed, which the
+    /// checkpoint that would make room may be waiting to hear.
+    fn trim_to_room(&mut self, entries: &mut Vec<LogEntry>, site: &mut Site) {
+        let (journal, now) = (&self.storage.journal, site.now.monotonic);
+        if entries.is_empty() || journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
+            return entries.clear();
         }
         // It cannot tell confirms from messages, so it takes either into the reserve that is meant for confirms.
-        let fits = largest <= journal.entry_bytes_max() && journal.essential_room() >= bytes as u64;
-        if fits {
-            self.is_full = false;
-        } else if !self.storage.may_free(self.role.store()) {
+        let mut room = (journal.essential_room() as usize).saturating_sub(ENTRY_OVERHEAD_BYTES);
+        let fits = |entry: &&LogEntry| {
+            let left = room.checked_sub(entry.data.len() + ENTRY_HEADER_BYTES_MAX);
+            left.inspect(|&left| room = left).is_some() && entry.data.len() <= journal.entry_bytes_max()
+        };
+        entries.truncate(entries.iter().take_while(fits).count());
+        if !entries.is_empty() {
+            (self.is_full, self.lacks_room_since) = (false, None);
+        } else if now >= *self.lacks_room_since.get_or_insert(now) + ROOM_PATIENCE_NANOS
+            || !self.storage.may_free(self.role.store())
+        {
             self.note_full(site);
         }
-        fits
     }
 }

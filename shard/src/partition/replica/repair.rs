@@ -106,7 +106,7 @@ impl Replica {
             && Membership::decode(&head.membership).is_some();
         let is_current =
             head.to == consensus.replica() && head.leader_term == consensus.term() && !consensus.is_leader();
-        if !(is_sound && is_current && self.phase == Phase::Running && self.storage.reclaimer.has_finished()) {
+        if !(is_sound && is_current && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
             return Some(SnapshotAnswer::Refused);
         }
         if !self.is_hollow && consensus.covers(head.index, head.term) {

@@ -119,6 +119,12 @@ impl Ledger {
         self.unanswered == 0 && self.debts.is_empty()
     }
 
+    /// The messages that have been delivered, each with how often.
+    #[cfg(test)]
+    pub(crate) fn deliveries(&self) -> impl Iterator<Item = (MessageId, u32)> {
+        self.records.iter().map(|record| record.deliveries[0]).enumerate().filter(|&(_, count)| count > 0)
+    }
+
     pub(crate) fn unfinished(&self) -> String {
         let unanswered = self.records.iter().position(|record| record.outcome == Outcome::Unanswered);
         let first = unanswered.or(self.debts.first().copied()).map(|id| {

@@ -28,6 +28,7 @@ pub(crate) struct Consumer {
     /// It waits until a producer has made the queues.
     has_started: bool,
     pace: Pace,
+    hoards: bool,
     wants_reopen: bool,
     state: State,
     window: u64,
@@ -49,6 +50,7 @@ impl Consumer {
             plan: plan.queues[queue],
             has_started: false,
             pace: plan.queues[queue].pace,
+            hoards: false,
             wants_reopen: false,
             state: State::Closed,
             window: 0,
@@ -66,8 +68,15 @@ impl Consumer {
     }
 
     pub(crate) fn take_everything(&mut self) {
-        self.wants_reopen |= self.pace == Pace::Choosy;
+        self.wants_reopen |= self.pace == Pace::Choosy || std::mem::take(&mut self.hoards);
         (self.pace, self.frozen_until) = (Pace::Prompt, 0);
+        self.driver.wake();
+    }
+
+    /// It takes messages and finishes none.
+    #[cfg(test)]
+    pub(crate) fn hoard(&mut self) {
+        (self.pace, self.hoards) = (Pace::Prompt, true);
         self.driver.wake();
     }
 
@@ -146,7 +155,7 @@ impl Consumer {
             let done_at = env.within(if self.pace == Pace::Slow { 80 * MILLISECOND } else { 200 * MICROSECOND });
             // Now and then it finishes out of order.
             let place = if env.one_in(8) { 0 } else { self.held.len() };
-            self.held.insert(place, (done_at, id, message.delivery()));
+            self.held.insert(place, (if self.hoards { NEVER } else { done_at }, id, message.delivery()));
             if !ledger.leaders_may_change() {
                 bounds::check_window(self.held.len(), self.window);
             }
@@ -171,7 +180,7 @@ impl Consumer {
         let now = self.driver.now(env);
         match self.state {
             State::Closed if self.has_started && self.pace != Pace::Absent => {
-                self.window = pick(&mut env.rng, &[2, 16, 1000]);
+                self.window = if self.hoards { 1000 } else { pick(&mut env.rng, &[2, 16, 1000]) };
                 let subscription = match self.pace {
                     Pace::Choosy => Subscription::matching(format!("lane != {}", Lane::Late as i32)),
                     _ => Subscription::all(),

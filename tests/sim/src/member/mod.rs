@@ -182,6 +182,11 @@ impl Member {
         (self.paused_until, self.held_up_until) = (until, self.held_up_until.max(until));
     }
 
+    #[cfg(test)]
+    pub(crate) fn resume(&mut self, env: &Env) {
+        (self.paused_until, self.held_up_until) = (env.now, env.now);
+    }
+
     pub(crate) fn stall_disks(&mut self, until: u64) {
         self.disks.iter_mut().for_each(|disk| disk.stall(until));
         self.held_up_until = self.held_up_until.max(until);

@@ -19,18 +19,6 @@ fn backlog_plan(seed: u64) -> Plan {
     plan
 }
 
-impl World {
-    fn count(&self, count: Count) -> u64 {
-        self.env.tally.get(count)
-    }
-
-    fn post_until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
-        self.set_posting(true);
-        self.wait_for(what, is_done);
-        self.set_posting(false);
-    }
-}
-
 // F8
 #[test]
 fn a_power_cut_amid_writes_drops_only_an_unacked_tail_which_never_returns() {

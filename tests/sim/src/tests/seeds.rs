@@ -1,19 +1,23 @@
 //! The seeds that `cargo test` runs.
 
 use crate::tally::Count;
-use crate::{run_seed, run_seeds};
+use crate::{Scenario, run_seed, run_seeds};
 
-const SEEDS: u64 = 300;
 /// Each hard case must come up this often, or the seeds prove little about it.
 const SIGHTINGS_MIN: u64 = 3;
 
-#[test]
-fn every_promise_holds_and_every_hard_case_is_reached() {
-    let summary = run_seeds(0..SEEDS, std::thread::available_parallelism().map_or(1, usize::from));
+fn check_seeds(seeds: u64, members: usize, hard_cases: &[Count]) {
+    let summary = run_seeds(0..seeds, members, std::thread::available_parallelism().map_or(1, usize::from));
     let failures: Vec<_> = summary.failures.iter().map(ToString::to_string).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert_eq!(summary.passed, SEEDS);
+    assert_eq!(summary.passed, seeds);
+    for &case in hard_cases {
+        assert!(summary.tally.get(case) >= SIGHTINGS_MIN, "the seeds seldom reach {case:?}:\n{}", summary.tally);
+    }
+}
 
+#[test]
+fn a_lone_member_keeps_every_promise_in_every_hard_case() {
     let hard_cases = [
         Count::NacksForQuota,
         Count::NacksForSpace,
@@ -37,14 +41,27 @@ fn every_promise_holds_and_every_hard_case_is_reached() {
         Count::Notice("TORN_TAIL"),
         Count::Notice("STORAGE_FREED"),
     ];
-    for case in hard_cases {
-        assert!(summary.tally.get(case) >= SIGHTINGS_MIN, "the seeds seldom reach {case:?}:\n{}", summary.tally);
-    }
+    check_seeds(300, 1, &hard_cases);
+}
+
+#[test]
+fn three_members_keep_every_promise_in_every_hard_case() {
+    let faults = [Count::Splits, Count::OneWayBlocks, Count::Pauses, Count::Wipes, Count::RebuildsForDamage];
+    let notices = ["LEAD_LOST", "ROLLED_BACK", "SNAPSHOT_SENT", "MEMBERSHIP", "STORAGE_FULL"].map(Count::Notice);
+    check_seeds(100, 3, &[faults, notices].concat());
+}
+
+#[test]
+fn five_members_keep_every_promise() {
+    check_seeds(25, 5, &[Count::Splits, Count::Wipes, Count::Notice("SNAPSHOT_SENT")]);
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let run = |seeds: Vec<u64>| seeds.into_iter().map(|seed| run_seed(seed, false).unwrap()).collect::<Vec<_>>();
+    let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4] };
+    let run = move |seeds: Vec<u64>| {
+        seeds.into_iter().map(|seed| run_seed(scenario(seed), false).unwrap()).collect::<Vec<_>>()
+    };
     let first = run((0..12).collect());
     // On another thread and in another order, so that no address, hasher's key or earlier run is the same.
     let mut second = std::thread::spawn(move || run((0..12).rev().collect())).join().unwrap();
