@@ -1,6 +1,6 @@
 //! The phases of a run: a storm of faults under load, and then proof that nothing was lost and everything works.
 
-use tickspool_shard::{NodeReport, Standing};
+use tickspool_shard::{NodeReport, Report as Group, Standing};
 
 use crate::checks::quota;
 use crate::clients::{Consumer, Producer};
@@ -11,6 +11,7 @@ use crate::runner::Report;
 use crate::tally::Count;
 use crate::world::World;
 
+const OPERATOR_DELAY: u64 = 12 * SECOND;
 const HEALING_MAX: u64 = 30 * SECOND;
 
 impl World {
@@ -71,6 +72,7 @@ impl World {
         self.consumers.iter_mut().for_each(Consumer::take_everything);
         let healed_at = self.members.iter().map(Member::healed_at).fold(self.fabric.healed_at(), u64::max);
         self.run_for(healed_at.saturating_sub(self.env.now));
+        self.relieve_full_followers();
         loop {
             self.wait_for("every ACKed message to be delivered", |world| world.ledger.is_settled() && world.is_up());
             // A connection that is cut and does not know it may still hold messages.
@@ -88,10 +90,34 @@ impl World {
         }
     }
 
+    /// A follower that has no room for what it missed comes back once the others have committed a way for it. If one of
+    /// those is gone for good, that takes an operator who does what the alarm says.
+    fn relieve_full_followers(&mut self) {
+        let lacks_voter = |member: &Member| {
+            let all_vote = |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter);
+            !member.reports().iter().all(all_vote)
+        };
+        for _ in 0..OPERATOR_DELAY / SECOND {
+            if !self.members.iter().any(lacks_voter) || self.members.len() == 1 {
+                return;
+            }
+            self.readmit_removed();
+            self.run_for(SECOND);
+        }
+        let full = self.members.iter_mut().filter(|member| member.has_asked_for_room);
+        full.for_each(|member| member.restart_with_more_room(&mut self.env));
+    }
+
+    fn readmit_removed(&mut self) {
+        for &removed in &self.plan.unlucky {
+            self.members.iter_mut().for_each(|it| it.change_membership(node_of(removed), true, &mut self.env));
+        }
+    }
+
     /// Waits until every member votes, has the whole log, and leads the partitions that it should.
     pub(crate) fn wait_until_healthy(&mut self) {
         let (count, began) = (self.members.len(), self.env.now);
-        let is_well = |(partition, report): (usize, &tickspool_shard::Report)| {
+        let is_well = |(partition, report): (usize, &Group)| {
             let has_all = |it: &NodeReport| it.standing == Standing::Voter && it.last_entry == Some(report.committed);
             report.leader == Some(node_of(partition % count))
                 && report.nodes.len() == count
@@ -102,9 +128,7 @@ impl World {
         while count > 1 && !self.members.iter().all(is_healthy) {
             let reports = || Vec::from_iter(self.members.iter().map(Member::reports));
             assert!(self.env.now < began + HEALING_MAX, "the cluster does not become healthy: {:?}", reports());
-            for &removed in &self.plan.unlucky {
-                self.members.iter_mut().for_each(|it| it.change_membership(node_of(removed), true, &mut self.env));
-            }
+            self.readmit_removed();
             self.run_for(200 * MILLISECOND);
         }
     }

@@ -37,6 +37,7 @@ pub(crate) enum Count {
     Pauses,
     Wipes,
     RebuildsForDamage,
+    BudgetsRaised,
     Checkpoints,
     CompactionWrites,
     RecycledSegments,

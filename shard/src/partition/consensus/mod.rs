@@ -248,7 +248,11 @@ impl Consensus {
     }
 
     pub(super) fn tick(&mut self, may_campaign: bool) {
-        if may_campaign || self.is_leader() {
+        if self.is_leader() && !self.voters().any(|voter| voter == self.identity.replica) {
+            // It was elected before it knew of its own removal. Raft would let it keep the lead, and take no proposal.
+            let term = self.term();
+            self.node.raft.become_follower(term, raft::INVALID_ID);
+        } else if may_campaign || self.is_leader() {
             self.node.tick();
         } else {
             // It must still notice that its leader is gone, or it would refuse its vote to the next.

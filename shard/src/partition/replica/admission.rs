@@ -55,9 +55,9 @@ fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site
 fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission {
     let consensus = &storage.consensus;
     let judge = |status: &ReplicaStatus| {
-        // Each entry that it had yet to get may cost it a block of padding.
+        // Each entry that it had yet to get may cost a block of padding, and the end of a segment that it does not fit.
         let entries = consensus.last_index().saturating_sub(status.last_index);
-        if status.room >= needed + consensus.bytes_after(status.last_index) + entries * u64::from(BLOCK_BYTES) {
+        if status.room >= needed + 2 * consensus.bytes_after(status.last_index) + entries * u64::from(BLOCK_BYTES) {
             Admission::Now
         } else if status.room >= needed || status.may_free {
             Admission::Later

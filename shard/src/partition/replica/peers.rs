@@ -10,6 +10,7 @@ use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, RaftKind, RaftMe
 
 /// A follower whose disk is this far behind turns entries away. The leader sends them again.
 const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
+const SMALL_APPEND_BYTES: u64 = 12 << 10;
 const ENTRY_HEADER_BYTES_MAX: usize = 64;
 /// Room may seem to be coming for ever, from a checkpoint of entries that will never be committed.
 const ROOM_PATIENCE_NANOS: u64 = 3_000_000_000;
@@ -104,8 +105,11 @@ impl Replica {
         if entries.is_empty() || journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
             return entries.clear();
         }
-        // It cannot tell confirms from messages, so it takes either into the reserve that is meant for confirms.
-        let mut room = (journal.essential_room() as usize).saturating_sub(ENTRY_OVERHEAD_BYTES);
+        // It cannot tell confirms from messages, so either may go into the reserve that is meant for confirms. But
+        // compaction comes first, as it did on the leader, since it gains little in a journal with no slack at all.
+        let awaits_compaction = !self.is_full && !journal.room_is_coming() && self.storage.may_free(self.role.store());
+        let room = if awaits_compaction { journal.room().max(SMALL_APPEND_BYTES) } else { u64::MAX };
+        let mut room = (room.min(journal.essential_room()) as usize).saturating_sub(ENTRY_OVERHEAD_BYTES);
         let fits = |entry: &&LogEntry| {
             let left = room.checked_sub(entry.data.len() + ENTRY_HEADER_BYTES_MAX);
             left.inspect(|&left| room = left).is_some() && entry.data.len() <= journal.entry_bytes_max()

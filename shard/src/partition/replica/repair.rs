@@ -119,12 +119,13 @@ impl Replica {
             head.live_bytes.saturating_add(head.checkpoint_bytes.saturating_mul(2)).saturating_mul(2),
         );
         let is_empty = self.is_hollow || journal.last_index() == 0;
-        let store = if journal.room() >= if is_empty { least } else { most } {
+        let may_empty = !is_empty && head.is_committed;
+        let store = if journal.room() >= if may_empty { most } else { least } {
             journal.set_checkpoint_estimate(head.checkpoint_bytes);
             Some(Store::new(self.plan.limits))
         } else if journal.room_is_coming() {
             return Some(SnapshotAnswer::Refused);
-        } else if !is_empty && head.is_committed {
+        } else if may_empty {
             // A majority without this replica has all that it has and more, so its data is of no use to anyone.
             site.notify(
                 Notice::warning,

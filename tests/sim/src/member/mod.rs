@@ -81,6 +81,7 @@ pub(crate) struct Member {
     pub(crate) stays_down_until: u64,
     /// Whether it has ever been a voter in every partition.
     pub(crate) has_voted: bool,
+    pub(crate) has_asked_for_room: bool,
     is_replacement: bool,
     paused_until: u64,
     /// Until then its log may go unvouched for.
@@ -118,6 +119,7 @@ impl Member {
             loses_disk: false,
             stays_down_until: 0,
             has_voted: false,
+            has_asked_for_room: false,
             is_replacement: false,
             paused_until: 0,
             held_up_until: 0,
@@ -178,6 +180,13 @@ impl Member {
         self.process.iter_mut().for_each(|it| it.tell_all(|| FromHost::ChangeMembership { node, is_member }, env));
     }
 
+    pub(crate) fn restart_with_more_room(&mut self, env: &mut Env) {
+        env.tally.note(Count::BudgetsRaised);
+        self.plan.budget_bytes *= 3;
+        self.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.plan.budget_bytes);
+        self.stop(env);
+    }
+
     pub(crate) fn pause(&mut self, until: u64) {
         (self.paused_until, self.held_up_until) = (until, self.held_up_until.max(until));
     }
@@ -225,6 +234,7 @@ impl Member {
         });
         for code in process.run_host(&self.domains, env) {
             damage::check_notice(code, self.last_ending);
+            self.has_asked_for_room |= code == "REPLICA_FULL";
         }
         if process.has_recovered {
             self.file.formatted = true;

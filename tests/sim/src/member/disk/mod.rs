@@ -55,7 +55,7 @@ struct Use {
 pub(crate) struct Disk {
     pub(super) partition: PartitionId,
     fake: FakeDisk,
-    budget_bytes: u64,
+    pub(super) budget_bytes: u64,
     nanos_max: u64,
     stalled_until: u64,
     pending: Vec<Pending>,
