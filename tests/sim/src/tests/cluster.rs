@@ -82,6 +82,8 @@ fn acks_outlive_a_blackout_and_a_power_cut_of_one_of_the_two_that_synced_them() 
         world.cut_power();
         world.set_posting(false);
         world.wait_until_healthy();
+        world.producers[0].crash(&mut world.env, &mut world.ledger);
+        world.producers[0].driver.first_member = 0;
 
         world.members[2].pause(NEVER);
         world.post(50);
@@ -89,6 +91,7 @@ fn acks_outlive_a_blackout_and_a_power_cut_of_one_of_the_two_that_synced_them() 
         world.members[0].pause(NEVER);
         world.members[2].resume(&world.env);
         world.bring_up(1);
+        world.consumers[0].crash(&mut world.env);
         world.consumers[0].driver.first_member = 1 + seed as usize % 2;
         world.consumers[0].take_everything();
         world.wait_for("every message, without the old leader", |world| world.ledger.is_settled());
@@ -166,8 +169,8 @@ fn a_frozen_follower_or_a_stalled_disk_holds_nobody_up_for_long() {
 fn a_put_whose_ack_dies_with_the_leader_is_resent_and_stored_once() {
     for (seed, clients_at) in (0..SEEDS).zip([0, 1, 0, 2]) {
         let mut world = cluster(plan(seed, 3, Pace::Absent), clients_at);
-        // The entry reaches the followers, and their answers never reach the leader.
-        [1, 2].into_iter().for_each(|to| world.fabric.block(to, 0, world.env.now + SECOND, &world.env));
+        // The entry reaches the followers, and their disks withhold the ACK.
+        world.members[1..].iter_mut().for_each(|follower| follower.stall_disks(world.env.now + SECOND));
         let last_entry = |world: &World| world.members[1].reports()[0].nodes[1].last_entry;
         let before = last_entry(&world);
         world.post_exactly(1);
