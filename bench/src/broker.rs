@@ -124,6 +124,11 @@ impl LocalBroker {
         self.child.id()
     }
 
+    /// The CPU time that all its threads have used so far.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        host::cpu_time(self.process_id())
+    }
+
     /// Replaces a client's error with the broker's own, if the broker has died.
     pub fn explain(&mut self, error: Error) -> Error {
         match error {

@@ -67,7 +67,9 @@ impl FromStr for Cores {
             cores.extend(range.ok_or(Error::Invalid("give cores as a list or a range, such as 2,3 or 2-5"))?);
         }
         cores.sort_unstable();
-        cores.dedup();
+        if cores.windows(2).any(|pair| pair[0] == pair[1]) {
+            return Err(Error::Invalid("a core is given twice, and each shard needs its own"));
+        }
         Ok(Self(cores))
     }
 }
@@ -171,9 +173,9 @@ mod tests {
 
     #[test]
     fn cores_are_lists_and_ranges() {
-        let cores: Cores = "7,2-4,3".parse().unwrap();
+        let cores: Cores = "7, 2-4".parse().unwrap();
         assert_eq!((cores.as_slice(), cores.to_string().as_str()), (&[2, 3, 4, 7][..], "2-4,7"));
-        for text in ["", "1,", "3-1", "-1", "a", "0-99999999999"] {
+        for text in ["", "1,", "3-1", "1,1", "0-3,2", "-1", "a", "0-99999999999"] {
             assert!(text.parse::<Cores>().is_err(), "{text}");
         }
     }

@@ -35,6 +35,16 @@ pub struct Counts {
     pub unsent: u64,
 }
 
+/// One delivery.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Sample {
+    /// When its message was due, since the run began.
+    pub due_ns: u64,
+    /// How long after that it came.
+    pub latency_ns: u64,
+}
+
 #[derive(Debug)]
 struct Entry {
     due_ns: u64,
@@ -76,6 +86,7 @@ pub struct Ledger {
     pub(crate) ack: Latency,
     pub(crate) delivery: Latency,
     pub(crate) lateness: Latency,
+    pub(crate) samples: Option<Vec<Sample>>,
 }
 
 impl Ledger {
@@ -97,6 +108,7 @@ impl Ledger {
             ack: Latency::default(),
             delivery: Latency::default(),
             lateness: Latency::default(),
+            samples: workload.keeps_samples.then(Vec::new),
             started: Instant::now(),
         }
     }
@@ -163,7 +175,11 @@ impl Ledger {
         entry.apps_served |= app_bit;
         entry.copies_awaited -= 1;
         if self.window_ns.contains(&due_ns) {
-            self.delivery.record(self.now_ns.saturating_sub(due_ns));
+            let latency_ns = self.now_ns.saturating_sub(due_ns);
+            self.delivery.record(latency_ns);
+            if let Some(samples) = &mut self.samples {
+                samples.push(Sample { due_ns, latency_ns });
+            }
         }
         if entry.is_finished() {
             self.finish();

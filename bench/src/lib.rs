@@ -37,7 +37,7 @@ pub use error::Error;
 pub use floor::{Relay, relay_floor, synced_write_floor};
 pub use host::{Cores, Host, on_core, scratch_folder};
 pub use latency::Latency;
-pub use ledger::{Counts, Ledger};
+pub use ledger::{Counts, Ledger, Sample};
 pub use report::{Curve, Report, Setup, percentile_plot};
 pub use run::{Control, Outcome, Target, run};
 pub use topology::{Reader, Stream, Topology};

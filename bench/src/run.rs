@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::report::grouped;
-use crate::{Counts, Error, Latency, Ledger, Rate, Workload, host, payload};
+use crate::{Counts, Error, Latency, Ledger, Rate, Sample, Workload, host, payload};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
@@ -61,6 +61,8 @@ pub struct Outcome {
     pub delivery: Latency,
     /// From when a message was due to the turn that posted it. It is part of the other two, and empty at `Rate::Max`.
     pub lateness: Latency,
+    /// The deliveries in `delivery`, as they came, if [`Workload::keeps_samples`] asked for them.
+    pub samples: Vec<Sample>,
     /// The share of the generator's time spent in turns that posted or received something.
     pub generator_busy: f64,
     /// The server's CPU seconds in each second, if the target knows them.
@@ -148,6 +150,7 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
         ack: ledger.ack,
         delivery: ledger.delivery,
         lateness: ledger.lateness,
+        samples: ledger.samples.unwrap_or_default(),
         generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
         server_cores_used,
         stolen: host::stolen_time().zip(stolen_before).map_or(Duration::ZERO, |(now, then)| now.saturating_sub(then)),

@@ -99,6 +99,8 @@ pub struct Workload {
     pub compression: Compression,
     /// How long the target may answer nothing before the run gives up on what is missing.
     pub patience: Duration,
+    /// Whether to list each measured delivery in [`Outcome::samples`](crate::Outcome::samples), at 16 bytes each.
+    pub keeps_samples: bool,
 }
 
 impl Default for Workload {
@@ -116,6 +118,7 @@ impl Default for Workload {
             in_flight_max: None,
             compression: Compression::None,
             patience: Duration::from_secs(10),
+            keeps_samples: false,
         }
     }
 }

@@ -1,7 +1,6 @@
 //! `tickspool serve`: runs the broker until a signal stops it.
 
 mod cluster;
-mod cores;
 mod settings;
 
 use std::io::Write;

@@ -9,9 +9,8 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer};
+use tickspool_bench::Cores;
 use tickspool_shard::runtime::{BrokerConfig, allowed_cores};
-
-use super::cores::Cores;
 
 use super::cluster::{self, Peer};
 
@@ -146,7 +145,7 @@ impl Settings {
             cluster,
             repair_rate: self.repair_rate.unwrap_or(ByteSize::mib(128)).as_u64(),
             domains: self.domains,
-            cores: self.cores.map_or_else(default_cores, |cores| cores.0),
+            cores: self.cores.map_or_else(default_cores, |cores| cores.as_slice().to_vec()),
             partitions: self.partitions.map(|count| count.0),
             journal_bytes: self.journal_bytes.unwrap_or(ByteSize::gib(16)).as_u64(),
             preallocate: self.preallocate,

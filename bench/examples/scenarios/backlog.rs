@@ -1,0 +1,84 @@
+//! What a long backlog costs: memory, the time to restart, and the time to drain it.
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::Result;
+use tickspool_bench::LocalBroker;
+use tickspool_client::{QueueOptions, Subscription};
+
+use crate::feed::{self, Consumer, Producer};
+use crate::rig::{Journal, MIB, Rig, at_least, at_most, median, process_counter};
+
+const RESTARTS: usize = 3;
+
+struct Figures {
+    resident_bytes: f64,
+    posts_per_second: f64,
+    drained_per_second: f64,
+    /// In seconds: after `kill -9`, and after a clean stop.
+    restart: [f64; 2],
+}
+
+pub(crate) fn measure(rig: &Rig, messages: u64, queues: usize) -> Result<()> {
+    println!("  messages   resident   posted/s  drained/s  restart after kill -9  after a stop");
+    let (short, long) = (life_of(rig, messages / 10, queues)?, life_of(rig, messages, queues)?);
+    println!();
+    // Both backlogs fill the cache and the deduplication history, so the difference leaves those out.
+    let added_bytes = long.resident_bytes - short.resident_bytes;
+    at_most("bytes of memory for each further message", added_bytes / (messages - messages / 10) as f64, 32.0);
+    for (index, how) in ["kill -9", "a stop"].into_iter().enumerate() {
+        at_most(&format!("restart after {how}, in seconds"), long.restart[index], 5.0);
+        at_most(&format!("restart after {how}, long over short"), long.restart[index] / short.restart[index], 3.0);
+    }
+    at_least("drain rate over post rate", long.drained_per_second / long.posts_per_second, 1.0);
+    Ok(())
+}
+
+fn life_of(rig: &Rig, messages: u64, queues: usize) -> Result<Figures> {
+    let folder = rig.folder()?;
+    let mut broker = rig.start(folder.path(), Journal::DEFAULT)?;
+    let (producer, began) = (Producer::connect(&broker, queues)?, Instant::now());
+    rig.generate(|| producer.fill(messages, &rig.control))?;
+    let posts_per_second = messages as f64 / began.elapsed().as_secs_f64();
+    let resident_bytes = (process_counter(&broker, "status", "VmRSS")? * 1024) as f64;
+
+    let mut restart = [Vec::new(), Vec::new()];
+    for (times, is_clean) in restart.iter_mut().zip([false, true]) {
+        for _ in 0..RESTARTS {
+            if is_clean {
+                broker.stop()?
+            } else {
+                drop(broker)
+            }
+            let began = Instant::now();
+            broker = start_until_delivery(rig, folder.path())?;
+            times.push(began.elapsed().as_secs_f64());
+        }
+    }
+    let restart = restart.map(median);
+
+    let began = Instant::now();
+    let consumer = Consumer::connect(&broker, queues, Subscription::all(), 1)?;
+    rig.generate(|| consumer.drain(messages, &rig.control))?;
+    let drained_per_second = messages as f64 / began.elapsed().as_secs_f64();
+    println!(
+        "{messages:>10} {:>6.0} MiB {posts_per_second:>10.0} {drained_per_second:>10.0} {:>20.3} s {:>11.3} s",
+        resident_bytes / MIB as f64,
+        restart[0],
+        restart[1]
+    );
+    Ok(Figures { resident_bytes, posts_per_second, drained_per_second, restart })
+}
+
+/// A restart is over when a consumer has the oldest message, which it leaves in the queue.
+fn start_until_delivery(rig: &Rig, folder: &Path) -> Result<LocalBroker> {
+    let broker = rig.start(folder, Journal::DEFAULT)?;
+    let options = QueueOptions::reader().subscribe(Subscription::all().max_unconfirmed_messages(1));
+    let (mut client, _) = feed::open(&broker, 1, &options)?;
+    feed::spin(&rig.control, || {
+        Ok(client.next_message().transpose()?.is_none().then(|| client.poll()).transpose()?)
+    })?;
+    client.close()?;
+    Ok(broker)
+}
