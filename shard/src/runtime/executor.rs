@@ -69,11 +69,13 @@ impl ShardThread {
         let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
         let mut in_flight = FuturesUnordered::new();
         let mut shard = Shard::new(config, plans, links, machine::now());
+        let mut sleeps_in_epoll = false;
 
         while !shard.is_finished() {
-            for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.changes(false)? {
+            for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.changes(sleeps_in_epoll)? {
                 shard.socket_ready(token, is_readable, is_writable, has_hung_up);
             }
+            doorbell.woke();
             shard.take_input(&mut sockets, machine::now());
             let start_disk_work = |shard: &mut Shard<_>| {
                 while let Some((partition, DiskRequest { id, op })) = shard.poll_disk() {
@@ -93,7 +95,9 @@ impl ShardThread {
             if sleeps {
                 sockets.wake_by(deadline, now)?;
             }
-            if sleeps || !in_flight.is_empty() {
+            // A sleep in the reactor costs several more system calls, so it is only for when the disk has to end it.
+            sleeps_in_epoll = sleeps && in_flight.is_empty();
+            if !in_flight.is_empty() {
                 let signal = if sleeps { &mut any_event } else { &mut reactor_turn };
                 poll_fn(|context| {
                     let mut has_completion = false;
@@ -105,7 +109,6 @@ impl ShardThread {
                 })
                 .await?;
             }
-            doorbell.woke();
         }
         while in_flight.next().await.is_some() {}
         close_all(&disks).await;
