@@ -17,7 +17,10 @@ use crate::{BLOCK_BYTES, DiskOp, SegmentId, SegmentKind};
 /// The size of checkpoint and cold frames. It bounds their padding, and is not the size of a write.
 pub(super) const FRAME_BYTES_MAX: u32 = 256 << 10;
 
-const WRITE_BYTES_MIN: u32 = 64 << 10;
+/// A synced write of this size takes little longer than one of a block.
+const WRITE_BYTES_MIN: u32 = 32 << 10;
+/// Zeros are not synced, and have to outrun a log that gives each small frame a block.
+const ZERO_BYTES_MIN: u32 = 64 << 10;
 const WRITE_BYTES_MAX: u32 = 1 << 20;
 const PAUSE: u64 = 1_000_000;
 /// The log counts as active for this long after a frame.
@@ -122,7 +125,7 @@ impl Journal {
     fn poll_zeros(&mut self) -> Option<DiskOp> {
         let (lead, bytes_max) = match self.phase {
             Phase::Starting if self.options.preallocate => (0, WRITE_BYTES_MAX),
-            Phase::Running if self.now < self.log_active_until() => (ZERO_LEAD_BYTES, WRITE_BYTES_MIN),
+            Phase::Running if self.now < self.log_active_until() => (ZERO_LEAD_BYTES, ZERO_BYTES_MIN),
             Phase::Running => (ZERO_LEAD_BYTES, FRAME_BYTES_MAX),
             _ => return None,
         };

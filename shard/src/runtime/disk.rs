@@ -26,6 +26,8 @@ pub(super) struct Disk {
     syncing: Syncing,
     /// Files stay open, because opening one makes blocking calls.
     files: RefCell<BTreeMap<FileName, Rc<DmaFile>>>,
+    /// A second handle on the file that is being zeroed, without O_DSYNC. Syncing zeros would keep the log waiting.
+    zeroing: RefCell<Option<(FileName, Rc<DmaFile>)>>,
 }
 
 /// The system's own error, without glommio's account of the call around it.
@@ -35,7 +37,7 @@ pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
 
 impl Disk {
     pub(super) fn new(path: PathBuf, syncing: Syncing) -> Self {
-        Self { path, syncing, files: RefCell::default() }
+        Self { path, syncing, files: RefCell::default(), zeroing: RefCell::default() }
     }
 
     pub(super) async fn carry_out(&self, op: DiskOp) -> io::Result<DiskReply> {
@@ -52,7 +54,7 @@ impl Disk {
                 return Ok(DiskReply::Data(Bytes::copy_from_slice(&read)));
             }
             DiskOp::WriteZeros { file, offset, length } => {
-                let file = self.open(file, false).await?;
+                let file = self.open_for_zeros(file).await?;
                 let mut zeros = file.alloc_dma_buffer(length);
                 zeros.as_bytes_mut().fill(0);
                 write(&file, zeros, offset).await?;
@@ -66,7 +68,8 @@ impl Disk {
             DiskOp::Remove { file } => {
                 // Closing a file that is already unlinked frees its blocks on this thread, which takes milliseconds.
                 let open = self.files.borrow_mut().remove(&file);
-                if let Some(open) = open {
+                let zeroing = self.zeroing.borrow_mut().take_if(|(name, _)| *name == file).map(|(_, open)| open);
+                for open in open.into_iter().chain(zeroing) {
                     open.close_rc().await.map_err(os_error)?;
                 }
                 glommio::io::remove(self.path.join(file.to_string())).await.map_err(os_error)?;
@@ -86,10 +89,22 @@ impl Disk {
     }
 
     pub(super) async fn close(&self) {
-        for file in self.files.take().into_values() {
-            // Every write was durable when it completed, so there is nothing for a close to report.
+        for file in self.files.take().into_values().chain(self.zeroing.take().map(|(_, file)| file)) {
+            // Every write that matters was durable when it completed, so there is nothing for a close to report.
             let _ = file.close_rc().await;
         }
+    }
+
+    async fn open_for_zeros(&self, name: FileName) -> io::Result<Rc<DmaFile>> {
+        if let Some((_, file)) = self.zeroing.borrow().as_ref().filter(|(open, _)| *open == name) {
+            return Ok(Rc::clone(file));
+        }
+        let path = self.path.join(name.to_string());
+        let file = Rc::new(OpenOptions::new().write(true).dma_open(path).await.map_err(os_error)?);
+        if let Some((_, previous)) = self.zeroing.replace(Some((name, Rc::clone(&file)))) {
+            previous.close_rc().await.map_err(os_error)?;
+        }
+        Ok(file)
     }
 
     async fn open(&self, name: FileName, create: bool) -> io::Result<Rc<DmaFile>> {
