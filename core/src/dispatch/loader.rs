@@ -13,7 +13,9 @@ use crate::store::queue::Queue;
 
 /// How far one reader reads ahead. O_DIRECT does none for us.
 const READ_AHEAD_BYTES_MAX: u64 = 4 << 20;
-const READ_AHEAD_BATCHES_MAX: usize = 64;
+const READ_AHEAD_BATCHES_MAX: usize = 256;
+/// A reader looks ahead again after this fraction of what it looked at, which spreads the cost over small batches.
+const READ_AHEAD_STEPS: usize = 8;
 
 /// The reads in flight.
 #[derive(Default)]
@@ -32,6 +34,8 @@ pub(super) struct Bookmark {
     batch: Sequence,
     next: Sequence,
     offset: usize,
+    /// The batch at which to look ahead again.
+    look_ahead_at: Sequence,
 }
 
 /// Walks through a queue's messages, fastest when they are asked for in order.
@@ -67,7 +71,8 @@ impl<'a> Cursor<'a> {
             _ => self.open_batch(sequence, loader, outputs)?,
         };
         if self.bookmark.batch != batch.stamp.first || self.bookmark.next > sequence {
-            self.bookmark = Bookmark { batch: batch.stamp.first, next: batch.stamp.first, offset: HEADER_BYTES };
+            let first = batch.stamp.first;
+            self.bookmark = Bookmark { batch: first, next: first, offset: HEADER_BYTES, ..self.bookmark };
         }
         loop {
             let (message, next) = message_at(batch.bytes, self.bookmark.offset).expect("a batch holds its count");
@@ -88,8 +93,11 @@ impl<'a> Cursor<'a> {
     ) -> Option<OpenBatch<'a>> {
         let run = self.queue.run_of(sequence).expect("a message that is wanted has a run");
         let held = self.payloads.get((self.queue.id, run.first));
-        if held.is_none_or(|held| held.was_read_back && self.bookmark.batch != run.first) {
-            loader.read_from(self.queue, run.first, self.payloads, outputs);
+        let is_due = self.bookmark.batch != run.first && self.bookmark.look_ahead_at <= run.first;
+        if held.is_none_or(|held| held.was_read_back && is_due) {
+            let covered = loader.read_from(self.queue, run.first, self.payloads, outputs);
+            let again = self.queue.runs_from(run.first).nth(covered / READ_AHEAD_STEPS);
+            self.bookmark.look_ahead_at = again.unwrap_or(run).first;
         }
         let bytes = &held?.bytes;
         let stamp = Batch::parse(bytes).expect("only whole batches are held").stamp();
@@ -100,31 +108,42 @@ impl<'a> Cursor<'a> {
 
 impl Loader {
     /// Asks for the batch at `first` and those after it, as far as they are not in memory.
-    fn read_from(&mut self, queue: &Queue, first: Sequence, payloads: &Payloads, outputs: &mut VecDeque<Output>) {
+    /// Returns how many batches are then in memory or on their way.
+    fn read_from(
+        &mut self,
+        queue: &Queue,
+        first: Sequence,
+        payloads: &Payloads,
+        outputs: &mut VecDeque<Output>,
+    ) -> usize {
         self.cold.insert(queue.id);
         let bytes_max = payloads.reads_bytes_max();
         let mut ahead = READ_AHEAD_BYTES_MAX.min(bytes_max / self.cold.len() as u64);
+        let mut covered = 0;
         for run in queue.runs_from(first).take(READ_AHEAD_BATCHES_MAX) {
             let (key, cost) = ((queue.id, run.first), Payloads::read_cost(run.length));
             let is_needed_now = run.first == first;
             if run.place.0 == 0 || (cost > ahead && !is_needed_now) {
-                return;
+                break;
             }
             ahead = ahead.saturating_sub(cost);
             if payloads.get(key).is_some() || self.reading.contains(&key) {
+                covered += 1;
                 continue;
             }
             if self.reading_bytes > 0 && self.reading_bytes + cost > bytes_max {
                 if is_needed_now && !self.blocked.contains(&queue.id) {
                     self.blocked.push(queue.id);
                 }
-                return;
+                break;
             }
+            covered += 1;
             self.reading.insert(key);
             self.reading_bytes += cost;
             let address = BatchAddress { queue: queue.id, first: run.first, place: run.place, length: run.length };
             outputs.push_back(Output::Load(address));
         }
+        covered
     }
 
     /// Notes that a read is over, and yields the queues that may get further now.

@@ -22,7 +22,7 @@ use self::cold::Cold;
 use self::log::Log;
 pub use self::log::{Durable, WriteMark};
 use self::manifest::ManifestWriter;
-use self::reads::Read;
+use self::reads::{Read, Span};
 pub use self::segments::SegmentInfo;
 use self::segments::Segments;
 pub(crate) use self::terms::Terms;
@@ -108,7 +108,7 @@ enum Phase {
 #[derive(Debug)]
 enum Purpose {
     Frame,
-    Read(Read),
+    Read(Span),
     Manifest,
     Allocation,
     Background,
@@ -245,7 +245,7 @@ impl Journal {
         self.wake();
         match (purpose, result) {
             (Purpose::Frame, Ok(_)) => self.frame_written(),
-            (Purpose::Read(read), Ok(reply)) => self.read_done(&read, &reply.into_data()),
+            (Purpose::Read(span), Ok(reply)) => self.read_done(&span, &reply.into_data()),
             (Purpose::Manifest, Ok(_)) => self.manifest_written(),
             (Purpose::Background, Ok(_)) => self.background_written(),
             (Purpose::Allocation, Ok(_)) => self.allocation_step_done(),

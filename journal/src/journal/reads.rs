@@ -1,9 +1,20 @@
 //! Reads byte ranges of durable data.
+//!
+//! A log write waits behind the reads that the disk already has, so few are in flight at once. The others wait here,
+//! where neighbours become one request: a backlog of small batches is then read at the disk's rate in bytes.
+
+use std::ops::Range;
 
 use bytes::Bytes;
 
 use super::{Event, Journal, Purpose};
 use crate::{BLOCK_BYTES, DiskOp, Fault, FileName, Position, Unreadable};
+
+/// No further request is started while this many, or this much, is in flight.
+const REQUESTS_IN_FLIGHT_MAX: usize = 8;
+const BYTES_IN_FLIGHT_MAX: u64 = 256 << 10;
+/// Joining reads stops at this size. One read alone can be larger.
+const JOINED_BYTES_MAX: u64 = 128 << 10;
 
 #[derive(Debug)]
 pub(super) struct Read {
@@ -13,14 +24,36 @@ pub(super) struct Read {
     file: FileName,
 }
 
+/// Reads whose blocks touch, as one request.
+#[derive(Debug)]
+pub(super) struct Span {
+    blocks: Range<u64>,
+    reads: Vec<Read>,
+}
+
 impl Read {
-    /// The bytes between the start of the first block and the first byte wanted.
-    fn skipped(&self) -> usize {
-        (self.position.offset() % BLOCK_BYTES) as usize
+    fn bytes(&self) -> Range<u64> {
+        let start = u64::from(self.position.offset());
+        start..start + self.length as u64
     }
 
-    fn block_offset(&self) -> u64 {
-        u64::from(self.position.offset()) - self.skipped() as u64
+    fn blocks(&self) -> Range<u64> {
+        let (bytes, block) = (self.bytes(), u64::from(BLOCK_BYTES));
+        bytes.start / block * block..bytes.end.next_multiple_of(block)
+    }
+}
+
+impl Span {
+    fn length(&self) -> u64 {
+        self.blocks.end - self.blocks.start
+    }
+
+    /// It takes in no block that is not wanted, so joined reads keep no more memory alive than they would apart.
+    fn can_take(&self, read: &Read) -> bool {
+        let blocks = read.blocks();
+        read.file == self.reads[0].file
+            && (self.blocks.start..=self.blocks.end).contains(&blocks.start)
+            && blocks.end - self.blocks.start <= JOINED_BYTES_MAX
     }
 }
 
@@ -34,7 +67,7 @@ impl Journal {
     /// Reads a range, which may span several entries of one segment. [`Event::Read`] follows, in no fixed order.
     ///
     /// The segment's file is not reused until then. The journal checks no checksum here, and sets no limit on the
-    /// reads in flight.
+    /// reads that wait their turn.
     ///
     /// # Errors
     /// If the range is not [readable](Self::is_readable).
@@ -53,18 +86,30 @@ impl Journal {
     }
 
     pub(super) fn poll_read(&mut self) -> Option<(DiskOp, Purpose)> {
-        let read = self.reads.pop_front()?;
-        let length = (read.skipped() + read.length).next_multiple_of(BLOCK_BYTES as usize);
-        Some((DiskOp::Read { file: read.file, offset: read.block_offset(), length }, Purpose::Read(read)))
+        let (requests, bytes) =
+            self.in_flight.iter().fold((0, 0), |(requests, bytes), request| match &request.purpose {
+                Purpose::Read(span) => (requests + 1, bytes + span.length()),
+                _ => (requests, bytes),
+            });
+        let first = self.reads.pop_front_if(|_| requests < REQUESTS_IN_FLIGHT_MAX && bytes < BYTES_IN_FLIGHT_MAX)?;
+        let mut span = Span { blocks: first.blocks(), reads: vec![first] };
+        while let Some(read) = self.reads.pop_front_if(|read| span.can_take(read)) {
+            span.blocks.end = span.blocks.end.max(read.blocks().end);
+            span.reads.push(read);
+        }
+        let op = DiskOp::Read { file: span.reads[0].file, offset: span.blocks.start, length: span.length() as usize };
+        Some((op, Purpose::Read(span)))
     }
 
-    pub(super) fn read_done(&mut self, read: &Read, blocks: &Bytes) {
-        self.segments.release(read.position.segment());
+    pub(super) fn read_done(&mut self, span: &Span, blocks: &Bytes) {
         self.counters.read_bytes += blocks.len() as u64;
-        let wanted = read.skipped()..read.skipped() + read.length;
-        if blocks.len() < wanted.end {
-            return self.fail(Fault::Short.at(read.file, read.block_offset() + blocks.len() as u64).into());
+        for read in &span.reads {
+            self.segments.release(read.position.segment());
+            let [start, end] = [read.bytes().start, read.bytes().end].map(|at| (at - span.blocks.start) as usize);
+            if blocks.len() < end {
+                return self.fail(Fault::Short.at(read.file, span.blocks.start + blocks.len() as u64).into());
+            }
+            self.events.push_back(Event::Read { token: read.token, data: blocks.slice(start..end) });
         }
-        self.events.push_back(Event::Read { token: read.token, data: blocks.slice(wanted) });
     }
 }

@@ -147,6 +147,24 @@ fn any_range_of_durable_data_can_be_read() {
 }
 
 #[test]
+fn neighbouring_reads_share_their_blocks_and_each_gets_its_own_bytes() {
+    let mut rig = quiet_rig();
+    let positions = [(); 100].map(|()| rig.append(200));
+    rig.settle();
+    let expected = |token: u64| Event::Read { token, data: entry(token + 2, 1, 200).data };
+    let before = rig.journal.counters().read_bytes;
+    (0..100).for_each(|token| rig.journal.read(positions[token as usize], 200, token).unwrap());
+    rig.settle();
+    assert!((0..100).all(|token| rig.take(&expected(token))));
+    assert!(rig.journal.counters().read_bytes - before <= 32 << 10);
+
+    // Backwards few can be joined, so most have to wait their turn.
+    (0..100).rev().for_each(|token| rig.journal.read(positions[token as usize], 200, token).unwrap());
+    rig.settle();
+    assert!((0..100).all(|token| rig.take(&expected(token))));
+}
+
+#[test]
 fn a_read_of_a_truncated_file_stops_the_journal() {
     let mut rig = quiet_rig();
     let position = rig.append(20_000);
