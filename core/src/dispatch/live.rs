@@ -142,7 +142,8 @@ impl Dispatcher {
 
     /// Runs before every round of deliveries, so an expired message is never pushed.
     pub(super) fn expire(&mut self, id: QueueId) {
-        let Some(queue) = self.store.queues.get(&id) else { return };
+        // An empty queue's index is left alone, as reaching it costs several cache misses among many queues.
+        let Some(queue) = self.store.queues.get(&id).filter(|queue| queue.usage.messages > 0) else { return };
         let Some(below) = queue.expired_below(self.now) else { return };
         let before = queue.usage.messages;
         self.change(id, &Change::Expire(below));
