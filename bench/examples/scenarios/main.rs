@@ -55,11 +55,11 @@ enum Scenario {
     /// A live queue's latency while another consumer works through 10 million messages
     CatchUp(Length<12>),
     /// A live queue's latency while a small journal is reclaimed over and over
-    Reclaim(Length<45>),
+    Reclaim(Length<100>),
     /// A live queue's latency at segment changes, while something else writes to the volume
-    SegmentChanges(Length<20>),
+    SegmentChanges(Length<60>),
     /// A live queue's latency during checkpoints of 10 million messages
-    Checkpoint(Length<45>),
+    Checkpoint(Length<60>),
     /// A live queue's latency while a new journal prepares its segments
     Growth(Length<15>),
 }
