@@ -103,6 +103,8 @@ pub enum Reply {
     Pushes(Bytes),
     /// The same, in three pieces, because the last message is large enough to share rather than copy.
     SharedPush { head: Bytes, data: Bytes, padding: Bytes },
+    /// Whole RECEIPT events. Each names the messages that it covers, so any may be lost without harm.
+    Receipts(Bytes),
     /// This many bytes of CONFIRM and REJECT events have taken effect, durably. Small amounts are saved up.
     Settled(usize),
     /// The client's place could not be kept through a change of leader, for this reason. Its connection must end.
@@ -183,6 +185,8 @@ pub struct Reader {
     pub sub_id: u32,
     /// The app that it reads for.
     pub app: String,
+    /// Whether it must be that app's only consumer.
+    pub is_exclusive: bool,
 }
 
 /// What a consumer wants, and how much of it at a time.

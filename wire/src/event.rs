@@ -5,7 +5,7 @@
 //! | length u32 | 0x40 + type u8 | header words | encoding | reserved |
 //! ```
 
-/// The longest PUT, PUSH, ACK, CONFIRM or REJECT event. SDKs build up to 66 MiB.
+/// The longest PUT, PUSH, ACK, CONFIRM, REJECT or RECEIPT event. SDKs build up to 66 MiB.
 pub const DATA_EVENT_BYTES_MAX: usize = 67 << 20;
 /// The longest event of any other type.
 pub const CONTROL_EVENT_BYTES_MAX: usize = 1 << 20;
@@ -35,6 +35,8 @@ pub enum EventType {
     Reject,
     /// An authentication message.
     Authentication,
+    /// Records of what became of confirms. A Tickspool extension.
+    Receipt,
     /// A type that is unassigned or passes between brokers only.
     Other(u8),
 }
@@ -52,6 +54,7 @@ impl EventType {
             12 => Self::HeartbeatResponse,
             13 => Self::Reject,
             15 => Self::Authentication,
+            48 => Self::Receipt,
             other => Self::Other(other),
         }
     }
@@ -68,6 +71,7 @@ impl EventType {
             Self::HeartbeatResponse => 12,
             Self::Reject => 13,
             Self::Authentication => 15,
+            Self::Receipt => 48,
             Self::Other(code) => code,
         }
     }
@@ -75,7 +79,7 @@ impl EventType {
     #[inline]
     fn bytes_max(self) -> usize {
         match self {
-            Self::Put | Self::Confirm | Self::Push | Self::Ack | Self::Reject => DATA_EVENT_BYTES_MAX,
+            Self::Put | Self::Confirm | Self::Push | Self::Ack | Self::Reject | Self::Receipt => DATA_EVENT_BYTES_MAX,
             _ => CONTROL_EVENT_BYTES_MAX,
         }
     }
@@ -178,7 +182,7 @@ pub enum FrameError {
         /// The bytes left in the event.
         remaining: usize,
     },
-    /// An ACK, CONFIRM or REJECT event is not a whole number of records. That event is lost.
+    /// An ACK, CONFIRM, REJECT or RECEIPT event is not a whole number of records. That event is lost.
     #[error("a batch of {length} bytes is not a header and whole records")]
     BadBatch {
         /// The length of the event's body.

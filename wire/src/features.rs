@@ -21,6 +21,10 @@ pub struct Features {
     pub sequence: bool,
     /// `TICKSPOOL:REJECT`, an extension: REJECT events from a client.
     pub reject: bool,
+    /// `TICKSPOOL:RECEIPT`, an extension: receipts for the confirms that ask, and a queue's durability on opening it.
+    pub receipt: bool,
+    /// `TICKSPOOL:EXCLUSIVE`, an extension: a reader that keeps its app to itself.
+    pub exclusive: bool,
 }
 
 impl Features {
@@ -33,6 +37,8 @@ impl Features {
         lz4: true,
         sequence: true,
         reject: true,
+        receipt: true,
+        exclusive: true,
     };
 
     /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
@@ -50,7 +56,13 @@ impl Features {
 
     /// What a broker advertises to a client with these features: the standard ones, and the extensions it listed.
     pub fn answer(&self) -> Self {
-        Self { lz4: self.lz4, sequence: self.sequence, reject: self.reject, ..Self::ALL }
+        Self { ber: true, json: true, new_properties: true, configure_stream: true, ..*self }
+    }
+
+    /// These features, less every extension.
+    pub fn standard(&self) -> Self {
+        let Self { ber, json, new_properties, configure_stream, .. } = *self;
+        Self { ber, json, new_properties, configure_stream, ..Self::default() }
     }
 
     /// The encoding in which to answer a client with these features.
@@ -59,7 +71,7 @@ impl Features {
     }
 
     /// Field, value and flag of each feature. The values of one field are adjacent.
-    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 7] {
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 9] {
         [
             ("PROTOCOL_ENCODING", "BER", &mut self.ber),
             ("PROTOCOL_ENCODING", "JSON", &mut self.json),
@@ -68,6 +80,8 @@ impl Features {
             ("COMPRESSION", "LZ4", &mut self.lz4),
             ("TICKSPOOL", "SEQUENCE", &mut self.sequence),
             ("TICKSPOOL", "REJECT", &mut self.reject),
+            ("TICKSPOOL", "RECEIPT", &mut self.receipt),
+            ("TICKSPOOL", "EXCLUSIVE", &mut self.exclusive),
         ]
     }
 }

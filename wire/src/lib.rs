@@ -3,7 +3,7 @@
 //! This crate keeps no connection state, does no I/O and reads no clock. No input makes it panic.
 //!
 //! - To read, cut the stream into events with [`frame`], then hand each body to [`PutIter`], [`PushIter`],
-//!   [`AckIter`], [`ConfirmIter`] or a type in [`control`]. Messages borrow from the event.
+//!   [`AckIter`], [`ConfirmIter`], [`ReceiptIter`] or a type in [`control`]. Messages borrow from the event.
 //! - To write, append to an [`EventWriter`].
 //! - A message's *application data* is an optional [`Properties`] area and then the payload. Its [`Format`] says how
 //!   to read it, and a [`Transcoder`] rewrites it for a peer that cannot.
@@ -36,6 +36,7 @@ mod message;
 mod properties;
 mod push;
 mod put;
+mod receipt;
 mod records;
 mod transcoder;
 mod uri;
@@ -54,6 +55,7 @@ pub use properties::{
 };
 pub use push::{Push, PushHeader, PushIter, Stamp, SubscriptionIds};
 pub use put::{Put, PutIter};
+pub use receipt::{ConfirmOutcome, Receipt, ReceiptIter};
 pub use records::{Ack, AckIter, AckStatus, Confirm, ConfirmIter, Position};
 pub use transcoder::Transcoder;
 pub use uri::{QUEUE_NAME_BYTES_MAX, URI_BYTES_MAX, Uri, UriError, UriErrorKind, is_valid_app_id, is_valid_domain};

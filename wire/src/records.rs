@@ -1,7 +1,7 @@
 //! The fixed-size records of ACK, CONFIRM and REJECT events.
 //!
 //! ```text
-//! batch            | header words (4 bits) | record words (4) | reserved (24) | records ...
+//! batch            | header words (4 bits) | record words (4) | flags (8) | reserved (16) | records ...
 //! ACK              | status (8 bits) | correlation id (24) | GUID | queue id |
 //! CONFIRM, REJECT  | queue id | GUID | sub id |       and with SEQUENCE:  | epoch u64 | sequence u64 |
 //! ```
@@ -20,6 +20,9 @@ pub(crate) struct RecordLayout {
 }
 
 pub(crate) type PositionLayout = [U64; 2];
+
+/// The flag of a CONFIRM batch that asks for receipts.
+pub(crate) const WANTS_RECEIPT: u8 = 1;
 
 const _: () = assert!(size_of::<RecordLayout>() == 24);
 
@@ -98,21 +101,20 @@ impl Confirm {
 }
 
 #[derive(Debug, Clone)]
-struct Records<'a> {
+pub(crate) struct Records<'a> {
+    flags: u8,
     rest: &'a [u8],
     record_bytes: usize,
 }
 
 impl<'a> Records<'a> {
     #[inline]
-    fn new(body: &'a [u8]) -> Result<Self, FrameError> {
+    pub(crate) fn new<Layout>(body: &'a [u8]) -> Result<Self, FrameError> {
         let sizes = usize::from(body.first().copied().unwrap_or(0));
         let (header_bytes, record_bytes) = ((sizes >> 4) * 4, (sizes & 0xf) * 4);
         match body.get(header_bytes..) {
-            Some(rest)
-                if header_bytes > 0 && record_bytes >= size_of::<RecordLayout>() && rest.len() % record_bytes == 0 =>
-            {
-                Ok(Self { rest, record_bytes })
+            Some(rest) if header_bytes > 0 && record_bytes >= size_of::<Layout>() && rest.len() % record_bytes == 0 => {
+                Ok(Self { flags: body[1], rest, record_bytes })
             }
             _ => Err(FrameError::BadBatch { length: body.len() }),
         }
@@ -120,8 +122,8 @@ impl<'a> Records<'a> {
 
     /// The next record's standard fields, and whatever follows them.
     #[inline]
-    fn next(&mut self) -> Option<(&'a RecordLayout, &'a [u8])> {
-        RecordLayout::ref_from_prefix(self.rest.split_off(..self.record_bytes)?).ok()
+    pub(crate) fn next<Layout: FromBytes + KnownLayout + Immutable>(&mut self) -> Option<(&'a Layout, &'a [u8])> {
+        Layout::ref_from_prefix(self.rest.split_off(..self.record_bytes)?).ok()
     }
 
     #[inline]
@@ -139,7 +141,7 @@ impl<'a> AckIter<'a> {
     /// Reads an event's body.
     #[inline]
     pub fn new(body: &'a [u8]) -> Result<Self, FrameError> {
-        Records::new(body).map(Self)
+        Records::new::<RecordLayout>(body).map(Self)
     }
 }
 
@@ -148,7 +150,7 @@ impl Iterator for AckIter<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<Ack> {
-        let (record, _) = self.0.next()?;
+        let (record, _) = self.0.next::<RecordLayout>()?;
         let status = match record.first.get() >> 24 & 0xf {
             0 => AckStatus::Success,
             1 => AckStatus::LimitMessages,
@@ -181,7 +183,13 @@ impl<'a> ConfirmIter<'a> {
     /// Reads an event's body.
     #[inline]
     pub fn new(body: &'a [u8]) -> Result<Self, FrameError> {
-        Records::new(body).map(Self)
+        Records::new::<RecordLayout>(body).map(Self)
+    }
+
+    /// Whether the batch asks for receipts, which means something only with the RECEIPT extension.
+    #[inline]
+    pub fn wants_receipt(&self) -> bool {
+        self.0.flags & WANTS_RECEIPT != 0
     }
 }
 
@@ -190,7 +198,7 @@ impl Iterator for ConfirmIter<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<Confirm> {
-        let (record, extension) = self.0.next()?;
+        let (record, extension) = self.0.next::<RecordLayout>()?;
         let position = PositionLayout::ref_from_prefix(extension)
             .ok()
             .map(|([epoch, sequence], _)| Position { epoch: epoch.get(), sequence: sequence.get() })

@@ -5,8 +5,8 @@ use zerocopy::IntoBytes;
 
 use crate::control::Message;
 use crate::event::EVENT_HEADER_BYTES;
-use crate::records::{PositionLayout, RecordLayout};
-use crate::{Ack, Confirm, DATA_EVENT_BYTES_MAX, Encoding, EventType, PushHeader, Put, padding};
+use crate::records::{PositionLayout, RecordLayout, WANTS_RECEIPT};
+use crate::{Ack, Confirm, DATA_EVENT_BYTES_MAX, Encoding, EventType, PushHeader, Put, Receipt, padding};
 
 /// Records share an event up to this size. A larger message gets an event of its own.
 pub const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -29,6 +29,14 @@ struct Batch {
     event_type: EventType,
     /// 0 for PUT and PUSH, whose messages state their own size.
     record_words: u8,
+    flags: u8,
+}
+
+impl Batch {
+    #[inline]
+    fn of(event_type: EventType, record_bytes: usize) -> Self {
+        Self { event_type, record_words: (record_bytes / 4) as u8, flags: 0 }
+    }
 }
 
 impl EventWriter {
@@ -68,7 +76,7 @@ impl EventWriter {
     #[inline]
     pub fn put(&mut self, put: &Put<'_>) {
         let header = put.layout();
-        self.make_room(EventType::Put, 0, size_of_val(&header) + put.data.len() + 4);
+        self.make_room(Batch::of(EventType::Put, 0), size_of_val(&header) + put.data.len() + 4);
         self.buffer.extend_from_slice(header.as_bytes());
         self.padded(put.data);
     }
@@ -76,7 +84,7 @@ impl EventWriter {
     /// Appends whole PUT messages that are already encoded, such as [`Put::raw`].
     #[inline]
     pub fn put_raw(&mut self, messages: &[u8]) {
-        self.make_room(EventType::Put, 0, messages.len());
+        self.make_room(Batch::of(EventType::Put, 0), messages.len());
         self.buffer.extend_from_slice(messages);
     }
 
@@ -86,7 +94,7 @@ impl EventWriter {
     /// If the data could not fit any event.
     #[inline]
     pub fn push(&mut self, header: &PushHeader, data: &[u8]) {
-        self.make_room(EventType::Push, 0, header.len() + data.len() + 4);
+        self.make_room(Batch::of(EventType::Push, 0), header.len() + data.len() + 4);
         self.push_front(header, data.len());
         self.padded(data);
     }
@@ -110,20 +118,33 @@ impl EventWriter {
     /// Appends an ACK.
     #[inline]
     pub fn ack(&mut self, ack: &Ack) {
-        self.make_room(EventType::Ack, RECORD_BYTES, RECORD_BYTES);
+        self.make_room(Batch::of(EventType::Ack, RECORD_BYTES), RECORD_BYTES);
         self.buffer.extend_from_slice(ack.layout().as_bytes());
     }
 
     /// Appends a CONFIRM.
     #[inline]
     pub fn confirm(&mut self, confirm: &Confirm) {
-        self.settle(EventType::Confirm, confirm);
+        self.settle(EventType::Confirm, 0, confirm);
+    }
+
+    /// Appends a CONFIRM that asks for a [`Receipt`]. Only one with a position gets that.
+    #[inline]
+    pub fn confirm_for_receipt(&mut self, confirm: &Confirm) {
+        self.settle(EventType::Confirm, WANTS_RECEIPT, confirm);
+    }
+
+    /// Appends a RECEIPT.
+    pub fn receipt(&mut self, receipt: &Receipt) {
+        let layout = receipt.layout();
+        self.make_room(Batch::of(EventType::Receipt, size_of_val(&layout)), size_of_val(&layout));
+        self.buffer.extend_from_slice(layout.as_bytes());
     }
 
     /// Appends a REJECT.
     #[inline]
     pub fn reject(&mut self, reject: &Confirm) {
-        self.settle(EventType::Reject, reject);
+        self.settle(EventType::Reject, 0, reject);
     }
 
     /// Appends a negotiation, authentication or control message, as an event of its own.
@@ -176,9 +197,9 @@ impl EventWriter {
     }
 
     #[inline]
-    fn settle(&mut self, event_type: EventType, record: &Confirm) {
+    fn settle(&mut self, event_type: EventType, flags: u8, record: &Confirm) {
         let record_bytes = RECORD_BYTES + record.position.map_or(0, |_| size_of::<PositionLayout>());
-        self.make_room(event_type, record_bytes, record_bytes);
+        self.make_room(Batch { flags, ..Batch::of(event_type, record_bytes) }, record_bytes);
         self.buffer.extend_from_slice(record.layout().as_bytes());
         if let Some(position) = record.position {
             self.buffer.extend_from_slice(position.layout().as_bytes());
@@ -206,8 +227,7 @@ impl EventWriter {
 
     /// Sees to it that an event of this kind is open and can take `bytes` more.
     #[inline]
-    fn make_room(&mut self, event_type: EventType, record_bytes: usize, bytes: usize) {
-        let batch = Batch { event_type, record_words: (record_bytes / 4) as u8 };
+    fn make_room(&mut self, batch: Batch, bytes: usize) {
         if self.open != Some(batch) || self.buffer.len() - self.open_start + bytes > BATCH_BYTES_MAX {
             self.open_batch(batch, bytes);
         }
@@ -219,7 +239,7 @@ impl EventWriter {
         self.open_start = self.begin(batch.event_type, Encoding::Ber);
         self.open = Some(batch);
         if batch.record_words != 0 {
-            self.buffer.extend_from_slice(&[0x10 | batch.record_words, 0, 0, 0]);
+            self.buffer.extend_from_slice(&[0x10 | batch.record_words, batch.flags, 0, 0]);
         }
     }
 

@@ -147,8 +147,8 @@ impl Protocol {
     }
 
     fn client_identity(&self) -> ClientIdentity {
-        let on = self.config.extensions;
-        let features = Features { configure_stream: false, lz4: on, sequence: on, reject: on, ..Features::ALL };
+        let known = Features { configure_stream: false, ..Features::ALL };
+        let features = if self.config.extensions { known } else { known.standard() };
         ClientIdentity {
             protocol_version: PROTOCOL_VERSION,
             client_type: ClientType::Client,
@@ -172,7 +172,7 @@ impl Protocol {
         }
         self.features = Features::parse(&response.broker_identity.features);
         if !self.config.extensions {
-            self.features = Features { lz4: false, sequence: false, reject: false, ..self.features };
+            self.features = self.features.standard();
         }
         let interval = u64::try_from(response.heartbeat_interval_ms).ok().filter(|&interval| interval > 0);
         self.link.pulse = Pulse {

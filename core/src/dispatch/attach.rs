@@ -64,14 +64,14 @@ impl Dispatcher {
         let live = self.queues.get_mut(&id).expect("every stored queue is live");
         let outcome = match refusal(queue, live, roles) {
             Some(reason) => Err(Status::new(StatusCategory::Unknown, -1, reason)),
-            None => Ok(Arc::clone(&queue.domain)),
+            None => check_exclusion(queue, live, roles).map(|()| Arc::clone(&queue.domain)),
         };
         if outcome.is_ok() {
             let key = self.clients.admit(client, profile);
             let attached = self.clients[key].handles.entry(handle).or_insert_with(|| Handle::new(id));
             live.writers += u32::from(roles.writer);
             attached.is_writer |= roles.writer;
-            if let Some(Reader { sub_id, app: name }) = &roles.reader {
+            if let Some(Reader { sub_id, app: name, is_exclusive }) = &roles.reader {
                 let outlet = Outlet { client: key, handle };
                 let (app, consumer) = if let Some(feed) = &mut live.feed {
                     (0, feed.attach(outlet))
@@ -81,7 +81,9 @@ impl Dispatcher {
                         self.outputs.push_back(Output::Notice(Notice::alarm("FANOUT_UNREGISTERED_APPID", text)));
                         live.apps.insert(App::new(name.clone(), None, self.now))
                     });
-                    (app, live.apps[app].attach(outlet))
+                    let consumer = live.apps[app].attach(outlet);
+                    live.apps[app].consumers[consumer].is_exclusive = *is_exclusive;
+                    (app, consumer)
                 };
                 attached.readers.push(Seat { sub_id: *sub_id, app, consumer });
             }
@@ -174,4 +176,15 @@ fn refusal(queue: &Queue, live: &LiveQueue, roles: &Roles) -> Option<String> {
         _ => is_at(live.readers_of(app), settings.consumers_max)
             .then(|| format!("{uri} already has its maxConsumers of {}", settings.consumers_max)),
     }
+}
+
+/// An exclusive reader has its app to itself. The one in its way may be its own dead predecessor, so it should retry.
+fn check_exclusion(queue: &Queue, live: &LiveQueue, roles: &Roles) -> Result<(), Status> {
+    let Some(reader) = &roles.reader else { return Ok(()) };
+    let (category, reason) = match live.app_named(&reader.app).and_then(|key| live.apps[key].consumers.iter().next()) {
+        Some(_) if reader.is_exclusive => (StatusCategory::NotReady, "another reader, and this one must be alone"),
+        Some((_, other)) if other.is_exclusive => (StatusCategory::Unknown, "an exclusive reader, which must be alone"),
+        _ => return Ok(()),
+    };
+    Err(Status::new(category, -1, format!("{} has {reason}", queue.uri())))
 }

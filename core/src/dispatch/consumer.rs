@@ -9,6 +9,8 @@ use crate::store::queue::Usage;
 
 pub(super) struct Consumer {
     pub(super) outlet: Outlet,
+    /// Whether it must be its app's only consumer.
+    pub(super) is_exclusive: bool,
     pub(super) windows: Vec<Window>,
     /// How many messages are outstanding here, under any subscription present or past.
     pub(super) held: u64,
@@ -25,7 +27,7 @@ pub(super) struct Window {
 
 impl Consumer {
     pub(super) fn new(outlet: Outlet) -> Self {
-        Self { outlet, windows: Vec::new(), held: 0, last_push: None }
+        Self { outlet, is_exclusive: false, windows: Vec::new(), held: 0, last_push: None }
     }
 
     /// The earliest time for a message that has only `attempts_left`.

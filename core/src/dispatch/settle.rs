@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tickspool_wire::{Confirm, ConfirmIter};
+use tickspool_wire::{Confirm, ConfirmIter, ConfirmOutcome, EventWriter, Position, Receipt};
 
 use super::Dispatcher;
 use super::admit::extend;
@@ -10,27 +10,44 @@ use super::clients::Seat;
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
 use crate::record::{Change, Failure, RANGES_MAX};
 use crate::request::{Output, Reply};
-use crate::store::queue::clip;
+use crate::store::queue::{Queue, clip};
 
 /// The session hears of worked-through confirms in amounts of this size, so that each does not cost a reply.
 const SETTLED_REPORT_BYTES: usize = 64 << 10;
 /// The search for overdue messages looks at all that are held, so it runs at most this often in a timeout's length.
 const TIMEOUT_CHECKS: u32 = 8;
 
+/// Whether the queue cannot have delivered a message at `position`. It forgets the epochs of messages that are long
+/// gone, and takes those on trust.
+fn is_foreign(queue: &Queue, visible: Sequence, position: Position) -> bool {
+    let sequence = Sequence(position.sequence);
+    sequence >= visible || queue.epoch_of(sequence).is_some_and(|epoch| epoch != Epoch(position.epoch))
+}
+
 impl Dispatcher {
     pub(super) fn settle(&mut self, client: ClientId, body: &[u8], is_reject: bool) {
+        let (key, mut receipts) = (self.clients.key_of(client), None);
         if let Ok(records) = ConfirmIter::new(body) {
+            let takes_receipts = key.is_some_and(|key| self.clients[key].profile.features.receipt);
+            receipts = (takes_receipts && records.wants_receipt() && !is_reject).then(Vec::new);
             let mut records = records.peekable();
             while let Some(&Confirm { queue_id, sub_id, .. }) = records.peek() {
                 let is_same_reader = |record: &Confirm| (record.queue_id, record.sub_id) == (queue_id, sub_id);
                 let stretch = std::iter::from_fn(|| records.next_if(is_same_reader)).take(RANGES_MAX);
                 match self.seat(client, queue_id, sub_id) {
-                    Some((queue, seat)) => self.settle_for(queue, seat, stretch, is_reject),
+                    Some((queue, seat)) => self.settle_for(queue, seat, stretch, is_reject, receipts.as_mut()),
                     None => stretch.for_each(drop),
                 }
             }
         }
-        let settled = match self.clients.key_of(client).map(|key| &mut self.clients[key].settled_bytes) {
+        if let Some(runs) = receipts.filter(|runs| !runs.is_empty()) {
+            let mut writer = EventWriter::new();
+            runs.iter().for_each(|receipt| writer.receipt(receipt));
+            // They wait for a commit at every level, since a message may well be more durable than its level promises
+            // and would then outlive its confirm. The session's credit waits behind them, which bounds them.
+            self.log.defer_patiently(Output::Reply(client, Reply::Receipts(writer.take())));
+        }
+        let settled = match key.map(|key| &mut self.clients[key].settled_bytes) {
             // A relay keeps each event until it hears, and with it the whole buffer that it was read into.
             Some(saved) if *saved + body.len() < SETTLED_REPORT_BYTES && !self.config.is_replicated => {
                 return *saved += body.len();
@@ -41,7 +58,14 @@ impl Dispatcher {
         self.log.defer_patiently(Output::Reply(client, Reply::Settled(settled)));
     }
 
-    fn settle_for(&mut self, id: QueueId, seat: Seat, records: impl Iterator<Item = Confirm>, is_reject: bool) {
+    fn settle_for(
+        &mut self,
+        id: QueueId,
+        seat: Seat,
+        records: impl Iterator<Item = Confirm>,
+        is_reject: bool,
+        mut receipts: Option<&mut Vec<Receipt>>,
+    ) {
         let (queue, live) = (&self.store.queues[&id], self.queues.get_mut(&id).expect("every stored queue is live"));
         let Some(app) = live.apps.get_mut(seat.app) else { return records.for_each(drop) };
         let state = app.state(queue);
@@ -54,11 +78,25 @@ impl Dispatcher {
                 None => app.deliveries.find(record.guid, seat.consumer),
             };
             let is_pending = |sequence| state.is_some_and(|state| state.pending.contains(&sequence));
+            if let Some((receipts, position)) = receipts.as_deref_mut().zip(record.position) {
+                let outcome = match sequence {
+                    Some(sequence) if is_pending(sequence) => ConfirmOutcome::Removed,
+                    None if is_foreign(queue, live.visible, position) => ConfirmOutcome::Foreign,
+                    _ => ConfirmOutcome::AlreadyGone,
+                };
+                let Confirm { queue_id, sub_id, .. } = record;
+                let receipt = Receipt { queue_id, sub_id, first: position, count: 1, outcome };
+                if !receipts.last_mut().is_some_and(|last| last.absorb(&receipt)) {
+                    receipts.push(receipt);
+                }
+            }
             match sequence {
                 Some(sequence) if is_reject && app.reject(seat.consumer, sequence) => extend(&mut ranges, sequence),
                 Some(sequence) if !is_reject && (app.confirm(seat.consumer, sequence) || is_pending(sequence)) => {
                     extend(&mut ranges, sequence);
                 }
+                // Repeating a confirm is how a client gets a receipt that it missed.
+                _ if receipts.is_some() => {}
                 _ => self.sweep.ignored_confirms += 1,
             }
         }

@@ -37,7 +37,11 @@ pub(super) fn unknown(message: impl Into<String>) -> Status {
 
 fn reader_of(parameters: &QueueHandleParameters) -> Reader {
     let info = parameters.sub_id_info.clone().unwrap_or_default();
-    Reader { sub_id: info.sub_id, app: info.app_id }
+    Reader {
+        sub_id: info.sub_id,
+        app: info.app_id,
+        is_exclusive: parameters.flags & QueueHandleParameters::EXCLUSIVE != 0,
+    }
 }
 
 impl Handle {

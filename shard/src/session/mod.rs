@@ -244,6 +244,7 @@ impl Session {
                 self.outbox.add_answers(events);
                 self.finish_refusing();
             }
+            (Phase::Client | Phase::Leaving { .. }, Reply::Receipts(events)) => self.outbox.add_answers(events),
             (Phase::Client, Reply::Pushes(events)) => self.outbox.add_pushes(from, [events]),
             (Phase::Client, Reply::SharedPush { head, data, padding }) => {
                 self.outbox.add_pushes(from, [head, data, padding]);

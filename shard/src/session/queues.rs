@@ -5,11 +5,11 @@
 
 use std::sync::Arc;
 
-use tickspool_core::{ClientRequest, Declaration, Domain, Mode, PartitionId, Reply};
+use tickspool_core::{ClientRequest, Declaration, Domain, Durability, Mode, PartitionId, Reply};
 use tickspool_wire::Uri;
 use tickspool_wire::control::{
-    Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, Empty, OpenQueueResponse, RoutingConfiguration,
-    Status, StatusCategory,
+    Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, OpenQueueResponse,
+    RoutingConfiguration, Status, StatusCategory,
 };
 
 use super::handle::{Handle, unknown};
@@ -118,6 +118,12 @@ impl Session {
                         Mode::Broadcast => RoutingConfiguration::BROADCAST,
                     },
                     deduplication_time_ms: domain.settings.deduplication_ms as i32,
+                    durability: self.profile.features.receipt.then_some(match domain.settings.durability {
+                        None => DurabilityLevel::None,
+                        Some(Durability::Memory) => DurabilityLevel::Memory,
+                        Some(Durability::Disk) => DurabilityLevel::Disk,
+                        Some(Durability::Quorum) => DurabilityLevel::Quorum,
+                    }),
                 })
             }
             (Body::ConfigureStream(request), _) => Body::ConfigureStreamResponse(ConfigureStreamResponse { request }),
@@ -142,7 +148,8 @@ fn next_step(
     let configure = |(sub_id, subscriptions)| ClientRequest::Configure { handle: number, sub_id, subscriptions };
     let request = match &handle.requests[0].1 {
         Body::OpenQueue(open) => {
-            let (uri, roles) = handle.check_open(&open.handle_parameters)?;
+            let (uri, mut roles) = handle.check_open(&open.handle_parameters)?;
+            roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
             let Some((_, declaration)) = &handle.queue else {
                 return Ok((PartitionId::CATALOG, ClientRequest::Resolve { handle: number, uri: Box::new(uri) }));
             };

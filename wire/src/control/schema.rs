@@ -80,6 +80,14 @@ enumerations! {
         #[default] "E_UNDEFINED" Undefined = 0,
         "E_VERSION_1" Version1 = 1,
     }
+
+    /// What a queue's ACKs wait for. Only a client with the RECEIPT extension is told.
+    DurabilityLevel {
+        #[default] "none" None = 0,
+        "memory" Memory = 1,
+        "disk" Disk = 2,
+        "quorum" Quorum = 3,
+    }
 }
 
 sequences! {
@@ -149,6 +157,7 @@ sequences! {
         0 "originalRequest" original_request: OpenQueue,
         1 "routingConfiguration" routing_configuration: RoutingConfiguration,
         2 "deduplicationTimeMs" deduplication_time_ms: i32 = 300_000,
+        30 "durability" durability: Option<DurabilityLevel>,
     }
 
     /// How a queue delivers.
@@ -264,6 +273,8 @@ impl QueueHandleParameters {
     pub const WRITE: u64 = 4;
     /// A flag without effect: each PUT says whether it wants an ACK.
     pub const ACK: u64 = 8;
+    /// The flag of a reader that keeps its app to itself, with the EXCLUSIVE extension.
+    pub const EXCLUSIVE: u64 = 1 << 32;
 }
 
 impl RoutingConfiguration {

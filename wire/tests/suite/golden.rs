@@ -50,6 +50,17 @@ fn extended_events_have_the_documented_layout() {
     let expected = format!("00000034 4d020000 1a000000 00000009 {GUID_HEX} 00000001 000000000000000e 0000000000000005");
     assert_eq!(written(|writer| writer.reject(&reject)), hex(&expected));
 
+    let expected = format!("00000034 43020000 1a010000 00000009 {GUID_HEX} 00000001 000000000000000e 0000000000000005");
+    assert_eq!(written(|writer| writer.confirm_for_receipt(&reject)), hex(&expected));
+    assert!(ConfirmIter::new(body(&hex(&expected))).unwrap().wants_receipt());
+
+    let receipt =
+        Receipt { queue_id: 9, sub_id: 1, first: stamp.position(), count: 3, outcome: ConfirmOutcome::Foreign };
+    let expected =
+        hex("0000002c 70020000 18000000 00000009 00000001 000000000000000e 0000000000000005 00000003 02000000");
+    assert_eq!(written(|writer| writer.receipt(&receipt)), expected);
+    assert!(ReceiptIter::new(body(&expected)).unwrap().eq([receipt]));
+
     let mut block = Vec::new();
     assert!(Compressor::new().compress(Compression::Lz4, &[7; 0x0403], &mut block));
     assert_eq!(block[..4], [3, 4, 0, 0]);
@@ -78,7 +89,7 @@ fn extensions_are_shown_only_to_a_client_that_lists_them() {
     assert_eq!((java.encoding(), java.answer().to_string()), (Encoding::Json, STANDARD.into()));
     assert_eq!(Features::parse("").encoding(), Encoding::Ber);
 
-    let all = format!("{STANDARD};COMPRESSION:LZ4;TICKSPOOL:SEQUENCE,REJECT");
+    let all = format!("{STANDARD};COMPRESSION:LZ4;TICKSPOOL:SEQUENCE,REJECT,RECEIPT,EXCLUSIVE");
     assert_eq!(Features::parse(&all).answer().to_string(), all);
 }
 

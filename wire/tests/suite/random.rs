@@ -41,6 +41,7 @@ fn read_every_way(body: &[u8]) {
     (0..32).filter_map(Format::from_byte).for_each(|format| read_data(false, format, body));
     AckIter::new(body).into_iter().for_each(|acks| assert_eq!(acks.len(), acks.count()));
     ConfirmIter::new(body).into_iter().for_each(|confirms| assert_eq!(confirms.len(), confirms.count()));
+    ReceiptIter::new(body).into_iter().for_each(|receipts| assert!(receipts.count() <= body.len() / 32));
     for encoding in [Encoding::Ber, Encoding::Json] {
         if let Ok(control) = Control::decode(body, encoding) {
             assert_eq!(Control::decode(&control.encode(encoding), encoding), Ok(control));

@@ -3,4 +3,5 @@
 mod durability;
 mod history;
 mod model;
+mod receipts;
 mod rig;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{
-    AckIter, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Stamp, Value,
-    frame, write_properties,
+    AckIter, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Receipt,
+    ReceiptIter, Stamp, Value, frame, write_properties,
 };
 
 use crate::*;
@@ -36,6 +36,7 @@ pub(super) struct Rig {
     declaration: Option<std::sync::Arc<Declaration>>,
     pub(super) acks: Vec<AckStatus>,
     pub(super) pushes: Vec<Got>,
+    pub(super) receipts: Vec<Receipt>,
     pub(super) loads: usize,
     pub(super) closes: usize,
 }
@@ -57,7 +58,7 @@ pub(super) fn place_of(entry: &Entry) -> Place {
     Place(entry.index.0 << 32)
 }
 
-fn body(event: &Bytes) -> Bytes {
+pub(super) fn body(event: &Bytes) -> Bytes {
     event.slice(frame(event).unwrap().unwrap().header_length..)
 }
 
@@ -88,6 +89,7 @@ impl Rig {
             declaration: None,
             acks: Vec::new(),
             pushes: Vec::new(),
+            receipts: Vec::new(),
             loads: 0,
             closes: 0,
         };
@@ -138,7 +140,7 @@ impl Rig {
     }
 
     pub(super) fn reader() -> Roles {
-        Roles { writer: false, reader: Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned() }) }
+        Roles { writer: false, reader: Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false }) }
     }
 
     pub(super) fn configure(&mut self, client: u64, subscriptions: Vec<Subscription>) {
@@ -226,6 +228,7 @@ impl Rig {
             Reply::Acked { events, .. } => {
                 self.acks.extend(AckIter::new(&body(&events)).unwrap().map(|ack| ack.status))
             }
+            Reply::Receipts(events) => self.receipts.extend(ReceiptIter::new(&body(&events)).unwrap()),
             Reply::Pushes(events) => {
                 for push in PushIter::new(&body(&events)).map(Result::unwrap) {
                     let (subscription, stamp) = (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());
