@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use crate::Error;
+use crate::post::ProducerName;
 
 const DEFAULT_BROKER: &str = "localhost:30114";
 const BROKER_VARIABLE: &str = "BMQ_BROKER_URI";
@@ -35,6 +36,7 @@ pub struct Config {
     pub(crate) posts_max: usize,
     pub(crate) broadcast_bytes_max: usize,
     pub(crate) stats_interval: Duration,
+    pub(crate) producer: Option<ProducerName>,
 }
 
 impl Config {
@@ -59,6 +61,7 @@ impl Config {
             posts_max: 1 << 20,
             broadcast_bytes_max: 64 << 20,
             stats_interval: Duration::from_secs(300),
+            producer: None,
         }
     }
 
@@ -102,7 +105,7 @@ impl Config {
         Self { reconnect, ..self }
     }
 
-    /// Whether to offer Tickspool's extensions: LZ4, sequence numbers and reject. On by default.
+    /// Whether to offer Tickspool's extensions: LZ4, sequence numbers, reject, receipts and exclusive readers. On by default.
     pub fn extensions(self, extensions: bool) -> Self {
         Self { extensions, ..self }
     }
@@ -126,6 +129,12 @@ impl Config {
     pub fn stats_interval(self, interval: Duration) -> Self {
         let floor = if interval.is_zero() { interval } else { Duration::from_secs(1) };
         Self { stats_interval: interval.clamp(floor, TIMEOUT_MAX), ..self }
+    }
+
+    /// The name under which [numbered](crate::Post::number) posts are made. It must be the same after a restart, and
+    /// differ from that of any other producer that numbers its posts to the same queue.
+    pub fn producer(self, name: impl AsRef<[u8]>) -> Self {
+        Self { producer: Some(ProducerName::new(name.as_ref())), ..self }
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {

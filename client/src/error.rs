@@ -1,5 +1,6 @@
 //! Everything that can go wrong, and what to do about it.
 
+use crate::modes::{LogFault, Mode};
 use crate::{Ack, AckStatus, Delivery, MessageError, StatusCategory, Uri, UriError};
 
 /// Why a call failed. Only `Connect`, `ConnectionLost` and `Stopped` end the client.
@@ -61,6 +62,29 @@ pub enum Error {
     /// The broker lacks the named extension.
     #[error("this needs the {0} extension, which the broker does not offer; use a Tickspool broker")]
     Unsupported(&'static str),
+    /// The broker gives no receipts for confirms, and the mode cannot keep its promise without them.
+    #[error("the {0} mode needs confirm receipts, which the broker does not offer; use a Tickspool broker")]
+    NoReceipts(Mode),
+    /// The mode cannot keep its promise on this queue.
+    #[error("for the {mode} mode, {uri} needs {need}")]
+    #[non_exhaustive]
+    Unsuitable {
+        /// The mode.
+        mode: Mode,
+        /// The queue.
+        uri: Uri,
+        /// What it lacks.
+        need: &'static str,
+    },
+    /// A consumer cannot go on from its log or checkpoint.
+    #[error("cannot use {name}: {fault}")]
+    #[non_exhaustive]
+    Log {
+        /// The log's [name](crate::modes::Log::name), such as its file.
+        name: String,
+        /// What is wrong.
+        fault: LogFault,
+    },
     /// The broker did not answer in time.
     #[error("the broker did not answer in time")]
     Timeout,

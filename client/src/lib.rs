@@ -27,12 +27,16 @@
 //!
 //! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and rides out a
 //! broker's restart: it reconnects, reopens its queues and resends what was not acknowledged.
+//!
+//! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or exactly
+//! once. [`Post::key`] and [`Post::number`] make posting safe to repeat.
 
 mod config;
 mod driver;
 mod error;
 mod event;
 mod message;
+pub mod modes;
 mod post;
 pub mod protocol;
 mod queue;

@@ -15,15 +15,60 @@ pub struct Post<'a> {
     pub(crate) payload: &'a [u8],
     pub(crate) properties: &'a [(&'a str, Value<'a>)],
     pub(crate) compression: Compression,
-    pub(crate) guid: Option<Guid>,
+    pub(crate) name: Name,
     pub(crate) wants_ack: bool,
+}
+
+/// Where a post's GUID comes from.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Name {
+    Fresh,
+    Guid(Guid),
+    Key(Guid),
+    Number(u64),
+}
+
+/// The part of a GUID that a producer's name decides.
+///
+/// It takes the places of the client id and the counter, and the number that of the tick. A broker keeps GUIDs in that
+/// layout as a sorted ring, provided that the connection announces the same client id.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct ProducerName {
+    pub(crate) client_id: [u8; 6],
+    counter: u32,
+}
+
+impl ProducerName {
+    pub(crate) fn new(name: &[u8]) -> Self {
+        let [a, b, c, d, e, f, g, h, i, ..] = digest(b"producer:", name);
+        Self { client_id: [a, b, c, d, e, f], counter: u32::from_be_bytes([0, g, h, i]) }
+    }
+
+    #[inline]
+    pub(crate) fn guid(self, number: u64) -> Option<Guid> {
+        Some(Guid::from_parts(self.counter, number, self.client_id)).filter(|guid| guid.tick() == number)
+    }
+}
+
+/// The first 16 bytes of a SHA-1, as in a name-based UUID. It can never change, or an upgrade would store posts twice.
+fn digest(kind: &[u8], name: &[u8]) -> [u8; 16] {
+    let mut hasher = sha1_smol::Sha1::from(kind);
+    hasher.update(name);
+    let [first @ .., _, _, _, _] = hasher.digest().bytes();
+    first
 }
 
 impl<'a> Post<'a> {
     /// A message with this payload, of 1 byte to 64 MiB.
     #[inline]
     pub fn new(payload: &'a (impl AsRef<[u8]> + ?Sized)) -> Self {
-        Self { payload: payload.as_ref(), properties: &[], compression: Compression::None, guid: None, wants_ack: true }
+        Self {
+            payload: payload.as_ref(),
+            properties: &[],
+            compression: Compression::None,
+            name: Name::Fresh,
+            wants_ack: true,
+        }
     }
 
     /// Up to 255 named values, which subscriptions can test. Names are unique and start with a letter or digit.
@@ -39,10 +84,26 @@ impl<'a> Post<'a> {
         Self { compression, ..self }
     }
 
-    /// Your own identity for the message. Within its deduplication time, a queue stores each GUID once.
+    /// Your own identity for the message, such as a trade's id. Within its deduplication time a queue stores each key
+    /// once, whoever posts it, so it is safe to post again after a crash or an unknown result. A queue that does not
+    /// deduplicate gives an error.
+    pub fn key(self, key: impl AsRef<[u8]>) -> Self {
+        Self { name: Name::Key(Guid(digest(b"key:", key.as_ref()))), ..self }
+    }
+
+    /// Like [`key`](Self::key), for a [named producer](crate::Config::producer) that numbers its messages, as with a
+    /// feed's sequence. Numbers are below 2^56, and cost the broker least when they rise. It can remember eight times
+    /// as many of them as of keys.
+    #[inline]
+    pub fn number(self, number: u64) -> Self {
+        Self { name: Name::Number(number), ..self }
+    }
+
+    /// The message's GUID itself, such as [`Ack::guid`] of a post whose result is unknown. Within its deduplication
+    /// time, a queue stores each GUID once.
     #[inline]
     pub fn guid(self, guid: Guid) -> Self {
-        Self { guid: Some(guid), ..self }
+        Self { name: Name::Guid(guid), ..self }
     }
 
     /// Asks for no ACK. Once sent, the message is not sent again, and a failure is only an

@@ -35,29 +35,37 @@ impl Queue {
 pub struct QueueOptions {
     pub(crate) read: bool,
     pub(crate) write: bool,
+    pub(crate) exclusive: bool,
     pub(crate) subscriptions: Vec<Subscription>,
 }
 
 impl QueueOptions {
     /// To receive. For a fanout queue, name the app in the URI: `bmq://domain/queue?id=app`.
     pub fn reader() -> Self {
-        Self { read: true, write: false, subscriptions: Vec::new() }
+        Self { read: true, write: false, exclusive: false, subscriptions: Vec::new() }
     }
 
     /// To post.
     pub fn writer() -> Self {
-        Self { read: false, write: true, subscriptions: Vec::new() }
+        Self { read: false, write: true, exclusive: false, subscriptions: Vec::new() }
     }
 
     /// To post and to receive.
     pub fn read_write() -> Self {
-        Self { read: true, write: true, subscriptions: Vec::new() }
+        Self { read: true, write: true, exclusive: false, subscriptions: Vec::new() }
     }
 
     /// Adds a subscription. A reader with none gets [`Subscription::all`].
     pub fn subscribe(mut self, subscription: Subscription) -> Self {
         self.subscriptions.push(subscription);
         self
+    }
+
+    /// Makes this the app's only reader, so that even after a crash it gets messages in their order. The open is
+    /// refused with [`NotReady`](crate::StatusCategory::NotReady) while there is another, and others are refused while
+    /// this one is attached. It needs a Tickspool broker.
+    pub fn exclusive(self) -> Self {
+        Self { exclusive: true, ..self }
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use super::{shared_methods, steps};
+use crate::protocol::Protocol;
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
 /// A blocking client. All its I/O happens in its calls, on the caller's thread.
@@ -149,4 +150,38 @@ impl Client {
     }
 
     shared_methods!();
+}
+
+/// What the delivery modes are built on.
+impl Client {
+    pub(crate) fn protocol(&mut self) -> &mut Protocol {
+        &mut self.engine.protocol
+    }
+
+    /// Runs until `step` gives a value, or gives `None` after `timeout`.
+    #[inline]
+    pub(crate) fn drive<T>(
+        &mut self,
+        timeout: Duration,
+        mut step: impl FnMut(&mut Protocol) -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        self.catch_up();
+        if let Some(value) = step(&mut self.engine.protocol)? {
+            return Ok(Some(value));
+        }
+        self.engine.block_until(self.engine.deadline_after(timeout), |engine| step(&mut engine.protocol).transpose())
+    }
+
+    /// Writes what is buffered, as far as the socket takes it.
+    #[inline]
+    pub(crate) fn write(&mut self) {
+        if self.engine.protocol.has_output() {
+            self.engine.write(self.engine.now());
+        }
+    }
+
+    /// Reads until `messages` wait to be taken, or the socket has no more.
+    pub(crate) fn read_ahead(&mut self, messages: usize) {
+        while self.engine.protocol.message_count() < messages && self.engine.resolving_turn() {}
+    }
 }

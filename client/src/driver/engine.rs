@@ -166,7 +166,7 @@ impl Engine {
         true
     }
 
-    fn write(&mut self, now: Duration) -> bool {
+    pub(super) fn write(&mut self, now: Duration) -> bool {
         let Some(connection) = self.connection.as_mut().filter(|c| c.established) else { return false };
         if !connection.backlog && !self.protocol.has_output() {
             return false;

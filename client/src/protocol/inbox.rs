@@ -3,11 +3,13 @@
 use std::collections::VecDeque;
 
 use bytes::BytesMut;
-use tickspool_wire::Transcoder;
+use tickspool_wire::{Receipt, Transcoder};
 
 use crate::{Ack, Compression, Error, Event, Message, MessageError, Properties, Queue};
 
 const NOTICES_MAX: usize = 1024;
+/// A receipt beyond these is dropped, which only makes its confirms go out again.
+const RECEIPTS_MAX: usize = 1 << 19;
 const SLOW_MESSAGES: usize = 2000;
 const CAUGHT_UP_MESSAGES: usize = 50;
 /// Expanded messages are cut from buffers of this size.
@@ -36,6 +38,8 @@ pub(super) struct Inbox {
     arrivals: VecDeque<Arrival>,
     pub(super) broadcast_bytes: usize,
     slow: bool,
+    /// Only a delivery mode asks for them, and that reads one queue.
+    pub(super) receipts: VecDeque<Receipt>,
     /// One for each request that the application made.
     completions: VecDeque<(Queue, Result<(), Error>)>,
     notices: VecDeque<Event>,
@@ -47,6 +51,11 @@ impl Inbox {
     #[inline]
     pub(super) fn has_messages(&self) -> bool {
         !self.arrivals.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn message_count(&self) -> usize {
+        self.arrivals.len()
     }
 
     #[inline]
@@ -114,6 +123,18 @@ impl Inbox {
             self.notices.pop_front();
         }
         self.notices.push_back(event);
+    }
+
+    pub(super) fn add_receipts(&mut self, receipts: impl Iterator<Item = Receipt>) {
+        self.receipts.extend(receipts.take(RECEIPTS_MAX - self.receipts.len()));
+    }
+
+    /// Why a queue could not be reopened, if that event is still here.
+    pub(super) fn cause_of_loss(&self, lost: Queue) -> Option<Error> {
+        self.notices.iter().find_map(|event| match event {
+            Event::QueueLost { queue, error } if *queue == lost => Some(error.clone()),
+            _ => None,
+        })
     }
 
     pub(super) fn complete(&mut self, queue: Queue, result: Result<(), Error>) {

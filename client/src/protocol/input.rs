@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tickspool_wire::control::{Control, Negotiation};
-use tickspool_wire::{AckIter, EventHeader, EventType, FrameError, Push, PushIter, Stamp, frame};
+use tickspool_wire::{AckIter, EventHeader, EventType, FrameError, Push, PushIter, ReceiptIter, Stamp, frame};
 
 use super::Protocol;
 use super::inbox::Arrival;
@@ -61,6 +61,7 @@ impl Protocol {
             _ if self.link.phase == Phase::Negotiating => {}
             EventType::Push => self.handle_pushes(&event, body)?,
             EventType::Ack => self.handle_acks(body)?,
+            EventType::Receipt => self.inbox.add_receipts(ReceiptIter::new(body)?),
             // Any output is a sign of life, so a flood of requests cannot make it grow.
             EventType::HeartbeatRequest if self.output.is_empty() => self.output.heartbeat_response(),
             _ => {}

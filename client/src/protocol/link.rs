@@ -149,6 +149,7 @@ impl Protocol {
     fn client_identity(&self) -> ClientIdentity {
         let known = Features { configure_stream: false, ..Features::ALL };
         let features = if self.config.extensions { known } else { known.standard() };
+        let client_id = self.config.producer.map_or(self.identity.client_id, |producer| producer.client_id);
         ClientIdentity {
             protocol_version: PROTOCOL_VERSION,
             client_type: ClientType::Client,
@@ -157,7 +158,7 @@ impl Protocol {
             host_name: self.identity.host_name.clone(),
             features: features.to_string(),
             guid_info: GuidInfo {
-                client_id: self.identity.client_id.iter().map(|byte| format!("{byte:02X}")).collect(),
+                client_id: client_id.iter().map(|byte| format!("{byte:02X}")).collect(),
                 nanoseconds_from_epoch: self.identity.started_ns as i64,
             },
             // The language stays E_CPP: an unknown one would fail the whole message.

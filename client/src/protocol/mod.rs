@@ -8,10 +8,15 @@
 //! 2. Send each [`poll_output`](Protocol::poll_output), in order. Keep reading while a write is blocked.
 //! 3. Pass what arrives to [`handle_input`](Protocol::handle_input).
 //! 4. Call [`handle_time`](Protocol::handle_time), no later than [`deadline`](Protocol::deadline).
+//!
+//! [`Claims`], [`Confirms`], [`Ledger`] and [`MicroBatches`] are the [delivery modes](crate::modes) in the same style.
+//! Each opens its own queue, which must be the only one that the protocol reads. Call it after steps 3 and 4, and
+//! before taking events, among which is the answer to its open. Its timers are part of the protocol's deadline.
 
 mod inbox;
 mod input;
 mod link;
+mod modes;
 mod outbox;
 mod queues;
 mod requests;
@@ -25,6 +30,8 @@ use tickspool_wire::{Confirm, EventWriter, Features};
 
 use self::inbox::Inbox;
 use self::link::Link;
+pub(crate) use self::modes::record;
+pub use self::modes::{Claims, Confirms, Due, Ledger, MicroBatches};
 use self::outbox::Outbox;
 use self::queues::Queues;
 use self::requests::Requests;
@@ -102,7 +109,7 @@ impl Protocol {
             output: EventWriter::new(),
             queues: Queues::default(),
             requests: Requests::default(),
-            outbox: Outbox::new(identity.client_id),
+            outbox: Outbox::new(identity.client_id, config.producer),
             inbox: Inbox::default(),
             config,
             identity,
@@ -243,6 +250,10 @@ impl Protocol {
 impl Protocol {
     pub(crate) fn has_messages(&self) -> bool {
         self.inbox.has_messages()
+    }
+
+    pub(crate) fn message_count(&self) -> usize {
+        self.inbox.message_count()
     }
 
     pub(crate) fn has_news(&self) -> bool {

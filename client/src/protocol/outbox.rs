@@ -14,6 +14,7 @@ use tickspool_wire::{
 
 use super::Protocol;
 use super::queues::QueueState;
+use crate::post::{Name, ProducerName};
 use crate::{Ack, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
 
 /// The size of a batch, and of the buffers that batches are cut from.
@@ -53,6 +54,7 @@ struct Batch {
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     client_id: [u8; 6],
+    producer: Option<ProducerName>,
     last_tick: u64,
     /// Every post from the oldest unresolved one, whose token is `first`.
     entries: VecDeque<Entry>,
@@ -75,8 +77,8 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub(super) fn new(client_id: [u8; 6]) -> Self {
-        Self { client_id, ..Self::default() }
+    pub(super) fn new(client_id: [u8; 6], producer: Option<ProducerName>) -> Self {
+        Self { client_id, producer, ..Self::default() }
     }
 
     #[inline]
@@ -123,9 +125,7 @@ impl Outbox {
         if post.payload.is_empty() {
             return Err(MessageError::Empty.into());
         }
-        if post.guid.is_some_and(Guid::is_zero) {
-            return Err(Error::Invalid("a GUID cannot be all zeros"));
-        }
+        let label = (self.chosen_guid(state, post.name)?, post.wants_ack);
         let compression = match post.compression {
             _ if post.payload.len() < COMPRESS_BYTES_MIN => Compression::None,
             Compression::Lz4 if !lz4 => Compression::None,
@@ -133,15 +133,34 @@ impl Outbox {
         };
         if post.properties.is_empty() && compression == Compression::None {
             check_size(post.payload.len())?;
-            return Ok(self.append(now, state, post, Format::PLAIN, post.payload));
+            return Ok(self.append(now, state, label, Format::PLAIN, post.payload));
         }
         let mut data = std::mem::take(&mut self.scratch);
         data.clear();
-        let token = self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, post, f, &data));
+        let token =
+            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, label, f, &data));
         if data.capacity() <= 8 * BATCH_BYTES {
             self.scratch = data;
         }
         token
+    }
+
+    #[inline]
+    fn chosen_guid(&self, state: &QueueState, name: Name) -> Result<Option<Guid>, Error> {
+        let guid = match name {
+            Name::Fresh => return Ok(None),
+            Name::Guid(Guid::ZERO) => Err("a GUID cannot be all zeros"),
+            Name::Guid(guid) => Ok(guid),
+            _ if state.broadcast || state.deduplication_time.is_zero() => Err(
+                "this queue would store a repeated post twice; use a domain with a deduplicationTimeMs, and no broadcast",
+            ),
+            Name::Key(guid) => Ok(guid),
+            Name::Number(number) => match self.producer {
+                Some(producer) => producer.guid(number).ok_or("a post's number must be below 2^56"),
+                None => Err("a numbered post needs a producer's name; set Config::producer"),
+            },
+        };
+        guid.map(Some).map_err(Error::Invalid)
     }
 
     /// Writes properties and payload into `data`.
@@ -170,7 +189,14 @@ impl Outbox {
     }
 
     #[inline]
-    fn append(&mut self, now: Duration, state: &mut QueueState, post: &Post<'_>, format: Format, data: &[u8]) -> Token {
+    fn append(
+        &mut self,
+        now: Duration,
+        state: &mut QueueState,
+        (guid, wants_ack): (Option<Guid>, bool),
+        format: Format,
+        data: &[u8],
+    ) -> Token {
         let bytes = data.len() + OVERHEAD_BYTES;
         if self.writer.spare() < bytes || self.writer.len() + bytes > BATCH_BYTES {
             // Sealing first means that a growing buffer never copies what it holds.
@@ -185,19 +211,19 @@ impl Outbox {
         if format.compression == Compression::Lz4 {
             self.open.needs.compression = format.compression;
         }
-        let guid = post.guid.unwrap_or_else(|| {
+        let guid = guid.unwrap_or_else(|| {
             // A batch shares one reading of the clock, yet the broker's deduplication wants ticks that rise.
             self.last_tick = (self.last_tick + 1).max(now.as_nanos() as u64);
             Guid::from_parts(token as u32, self.last_tick, self.client_id)
         });
         let mut put = Put::new(state.queue_id, guid, format, data);
-        put.ack_requested = post.wants_ack;
+        put.ack_requested = wants_ack;
         self.writer.put(&put);
 
-        let awaits = if post.wants_ack { Awaits::Ack } else { Awaits::Sending };
+        let awaits = if wants_ack { Awaits::Ack } else { Awaits::Sending };
         self.entries.push_back(Entry { guid, queue: state.handle, queue_id: state.queue_id, awaits });
-        self.unacked += usize::from(post.wants_ack);
-        state.unacked += usize::from(post.wants_ack);
+        self.unacked += usize::from(wants_ack);
+        state.unacked += usize::from(wants_ack);
         state.meter.total.messages_out += 1;
         state.meter.total.bytes_out += data.len() as u64;
         Token(token)

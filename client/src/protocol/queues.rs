@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
+use tickspool_wire::control::DurabilityLevel;
 
 use crate::stats::Meter;
 use crate::{Error, Position, Queue, QueueOptions, Subscription, Uri};
@@ -23,6 +24,7 @@ pub(super) struct QueueState {
     pub(super) uri: Uri,
     pub(super) read: bool,
     pub(super) write: bool,
+    pub(super) exclusive: bool,
     pub(super) queue_id: u32,
     pub(super) sub_id: u32,
     pub(super) subscriptions: Vec<Subscription>,
@@ -32,6 +34,8 @@ pub(super) struct QueueState {
 
     /// Whether it is open on the present connection.
     pub(super) attached: bool,
+    /// How many connections it has been opened on.
+    pub(super) attachments: u32,
     /// Whether the present connection has `subscriptions` in force.
     pub(super) configured: bool,
     /// The ids of the subscriptions in force.
@@ -41,6 +45,8 @@ pub(super) struct QueueState {
 
     pub(super) broadcast: bool,
     pub(super) deduplication_time: Duration,
+    /// Only a broker with receipts says.
+    pub(super) durability: Option<DurabilityLevel>,
     pub(super) unacked: usize,
     pub(super) gap: Gap,
     pub(super) meter: Meter,
@@ -117,7 +123,7 @@ impl Queues {
     }
 
     pub(super) fn insert(&mut self, uri: Uri, options: QueueOptions) -> Result<Queue, Error> {
-        let QueueOptions { read, write, subscriptions } = options;
+        let QueueOptions { read, write, exclusive, subscriptions } = options;
         let family = self.families.entry(uri.canonical().into()).or_insert_with(|| {
             let queue_id = self.next_queue_id;
             self.next_queue_id = queue_id.wrapping_add(1);
@@ -138,6 +144,7 @@ impl Queues {
             handle,
             read,
             write,
+            exclusive,
             queue_id: family.queue_id,
             sub_id,
             uri,
@@ -145,11 +152,13 @@ impl Queues {
             goal: None,
             failure: None,
             attached: false,
+            attachments: 0,
             configured: false,
             subscription_ids: Vec::new(),
             asking: false,
             broadcast: false,
             deduplication_time: Duration::ZERO,
+            durability: None,
             unacked: 0,
             gap: Gap::default(),
             meter: Meter::default(),

@@ -64,6 +64,9 @@ impl Protocol {
         if !options.read && !options.subscriptions.is_empty() {
             return Err(Error::Invalid("only a reader has subscriptions"));
         }
+        if !options.read && options.exclusive {
+            return Err(Error::Invalid("only a reader can be exclusive"));
+        }
         Subscription::validate(&options.subscriptions)?;
         if options.read && options.subscriptions.is_empty() {
             options.subscriptions.push(Subscription::all());
@@ -119,6 +122,9 @@ impl Protocol {
         }
         if self.link.phase < Phase::Restoring || self.link.farewell.is_some() {
             return;
+        }
+        if state.exclusive && !self.features.exclusive {
+            return self.remove(queue, Err(Error::Unsupported("EXCLUSIVE")));
         }
         let (request, body) = if !state.attached {
             (Request::Open, Body::OpenQueue(OpenQueue { handle_parameters: handle_parameters(state) }))
@@ -177,6 +183,8 @@ impl Protocol {
         match (request, body) {
             (Request::Open, Body::OpenQueueResponse(response)) => {
                 state.attached = true;
+                state.attachments = state.attachments.wrapping_add(1);
+                state.durability = response.durability;
                 state.broadcast = response.routing_configuration.flags & RoutingConfiguration::AT_MOST_ONCE != 0;
                 state.deduplication_time = Duration::from_millis(response.deduplication_time_ms.max(0) as u64);
             }
@@ -359,7 +367,9 @@ fn handle_parameters(state: &QueueState) -> QueueHandleParameters {
         uri: state.uri.to_string(),
         queue_id: state.queue_id,
         sub_id_info: sub_id_info(state),
-        flags: flag(state.read, QueueHandleParameters::READ) | flag(state.write, QueueHandleParameters::WRITE),
+        flags: flag(state.read, QueueHandleParameters::READ)
+            | flag(state.write, QueueHandleParameters::WRITE)
+            | flag(state.exclusive, QueueHandleParameters::EXCLUSIVE),
         read_count: state.read.into(),
         write_count: state.write.into(),
         admin_count: 0,

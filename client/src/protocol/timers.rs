@@ -18,9 +18,11 @@ pub(super) enum Timer {
     Stop,
     Sweep,
     Stats,
+    /// Does nothing here. It has the driver come back to a delivery mode.
+    Mode,
 }
 
-const TIMERS: [Timer; 4] = [Timer::Link, Timer::Stop, Timer::Sweep, Timer::Stats];
+const TIMERS: [Timer; 5] = [Timer::Link, Timer::Stop, Timer::Sweep, Timer::Stats, Timer::Mode];
 
 #[derive(Debug, Default)]
 pub(super) struct Timers {
@@ -50,12 +52,21 @@ impl Protocol {
                 Timer::Stop => self.handle_stop_timer(),
                 Timer::Sweep => self.sweep(),
                 Timer::Stats => self.step_stats(due),
+                Timer::Mode => {}
             }
         }
     }
 
     pub(super) fn start_timers(&mut self) {
         self.timers.set(Timer::Stats, self.stats_step());
+    }
+
+    #[inline]
+    pub(super) fn wake_by(&mut self, due: Duration) {
+        if self.outcome().is_none() {
+            let deadline = self.timers.deadlines[Timer::Mode as usize].get_or_insert(due);
+            *deadline = due.min(*deadline);
+        }
     }
 
     pub(super) fn schedule_sweep(&mut self) {

@@ -1,0 +1,150 @@
+//! The consumer whose effects are committed together with its progress.
+
+use std::time::Duration;
+
+use super::{Log, LogFault, Source, run_until, shared_methods, start};
+use crate::protocol::Ledger;
+use crate::{Client, Config, Error, Message};
+
+/// A batch ends with the message that takes it to this size.
+const BATCH_BYTES_MAX: usize = 16 << 20;
+
+/// Applies each message's effect once and in order, whoever crashes.
+///
+/// That holds for the effects made through a batch's [`transaction`](Batch::transaction), and for no others: your code
+/// may well see a message again after a crash. The queue's domain must have the durability level `quorum`.
+///
+/// ```no_run
+/// use std::time::Duration;
+/// use tickspool_client::modes::{ExactlyOnce, OutputFile};
+///
+/// let log = OutputFile::open("trades.txt")?;
+/// let mut consumer = ExactlyOnce::open("127.0.0.1:30114", "bmq://local.priority/trades", log)?;
+/// while let Some(mut batch) = consumer.receive(10_000, Duration::from_secs(5))? {
+///     for message in batch.messages {
+///         batch.transaction.append(message.payload());
+///         batch.transaction.append(b"\n");
+///     }
+///     batch.acknowledge()?;
+/// }
+/// consumer.close()?;
+/// # Ok::<(), tickspool_client::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct ExactlyOnce<L> {
+    client: Client,
+    progress: Progress,
+    log: L,
+    messages: Vec<Message>,
+}
+
+#[derive(Debug)]
+struct Progress {
+    ledger: Ledger,
+    stage: Stage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Offering,
+    /// The messages are spent.
+    Committed,
+    /// A commit has failed, and only a fresh look at the log can tell whether it took effect.
+    InDoubt,
+}
+
+/// Messages, and the transaction for their effects. If it is dropped, the effects are undone and the next
+/// [`receive`](ExactlyOnce::receive) offers the same messages.
+#[must_use = "the messages are offered again until their batch is acknowledged"]
+pub struct Batch<'a, L: Log + 'a> {
+    /// At least one message, in the order of delivery.
+    pub messages: &'a [Message],
+    /// Where their effects go.
+    pub transaction: L::Transaction<'a>,
+    client: &'a mut Client,
+    progress: &'a mut Progress,
+}
+
+impl<L: Log> ExactlyOnce<L> {
+    /// Reads the log, connects, opens the queue, and has the broker vouch that it is the queue of that log.
+    pub fn open(config: impl Into<Config>, source: impl Into<Source>, mut log: L) -> Result<Self, Error> {
+        let (source, name) = (source.into(), log.name());
+        let record = log.load().map_err(|error| LogFault::failed(error).of(&name))?;
+        let mut ledger = Ledger::new(&source, &name, record.as_deref())?;
+        let client = start(config.into(), &source, |protocol| ledger.poll(protocol))?;
+        Ok(Self { client, progress: Progress { ledger, stage: Stage::Offering }, log, messages: Vec::new() })
+    }
+
+    /// The messages that have arrived, up to `messages_max`, or `None` if none comes within `timeout`. A batch that
+    /// was not acknowledged is offered again whole.
+    pub fn receive(&mut self, messages_max: usize, timeout: Duration) -> Result<Option<Batch<'_, L>>, Error> {
+        let Self { client, progress, log, messages } = self;
+        match progress.stage {
+            Stage::InDoubt => return Err(progress.ledger.fault(LogFault::Interrupted)),
+            Stage::Committed => messages.clear(),
+            Stage::Offering => {}
+        }
+        progress.stage = Stage::Offering;
+        client.read_ahead(messages_max);
+        let mut bytes: usize = messages.iter().map(|message| message.data.len()).sum();
+        let has_messages = run_until(client, timeout, |protocol| {
+            progress.ledger.poll(protocol)?;
+            while messages.len() < messages_max && bytes < BATCH_BYTES_MAX {
+                let Some(message) = progress.ledger.next_message(protocol)? else { break };
+                bytes += message.data.len();
+                messages.push(message);
+            }
+            Ok(!messages.is_empty())
+        })?;
+        if !has_messages {
+            return Ok(None);
+        }
+        let transaction = log.begin().map_err(|error| progress.ledger.fault(LogFault::failed(error)))?;
+        Ok(Some(Batch { messages, transaction, client, progress }))
+    }
+
+    /// How many messages have been acknowledged, in all runs on this log.
+    pub fn total(&self) -> u64 {
+        self.progress.ledger.total()
+    }
+
+    /// The log, to read what has been committed there.
+    pub fn log(&self) -> &L {
+        &self.log
+    }
+
+    /// Waits until the broker has let go of every acknowledged message, and tells whether that came within `timeout`.
+    /// Only then can the log be removed without a message's coming again.
+    pub fn settle(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let ledger = &mut self.progress.ledger;
+        run_until(&mut self.client, timeout, |protocol| ledger.poll(protocol).map(|_| ledger.is_settled()))
+    }
+
+    /// Takes leave of the broker. Confirms that it has not had are sent by the next run.
+    pub fn close(self) -> Result<(), Error> {
+        self.client.close()
+    }
+
+    shared_methods!();
+}
+
+impl<L: Log> Batch<'_, L> {
+    /// Commits the effects together with the log's record of the messages, and only then confirms those.
+    ///
+    /// After a failure the consumer does nothing more. Open it again, and it goes on from whatever was committed.
+    pub fn acknowledge(self) -> Result<(), Error> {
+        let Progress { ledger, stage } = self.progress;
+        *stage = Stage::InDoubt;
+        L::commit(self.transaction, &ledger.record()).map_err(|error| ledger.fault(LogFault::failed(error)))?;
+        *stage = Stage::Committed;
+        ledger.committed(self.client.protocol());
+        self.client.write();
+        Ok(())
+    }
+}
+
+impl<L: Log> std::fmt::Debug for Batch<'_, L> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Batch").field("messages", &self.messages.len()).finish_non_exhaustive()
+    }
+}
