@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::io::{BufRead, Read};
+use std::path::Path;
 
 use tickspool_client::{Client, QueueOptions};
 
-use crate::harness::{Broker, PATIENCE, QUEUE, folder, numbered, signal, until};
+use crate::harness::{Broker, PATIENCE, Process, QUEUE, folder, numbered, signal, until};
 
 fn next_line(output: &mut impl BufRead) -> String {
     output.lines().next().expect("the output ended").unwrap()
@@ -144,4 +145,68 @@ fn it_rides_out_a_restart_and_stops_cleanly_on_an_interrupt() {
     signal(consume.id(), libc::SIGINT);
     consume.end().success();
     assert!(broker.drain().is_empty());
+}
+
+fn exactly_once(broker: &Broker, uri: &str, path: &Path, flags: &[&str]) -> Process {
+    broker.command(&[&["consume", uri, "--exactly-once", "--output", path.to_str().unwrap()], flags].concat())
+}
+
+// DEL-3
+#[test]
+fn exactly_once_appends_each_line_once_and_in_order_through_kills() {
+    let (mut broker, folder, lines) = (Broker::start(), folder(), numbered(24_000, 40));
+    let path = folder.path().join("out.txt");
+    fs::write(&path, "older").unwrap();
+    let length = || fs::metadata(&path).unwrap().len();
+    for (round, lines) in lines.chunks(1000).enumerate() {
+        broker.post(QUEUE, lines);
+        let (before, consume) = (length(), exactly_once(&broker, QUEUE, &path, &["--max-unconfirmed", "60"]));
+        // The file grows as a commit begins, so the kills fall all over that and the next few.
+        until("the output to grow", || (length() > before).then_some(()));
+        if round % 6 == 5 {
+            broker = broker.crash();
+        }
+        drop(consume);
+    }
+    for _ in 0..2 {
+        exactly_once(&broker, QUEUE, &path, &["--count", "24000"]).end().success();
+        assert!(fs::read_to_string(&path).unwrap() == format!("older\n{}\n", lines.join("\n")));
+    }
+    assert!(broker.crash().drain().is_empty());
+}
+
+#[test]
+fn exactly_once_refuses_a_state_that_it_cannot_trust_and_changes_nothing() {
+    let (broker, folder) = (Broker::start(), folder());
+    let [path, state] = ["out.txt", "out.txt.state"].map(|name| folder.path().join(name));
+    broker.command(&["consume", QUEUE, "--exactly-once"]).end().assert_failure("--output");
+    exactly_once(&broker, QUEUE, "/dev/null".as_ref(), &[]).end().assert_failure("not a regular file");
+    let broadcast = exactly_once(&broker, "bmq://local.broadcast/test", &path, &[]);
+    broadcast.end().assert_failure("for the exactly-once mode, bmq://local.broadcast/test needs a priority or fanout");
+
+    broker.post(QUEUE, &["a"]);
+    let first = exactly_once(&broker, QUEUE, &path, &[]);
+    until("the first line", || (fs::read(&path).unwrap() == b"a\n").then_some(()));
+    exactly_once(&broker, QUEUE, &path, &[]).end().assert_failure("out.txt\": another process is using it");
+    broker.command(&["consume", QUEUE]).end().assert_failure("has an exclusive reader");
+    signal(first.id(), libc::SIGINT);
+    first.end().success();
+
+    broker.post(QUEUE, &["b"]);
+    let refuses = |broker, uri, cause: &str| {
+        exactly_once(broker, uri, &path, &[]).end().assert_failure(&format!("out.txt.state\": {cause}"));
+    };
+    refuses(&broker, "bmq://local.priority/other", "it belongs to bmq://local.priority/test");
+    let stranger = Broker::start();
+    stranger.post(QUEUE, &["new"]);
+    refuses(&stranger, QUEUE, "its queue was collected and made anew");
+    for (file, cause) in [(&state, "it is damaged"), (&path, "the output")] {
+        let whole = fs::read(file).unwrap();
+        fs::write(file, &whole[1..]).unwrap();
+        refuses(&broker, QUEUE, cause);
+        fs::write(file, whole).unwrap();
+    }
+    exactly_once(&broker, QUEUE, &path, &["--count", "2"]).end().success();
+    exactly_once(&stranger, QUEUE, &path, &["--count", "3", "--accept-new-queue"]).end().success();
+    assert_eq!(fs::read_to_string(&path).unwrap(), "a\nb\nnew\n");
 }

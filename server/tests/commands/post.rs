@@ -122,3 +122,19 @@ fn bad_arguments_are_explained_and_post_nothing() {
     }
     assert!(broker.drain().is_empty());
 }
+
+// DEL-5
+#[test]
+fn a_named_producer_that_runs_again_stores_each_line_once() {
+    let (broker, lines) = (Broker::start(), crate::harness::numbered(3000, 8));
+    let post = |broker: &Broker, name, lines: &[String]| {
+        broker.command(&["post", QUEUE, "--producer", name]).feed(lines.join("\n")).success();
+    };
+    post(&broker, "feed", &lines[..1000]);
+    let broker = broker.crash();
+    post(&broker, "feed", &lines);
+    post(&broker, "another", &lines[..1]);
+    assert!(broker.drain_text() == [&lines[..], &lines[..1]].concat());
+    let broadcast = broker.command(&["post", "bmq://local.broadcast/test", "--producer", "feed"]);
+    broadcast.feed("x").assert_failure("would store a repeated post twice");
+}

@@ -1,5 +1,6 @@
 //! `tickspool consume`: prints each payload, and confirms it once it is written.
 
+mod exactly_once;
 mod output;
 
 use std::collections::VecDeque;
@@ -14,14 +15,17 @@ use self::output::Output;
 use super::connection;
 use super::system::{self, SIGNAL_CHECK_INTERVAL, warn};
 
+const WINDOW: u32 = 1000;
+
 /// Print each message of a queue on a line, then confirm it
 ///
 /// A message is confirmed only after its whole line is written, so one that was not printed stays in the queue. After a
-/// crash or a lost connection, some may be printed twice. Ctrl-C stops it cleanly.
+/// crash or a lost connection, some may be printed twice, unless --exactly-once is given. Ctrl-C stops it cleanly.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tickspool consume bmq://local.priority/trades --count 10
-  tickspool consume 'bmq://local.fanout/quotes?id=a' --subscription 'lot >= 100' --output quotes.txt")]
+  tickspool consume 'bmq://local.fanout/quotes?id=a' --subscription 'lot >= 100' --output quotes.txt
+  tickspool consume bmq://local.priority/trades --exactly-once --output trades.txt")]
 pub(crate) struct Args {
     /// The queue, such as bmq://local.priority/trades; for a fanout queue, add ?id=APP
     uri: Uri,
@@ -29,13 +33,24 @@ pub(crate) struct Args {
     #[command(flatten)]
     connection: connection::Args,
 
-    /// Stop after this many messages
+    /// Stop after this many messages; with --exactly-once, those of earlier runs count too
     #[arg(long, value_name = "N")]
     count: Option<u64>,
 
     /// Append to this file, and sync it before confirming
     #[arg(long, value_name = "FILE")]
     output: Option<PathBuf>,
+
+    /// Append each message to the --output file once and in order, whatever is killed and run again
+    ///
+    /// The progress is kept in FILE.state. The queue's domain must have the durability level `quorum`, and the queue or
+    /// app no other consumer: it waits up to 45 s for one to leave.
+    #[arg(long, requires = "output")]
+    exactly_once: bool,
+
+    /// Go on if the broker has collected the queue and made it anew, which is otherwise an error
+    #[arg(long, requires = "exactly_once")]
+    accept_new_queue: bool,
 
     /// Take only messages whose properties match, such as 'qty >= 1000'; repeat it to take those that match any
     #[arg(long = "subscription", value_name = "EXPRESSION")]
@@ -45,15 +60,18 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     priority: i32,
 
-    /// How many messages the broker may send ahead of the confirms
-    #[arg(long, value_name = "N", default_value_t = 1000, value_parser = value_parser!(u32).range(1..))]
-    max_unconfirmed: u32,
+    /// How many messages the broker may send ahead of the confirms [default: 1000, or 32768 with --exactly-once]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max_unconfirmed: Option<u32>,
 }
 
 impl Args {
     /// Messages beyond `--count` would only be kept from other consumers. Those `held` for good need room on top.
-    fn subscriptions(&self, held: u64) -> Vec<Subscription> {
-        let window = self.count.unwrap_or(u64::MAX).min(self.max_unconfirmed.into()) + held;
+    fn window(&self, held: u64) -> u64 {
+        self.count.unwrap_or(u64::MAX).min(self.max_unconfirmed.unwrap_or(WINDOW).into()) + held
+    }
+
+    fn subscriptions(&self, window: u64) -> Vec<Subscription> {
         let all = self.subscriptions.is_empty().then(Subscription::all);
         let chosen = self.subscriptions.iter().map(Subscription::matching).chain(all);
         chosen.map(|subscription| subscription.priority(self.priority).max_unconfirmed_messages(window)).collect()
@@ -61,9 +79,12 @@ impl Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    if let Some(path) = args.output.as_deref().filter(|_| args.exactly_once) {
+        return exactly_once::run(&args, path);
+    }
     let output = args.output.as_deref().map_or_else(Output::standard, Output::append_to)?;
     let mut client = Client::connect(args.connection.config())?;
-    let options = args.subscriptions(0).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
+    let options = args.subscriptions(args.window(0)).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
     let queue = client.open(&args.uri, options)?;
     let stop = system::stop_flag()?;
 
@@ -102,7 +123,7 @@ impl Consumer {
             self.confirm()?;
             flushed?;
             if self.unreadable > unreadable {
-                self.client.configure(self.queue, args.subscriptions(self.unreadable))?;
+                self.client.configure(self.queue, args.subscriptions(args.window(self.unreadable)))?;
             }
         }
         Ok(())

@@ -10,7 +10,7 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, bail};
-use tickspool_client::{Error, MessageError, PollClient, Post, Queue, QueueOptions, Uri};
+use tickspool_client::{Config, Error, MessageError, PollClient, Post, Queue, QueueOptions, Uri};
 
 use self::lines::Lines;
 use self::property::Property;
@@ -31,7 +31,8 @@ const UNACKED_BYTES_MAX: usize = 16 << 20;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   echo 'VOD.L 300 @ 101.25' | tickspool post bmq://local.priority/trades
-  tickspool post bmq://local.fanout/quotes --property venue=XLON --property lot=100 < quotes.txt")]
+  tickspool post bmq://local.fanout/quotes --property venue=XLON --property lot=100 < quotes.txt
+  tickspool post bmq://local.priority/trades --producer trades-0714 < trades-0714.txt")]
 pub(crate) struct Args {
     /// The queue, such as bmq://local.priority/trades
     uri: Uri,
@@ -46,6 +47,14 @@ pub(crate) struct Args {
     #[arg(long = "property", value_name = "NAME=VALUE")]
     properties: Vec<Property>,
 
+    /// Make the run safe to repeat: the queue stores each line number of this name once
+    ///
+    /// After a crash or an unknown result, run the command again with the same name and input, within the domain's
+    /// deduplicationTimeMs. By default a partition remembers its last 2 million messages, so split longer input. Give
+    /// other input another name, or its lines are taken for repeats.
+    #[arg(long, value_name = "NAME", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    producer: Option<String>,
+
     /// Compress payloads of 1 KiB or more
     #[arg(long, value_name = "ALGORITHM", default_value = "none")]
     compression: Algorithm,
@@ -53,7 +62,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let config = args.connection.config().posts_max(UNACKED_MESSAGES_MAX).post_bytes_max(UNACKED_BYTES_MAX);
-    let mut client = PollClient::connect(config)?;
+    let mut client = PollClient::connect(args.producer.iter().fold(config, Config::producer))?;
     let queue = client.open(&args.uri, QueueOptions::writer())?;
     let mut poster = Poster { client, queue, lines: Lines::default(), tally: Tally::default() };
 
@@ -94,7 +103,7 @@ impl Poster {
             }
             let mut is_full = false;
             if halt.is_none() {
-                match self.post_lines(&properties, args.compression) {
+                match self.post_lines(&properties, args) {
                     Ok(full) => is_full = full,
                     Err(error) => halt = Some(error.into()),
                 }
@@ -134,13 +143,12 @@ impl Poster {
     }
 
     /// Posts the whole lines that have been read. Returns whether it had to stop because the client is full.
-    fn post_lines(
-        &mut self,
-        properties: &[(&str, tickspool_client::Value<'_>)],
-        compression: Algorithm,
-    ) -> Result<bool, Error> {
+    fn post_lines(&mut self, properties: &[(&str, tickspool_client::Value<'_>)], args: &Args) -> Result<bool, Error> {
         while let Some((number, line)) = self.lines.peek() {
-            let post = |payload| Post::new(payload).properties(properties).compression(compression.into());
+            let post = |payload| {
+                let post = Post::new(payload).properties(properties).compression(args.compression.into());
+                if args.producer.is_some() { post.number(number) } else { post }
+            };
             match line.map(|payload: &[u8]| self.client.post(self.queue, post(payload))) {
                 Ok(Ok(_)) => self.tally.posted(number),
                 Ok(Err(Error::Full)) => return Ok(true),
