@@ -12,7 +12,9 @@ fn every_example_runs_against_the_built_in_domains() {
         ("fanout", &["audit: 300 VOD.L", "audit: 40 AZN.L", "audit: 5000 BP.L", "risk: 5000 BP.L"]),
         ("hello", &["received VOD.L 300 @ 101.25"]),
     ];
-    assert_eq!(Vec::from_iter(examples().keys()), expected.map(|(name, _)| name), "each example needs a row here");
+    // These two keep a file, and `mode_kills` runs them.
+    let names = examples().keys().filter(|name| !["sqlite", "vwap"].contains(&name.as_str()));
+    assert_eq!(Vec::from_iter(names), expected.map(|(name, _)| name), "each example needs a row here");
     let broker = Setup::default().start();
     for (name, lines) in expected {
         let output = run(Command::new(&examples()[name]).arg(broker.address().to_string()), b"");

@@ -18,6 +18,8 @@ mod flow_control;
 mod golden;
 mod inspect;
 mod messages;
+mod mode_kills;
+mod modes;
 mod priority;
 mod purge;
 mod queues;

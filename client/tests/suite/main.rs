@@ -4,6 +4,7 @@ mod drivers;
 mod messages;
 /// The mock broker, which the examples in the documentation and the benchmark use too.
 pub mod mock;
+mod modes;
 mod pair;
 mod queues;
 mod recordings;

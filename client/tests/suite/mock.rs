@@ -101,6 +101,7 @@ impl Session {
                 Body::OpenQueueResponse(OpenQueueResponse {
                     original_request,
                     routing_configuration,
+                    durability: self.agreed.filter(|features| features.receipt).map(|_| DurabilityLevel::Quorum),
                     ..Default::default()
                 })
             }
