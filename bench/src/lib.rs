@@ -20,6 +20,7 @@
 
 mod broker;
 mod clients;
+mod delivery;
 mod error;
 mod floor;
 mod host;
@@ -33,6 +34,7 @@ mod workload;
 
 pub use broker::{Durability, LocalBroker, ServeOptions};
 pub use clients::Clients;
+pub use delivery::DeliveryRates;
 pub use error::Error;
 pub use floor::{Relay, relay_floor, synced_write_floor};
 pub use host::{Cores, Host, on_core, scratch_folder};

@@ -151,3 +151,13 @@ fn bad_flags_are_explained() {
     bench(&scratch.path().join("missing"), "").end().assert_failure("cannot make a folder");
     assert!(is_empty(scratch.path()));
 }
+
+#[test]
+fn every_delivery_mode_gets_a_rate() {
+    let folder = folder();
+    let json = bench(folder.path(), "--delivery-modes --json -").end().success();
+    let modes: Vec<_> = json.split("\"mode\": ").skip(1).collect();
+    assert_eq!(modes.len(), 6, "{json}");
+    assert!(modes.iter().all(|mode| value(mode, "messages") != "0"), "{json}");
+    assert!(is_empty(folder.path()));
+}

@@ -78,6 +78,12 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, help_heading = LOAD)]
     timeout: Duration,
 
+    /// Report how fast one consumer works through a backlog in each delivery mode, for up to --duration each
+    #[arg(long, help_heading = OWN, conflicts_with_all = [
+        "brokers", "durability", "rate", "mode", "queues", "producers", "consumers", "compression", "hdr", "svg",
+    ])]
+    pub(super) delivery_modes: bool,
+
     /// What ACKs and deliveries wait for [default: quorum; in broadcast mode, in-memory]
     #[arg(long, value_name = "LEVEL", conflicts_with = "brokers", help_heading = OWN)]
     durability: Option<Durability>,

@@ -1,6 +1,7 @@
 //! `tickspool bench`: measures the floors, runs a workload through a broker, and reports.
 
 mod args;
+mod delivery;
 mod progress;
 
 use std::fs;
@@ -22,6 +23,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     for path in [&args.json, &args.hdr, &args.svg].into_iter().flatten() {
         check_destination(path)?;
     }
+    if args.delivery_modes {
+        return delivery::run(&args);
+    }
     let report = measure(&args)?;
     publish(&args, &report)?;
     let faults = report.outcome.faults();
@@ -39,11 +43,7 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     allowed.require(&[generator_core])?;
     let floor_core = broker_cores.as_ref().map_or(allowed.last_except(&[generator_core]), Cores::first);
 
-    // A signal only sets a flag, so that every way out passes the destructors of the broker and its folder.
-    let control = Control::default();
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, control.stop.clone()).context("cannot handle signals")?;
-    }
+    let control = control_by_signals()?;
     let bench = Bench { workload: &workload, control: &control, generator_core };
     // Another broker's disk is unknown, unless --dir names it.
     let folder = (serve.is_some() || args.dir.is_some()).then(|| scratch_folder(args.dir.as_deref())).transpose()?;
@@ -74,6 +74,15 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     let mut report = Report::new(workload, setup, started, outcome);
     (report.relay, report.synced_write) = (relay, synced_write);
     Ok(report)
+}
+
+/// A signal only sets a flag, so that every way out passes the destructors of the broker and its folder.
+fn control_by_signals() -> anyhow::Result<Control> {
+    let control = Control::default();
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, control.stop.clone()).context("cannot handle signals")?;
+    }
+    Ok(control)
 }
 
 struct Bench<'a> {
