@@ -2,6 +2,8 @@
 
 mod consumer;
 mod driver;
+#[cfg(test)]
+mod modes;
 mod producer;
 
 pub(crate) use consumer::Consumer;
