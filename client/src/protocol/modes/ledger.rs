@@ -106,7 +106,7 @@ impl Ledger {
             return Err(steps.map_or(LogFault::OtherFormat, LogFault::OtherSteps));
         }
         let mut lengths = listed.iter().map(|range| range.end.saturating_sub(range.start));
-        // Repeated confirms of retired messages can take a record past the limit, though never this far.
+        // Each listed message gets a confirm, so a count that no consumer could have written must not be believed.
         if lengths.try_fold(0, Key::checked_add).is_none_or(|count| count > 16 * LISTED_MAX as Key) {
             return Err(LogFault::Damaged);
         }
