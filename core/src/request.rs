@@ -81,6 +81,8 @@ pub enum PeerRequest {
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
     /// To a letter's source: it is durable at its destination, or else why it is not.
     LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), String> },
+    /// To the catalog: the answer to a purge. Only the leader that a client asked knows the way back to it.
+    Purged { asker: ClientId, outcome: Result<u64, String> },
 }
 
 /// A partition's answer to a session.

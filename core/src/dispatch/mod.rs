@@ -205,6 +205,7 @@ impl Dispatcher {
             PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
             PeerRequest::Purge { queue, app, asker } => self.purge(asker, queue, app.as_deref()),
+            PeerRequest::Purged { asker, outcome } => self.reply(asker, Reply::Purged(outcome)),
             PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
             PeerRequest::Usage { from, domain, usage, has_refused } => {
                 self.hear_usage(from, domain, usage, has_refused)

@@ -6,7 +6,7 @@
 use tickspool_wire::Uri;
 
 use super::Dispatcher;
-use crate::id::{ClientId, QueueId, Sequence};
+use crate::id::{ClientId, PartitionId, QueueId, Sequence};
 use crate::notice::Notice;
 use crate::record::Change;
 use crate::request::{Output, PeerRequest, Reply};
@@ -24,7 +24,7 @@ impl Dispatcher {
 
     pub(super) fn purge(&mut self, asker: ClientId, id: QueueId, app: Option<&str>) {
         let outcome = self.drop_backlog(id, app);
-        self.after_commit(Output::Reply(asker, Reply::Purged(outcome)));
+        self.after_commit(Output::Send(PartitionId::CATALOG, PeerRequest::Purged { asker, outcome }));
     }
 
     fn drop_backlog(&mut self, id: QueueId, app: Option<&str>) -> Result<u64, String> {
