@@ -20,7 +20,7 @@ use self::consensus::TICK_NANOS;
 pub use self::error::PartitionError;
 pub use self::plan::PartitionPlan;
 use self::recovery::Recovering;
-pub(crate) use self::recovery::replay;
+pub(crate) use self::recovery::{names_peers, records_in, replay};
 use self::relay::{Relay, Relayed};
 use self::replica::{Ending, Replica};
 pub use self::report::{NodeReport, Report, Standing};
@@ -299,7 +299,8 @@ impl Partition {
 
     fn report(&mut self) {
         let leader = self.relay.as_ref().map_or(Some(self.site.config.node), Relay::leader);
-        let report = self.replica().map(|replica| Report::new(replica.consensus(), leader, &self.site));
+        let report =
+            self.replica().map(|replica| Report::new(replica.consensus(), replica.status(), leader, &self.site));
         if let Some(report) = report.filter(|report| self.report.as_ref() != Some(report)) {
             self.site.outgoing.push_back(Outgoing::Host(ToHost::Report(self.plan.id, report.clone())));
             self.report = Some(report);

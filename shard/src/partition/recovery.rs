@@ -1,9 +1,11 @@
 //! Reads a journal back into a store and a Raft log.
 
+use bytes::Bytes;
 use tickspool_core::{Notice, Place, RECORD_VERSION, Store, Timestamp};
 use tickspool_journal::{Entry, HardState, Journal, Recovery, RecoveryEvent};
 
 use super::consensus::{MEMBERSHIP, RECORDS, RecoveredLog};
+use super::membership::Membership;
 use super::site::Site;
 use super::{PartitionError, PartitionPlan};
 
@@ -67,10 +69,20 @@ pub(crate) fn replay(store: &mut Store, event: RecoveryEvent) -> Result<(), Part
 }
 
 pub(super) fn apply(store: &mut Store, entry: &Entry, place: Place) -> Result<(), PartitionError> {
+    records_in(entry)?.map_or(Ok(()), |records| Ok(store.apply(records, Timestamp(entry.time), place)?))
+}
+
+/// What an entry has for the store, or `None` if it is a change of membership.
+pub(crate) fn records_in(entry: &Entry) -> Result<Option<&Bytes>, PartitionError> {
     let Entry { index, kind, version, .. } = *entry;
     match kind {
-        RECORDS if version <= RECORD_VERSION => Ok(store.apply(&entry.data, Timestamp(entry.time), place)?),
-        MEMBERSHIP => Ok(()),
+        RECORDS if version <= RECORD_VERSION => Ok(Some(&entry.data)),
+        MEMBERSHIP => Ok(None),
         _ => Err(PartitionError::Unreadable(format!("entry {index} is of kind {kind}, version {version}"))),
     }
+}
+
+/// Whether a stored membership has more than one node.
+pub(crate) fn names_peers(membership: &[u8]) -> bool {
+    Membership::decode(membership).is_some_and(|membership| membership.seats.len() > 1)
 }

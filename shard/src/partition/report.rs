@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::consensus::Consensus;
 use super::site::Site;
-use crate::peer::message::NodeId;
+use crate::peer::message::{NodeId, ReplicaStatus};
 
 /// One replica's view of its partition's group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -31,6 +31,8 @@ pub struct NodeReport {
     pub standing: Standing,
     /// The last entry in its log, or `None` if its replica is down or out of reach.
     pub last_entry: Option<u64>,
+    /// Whether it has no room for the log or has dropped its data, however far its log goes.
+    pub needs_snapshot: bool,
 }
 
 /// A node's part in a partition.
@@ -48,7 +50,7 @@ pub enum Standing {
 }
 
 impl Report {
-    pub(super) fn new(consensus: &Consensus, leader: Option<NodeId>, site: &Site) -> Self {
+    pub(super) fn new(consensus: &Consensus, own: ReplicaStatus, leader: Option<NodeId>, site: &Site) -> Self {
         let membership = consensus.membership();
         let seats = membership.iter().flat_map(|membership| &membership.seats).filter(|(_, seat)| !seat.is_vacated());
         let mut nodes =
@@ -56,23 +58,21 @@ impl Report {
         nodes.sort_unstable();
         nodes.dedup();
         let report_on = |node| {
-            let found = match node == site.config.node {
-                true => Some((consensus.replica(), consensus.last_index())),
-                false => site.roster.replica(node).map(|status| (status.id, status.last_index)),
-            };
+            let found = if node == site.config.node { Some(&own) } else { site.roster.replica(node) };
             let standing = match membership.and_then(|membership| membership.seats.get(&node)) {
                 Some(seat) if seat.is_removed && !seat.is_vacated() => Standing::Leaving,
                 Some(seat) if seat.is_removed => Standing::Outsider,
                 Some(seat)
-                    if seat.learner.is_none()
-                        && found.map_or(seat.voter.is_some(), |(id, _)| seat.voter == Some(id)) =>
+                    if seat.learner.is_none() && found.map_or(seat.voter.is_some(), |it| seat.voter == Some(it.id)) =>
                 {
                     Standing::Voter
                 }
                 Some(_) => Standing::Learner,
                 None => Standing::Outsider,
             };
-            NodeReport { node, standing, last_entry: found.map(|(_, index)| index) }
+            let (last_entry, needs_snapshot) =
+                (found.map(|it| it.last_index), found.is_some_and(|it| it.needs_snapshot));
+            NodeReport { node, standing, last_entry, needs_snapshot }
         };
         Self {
             cluster: consensus.cluster(),

@@ -9,7 +9,29 @@ use crate::partition::{NodeReport, Report, Standing};
 use crate::peer::message::NodeId;
 use crate::session::ClusterCommand;
 
+/// Where each partition's leader had come to at the last two checks, the earlier first.
+#[derive(Default)]
+pub(super) struct Milestones([Vec<Option<u64>>; 2]);
+
+impl Milestones {
+    /// Whether a replica has what its leader had a second or two ago. Under load none ever has quite all.
+    fn keeps_up(&self, partition: usize, report: &Report, node: &NodeReport) -> bool {
+        let earlier = self.0.iter().filter_map(|entries| *entries.get(partition)?);
+        let milestone = earlier.chain(leader_entry(report)).min().unwrap_or(0);
+        !node.needs_snapshot && node.last_entry.is_some_and(|entry| entry >= milestone)
+    }
+}
+
+fn leader_entry(report: &Report) -> Option<u64> {
+    report.nodes.iter().find(|known| Some(known.node) == report.leader)?.last_entry
+}
+
 impl Broker {
+    pub(super) fn note_milestones(&mut self) {
+        let latest = self.reports().map(leader_entry).collect();
+        self.milestones.0[0] = std::mem::replace(&mut self.milestones.0[1], latest);
+    }
+
     /// For each partition, the view of the member that knows most.
     pub(super) fn reports(&self) -> impl Iterator<Item = &Report> {
         (0..self.members[0].reports.len()).filter_map(|partition| {
@@ -29,18 +51,23 @@ impl Broker {
         }
     }
 
+    /// Whether any one member could be stopped now. A node that does not vote itself may not know who the members are.
     fn is_healthy(&self) -> bool {
-        let is_well = |node: &NodeReport| {
-            node.standing == Standing::Outsider || (node.standing == Standing::Voter && node.last_entry.is_some())
-        };
-        self.reports().all(|report| report.leader.is_some() && report.nodes.iter().all(is_well))
+        self.reports().enumerate().all(|(partition, report)| {
+            let is_well = |node: &NodeReport| match node.standing {
+                Standing::Voter => self.milestones.keeps_up(partition, report, node),
+                Standing::Outsider => !self.members.iter().all(|member| member.node() == node.node),
+                Standing::Learner | Standing::Leaving => false,
+            };
+            report.leader.is_some() && report.nodes.iter().all(is_well)
+        })
     }
 
     fn status_table(&self) -> String {
         let mut text =
-            format!("{:<11}{:<7}{:<6}{:<10}{:<7}{}\n", "PARTITION", "TERM", "NODE", "ROLE", "STATE", "LAST ENTRY");
+            format!("{:<11}{:<7}{:<6}{:<10}{:<8}{}\n", "PARTITION", "TERM", "NODE", "ROLE", "STATE", "LAST ENTRY");
         for (partition, report) in self.reports().enumerate() {
-            for &NodeReport { node, standing, last_entry } in &report.nodes {
+            for known @ &NodeReport { node, standing, last_entry, .. } in &report.nodes {
                 let role = match standing {
                     _ if report.leader == Some(node) => "leader",
                     Standing::Voter => "follower",
@@ -48,14 +75,22 @@ impl Broker {
                     Standing::Leaving => "leaving",
                     Standing::Outsider => "outsider",
                 };
-                let (state, entry) = last_entry.map_or(("down", "-".to_owned()), |entry| ("up", entry.to_string()));
-                let _ = writeln!(text, "{partition:<11}{:<7}{node:<6}{role:<10}{state:<7}{entry}", report.term);
+                let (state, entry) = match last_entry {
+                    Some(entry)
+                        if standing == Standing::Outsider || self.milestones.keeps_up(partition, report, known) =>
+                    {
+                        ("up", entry.to_string())
+                    }
+                    Some(entry) => ("behind", entry.to_string()),
+                    None => ("down", "-".to_owned()),
+                };
+                let _ = writeln!(text, "{partition:<11}{:<7}{node:<6}{role:<10}{state:<8}{entry}", report.term);
             }
         }
         let verdict = match self.reports().position(|report| report.leader.is_none()) {
             Some(partition) => format!("unavailable: partition {partition} has no leader within this node's reach"),
             None if self.is_healthy() => "healthy".to_owned(),
-            None => "degraded: a member is down or catching up".to_owned(),
+            None => "degraded: a member is down or catching up, or this node is not one".to_owned(),
         };
         text + "\n" + &verdict + "\n"
     }
@@ -72,6 +107,12 @@ impl Broker {
             return format!(
                 "PENDING: partition {partition} has no leader, and membership cannot change without a majority"
             );
+        }
+        // A node that has no membership yet takes everyone for an outsider.
+        let is_informed =
+            |report: &Report| self.members.iter().any(|it| report.standing_of(it.node()) == Standing::Voter);
+        if !self.reports().all(is_informed) {
+            return "PENDING: this node does not vote, so it may not know who the members are; ask another".to_owned();
         }
         let is_done = |report: &Report| match report.standing_of(node) {
             Standing::Voter | Standing::Learner => is_member,

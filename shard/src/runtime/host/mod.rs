@@ -16,6 +16,7 @@ use std::thread::JoinHandle;
 use rustix::time::ClockId;
 use tickspool_core::{Notice, PartitionId, PeerRequest, Severity};
 
+use self::cluster::Milestones;
 use self::layout::Layout;
 use self::listener::Listener;
 use self::member::{Member, ShardHandle, State};
@@ -45,6 +46,7 @@ pub struct Broker {
     /// `None` without peers.
     check_due: Option<u64>,
     leaderless_checks: u32,
+    milestones: Milestones,
     troubles: Troubles,
     failure: Option<BrokerError>,
 }
@@ -94,6 +96,7 @@ impl Broker {
             clients_accepted: 0,
             check_due: None,
             leaderless_checks: 0,
+            milestones: Milestones::default(),
             troubles: Troubles::default(),
             failure: None,
         };
@@ -198,6 +201,7 @@ impl Broker {
             if self.check_due.is_some_and(|due| due <= now) {
                 self.check_due = Some(now + CHECK_NANOS);
                 self.check_members();
+                self.note_milestones();
             }
             for member in 0..self.members.len() {
                 (0..self.members[member].shards.len()).for_each(|shard| self.hear_from(member, shard));
