@@ -14,6 +14,8 @@ use tickspool_core::offline::{QueueSummary, StoredMessage};
 use tickspool_shard::runtime::offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
 
+use crate::salvage::hollow_note;
+
 /// Verify a stopped data directory, or show the messages in it. It changes nothing
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  tickspool inspect ./tickspool-data\n  \
@@ -100,6 +102,11 @@ fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result
         )?;
         partition.queues.iter().try_for_each(|queue| write_queue(out, queue))?;
     }
+    if inspection.is_replica {
+        writeln!(out, "note: this is one replica of several, so its newest entries may not be committed")?;
+    }
+    let mut hollow = inspection.partitions.iter().filter(|partition| partition.is_hollow);
+    hollow.try_for_each(|partition| writeln!(out, "note: {}", hollow_note(&partition.id)))?;
     inspection.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
     inspection.damage.iter().try_for_each(|damage| writeln!(out, "DAMAGED: {damage}"))?;
     if inspection.damage.is_empty() { writeln!(out, "no damage found") } else { Ok(()) }
@@ -140,11 +147,13 @@ fn inspection_json(inspection: &Inspection) -> Json {
             "checkpoint_segments": partition.checkpoint_segments,
             "checkpoint_index": partition.checkpoint_index,
             "last_index": partition.last_index,
+            "hollow": partition.is_hollow,
             "queues": Vec::from_iter(partition.queues.iter().map(queue)),
         })
     };
     json!({
         "segment_bytes": inspection.segment_bytes,
+        "replica": inspection.is_replica,
         "partitions": Vec::from_iter(inspection.partitions.iter().map(partition)),
         "damage": findings_json(&inspection.damage),
         "notes": findings_json(&inspection.notes),

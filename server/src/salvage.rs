@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::{Value as Json, json};
-use tickspool_core::Sequence;
 use tickspool_core::offline::{QueueFate, SALVAGED_DOMAIN};
+use tickspool_core::{PartitionId, Sequence};
 use tickspool_shard::runtime::offline::{Plan, Salvage};
 
 use crate::inspect::{findings_json, unless_reader_left};
@@ -33,15 +33,28 @@ pub(crate) struct Args {
     /// Say what would be lost, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// Make a replica a lone broker's directory even if it is sound. The last resort when a majority of disks is lost
+    #[arg(long)]
+    detach: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let report = match Salvage::examine(&args.directory, !args.dry_run)? {
-        Salvage::Sound if args.json => format!("{:#}\n", report_json(None, None)),
-        Salvage::Sound => "no damage found; nothing was changed\n".to_owned(),
+    let report = match Salvage::examine(&args.directory, !args.dry_run, args.detach)? {
+        Salvage::Sound { is_replica, hollow } => {
+            let advice =
+                is_replica.then(|| "this is one replica of several; --detach makes it a lone broker's".to_owned());
+            let notes = Vec::from_iter(hollow.iter().map(hollow_note).chain(advice));
+            match args.json {
+                true => format!("{:#}\n", report_json(None, &notes, None)),
+                false => {
+                    String::from_iter(notes.iter().map(|note| format!("note: {note}\n")))
+                        + "no damage found; nothing was changed\n"
+                }
+            }
+        }
         Salvage::Resumed(original) => {
             let path = original.join(if args.json { JSON_REPORT } else { TEXT_REPORT });
             std::fs::read_to_string(&path)
@@ -50,7 +63,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         Salvage::Needed(plan) => {
             let original = (!args.dry_run).then(|| plan.original_folder());
             let text = Report { plan: &plan, original: original.as_deref() }.to_string();
-            let json = format!("{:#}\n", report_json(Some(&plan), original.as_deref()));
+            let json = format!("{:#}\n", report_json(Some(&plan), &caveats(&plan), original.as_deref()));
             if !args.dry_run {
                 plan.carry_out(&[(TEXT_REPORT, &text), (JSON_REPORT, &json)])?;
             }
@@ -79,7 +92,7 @@ impl Display for Report<'_> {
         match self.original {
             Some(folder) => writeln!(
                 f,
-                "`tickspool serve` can start now. The damaged files are in {folder:?}, unchanged, with this report; \
+                "`tickspool serve` can start now. The old files are in {folder:?}, unchanged, with this report; \
                  delete that folder once you no longer need it"
             ),
             None => writeln!(f, "this was a dry run; nothing was changed"),
@@ -110,7 +123,15 @@ fn write_queue(f: &mut Formatter<'_>, queue: &QueueFate) -> fmt::Result {
 
 /// What cannot be known, and what follows from that.
 fn caveats(plan: &Plan) -> Vec<String> {
-    let mut caveats = Vec::new();
+    let mut caveats = Vec::from_iter(plan.hollow.iter().map(hollow_note));
+    if plan.is_replica {
+        caveats.push(
+            "this replica becomes a lone broker's directory, with node id 1, and cannot rejoin its cluster. It lacks any \
+             ACKed message that only the others had, and may have some that were never ACKed. If a majority of the \
+             replicas is sound, start this one unsalvaged instead: they rebuild it with nothing lost"
+                .to_owned(),
+        );
+    }
     for partition in &plan.lacking_records {
         caveats.push(format!(
             "partition {partition} may have lost records other than messages. Messages whose confirm is lost are \
@@ -130,7 +151,11 @@ fn caveats(plan: &Plan) -> Vec<String> {
     caveats
 }
 
-fn report_json(plan: Option<&Plan>, original: Option<&Path>) -> Json {
+pub(crate) fn hollow_note(partition: &PartitionId) -> String {
+    format!("partition {partition} holds no data, since this replica was waiting for its leader's")
+}
+
+fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -> Json {
     let ranges =
         |ranges: &[Range<Sequence>]| Json::from_iter(ranges.iter().map(|it| json!([it.start.0, it.end.0 - 1])));
     let queue = |queue: &QueueFate| {
@@ -152,7 +177,7 @@ fn report_json(plan: Option<&Plan>, original: Option<&Path>) -> Json {
         "damage": findings_json(plan.map_or(&[], |plan| &plan.damage)),
         "queues": Json::from_iter(plan.iter().flat_map(|plan| &plan.queues).map(queue)),
         "partitions_lacking_records": Json::from_iter(plan.iter().flat_map(|it| &it.lacking_records).map(|id| id.0)),
-        "notes": plan.map(caveats).unwrap_or_default(),
+        "notes": notes,
         "original": original.map(Path::to_string_lossy),
     })
 }

@@ -58,6 +58,8 @@ pub enum BrokerError {
     NotDataDirectory(PathBuf),
     #[error("there is no queue {0:?}; `tickspool inspect` without options lists the queues")]
     NoSuchQueue(String),
+    #[error("{0:?} holds no data, since this replica was waiting for its leader's; use another replica's directory")]
+    Hollow(PathBuf),
     #[error(
         "in {directory:?}: {cause}; nothing was changed, so copy the directory to a sound disk and salvage the copy"
     )]

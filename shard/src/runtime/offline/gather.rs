@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use tickspool_core::offline::{Remains, Snapshot, Survey, checksum_as_posted, mend_one_byte};
-use tickspool_core::{Place, RECORD_VERSION, StoreLimits};
+use tickspool_core::{Place, StoreLimits};
 use tickspool_journal::{Damage, Fault, FileName, MemberFile, Position, Scan, ScanEvent, SegmentId, SegmentKind};
 
 use super::files::Files;
 use super::identity::field;
-use crate::partition::PartitionError;
+use crate::partition::{PartitionError, names_peers, records_in};
 use crate::runtime::error::BrokerError;
 
 const ENTRY_HEADER_BYTES: usize = 40;
@@ -21,6 +21,8 @@ pub(super) type Segments = BTreeMap<SegmentId, (FileName, SegmentKind)>;
 pub(super) struct Outline {
     pub(super) segments: Segments,
     pub(super) term: u64,
+    /// Whether anything in it shows that it has had peers.
+    pub(super) names_peers: bool,
     snapshot: Snapshot,
     has_manifest: bool,
     /// Each entry that took the place of earlier ones, by index and position.
@@ -34,8 +36,14 @@ fn limits(member: &MemberFile) -> StoreLimits {
 
 pub(super) fn outline(files: &Files, member: &MemberFile, survey: &mut Survey) -> Result<Outline, BrokerError> {
     let snapshot = Snapshot::new(0, limits(member));
-    let mut outline =
-        Outline { segments: Segments::new(), term: 0, snapshot, has_manifest: false, supersedes: Vec::new() };
+    let mut outline = Outline {
+        segments: Segments::new(),
+        term: 0,
+        names_peers: false,
+        snapshot,
+        has_manifest: false,
+        supersedes: Vec::new(),
+    };
     // Without a manifest, the spare files can hold other checkpoints: earlier ones, and one that was being written.
     let mut reading: Option<Snapshot> = None;
     let mut last_index = None;
@@ -50,12 +58,8 @@ pub(super) fn outline(files: &Files, member: &MemberFile, survey: &mut Survey) -
             }
             ScanEvent::Segment { id, kind, file } => drop(outline.segments.insert(id, (file, kind))),
             ScanEvent::Entry { entry, position } => {
-                if entry.version > RECORD_VERSION || entry.kind != 0 {
-                    let (index, kind, version) = (entry.index, entry.kind, entry.version);
-                    return Err(PartitionError::Unreadable(format!(
-                        "entry {index} is of kind {kind}, version {version}"
-                    )));
-                }
+                let records = records_in(&entry)?;
+                outline.names_peers |= records.is_none();
                 match last_index.replace(entry.index) {
                     Some(last) if entry.index <= last => outline.supersedes.push((entry.index, position)),
                     // The log is here from its start, so it needs no checkpoint.
@@ -63,7 +67,7 @@ pub(super) fn outline(files: &Files, member: &MemberFile, survey: &mut Survey) -
                     _ => {}
                 }
                 outline.term = outline.term.max(entry.term);
-                survey.note_entry(files.partition, &entry.data)?;
+                records.map_or(Ok(()), |records| survey.note_entry(files.partition, records))?;
             }
             ScanEvent::Slice { index, number, data, .. } => {
                 survey.note_slice(files.partition, &data);
@@ -71,6 +75,7 @@ pub(super) fn outline(files: &Files, member: &MemberFile, survey: &mut Survey) -
                 reading.get_or_insert_with(|| Snapshot::new(index, limits(member))).add(number, &data)?;
             }
             ScanEvent::CheckpointEnd { meta, slice_count } => {
+                outline.names_peers |= names_peers(&meta.membership);
                 if let Some(snapshot) = reading.as_mut().filter(|it| it.goes_on_with(meta.index, slice_count)) {
                     snapshot.end(slice_count);
                 }
@@ -126,7 +131,7 @@ pub(super) fn remains(
     files.scan(Scan::salvage(member, files.partition.0.into()), |event| {
         match event {
             ScanEvent::Entry { entry, position } if !outline.is_superseded(entry.index, position) => {
-                log.add(entry.index, &entry.data, position)?;
+                log.add(entry.index, records_in(&entry)?.map_or(&[], |records| records), position)?;
             }
             ScanEvent::Cold { data, position } => log.remains.add_cold(&data, Place(position.to_bits())),
             ScanEvent::Damage(damage) => match outline.kind_of(&damage) {
@@ -174,11 +179,14 @@ impl Log<'_> {
         while let Some(RawEntry { length, checksum, index }) = RawEntry::at(&bytes[offset..]) {
             let (start, before) = (offset + ENTRY_HEADER_BYTES, index.checked_sub(1));
             let follows_on = before.is_some_and(|it| Some(it) == self.last_index || it == self.remains.last_index());
-            if !follows_on || checksum_as_posted(&bytes[start..][..length]) != Some(checksum) {
+            let data = &bytes[start..][..length];
+            let is_membership =
+                tickspool_wire::crc32c(data) == checksum && checksum_as_posted(data).is_none() && names_peers(data);
+            if !follows_on || !(is_membership || checksum_as_posted(data) == Some(checksum)) {
                 break;
             }
             let position = Position::from_bits(place(damage, start).0).expect("segments count from 1");
-            self.add(index, &bytes[start..][..length], position)?;
+            self.add(index, if is_membership { &[] } else { data }, position)?;
             offset = start + length;
         }
         self.remains.add_damaged(&bytes[offset..], place(damage, offset));

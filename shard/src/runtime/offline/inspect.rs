@@ -35,6 +35,8 @@ pub struct Inspector {
 pub struct Inspection {
     /// The size of each segment.
     pub segment_bytes: u32,
+    /// Whether it is one of several replicas.
+    pub is_replica: bool,
     /// Each partition, in order.
     pub partitions: Vec<PartitionSummary>,
     /// The directory is sound if this is empty.
@@ -62,6 +64,8 @@ pub struct PartitionSummary {
     pub checkpoint_index: Option<u64>,
     /// The last entry of its log, or `None` if damage keeps the log from being replayed. Its queues are then unknown.
     pub last_index: Option<u64>,
+    /// Whether it is a replica that holds nothing: it has yet to be sent the data, or dropped its own to make room.
+    pub is_hollow: bool,
     /// Its queues, in order of URI.
     pub queues: Vec<QueueSummary>,
 }
@@ -82,6 +86,9 @@ struct Recovered<'a> {
     files: &'a Files,
     journal: Box<Journal>,
     store: Store,
+    is_hollow: bool,
+    /// A directory that began alone shows only in its journal that it has had peers since.
+    names_peers: bool,
 }
 
 impl Inspector {
@@ -118,7 +125,8 @@ impl Inspector {
     /// The files cannot be opened, belong to another directory, or were written by a later release.
     pub fn verify(&self) -> Result<Inspection, BrokerError> {
         let damage = self.member_damage.iter().cloned().collect();
-        let mut inspection = Inspection { segment_bytes: self.member.segment_bytes, damage, ..Inspection::default() };
+        let (segment_bytes, is_replica) = (self.member.segment_bytes, self.member.cluster_id == 0);
+        let mut inspection = Inspection { segment_bytes, is_replica, damage, ..Inspection::default() };
         for files in self.partitions() {
             let disk_bytes = disk_bytes(files.path()).about(files.path())?;
             let mut summary = PartitionSummary { id: files.partition, disk_bytes, ..PartitionSummary::default() };
@@ -126,6 +134,8 @@ impl Inspector {
             match self.recover(&files)? {
                 Ok(recovered) => {
                     summary.last_index = Some(recovered.journal.last_index());
+                    inspection.is_replica |= recovered.names_peers;
+                    summary.is_hollow = recovered.is_hollow;
                     summary.live_bytes = recovered.store.live_bytes();
                     summary.queues = recovered.store.summaries();
                     let is_known = |address| recovered.lies_in(address, &damaged_ranges);
@@ -146,15 +156,18 @@ impl Inspector {
     /// Memory holds one partition's index and one batch.
     ///
     /// # Errors
-    /// As for [`verify`](Self::verify), or the filter names a queue that does not exist.
+    /// As for [`verify`](Self::verify), or the filter names a queue that does not exist, or a partition is
+    /// [hollow](PartitionSummary::is_hollow), which is reported after the others have been read.
     pub fn messages(
         &self,
         filter: &Filter,
         mut visit: impl FnMut(&QueueSummary, &StoredMessage<'_>) -> bool,
     ) -> Result<Vec<Finding>, BrokerError> {
         let (mut damage, mut has_queue, mut goes_on) = (Vec::new(), false, true);
+        let mut hollow = None;
         for files in self.partitions() {
             let Ok(recovered) = self.recover(&files)?.map_err(|finding| damage.push(finding)) else { continue };
+            hollow = hollow.or(recovered.is_hollow.then(|| files.path().to_owned()));
             let is_chosen = |queue: &QueueSummary| filter.queue.as_ref().is_none_or(|uri| *uri == queue.uri);
             for queue in recovered.store.summaries().into_iter().filter(is_chosen) {
                 has_queue = true;
@@ -171,9 +184,12 @@ impl Inspector {
                 }
             }
         }
-        match &filter.queue {
-            Some(uri) if !has_queue && damage.is_empty() => Err(BrokerError::NoSuchQueue(uri.clone())),
-            _ => Ok(damage),
+        match (&filter.queue, hollow) {
+            _ if !damage.is_empty() => Ok(damage),
+            (Some(_), _) if has_queue => Ok(damage),
+            (_, Some(path)) => Err(BrokerError::Hollow(path)),
+            (Some(uri), None) => Err(BrokerError::NoSuchQueue(uri.clone())),
+            (None, None) => Ok(damage),
         }
     }
 
@@ -220,10 +236,21 @@ impl Inspector {
     fn recover<'a>(&self, files: &'a Files) -> Result<Result<Recovered<'a>, Finding>, BrokerError> {
         let options = Options::new(&self.member, files.partition.0.into(), 0, 0);
         let (mut recovery, mut store) = (Recovery::new(options, OpenMode::ReadOnly), Store::new(LIMITS));
+        let (mut is_hollow, mut names_peers) = (self.member.cluster_id == 0, false);
         loop {
             let replayed = match files.next_event(&mut recovery) {
-                RecoveryEvent::Ready { journal, .. } => return Ok(Ok(Recovered { files, journal, store })),
-                event => partition::replay(&mut store, event),
+                RecoveryEvent::Ready { journal, .. } => {
+                    return Ok(Ok(Recovered { files, journal, store, is_hollow, names_peers }));
+                }
+                event => {
+                    is_hollow = matches!(event, RecoveryEvent::Checkpoint(_));
+                    names_peers |= match &event {
+                        RecoveryEvent::Checkpoint(meta) => partition::names_peers(&meta.membership),
+                        RecoveryEvent::Entry { entry, .. } => matches!(partition::records_in(entry), Ok(None)),
+                        _ => false,
+                    };
+                    partition::replay(&mut store, event)
+                }
             };
             match replayed {
                 Ok(()) => {}

@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use tickspool_core::PartitionId;
-use tickspool_core::offline::{QueueFate, Rebuild, Survey, reckon};
+use tickspool_core::offline::{QueueFate, Rebuild, Remains, Survey, reckon};
 use tickspool_journal::MemberFile;
 
 use super::files::Files;
 use super::gather::{self, Outline};
-use super::{Finding, Inspector, rewrite, swap};
+use super::{Finding, Inspection, Inspector, rewrite, swap};
 use crate::runtime::directory::{Access, check_not_mid_salvage, lock_stopped};
 use crate::runtime::error::{BrokerError, Describe};
 use crate::runtime::machine;
@@ -16,10 +16,15 @@ use crate::runtime::machine;
 /// What a directory turns out to need.
 pub enum Salvage {
     /// Nothing. It has not been changed.
-    Sound,
+    Sound {
+        /// Whether it is one of several replicas.
+        is_replica: bool,
+        /// Its partitions that are [hollow](super::PartitionSummary::is_hollow).
+        hollow: Vec<PartitionId>,
+    },
     /// An earlier salvage was cut short at its last step, which has now been done. The original is in this folder.
     Resumed(PathBuf),
-    /// It is damaged, and has not been changed yet.
+    /// It is damaged or is to be detached, and has not been changed yet.
     Needed(Box<Plan>),
 }
 
@@ -33,28 +38,46 @@ pub struct Plan {
     pub lacking_records: Vec<PartitionId>,
     /// Whether the number of partitions had to be worked out, because the member file is lost.
     pub is_member_deduced: bool,
+    /// Whether it is one of several replicas, and will be a lone member.
+    pub is_replica: bool,
+    /// Its partitions that are [hollow](super::PartitionSummary::is_hollow).
+    pub hollow: Vec<PartitionId>,
     inspector: Inspector,
     partitions: Vec<(Outline, Rebuild)>,
 }
 
 impl Salvage {
     /// Locks and examines a directory. It changes nothing, except that with `may_resume` it finishes an earlier salvage.
+    /// With `detaches`, a replica needs a salvage even if it is sound.
     ///
     /// # Errors
-    /// The directory is in use, cannot be opened, mixes files of two directories, or was written by a later release.
-    pub fn examine(path: &Path, may_resume: bool) -> Result<Self, BrokerError> {
+    /// The directory is in use, cannot be opened, mixes files of two directories, or was written by a later release. Or
+    /// it is to be detached, and holds nothing.
+    pub fn examine(path: &Path, may_resume: bool, detaches: bool) -> Result<Self, BrokerError> {
         let lock = lock_stopped(path, Access::Sole)?;
         if let Err(unfinished) = check_not_mid_salvage(path) {
             return if may_resume { swap::finish(path).about(path).map(Self::Resumed) } else { Err(unfinished) };
         }
         let inspector = Inspector::with_lock(path, lock)?;
-        let damage = inspector.verify()?.damage;
-        Ok(if damage.is_empty() { Self::Sound } else { Self::Needed(Box::new(Plan::new(inspector, damage)?)) })
+        let Inspection { damage, is_replica, partitions, .. } = inspector.verify()?;
+        let hollow = Vec::from_iter(partitions.iter().filter(|it| it.is_hollow).map(|it| it.id));
+        if damage.is_empty() && !(detaches && is_replica) {
+            Ok(Self::Sound { is_replica, hollow })
+        } else if damage.is_empty() && hollow.len() == partitions.len() {
+            Err(BrokerError::Hollow(path.to_owned()))
+        } else {
+            Ok(Self::Needed(Box::new(Plan::new(inspector, damage, is_replica, hollow)?)))
+        }
     }
 }
 
 impl Plan {
-    fn new(inspector: Inspector, damage: Vec<Finding>) -> Result<Self, BrokerError> {
+    fn new(
+        inspector: Inspector,
+        damage: Vec<Finding>,
+        is_replica: bool,
+        hollow: Vec<PartitionId>,
+    ) -> Result<Self, BrokerError> {
         let (member, mut survey) = (&inspector.member, Survey::default());
         let is_member_deduced = inspector.is_member_deduced();
         let files = |partition: usize| Files::new(&inspector.path, PartitionId(partition as u16));
@@ -68,12 +91,17 @@ impl Plan {
             outlines.push(gather::outline(&files(outlines.len()), member, &mut survey)?);
         }
         let gather = |(id, outline)| gather::remains(&files(id), member, &survey, outline);
-        let remains = outlines.iter_mut().enumerate().map(gather).collect::<Result<Vec<_>, _>>()?;
+        let mut remains = outlines.iter_mut().enumerate().map(gather).collect::<Result<Vec<_>, _>>()?;
         let lacking = (0..).map(PartitionId).zip(&remains).filter(|(_, remains)| remains.lacks_records());
         let lacking_records = lacking.map(|(id, _)| id).collect();
+        let is_replica = is_replica || outlines.iter().any(|outline| outline.names_peers);
+        if is_replica {
+            // The cluster's log may have gone on without it, so the sequence numbers that follow may have been used.
+            remains.iter_mut().for_each(Remains::note_hole);
+        }
         let (rebuilds, queues) = reckon(&survey, remains);
         let partitions = outlines.into_iter().zip(rebuilds).collect();
-        Ok(Self { damage, queues, lacking_records, is_member_deduced, inspector, partitions })
+        Ok(Self { damage, queues, lacking_records, is_member_deduced, is_replica, hollow, inspector, partitions })
     }
 
     /// The folder that the damaged original will be in.
