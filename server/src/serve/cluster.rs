@@ -46,7 +46,11 @@ pub(super) fn config(
     };
     let mut addresses = BTreeMap::new();
     for Peer(peer, address) in peers {
-        ensure!(addresses.insert(peer, address).is_none(), "node {peer} has more than one --peer");
+        ensure!(!addresses.contains_key(&peer), "node {peer} has more than one --peer");
+        if let Some((other, _)) = addresses.iter().find(|&(_, known)| *known == address) {
+            bail!("nodes {other} and {peer} have the same address in --peer");
+        }
+        addresses.insert(peer, address);
     }
     ensure!(addresses.contains_key(&node), "node {node} needs a --peer of its own, which is where it listens");
     let secret = read_secret(secret_file).with_context(|| format!("cannot use the secret in {secret_file:?}"))?;

@@ -134,6 +134,7 @@ impl Settings {
             "a node of a cluster has one --data-dir; run a process for each"
         );
         ensure!(data_dirs.len() <= REPLICAS_MAX, "the limit is {REPLICAS_MAX} of --data-dir");
+        ensure!(self.repair_rate.is_none_or(|rate| rate >= ByteSize::kib(1)), "--repair-rate must be at least 1KiB");
         // The highest, since the lowest CPUs are where a machine puts its interrupts and its own work.
         let default_cores = || {
             let mut allowed = allowed_cores();

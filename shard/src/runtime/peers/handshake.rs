@@ -69,7 +69,7 @@ impl Credentials {
     pub(super) fn dial(&self, mut socket: impl Read + Write, channel: Channel, nonce: u128) -> Result<(), Refusal> {
         let ours = self.hello(channel.node.0, channel.partition.0, channel.lane as u16, nonce);
         socket.write_all(ours.as_bytes())?;
-        let theirs = read_hello(&mut socket)?;
+        let theirs = read_hello(&mut socket).map_err(explain_silence)?;
         socket.write_all(&self.proof(b"dial", &ours, &theirs).finalize().into_bytes())?;
         read_proof(&mut socket, self.proof(b"take", &ours, &theirs))?;
         compare(&ours, &theirs, (&ours, &theirs))
@@ -135,6 +135,16 @@ fn read_hello(socket: &mut impl Read) -> Result<Hello, Refusal> {
     }
     socket.read_exact(&mut hello.as_mut_bytes()[PREFIX_BYTES..])?;
     Ok(hello)
+}
+
+/// The system's own words for these would tell an operator nothing.
+fn explain_silence(refusal: Refusal) -> Refusal {
+    let cause = match &refusal {
+        Refusal::Io(error) if error.kind() == io::ErrorKind::WouldBlock => "it has not answered",
+        Refusal::Io(_) => "it hung up; either it is stopping, or --peer gives the clients' port in place of the peers'",
+        _ => return refusal,
+    };
+    io::Error::other(cause).into()
 }
 
 fn read_proof(socket: &mut impl Read, expected: Hmac<Sha256>) -> Result<(), Refusal> {

@@ -4,11 +4,11 @@
 
 mod handshake;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
-use std::net::{TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Builder;
 use std::time::Duration;
 
@@ -25,7 +25,7 @@ use crate::peer::message::{Lane, NodeId};
 const PATIENCE: Duration = Duration::from_secs(2);
 const REDIAL_PAUSE: Duration = Duration::from_millis(100);
 const REFUSED_PAUSE: Duration = Duration::from_secs(1);
-/// Further connections are closed at once. Each peer makes its own one at a time.
+/// One more ends the oldest, so that strangers who connect and say nothing cannot keep a peer out.
 const HANDSHAKES_MAX: usize = 64;
 
 pub(super) enum Arrival {
@@ -104,7 +104,7 @@ impl Exchange {
 }
 
 fn listen(listener: &TcpListener, exchange: &Arc<Exchange>) {
-    let in_progress = Arc::new(());
+    let mut in_progress = VecDeque::<Weak<TcpStream>>::new();
     loop {
         let Ok((socket, address)) = listener.accept() else {
             // Most likely no descriptor is free, which the clients' listener reports.
@@ -112,20 +112,27 @@ fn listen(listener: &TcpListener, exchange: &Arc<Exchange>) {
             std::thread::sleep(REDIAL_PAUSE);
             continue;
         };
-        let (exchange, place) = (Arc::clone(exchange), Arc::clone(&in_progress));
+        in_progress.retain(|socket| socket.strong_count() > 0);
+        if in_progress.len() >= HANDSHAKES_MAX
+            && let Some(oldest) = in_progress.pop_front().and_then(|oldest| oldest.upgrade())
+        {
+            let _ = oldest.shutdown(Shutdown::Both);
+        }
+        let (exchange, socket) = (Arc::clone(exchange), Arc::new(socket));
+        in_progress.push_back(Arc::downgrade(&socket));
         let take = move || {
-            let _place = place;
-            match shake_hands(&socket, |nonce| exchange.credentials.take(&socket, nonce)) {
-                Ok(channel) => exchange.announce(Arrival::Connected(channel, socket)),
+            match shake_hands(&socket, |nonce| exchange.credentials.take(&*socket, nonce)) {
+                // It is shared only while it is being ended.
+                Ok(channel) => Arc::into_inner(socket)
+                    .into_iter()
+                    .for_each(|it| exchange.announce(Arrival::Connected(channel, it))),
                 // A port scan, or a peer that grew tired of waiting.
                 Err(Refusal::Io(_)) => {}
                 Err(refusal) => exchange.announce(Arrival::Trouble(format!("refused {}: {refusal}", address.ip()))),
             }
         };
-        if Arc::strong_count(&in_progress) <= HANDSHAKES_MAX {
-            // Without a thread the socket closes, and its peer dials again.
-            let _ = Builder::new().name("peer-handshake".to_owned()).spawn(take);
-        }
+        // Without a thread the socket closes, and its peer dials again.
+        let _ = Builder::new().name("peer-handshake".to_owned()).spawn(take);
     }
 }
 
