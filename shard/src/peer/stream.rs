@@ -4,6 +4,9 @@
 //! | length u32, little-endian | message, in postcard's encoding |
 //! ```
 
+#[cfg(test)]
+mod tests;
+
 use std::io::{self, IoSlice};
 
 use bytes::{Buf, BufMut, BytesMut};
