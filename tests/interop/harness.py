@@ -1,6 +1,7 @@
 """A real broker, the official Python SDK and the Rust client, each behind a few calls."""
 
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -13,6 +14,8 @@ import blazingmq
 
 PATIENCE = 25.0
 """The seconds after which a wait counts as a hang."""
+
+_PORT_OFFSETS = itertools.count()
 
 ROOMY = {"messages": 2**32, "bytes": 2**40}
 
@@ -30,9 +33,9 @@ class Broker:
     """A `tickspool serve` with the domains `priority`, `fanout` (apps `a` and `b`) and `broadcast`."""
 
     def __init__(self, program, folder):
-        self.program, self.folder, self.process = program, folder, None
+        self.program, self.folder, self.process, self.flags = program, folder, None, []
         # The SDK connects only to an address that resolves back to a name, and on loopback only this is sure to.
-        self.address = f"127.0.0.1:{_free_port()}"
+        self.address = f"127.0.0.1:{free_port()}"
         (folder / "domains").mkdir()
         self.define("priority")
         self.define("fanout", mode={"fanout": {"appIDs": ["a", "b"]}})
@@ -52,7 +55,7 @@ class Broker:
     def start(self):
         command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]
         folders = ["--data-dir", self.folder / "data", "--domains", self.folder / "domains"]
-        self.process = subprocess.Popen(command + folders, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(command + folders + self.flags, stdout=subprocess.PIPE)
         line = self.process.stdout.readline().decode()
         assert line.startswith("listening on "), "the broker did not start"
         self.address = line.split()[-1]
@@ -147,9 +150,9 @@ class RustPeer:
         return [Message(bytes(it["payload"]), _properties(it["properties"]), bytes(it["guid"])) for it in messages]
 
 
-def _free_port():
+def free_port():
     """A port below those that the kernel hands out, so that nothing else takes it during a restart."""
-    for offset in range(100):
+    for offset in itertools.islice(_PORT_OFFSETS, 100):
         port = 20_000 + (os.getpid() + offset) % 10_000
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port

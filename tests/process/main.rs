@@ -3,6 +3,7 @@
 mod acks;
 mod bad_input;
 mod broadcast;
+mod cluster;
 mod compression;
 mod confirms;
 mod damage;

@@ -25,7 +25,7 @@ pub const QUEUE: &str = "bmq://test/q";
 #[derive(Debug)]
 pub struct Setup {
     folder: TempDir,
-    flags: BTreeMap<&'static str, String>,
+    flags: BTreeMap<&'static str, Vec<String>>,
 }
 
 impl Default for Setup {
@@ -55,8 +55,13 @@ impl Setup {
     }
 
     /// Sets a flag of `tickspool serve`.
-    pub fn flag(mut self, name: &'static str, value: impl Display) -> Self {
-        self.flags.insert(name, value.to_string());
+    pub fn flag(self, name: &'static str, value: impl Display) -> Self {
+        self.flags(name, [value])
+    }
+
+    /// Sets a flag once for each value.
+    pub fn flags(mut self, name: &'static str, values: impl IntoIterator<Item: Display>) -> Self {
+        self.set(name, values);
         self
     }
 
@@ -90,8 +95,17 @@ impl Setup {
     /// Starts the broker once `prepare` has seen its command. A refusal must be one line and a failing status.
     #[track_caller]
     pub fn try_start(self, prepare: impl FnOnce(&mut Command)) -> Result<Broker, String> {
-        let mut broker = Broker { setup: self, child: None, address: (Ipv4Addr::UNSPECIFIED, 0).into(), log_start: 0 };
+        let mut broker = self.stopped();
         broker.launch(prepare).map(|()| broker)
+    }
+
+    /// The broker, not yet started.
+    pub fn stopped(self) -> Broker {
+        Broker { setup: self, child: None, address: (Ipv4Addr::UNSPECIFIED, 0).into(), log_start: 0 }
+    }
+
+    fn set(&mut self, name: &'static str, values: impl IntoIterator<Item: Display>) {
+        self.flags.insert(name, values.into_iter().map(|value| value.to_string()).collect());
     }
 
     fn write_domain(&self, name: &str, file: impl Display) {
@@ -126,6 +140,11 @@ impl Broker {
     /// The id of the running process.
     pub fn pid(&self) -> u32 {
         self.child.as_ref().expect("a running broker").id()
+    }
+
+    /// Whether it has been started, and not ended since.
+    pub fn is_running(&self) -> bool {
+        self.child.is_some()
     }
 
     /// A path in its folder, which holds `data` and `domains`.
@@ -165,6 +184,11 @@ impl Broker {
         self.launch(|_| {}).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
     }
 
+    /// Starts it again, and does not wait for it to listen.
+    pub fn begin_start(&mut self) {
+        self.spawn(|_| {});
+    }
+
     /// Tries to start it again, and returns the one line with which it refuses.
     #[track_caller]
     pub fn start_refused(&mut self) -> String {
@@ -190,7 +214,12 @@ impl Broker {
 
     /// Changes the number of cores for the next start.
     pub fn set_cores(&mut self, count: usize) {
-        self.setup.flags.insert("--cores", first_cpus(count));
+        self.set_flags("--cores", [first_cpus(count)]);
+    }
+
+    /// Changes a flag for the next start. It is given once for each value.
+    pub fn set_flags(&mut self, name: &'static str, values: impl IntoIterator<Item: Display>) {
+        self.setup.set(name, values);
     }
 
     /// Halts the process, whose sockets stay open.
@@ -286,17 +315,24 @@ impl Broker {
         String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into_owned()
     }
 
-    #[track_caller]
-    fn launch(&mut self, prepare: impl FnOnce(&mut Command)) -> Result<(), String> {
+    fn spawn(&mut self, prepare: impl FnOnce(&mut Command)) -> &mut Child {
         assert!(self.child.is_none(), "the broker is still running");
         self.log_start = self.whole_log().len();
         let (output, log) = (self.path("output"), File::options().create(true).append(true).open(self.path("log")));
         let mut command = tickspool();
-        command.arg("serve").args(self.setup.flags.iter().flat_map(|(name, value)| [name, value.as_str()]));
+        command.arg("serve");
+        for (name, values) in &self.setup.flags {
+            command.args(values.iter().flat_map(|value| [name, value.as_str()]));
+        }
         command.current_dir(self.path("")).stdin(Stdio::null());
         prepare(command.stdout(File::create(&output).unwrap()).stderr(log.unwrap()));
-        let child = self.child.insert(command.spawn().unwrap());
+        self.child.insert(command.spawn().unwrap())
+    }
 
+    #[track_caller]
+    fn launch(&mut self, prepare: impl FnOnce(&mut Command)) -> Result<(), String> {
+        let output = self.path("output");
+        let child = self.spawn(prepare);
         let outcome = wait_for("the broker to listen", || match child.try_wait().unwrap() {
             Some(status) => Some(Err(status)),
             None => fs::read_to_string(&output).ok().filter(|line| line.ends_with('\n')).map(Ok),
@@ -305,7 +341,7 @@ impl Broker {
             Ok(line) => {
                 let address = line.strip_prefix("listening on ").and_then(|rest| rest.trim_end().parse().ok());
                 self.address = address.unwrap_or_else(|| panic!("the broker printed {line:?}"));
-                self.setup.flags.insert("--listen", self.address.to_string());
+                self.set_flags("--listen", [self.address]);
                 Ok(())
             }
             Err(status) => {
@@ -336,7 +372,7 @@ impl Drop for Broker {
 
 /// An address in 127/8 that no other running test has. While a broker is down, nothing else can then take its port,
 /// and a client that reconnects cannot reach the wrong broker.
-fn private_address() -> Ipv4Addr {
+pub(crate) fn private_address() -> Ipv4Addr {
     static NEXT: AtomicU8 = AtomicU8::new(0);
     let [.., high, low] = std::process::id().to_be_bytes();
     Ipv4Addr::new(127, 1 + high % 250, low, 1 + NEXT.fetch_add(1, Ordering::Relaxed) % 254)

@@ -24,6 +24,15 @@ pub struct Report {
 }
 
 impl Report {
+    /// A tool must succeed with no complaint, or fail with one line.
+    #[track_caller]
+    pub fn of(output: std::process::Output) -> Self {
+        let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let lines = errors.lines().count();
+        assert!(matches!((output.status.code(), lines), (Some(0), 0) | (Some(1), 1)), "{}: {errors}", output.status);
+        Self { text, failure: (lines > 0).then_some(errors) }
+    }
+
     /// The output of a tool that must have succeeded.
     #[track_caller]
     pub fn success(self) -> String {
@@ -150,10 +159,6 @@ impl Data {
 
     #[track_caller]
     fn tool(&self, name: &str, options: &[&str]) -> Report {
-        let output = run(tickspool().arg(name).arg(&self.0).args(options), b"");
-        let [text, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        let lines = errors.lines().count();
-        assert!(matches!((output.status.code(), lines), (Some(0), 0) | (Some(1), 1)), "{}: {errors}", output.status);
-        Report { text, failure: (lines > 0).then_some(errors) }
+        Report::of(run(tickspool().arg(name).arg(&self.0).args(options), b""))
     }
 }

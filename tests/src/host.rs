@@ -79,6 +79,37 @@ pub fn deny_io_uring(command: &mut Command) {
     };
 }
 
+/// One thread of a child process, which is halted until this is dropped.
+#[derive(Debug)]
+pub struct FrozenThread {
+    id: libc::pid_t,
+    /// Only the thread that began to trace it can let it go.
+    _stays_here: std::marker::PhantomData<*const ()>,
+}
+
+/// Halts the thread with this name. A signal would halt them all, so it is traced, which a parent needs no privilege for.
+pub fn freeze_thread(pid: u32, name: &str) -> FrozenThread {
+    let mut tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let task = tasks.find(|task| fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim_end() == name));
+    let id = task.and_then(|task| task.file_name().to_str()?.parse().ok()).expect("a thread of that name");
+    trace(libc::PTRACE_SEIZE.into(), id).and_then(|()| trace(libc::PTRACE_INTERRUPT.into(), id)).unwrap();
+    // SAFETY: the call takes a null pointer for a status that is not wanted.
+    assert_eq!(unsafe { libc::waitpid(id, std::ptr::null_mut(), libc::__WALL) }, id);
+    FrozenThread { id, _stays_here: std::marker::PhantomData }
+}
+
+impl Drop for FrozenThread {
+    fn drop(&mut self) {
+        // It fails only if the process has died, which its owner reports.
+        let _ = trace(libc::PTRACE_DETACH.into(), self.id);
+    }
+}
+
+fn trace(request: libc::c_long, thread: libc::pid_t) -> io::Result<()> {
+    // SAFETY: with no address and no data, a request touches no memory.
+    check(unsafe { libc::syscall(libc::SYS_ptrace, request, libc::c_long::from(thread), 0usize, 0usize) } as i32)
+}
+
 /// Leaves no process behind, even if the test is killed.
 pub(crate) fn end_with_this_thread(command: &mut Command) {
     // SAFETY: the closure makes one system call, which takes no pointer.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use tickspool_client::{AckStatus, Client, Config, Error, Queue, QueueOptions};
 
@@ -10,6 +11,9 @@ use crate::{Broker, PATIENCE, wait_until};
 
 /// Enough to keep several writes in flight.
 const UNACKED_MAX: usize = 512;
+/// A gentle load posts this many at most, and then rests.
+const GENTLE_BURST: usize = 16;
+const GENTLE_REST: Duration = Duration::from_millis(5);
 const END: &[u8] = b"end";
 
 /// What one producer sent and heard. Its messages are numbered from 0.
@@ -67,20 +71,33 @@ struct Progress {
 impl Load {
     /// Starts posting. Unless `config` reconnects, the load ends with its connection.
     pub fn start(config: Config, uri: &str, producer: u8) -> Self {
+        Self::paced(config, uri, producer, (UNACKED_MAX, Duration::ZERO))
+    }
+
+    /// Likewise, at a few thousand messages a second, for a test that lasts too long for a flood.
+    pub fn gentle(config: Config, uri: &str, producer: u8) -> Self {
+        Self::paced(config, uri, producer, (GENTLE_BURST, GENTLE_REST))
+    }
+
+    /// How many messages have been ACKed so far.
+    pub fn acked(&self) -> u64 {
+        self.progress.acked.load(Ordering::Relaxed)
+    }
+
+    fn paced(config: Config, uri: &str, producer: u8, pace: (usize, Duration)) -> Self {
         let mut client = Client::connect(config).unwrap();
         let queue = client.open(uri, QueueOptions::writer()).unwrap();
         let progress = Arc::new(Progress::default());
         let shared = Arc::clone(&progress);
-        Self { progress, thread: thread::spawn(move || produce(client, queue, producer, &shared)) }
+        Self { progress, thread: thread::spawn(move || produce(client, queue, producer, pace, &shared)) }
     }
 
     /// Waits until this many more messages have been ACKed.
     #[track_caller]
     pub fn advance(&self, count: u64) {
-        let acked = || self.progress.acked.load(Ordering::Relaxed);
-        let target = acked() + count;
-        wait_until("more ACKs", || acked() >= target || self.thread.is_finished());
-        assert!(acked() >= target, "the load ended early");
+        let target = self.acked() + count;
+        wait_until("more ACKs", || self.acked() >= target || self.thread.is_finished());
+        assert!(self.acked() >= target, "the load ended early");
     }
 
     /// Stops posting, and waits for the ACKs that can still come.
@@ -90,11 +107,17 @@ impl Load {
     }
 }
 
-fn produce(mut client: Client, queue: Queue, producer: u8, progress: &Progress) -> Ledger {
+fn produce(
+    mut client: Client,
+    queue: Queue,
+    producer: u8,
+    (window, rest): (usize, Duration),
+    progress: &Progress,
+) -> Ledger {
     let mut ledger = Ledger { producer, posted: 0, acked: 0 };
     let mut turn = |ledger: &mut Ledger| {
         let mut outcome = Ok(());
-        while outcome.is_ok() && client.unacked() < UNACKED_MAX && !progress.should_stop.load(Ordering::Relaxed) {
+        while outcome.is_ok() && client.unacked() < window && !progress.should_stop.load(Ordering::Relaxed) {
             outcome = client.post(queue, &Ledger::payload(producer, ledger.posted)).map(|_| ledger.posted += 1);
         }
         if outcome.is_ok() && client.unacked() > 0 {
@@ -114,7 +137,7 @@ fn produce(mut client: Client, queue: Queue, producer: u8, progress: &Progress) 
     };
     loop {
         match turn(&mut ledger) {
-            Ok(true) => {}
+            Ok(true) => thread::sleep(rest),
             Ok(false) | Err(Error::ConnectionLost(_) | Error::Stopped) => return ledger,
             Err(error) => panic!("{error}"),
         }

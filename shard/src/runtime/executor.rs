@@ -33,6 +33,7 @@ const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// All that a shard's thread needs.
 pub(super) struct ShardThread {
+    pub(super) name: String,
     pub(super) core: usize,
     pub(super) config: ShardConfig,
     /// Each with its directory.
@@ -52,7 +53,7 @@ impl ShardThread {
             .preempt_timer(PREEMPT_NEVER)
             .make()
             .map_err(os_error)?;
-        rustix::thread::set_name(&CString::new(format!("shard-{}", self.config.shard))?)?;
+        rustix::thread::set_name(&CString::new(self.name.as_str())?)?;
         executor.run(self.serve())
     }
 

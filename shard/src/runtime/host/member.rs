@@ -89,8 +89,19 @@ impl Member {
         let with_path = |plan: PartitionPlan| (plan.clone(), self.directory.partition_path(plan.id));
         let partitions = self.plans(index, cores.len(), broker)?.into_iter().map(with_path).collect();
         let (core, doorbells, has_ended) = (cores[index], Arc::clone(doorbells), Arc::<AtomicBool>::default());
-        let shard =
-            ShardThread { core, config, partitions, links, doorbells: Arc::clone(&doorbells), spins: broker.poll };
+        let name = match broker.data_dirs.len() {
+            1 => format!("shard-{index}"),
+            _ => format!("shard-{index}-node-{}", self.node()),
+        };
+        let shard = ShardThread {
+            name,
+            core,
+            config,
+            partitions,
+            links,
+            doorbells: Arc::clone(&doorbells),
+            spins: broker.poll,
+        };
         let ended = Arc::clone(&has_ended);
         let thread = std::thread::Builder::new().name(format!("blocking-{index}")).spawn(move || {
             // A broken invariant must end the process in every build, not leave the other shards serving.
