@@ -102,6 +102,7 @@ impl LocalBroker {
 
         let mut command = Command::new(&options.program);
         command.args(["serve", "--listen", "127.0.0.1:0", "--cores", &options.cores.to_string()]);
+        command.args(["--admin-listen", "127.0.0.1:0", "--shutdown-timeout", "0s"]);
         command.arg("--data-dir").arg(folder.join("data")).arg("--domains").arg(domains);
         command.args(["--journal-bytes", &journal_bytes.to_string()]).args(&options.arguments);
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log_file);

@@ -37,6 +37,17 @@ pub struct Config {
     pub(crate) broadcast_bytes_max: usize,
     pub(crate) stats_interval: Duration,
     pub(crate) producer: Option<ProducerName>,
+    pub(crate) credentials: Option<Credentials>,
+}
+
+/// `user:password`, which is never printed.
+#[derive(Clone)]
+pub(crate) struct Credentials(pub(crate) Vec<u8>);
+
+impl std::fmt::Debug for Credentials {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("Credentials")
+    }
 }
 
 impl Config {
@@ -62,12 +73,20 @@ impl Config {
             broadcast_bytes_max: 64 << 20,
             stats_interval: Duration::from_secs(300),
             producer: None,
+            credentials: None,
         }
     }
 
     /// The defaults, for the broker named by `BMQ_BROKER_URI`, or else `localhost:30114`.
     pub fn from_env() -> Self {
         Self::new(std::env::var(BROKER_VARIABLE).unwrap_or_else(|_| DEFAULT_BROKER.into()))
+    }
+
+    /// Authenticates each connection with the BASIC mechanism. The password crosses the network unencrypted.
+    #[must_use]
+    pub fn credentials(mut self, user: &str, password: impl AsRef<[u8]>) -> Self {
+        self.credentials = Some(Credentials([user.as_bytes(), b":", password.as_ref()].concat()));
+        self
     }
 
     /// The brokers, each as `host:port`.

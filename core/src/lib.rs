@@ -6,10 +6,12 @@
 
 #![forbid(unsafe_code)]
 
+pub mod admin;
 mod dispatch;
 mod domain;
 mod expression;
 mod id;
+mod meter;
 mod notice;
 pub mod offline;
 mod record;
@@ -24,6 +26,7 @@ pub use domain::{
 };
 pub use expression::{Expression, ExpressionError};
 pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Ticket, Timestamp};
+pub use meter::{Counters, Histogram, Latencies};
 pub use notice::{Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;

@@ -4,6 +4,7 @@
 //! Between nodes they travel in postcard's encoding, where the order of variants and fields is part of the protocol.
 //! Between one sender and one partition they keep their order. A `handle` is the client's own number for a queue.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use tickspool_wire::control::Status;
 use tickspool_wire::{Ack, AckStatus, EventWriter, Features, Format, Guid, Put, PutIter, Uri};
 
+use crate::admin::{Answer, Query};
 use crate::domain::{Domain, Settings};
 use crate::expression::Expression;
 use crate::id::{ClientId, DomainId, PartitionId, Place, QueueId, Sequence};
@@ -49,10 +51,10 @@ pub enum ClientRequest {
     Credit(usize),
     /// The client is gone, of its own will or not. If it was `orderly`, [`Reply::Detached`] follows as for a close.
     Detach { orderly: bool },
-    /// Has the catalog read a domain's file again. Answered by [`Reply::Reconfigured`].
-    Reconfigure { domain: String },
-    /// Asks the catalog to have a queue drop the backlog of one app, or of all. Answered by [`Reply::Purged`].
-    Purge { uri: Box<Uri>, app: Option<String> },
+    /// The broker is stopping: push nothing more to this client. Answered by [`Reply::Holding`], and may be repeated.
+    Quiesce,
+    /// From an operator. Answered by [`Reply::Answer`].
+    Query(Box<Query>),
 }
 
 /// What partitions tell each other, and what the host answers them.
@@ -61,16 +63,12 @@ pub enum ClientRequest {
 pub enum PeerRequest {
     /// Answers [`Output::ReadDomain`] with the name that any redirect leads to, and the settings there.
     DomainRead { name: String, found: Box<Result<(String, Settings), Status>> },
-    /// From the catalog: a domain's settings. With an `asker`, it is answered once they are in force.
-    Define { domain: Arc<Domain>, asker: Option<ClientId> },
-    /// To the catalog: one more partition follows the settings that this client had read.
-    Defined(ClientId),
+    /// From the catalog: a domain's settings.
+    Define(Arc<Domain>),
     /// To the catalog: the partition has a new leader, which may have missed what its predecessor was told.
     Greet(PartitionId),
     /// From the catalog: a queue that the partition should have.
     Declare(Arc<Declaration>),
-    /// From the catalog: a [`ClientRequest::Purge`] of this queue.
-    Purge { queue: QueueId, app: Option<String>, asker: ClientId },
     /// To the catalog: the queue has been collected.
     Release { domain: DomainId, name: String, address: QueueAddress },
     /// What a domain holds on the sending partition, and whether the domain's quota has refused a PUT there.
@@ -81,8 +79,6 @@ pub enum PeerRequest {
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
     /// To a letter's source: it is durable at its destination, or else why it is not.
     LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), String> },
-    /// To the catalog: the answer to a purge. Only the leader that a client asked knows the way back to it.
-    Purged { asker: ClientId, outcome: Result<u64, String> },
 }
 
 /// A partition's answer to a session.
@@ -113,10 +109,10 @@ pub enum Reply {
     Evicted(String),
     /// Nothing more will come from this partition.
     Detached,
-    /// One partition follows the new settings, and each of the others will say so too. A refusal comes alone.
-    Reconfigured(Result<(), Status>),
-    /// How many messages are gone, durably, or why the purge was refused.
-    Purged(Result<u64, String>),
+    /// The client holds this many messages, and its confirms so far are durable.
+    Holding(u64),
+    /// The outcome of a query.
+    Answer(Answer),
 }
 
 /// What a [`Dispatcher`](crate::Dispatcher) wants done.
@@ -169,6 +165,10 @@ pub struct Profile {
     pub features: Features,
     /// The client id in its GUIDs.
     pub producer: [u8; 6],
+    /// Its end of the connection, for operators.
+    pub address: Option<SocketAddr>,
+    /// Its process, likewise.
+    pub pid: i32,
 }
 
 /// The ways in which a handle is attached to its queue.

@@ -18,7 +18,11 @@ enum Command {
     Post(commands::post::Args),
     Consume(commands::consume::Args),
     Bench(commands::bench::Args),
+    Queue(admin::queue::Args),
+    Domain(admin::domain::Args),
     Cluster(admin::cluster::Args),
+    Admin(admin::raw::Args),
+    HashPassword(admin::password::Args),
     Inspect(inspect::Args),
     Salvage(salvage::Args),
 }
@@ -29,7 +33,11 @@ fn main() -> ExitCode {
         Command::Post(args) => commands::post::run(args),
         Command::Consume(args) => commands::consume::run(args),
         Command::Bench(args) => commands::bench::run(args),
+        Command::Queue(args) => admin::queue::run(args),
+        Command::Domain(args) => admin::domain::run(args),
         Command::Cluster(args) => admin::cluster::run(args),
+        Command::Admin(args) => admin::raw::run(args),
+        Command::HashPassword(args) => admin::password::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Salvage(args) => salvage::run(args),
     };

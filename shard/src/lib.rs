@@ -6,6 +6,7 @@
 //!
 //! [`runtime`] is the production side: pinned executors, epoll, O_DIRECT files and the host thread.
 
+mod access;
 mod config;
 mod connection;
 mod link;
@@ -13,10 +14,12 @@ mod message;
 mod partition;
 mod peer;
 pub mod runtime;
+pub mod sample;
 mod session;
 mod shard;
 mod wiring;
 
+pub use access::{Rights, Secret, Visitor};
 pub use config::{Now, ShardConfig};
 pub use connection::Network;
 pub use link::{Link, link};
@@ -24,6 +27,5 @@ pub use message::{FromHost, ShardMessage, ToHost};
 pub use partition::{NodeReport, PartitionError, PartitionPlan, Report, Standing};
 pub use peer::Channel;
 pub use peer::message::{Lane, NodeId};
-pub use session::ClusterCommand;
 pub use shard::{Shard, Wake};
 pub use wiring::{HostLink, ShardLinks, connect_members, connect_shards};

@@ -1,12 +1,15 @@
 //! What travels over links.
 
+use std::sync::Arc;
+
 use tickspool_core::{DeadLetter, Notice, PartitionId, PeerRequest, Reply, Request};
 
+use crate::access::{Rights, Secret, Visitor};
 use crate::connection::Connection;
 use crate::partition::{PartitionError, PartitionPlan, Report};
 use crate::peer::Channel;
 use crate::peer::message::NodeId;
-use crate::session::ClusterCommand;
+use crate::sample::{Finding, Inquiry};
 
 /// From one shard to another. Only shards look inside.
 pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
@@ -21,8 +24,12 @@ pub(crate) enum Payload<Socket> {
 
 /// From the host to a shard.
 pub enum FromHost<Socket> {
-    /// A new client, and the name that the log knows it by.
-    Accept(Socket, String),
+    /// A new client.
+    Accept(Socket, Visitor),
+    /// The answer to a [`ToHost::Authenticate`] from the session with this number.
+    Authenticated(u64, Result<Arc<Rights>, &'static str>),
+    /// A question, with the number that its [`ToHost::Found`] is to have.
+    Inquiry(u64, Inquiry),
     /// The answer to a [`ToHost::ReadDomain`] or a [`ToHost::SaveLetter`].
     Answer(PartitionId, PeerRequest),
     /// The answer to a [`ToHost::Command`] from the session with this number.
@@ -40,6 +47,8 @@ pub enum FromHost<Socket> {
     CloseReplicas,
     /// Open replicas again, with a plan for each of the shard's partitions, and answer [`ToHost::Ready`].
     OpenReplicas(Vec<PartitionPlan>),
+    /// Push nothing more, and answer [`ToHost::Drained`] once no client holds a message.
+    Drain,
     /// Hand over each partition that the shard leads, never lead again, and answer [`ToHost::Retired`].
     Retire,
     /// Close every connection, write out the journals, and answer [`ToHost::Stopped`].
@@ -57,8 +66,28 @@ pub enum ToHost {
     Report(PartitionId, Report),
     /// A connection to another node has ended, for this reason.
     PeerLost(Channel, String),
-    /// An admin session, by its number, has a command that is not for a partition.
-    Command(u64, ClusterCommand),
+    /// An admin session has a command.
+    Command {
+        /// The session's number.
+        session: u64,
+        /// As the client sent it.
+        text: String,
+        /// What the session may do.
+        rights: Arc<Rights>,
+    },
+    /// A session says who it is.
+    Authenticate {
+        /// The session's number.
+        session: u64,
+        /// As the client sent it.
+        user: String,
+        /// Likewise.
+        password: Secret,
+    },
+    /// The answer to the inquiry with this number.
+    Found(u64, Finding),
+    /// No client of the shard holds a message.
+    Drained,
     /// No request for the data directory is in flight, and none will be made.
     ReplicasClosed,
     /// The shard leads nothing.

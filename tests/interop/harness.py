@@ -36,6 +36,7 @@ class Broker:
         self.program, self.folder, self.process, self.flags = program, folder, None, []
         # The SDK connects only to an address that resolves back to a name, and on loopback only this is sure to.
         self.address = f"127.0.0.1:{free_port()}"
+        self.http_address = f"127.0.0.1:{free_port()}"
         (folder / "domains").mkdir()
         self.define("priority")
         self.define("fanout", mode={"fanout": {"appIDs": ["a", "b"]}})
@@ -54,6 +55,7 @@ class Broker:
 
     def start(self):
         command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]
+        command += ["--admin-listen", self.http_address, "--shutdown-timeout", "0s"]
         folders = ["--data-dir", self.folder / "data", "--domains", self.folder / "domains"]
         self.process = subprocess.Popen(command + folders + self.flags, stdout=subprocess.PIPE)
         line = self.process.stdout.readline().decode()

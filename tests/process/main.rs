@@ -1,6 +1,8 @@
 //! Tests of a real broker process, one module for each topic. A comment gives the id of the rule that a test covers.
 
+mod access;
 mod acks;
+mod admin;
 mod bad_input;
 mod broadcast;
 mod cluster;
@@ -18,7 +20,9 @@ mod fanout;
 mod flow_control;
 mod golden;
 mod inspect;
+mod limits;
 mod messages;
+mod metrics;
 mod mode_kills;
 mod modes;
 mod priority;
@@ -33,6 +37,7 @@ mod sample;
 mod shards;
 mod space;
 mod startup;
+mod stopping;
 mod subscriptions;
 
 /// Asserts that a text holds each of some others.

@@ -37,6 +37,8 @@ impl Default for Setup {
             .flag("--data-dir", data.display())
             .flag("--journal-bytes", "128MiB")
             .flag("--partitions", 2)
+            .flag("--admin-listen", SocketAddr::from((private_address(), 0)))
+            .flag("--shutdown-timeout", "0s")
             .cores(2)
     }
 }
@@ -173,6 +175,17 @@ impl Broker {
         let child = self.child.as_mut().expect("a running broker");
         assert_eq!(child.try_wait().unwrap(), None, "the broker had already ended");
         host::signal(child.id(), signal);
+        self.wait_for_end()
+    }
+
+    /// Sends SIGTERM, and does not wait.
+    pub fn begin_stop(&self) {
+        host::signal(self.pid(), libc::SIGTERM);
+    }
+
+    /// Waits for the process to end.
+    pub fn wait_for_end(&mut self) -> ExitStatus {
+        let child = self.child.as_mut().expect("a running broker");
         let status = wait_for("the broker to end", || child.try_wait().unwrap());
         self.child = None;
         status
@@ -198,10 +211,7 @@ impl Broker {
     /// Waits until it gives up by itself, and returns its last line.
     #[track_caller]
     pub fn wait_for_failure(&mut self) -> String {
-        let child = self.child.as_mut().expect("a running broker");
-        let status = wait_for("the broker to give up", || child.try_wait().unwrap());
-        self.child = None;
-        assert_eq!(status.code(), Some(1));
+        assert_eq!(self.wait_for_end().code(), Some(1));
         self.log().lines().last().unwrap_or_default().to_owned()
     }
 

@@ -141,3 +141,16 @@ fn cpu_list(status: &str) -> Vec<usize> {
 fn field<'a>(text: &'a str, name: &str) -> &'a str {
     text.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).unwrap_or_default().trim()
 }
+
+/// Runs a command whose standard input is a terminal, on which `typed` is waiting.
+pub fn run_on_terminal(command: &mut Command, typed: &str) -> std::process::Output {
+    use std::io::Write;
+    use std::os::fd::FromRawFd;
+    let (mut master, mut slave, none) = (0, 0, std::ptr::null_mut::<u8>());
+    // SAFETY: the first two pointers are to live integers, and each of the others may be null.
+    assert_eq!(unsafe { libc::openpty(&mut master, &mut slave, none.cast(), none.cast(), none.cast()) }, 0);
+    // SAFETY: the call has just opened both descriptors, and nothing else owns them.
+    let [mut master, slave] = [master, slave].map(|descriptor| unsafe { fs::File::from_raw_fd(descriptor) });
+    master.write_all(typed.as_bytes()).unwrap();
+    command.stdin(slave).output().unwrap()
+}

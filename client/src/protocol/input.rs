@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use tickspool_wire::control::{Control, Negotiation};
+use tickspool_wire::control::{Authentication, Control, Negotiation};
 use tickspool_wire::{AckIter, EventHeader, EventType, FrameError, Push, PushIter, ReceiptIter, Stamp, frame};
 
 use super::Protocol;
@@ -58,6 +58,9 @@ impl Protocol {
         let body = header.body(&event);
         match header.event_type {
             EventType::Control => self.handle_control(&header, body)?,
+            EventType::Authentication if self.link.phase == Phase::Negotiating && self.config.credentials.is_some() => {
+                self.handle_authentication(Authentication::decode(body, header.encoding)?)?;
+            }
             _ if self.link.phase == Phase::Negotiating => {}
             EventType::Push => self.handle_pushes(&event, body)?,
             EventType::Ack => self.handle_acks(body)?,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use tickspool_wire::control::{
-    Body, BrokerResponse, ClientIdentity, ClientType, Empty, GuidInfo, Negotiation, PROTOCOL_VERSION,
+    Authentication, AuthenticationRequest, Blob, Body, BrokerResponse, ClientIdentity, ClientType, Empty, GuidInfo,
+    Negotiation, PROTOCOL_VERSION,
 };
 use tickspool_wire::{Encoding, EventWriter, Features};
 
@@ -105,8 +106,26 @@ impl Protocol {
         if self.link.phase == Phase::Connecting {
             self.link.phase = Phase::Negotiating;
             self.timers.set(Timer::Link, self.now + self.config.connect_timeout);
-            self.output.control(&Negotiation::ClientIdentity(self.client_identity()), Encoding::Ber);
+            let Some(credentials) = &self.config.credentials else { return self.introduce() };
+            let request =
+                AuthenticationRequest { mechanism: "BASIC".to_owned(), data: Some(Blob(credentials.0.clone())) };
+            self.output.control(&Authentication::Request(request), Encoding::Ber);
         }
+    }
+
+    pub(super) fn handle_authentication(&mut self, answer: Authentication) -> Result<(), String> {
+        match answer {
+            Authentication::Response(response) if response.status.category == StatusCategory::Success => {
+                self.introduce();
+                Ok(())
+            }
+            Authentication::Response(response) => Err(format!("authentication failed: {:?}", response.status.message)),
+            Authentication::Request(_) => Err("the peer is not a broker".to_owned()),
+        }
+    }
+
+    fn introduce(&mut self) {
+        self.output.control(&Negotiation::ClientIdentity(self.client_identity()), Encoding::Ber);
     }
 
     /// Reports that the connection ended or could not be made.

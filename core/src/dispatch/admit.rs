@@ -37,6 +37,8 @@ pub(super) struct Outcome {
     pub(super) awaits: Option<Durability>,
     /// The end of the stored messages, which consumers may see at the same time.
     pub(super) stored_up_to: Option<Sequence>,
+    /// How many were answered with success.
+    acks: u64,
 }
 
 impl Dispatcher {
@@ -76,9 +78,11 @@ impl Dispatcher {
         };
         let reply = Reply::Acked { batch: batch.number, events };
         self.after(outcome.awaits, Deferred::Output(Output::Reply(client, reply)));
-        if let Some((queue, end)) = queue.zip(outcome.stored_up_to) {
-            self.after(outcome.awaits, Deferred::Publish { queue, end });
-        }
+        queue.into_iter().for_each(|queue| self.publish(queue, outcome));
+    }
+
+    pub(super) fn publish(&mut self, queue: QueueId, Outcome { awaits, stored_up_to, acks }: Outcome) {
+        self.after(awaits, Deferred::Publish { queue, end: stored_up_to, acks, since: self.now });
     }
 
     /// Stores those of `messages` that may be stored, as one batch, and tells `answer` the status of each.
@@ -112,7 +116,7 @@ impl Dispatcher {
             None => with_room(&mut live.buffer, HEADER_BYTES + offer.bytes),
         });
 
-        let (mut has_duplicate, mut has_refusal, mut refused_by) = (false, false, None);
+        let (mut has_duplicate, mut refused_by, before) = (false, None, live.counters);
         let mut declined = Declined::default();
         for (message, tag) in messages {
             let status = if remembers && self.store.history.contains(offer.queue, message.guid, self.now) {
@@ -133,10 +137,14 @@ impl Dispatcher {
                 self.store.history.remember(&stamp, message.guid);
                 AckStatus::Success
             };
-            has_refusal |= status != AckStatus::Success;
+            live.counters.puts += 1;
+            live.counters.put_bytes += message.data.len() as u64;
+            live.counters.nacks += u64::from(status != AckStatus::Success);
             answer(tag, status);
         }
 
+        let nacks = live.counters.nacks - before.nacks;
+        let acks = live.counters.puts - before.puts - nacks;
         let batch = writer.finish(stamp, durability.is_some());
         let stored_up_to = batch.map(|batch| batch.sequences().end);
         if let Some(batch) = batch.filter(|_| !is_broadcast) {
@@ -156,16 +164,16 @@ impl Dispatcher {
         if let Some(scope) = refused_by {
             self.quota_refused(offer.queue, scope);
         }
-        // A leader may have been replaced without knowing it, by one that has stored what this one refuses. An entry
-        // that commits proves otherwise, so it logs one that changes nothing.
-        let must_prove_lead = has_refusal && is_committed_first && self.config.is_replicated;
-        if must_prove_lead && self.log.untaken_bytes() == 0 {
-            self.change(offer.queue, &Change::Expire(Sequence::FIRST));
+        // Its successor may have stored what this leader refuses.
+        let must_prove_lead = nacks > 0 && is_committed_first && self.config.is_replicated;
+        if must_prove_lead {
+            self.prove_lead(offer.queue);
         }
         // The original of a duplicate may not be durable yet.
         Outcome {
             awaits: durability.filter(|_| has_duplicate || must_prove_lead || stored_up_to.is_some()),
             stored_up_to,
+            acks,
         }
     }
 

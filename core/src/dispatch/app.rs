@@ -22,6 +22,7 @@ use super::deliveries::{Deliveries, Delivery, Holder};
 use super::loader::{Bookmark, Cursor, Loader};
 use crate::expression::Expression;
 use crate::id::{Sequence, Timestamp};
+use crate::meter::Meter;
 use crate::record::AppSlot;
 use crate::record::batch::Message;
 use crate::request::{Output, Subscription};
@@ -62,6 +63,7 @@ pub(super) struct Round<'a> {
     pub(super) clients: &'a mut Clients,
     pub(super) loader: &'a mut Loader,
     pub(super) outputs: &'a mut VecDeque<Output>,
+    pub(super) meter: Meter<'a>,
     pub(super) now: Timestamp,
     /// The messages looked at so far.
     pub(super) steps: usize,
@@ -198,19 +200,32 @@ impl App {
         true
     }
 
-    /// Settles a delivery, and returns whether `consumer` was its holder. Any other holder keeps it against its
+    /// Settles a delivery, and returns when it was made if `consumer` was its holder. Any other holder keeps it against its
     /// window until it confirms too.
     #[inline]
-    pub(super) fn confirm(&mut self, consumer: usize, sequence: Sequence) -> bool {
-        let Some(delivery) = self.deliveries.get_mut(sequence) else { return false };
-        let is_holder = delivery.is_held_by(consumer);
-        if is_holder {
+    pub(super) fn confirm(&mut self, consumer: usize, sequence: Sequence) -> Option<Timestamp> {
+        let delivery = self.deliveries.get_mut(sequence)?;
+        let pushed_at = delivery.is_held_by(consumer).then_some(delivery.at);
+        if pushed_at.is_some() {
             let_go(&mut self.consumers, sequence, delivery);
         }
         if delivery.holder.is_none() {
             self.deliveries.remove(sequence);
         }
-        is_holder
+        pushed_at
+    }
+
+    /// The subscriptions that are being served, each with its consumer.
+    pub(super) fn served(&self) -> impl Iterator<Item = (&Consumer, &Window)> {
+        self.groups.iter().flat_map(|group| &group.members).map(|holder| {
+            let consumer = &self.consumers[holder.consumer as usize];
+            (consumer, &consumer.windows[usize::from(holder.window)])
+        })
+    }
+
+    /// How many pending messages are known to match no subscription.
+    pub(super) fn unmatched(&self, state: &AppState) -> u64 {
+        self.unmatched.intersection(&state.pending).map(|range| range.end - range.start).sum()
     }
 
     /// The oldest pending message that no consumer holds.
@@ -293,6 +308,7 @@ impl App {
                 return Pause::Undeliverable(sequence);
             }
             let bytes = message.data.len() as u32;
+            round.meter.pushed(message.data.len(), round.now.0.saturating_sub(arrival_ns));
             window.fill(bytes);
             consumer.held += 1;
             consumer.last_push = Some((sequence, round.now));

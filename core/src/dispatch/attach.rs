@@ -132,6 +132,22 @@ impl Dispatcher {
         }
     }
 
+    pub(super) fn quiesce(&mut self, client: ClientId) {
+        let mut held = 0;
+        if let Some(key) = self.clients.key_of(client) {
+            self.clients[key].is_quiet = true;
+            for handle in self.clients[key].handles.values() {
+                let apps = &self.queues[&handle.queue].apps;
+                held += handle
+                    .readers
+                    .iter()
+                    .filter_map(|seat| Some(apps.get(seat.app)?.consumers[seat.consumer].held))
+                    .sum::<u64>();
+            }
+        }
+        self.after_commit(Output::Reply(client, Reply::Holding(held)));
+    }
+
     pub(super) fn credit(&mut self, client: ClientId, bytes: usize) {
         for queue in self.clients.key_of(client).map(|key| self.clients[key].repay(bytes)).into_iter().flatten() {
             self.mark_ready(queue);

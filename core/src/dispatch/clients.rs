@@ -26,6 +26,8 @@ pub(super) struct Client {
     pub(super) handles: FxHashMap<u32, Handle>,
     /// CONFIRM bytes that the session has yet to hear of.
     pub(super) settled_bytes: usize,
+    /// The broker that it is connected to is stopping.
+    pub(super) is_quiet: bool,
     pushes: EventWriter,
     /// Sent to the session and not yet credited back.
     unpaid_bytes: usize,
@@ -93,7 +95,7 @@ impl Handle {
 impl Client {
     #[inline]
     pub(super) fn has_credit(&self) -> bool {
-        self.unpaid_bytes + self.pushes.len() < PUSH_CREDIT_BYTES
+        self.unpaid_bytes + self.pushes.len() < PUSH_CREDIT_BYTES && !self.is_quiet
     }
 
     /// Takes credit back, and yields the queues that were waiting for it.
@@ -124,7 +126,8 @@ impl Clients {
     pub(super) fn admit(&mut self, id: ClientId, profile: Profile) -> ClientKey {
         *self.keys.entry(id).or_insert_with(|| {
             let (handles, pushes, starved) = Default::default();
-            let client = Client { id, profile, handles, settled_bytes: 0, pushes, unpaid_bytes: 0, starved };
+            let client =
+                Client { id, profile, handles, settled_bytes: 0, is_quiet: false, pushes, unpaid_bytes: 0, starved };
             ClientKey(self.clients.insert(client) as u32)
         })
     }

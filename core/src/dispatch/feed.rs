@@ -25,8 +25,8 @@ pub(super) struct Feed {
 }
 
 pub(super) struct Listener {
-    outlet: Outlet,
-    subscriptions: Vec<Subscription>,
+    pub(super) outlet: Outlet,
+    pub(super) subscriptions: Vec<Subscription>,
     /// Those of `subscriptions` that have the top priority for their text and are not paused, highest first.
     served: Rc<[Subscription]>,
     backlog: VecDeque<Due>,
@@ -163,6 +163,7 @@ impl Listener {
                     let parcel =
                         Parcel { message, batch, subscription, stamp, is_out_of_order, exposes_sequence, previous };
                     if round.clients.push(self.outlet, &parcel, round.outputs).is_ok() {
+                        round.meter.pushed(message.data.len(), round.now.0.saturating_sub(arrival_ns));
                         self.lost = 0;
                     } else {
                         self.lost = self.lost.saturating_add(1);

@@ -45,6 +45,7 @@ impl Dispatcher {
         let Some(slot) = live.apps[app].slot else { return };
         live.apps[app].deliveries.remove(sequence);
         live.postman.poisoned += 1;
+        live.counters.poisoned += 1;
         // An in-memory queue forgets its last number in a restart, while its destination may not. The clock does not.
         let number = self.now.0.max(queue.last_letter + 1);
         let level = queue.settings().durability.map(|_| Durability::Quorum);
@@ -115,18 +116,18 @@ impl Dispatcher {
         let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + letter.data.len(), has_space };
         let mut status = AckStatus::Unknown;
         let outcome = self.admit(&offer, [(message, ())].into_iter(), |(), decided| status = decided);
-        let end = match (status, outcome.stored_up_to) {
-            (_, Some(end)) => end,
+        match (status, outcome.stored_up_to) {
+            (_, Some(_)) => {}
             (AckStatus::Success, None) => return Err("no app of that queue takes it".to_owned()),
             (AckStatus::StorageFailure, _) => return Err("the journal has no room for it".to_owned()),
             _ => return Err("that queue's quota is full".to_owned()),
-        };
+        }
         let receipt: NewChange<'_> = Change::LetterReceived { source: letter.source, number: letter.number };
         if outcome.awaits.is_some() {
             receipt.encode(id, self.log.same_entry());
         }
         self.store.change(id, &receipt);
-        self.after(outcome.awaits, Deferred::Publish { queue: id, end });
+        self.publish(id, outcome);
         Ok(())
     }
 

@@ -10,6 +10,7 @@ use super::quota::Level;
 use super::{APP_STEPS_MAX, Dispatcher};
 use crate::domain::Mode;
 use crate::id::{QueueId, Sequence, Timestamp};
+use crate::meter::{Counters, Meter};
 use crate::record::{Change, Failure};
 use crate::store::queue::Queue;
 
@@ -34,6 +35,7 @@ pub(super) struct LiveQueue {
     pub(super) timeouts_due: Option<Timestamp>,
     pub(super) wake_at: Option<Timestamp>,
     pub(super) is_ready: bool,
+    pub(super) counters: Counters,
 }
 
 impl LiveQueue {
@@ -52,6 +54,7 @@ impl LiveQueue {
             timeouts_due: None,
             wake_at: None,
             is_ready: false,
+            counters: Counters::default(),
         };
         live.follow(queue, now);
         live
@@ -104,6 +107,7 @@ impl Dispatcher {
             clients: &mut self.clients,
             loader: &mut self.loader,
             outputs: &mut self.outputs,
+            meter: Meter { counters: &mut live.counters, latencies: &mut self.latencies },
             now: self.now,
             steps: 0,
         };
@@ -148,7 +152,9 @@ impl Dispatcher {
         let before = queue.usage.messages;
         self.change(id, &Change::Expire(below));
         if let Some(live) = self.queues.get_mut(&id) {
-            live.expired += before - self.store.queues[&id].usage.messages;
+            let count = before - self.store.queues[&id].usage.messages;
+            live.expired += count;
+            live.counters.expired += count;
         }
     }
 }

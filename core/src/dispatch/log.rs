@@ -44,10 +44,12 @@ pub struct Watermarks {
 #[derive(Debug)]
 pub(super) enum Deferred {
     Output(Output),
-    /// Consumers may see the queue's messages below `end`.
+    /// Consumers may see the queue's messages below `end`, and this many that came at `since` count as ACKed.
     Publish {
         queue: QueueId,
-        end: Sequence,
+        end: Option<Sequence>,
+        acks: u64,
+        since: Timestamp,
     },
     /// The queue's dead letters up to `number` may be sent.
     Letter {

@@ -2,6 +2,7 @@
 //!
 //! Nothing here outlives a term. Consumers, windows and messages in flight are rebuilt as sessions attach again.
 
+mod admin;
 mod admit;
 mod app;
 mod attach;
@@ -13,7 +14,6 @@ mod letters;
 mod live;
 mod loader;
 mod log;
-mod purge;
 mod quota;
 mod registrar;
 mod settle;
@@ -30,6 +30,7 @@ use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use tickspool_wire::EventWriter;
 
+use self::admin::Peek;
 use self::clients::Clients;
 pub use self::clients::PUSH_CREDIT_BYTES;
 use self::live::LiveQueue;
@@ -41,6 +42,7 @@ use self::registrar::Registrar;
 use self::sweep::Sweep;
 use crate::domain::Durability;
 use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Sequence, Ticket, Timestamp};
+use crate::meter::{Latencies, Meter};
 use crate::notice::Notice;
 use crate::record::codec::Malformed;
 use crate::record::{NewChange, Structure};
@@ -93,6 +95,8 @@ pub struct Dispatcher {
     quotas: DomainQuotas,
     registrar: Registrar,
     sweep: Sweep,
+    peeks: Vec<Peek>,
+    latencies: Latencies,
     outputs: VecDeque<Output>,
     /// Something has begun to wait for the log since entries were last taken, so their write may be due sooner.
     has_new_waiter: bool,
@@ -119,6 +123,8 @@ impl Dispatcher {
             loader: Loader::default(),
             quotas: DomainQuotas::default(),
             registrar: Registrar::default(),
+            peeks: Vec::new(),
+            latencies: Latencies::default(),
             outputs: VecDeque::new(),
             has_new_waiter: false,
             acks: EventWriter::new(),
@@ -159,6 +165,11 @@ impl Dispatcher {
         self.log.skip_index();
     }
 
+    /// Since this leader took over.
+    pub fn latencies(&self) -> &Latencies {
+        &self.latencies
+    }
+
     /// Moves the clock forward.
     pub fn set_time(&mut self, now: Timestamp) {
         self.now = self.now.max(now);
@@ -187,25 +198,17 @@ impl Dispatcher {
             }
             ClientRequest::Close { handle, roles } => self.close(client, handle, &roles),
             ClientRequest::Detach { orderly } => self.detach(client, orderly),
-            ClientRequest::Reconfigure { domain } => self.reconfigure(client, domain),
-            ClientRequest::Purge { uri, app } => self.route_purge(client, &uri, app),
+            ClientRequest::Quiesce => self.quiesce(client),
+            ClientRequest::Query(query) => self.query(client, *query),
         }
     }
 
     fn handle_peer(&mut self, request: PeerRequest, has_space: bool) {
         match request {
             PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, has_space),
-            PeerRequest::Define { domain, asker } => {
-                self.define(&domain);
-                if let Some(asker) = asker {
-                    self.after_commit(Output::Send(PartitionId::CATALOG, PeerRequest::Defined(asker)));
-                }
-            }
-            PeerRequest::Defined(asker) => self.reply(asker, Reply::Reconfigured(Ok(()))),
+            PeerRequest::Define(domain) => self.define(&domain),
             PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
-            PeerRequest::Purge { queue, app, asker } => self.purge(asker, queue, app.as_deref()),
-            PeerRequest::Purged { asker, outcome } => self.reply(asker, Reply::Purged(outcome)),
             PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
             PeerRequest::Usage { from, domain, usage, has_refused } => {
                 self.hear_usage(from, domain, usage, has_refused)
@@ -273,6 +276,7 @@ impl Dispatcher {
             steps += 1 + self.serve(queue);
         }
         self.clients.flush(&mut self.outputs);
+        self.advance_peeks();
         self.store.payloads.trim(self.log.watermarks.durable);
     }
 
@@ -329,6 +333,14 @@ impl Dispatcher {
         self.usage_changed(queue);
     }
 
+    /// A leader may have been replaced without knowing it. An entry that commits from here on proves that it has not,
+    /// so this sees to it that there is one, even if that changes nothing.
+    fn prove_lead(&mut self, queue: QueueId) {
+        if self.config.is_replicated && self.log.untaken_bytes() == 0 {
+            self.change(queue, &NewChange::Expire(Sequence::FIRST));
+        }
+    }
+
     fn restructure(&mut self, structure: Structure) {
         structure.encode(self.log.draft(0, self.now));
         self.store.restructure(structure);
@@ -349,8 +361,11 @@ impl Dispatcher {
     fn carry_out(&mut self, deferred: Deferred) {
         match deferred {
             Deferred::Output(output) => self.outputs.push_back(output),
-            Deferred::Publish { queue, end } => {
-                if let Some(live) = self.queues.get_mut(&queue) {
+            Deferred::Publish { queue, end, acks, since } => {
+                let Some(live) = self.queues.get_mut(&queue) else { return };
+                Meter { counters: &mut live.counters, latencies: &mut self.latencies }
+                    .acked(acks, self.now.0 - since.0);
+                if let Some(end) = end {
                     live.visible = live.visible.max(end);
                     self.mark_ready(queue);
                 }

@@ -1,6 +1,6 @@
 //! The catalog's leader: it has domain files read, and gives each new queue its address.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,6 +9,7 @@ use tickspool_wire::control::{Status, StatusCategory};
 
 use super::Dispatcher;
 use super::quota::Level;
+use crate::admin::Answer;
 use crate::domain::{Domain, Settings};
 use crate::id::{ClientId, DomainId, PartitionId};
 use crate::notice::Notice;
@@ -24,6 +25,8 @@ pub(super) struct Registrar {
     /// The names, aliases included, whose files have been read in this term. A failure is not remembered, so that
     /// a file can be mended without a restart.
     known: BTreeMap<String, DomainId>,
+    /// The domains that an operator is removing.
+    blocked: BTreeSet<String>,
     reading: BTreeMap<String, Vec<Waiter>>,
     queue_count_levels: BTreeMap<DomainId, Level>,
 }
@@ -32,7 +35,7 @@ pub(super) struct Registrar {
 enum Waiter {
     Open { client: ClientId, handle: u32, queue: String },
     Letter { letter: Box<DeadLetter>, queue: String },
-    Reconfigure(ClientId),
+    Reload(ClientId),
     Startup,
 }
 
@@ -40,7 +43,8 @@ impl Dispatcher {
     /// Repeats all that the catalog holds, in case a crash cut short the telling, and looks for changed files.
     pub(super) fn announce_catalog(&mut self) {
         (0..self.config.partition_count).for_each(|partition| self.remind(PartitionId(partition)));
-        for listing in Rc::clone(&self.store.catalog).domains.values() {
+        // A domain without queues may have been removed, file and all.
+        for listing in Rc::clone(&self.store.catalog).domains.values().filter(|listing| !listing.queues.is_empty()) {
             self.read_domain(&listing.domain.name, Waiter::Startup);
         }
     }
@@ -49,7 +53,7 @@ impl Dispatcher {
     pub(super) fn remind(&mut self, partition: PartitionId) {
         for listing in Rc::clone(&self.store.catalog).domains.values() {
             let domain = Arc::clone(&listing.domain);
-            self.after_commit(Output::Send(partition, PeerRequest::Define { domain, asker: None }));
+            self.after_commit(Output::Send(partition, PeerRequest::Define(domain)));
             for (name, &address) in listing.queues.iter().filter(|(_, address)| address.partition == partition) {
                 let declaration = Declaration { address, name: name.clone(), domain: Arc::clone(&listing.domain) };
                 self.after_commit(Output::Send(partition, PeerRequest::Declare(declaration.into())));
@@ -60,7 +64,7 @@ impl Dispatcher {
     /// Repeats every domain's settings, which a broken link between two members could have kept from a partition.
     pub(super) fn repeat_settings(&mut self) {
         for listing in Rc::clone(&self.store.catalog).domains.values() {
-            self.announce_domain(&listing.domain, None);
+            self.announce_domain(&listing.domain);
         }
     }
 
@@ -72,15 +76,18 @@ impl Dispatcher {
         self.with_domain(target.domain(), Waiter::Letter { letter, queue: target.queue().to_owned() }, has_space);
     }
 
-    pub(super) fn reconfigure(&mut self, client: ClientId, domain: String) {
-        self.read_domain(&domain, Waiter::Reconfigure(client));
+    pub(super) fn reload(&mut self, asker: ClientId, domain: &str) {
+        self.read_domain(domain, Waiter::Reload(asker));
     }
 
-    /// Where a queue lives, if it exists.
-    pub(super) fn address_of(&self, uri: &Uri) -> Option<QueueAddress> {
-        let catalog = &self.store.catalog;
-        let known = self.registrar.known.get(uri.domain()).and_then(|id| catalog.domains.get(id));
-        known.or_else(|| catalog.by_name(uri.domain()))?.queues.get(uri.queue()).copied()
+    pub(super) fn block(&mut self, name: String, is_blocked: bool) {
+        let id = self.store.catalog.by_name(&name).map(|listing| listing.domain.id);
+        self.registrar.known.retain(|_, known| Some(*known) != id);
+        if is_blocked {
+            self.registrar.blocked.insert(name)
+        } else {
+            self.registrar.blocked.remove(&name)
+        };
     }
 
     pub(super) fn domain_read(&mut self, name: String, found: Result<(String, Settings), Status>, has_space: bool) {
@@ -128,10 +135,13 @@ impl Dispatcher {
                 Ok(to) => Output::Send(to.address.partition, PeerRequest::Deliver { declaration: to, letter }),
                 Err(status) => Output::Send(letter.source.partition, letter.answer(Err(status.message))),
             },
-            (Waiter::Reconfigure(client), Ok(domain)) => {
-                return self.announce_domain(&Arc::clone(&self.store.catalog.domains[&domain].domain), Some(client));
+            (Waiter::Reload(asker), domain) => {
+                let reloaded = |id| Answer::Domains(vec![Arc::clone(&self.store.catalog.domains[&id].domain)]);
+                Output::Reply(
+                    asker,
+                    Reply::Answer(domain.map_or_else(|status| Answer::Refused(status.message), reloaded)),
+                )
             }
-            (Waiter::Reconfigure(client), Err(status)) => Output::Reply(client, Reply::Reconfigured(Err(status))),
             (Waiter::Startup, Ok(_)) => return,
             (Waiter::Startup, Err(status)) => {
                 let text = format!("{}; its stored messages are kept, but its queues cannot be opened", status.message);
@@ -156,13 +166,13 @@ impl Dispatcher {
         };
         let domain = Arc::new(Domain { id, revision, name, settings });
         self.restructure(Structure::CatalogDefine(Arc::clone(&domain)));
-        self.announce_domain(&domain, None);
+        self.announce_domain(&domain);
         Ok(id)
     }
 
-    fn announce_domain(&mut self, domain: &Arc<Domain>, asker: Option<ClientId>) {
+    fn announce_domain(&mut self, domain: &Arc<Domain>) {
         for partition in (0..self.config.partition_count).map(PartitionId) {
-            self.after_commit(Output::Send(partition, PeerRequest::Define { domain: Arc::clone(domain), asker }));
+            self.after_commit(Output::Send(partition, PeerRequest::Define(Arc::clone(domain))));
         }
     }
 
@@ -170,6 +180,13 @@ impl Dispatcher {
     fn assign(&mut self, id: DomainId, name: String, has_space: bool) -> Result<Arc<Declaration>, Status> {
         let listing = &self.store.catalog.domains[&id];
         let domain = Arc::clone(&listing.domain);
+        if self.registrar.blocked.contains(&domain.name) {
+            return Err(Status::new(
+                StatusCategory::Refused,
+                INVALID_DOMAIN,
+                format!("the domain {} is being removed", domain.name),
+            ));
+        }
         if let Some(&address) = listing.queues.get(&name) {
             return Ok(Arc::new(Declaration { address, name, domain }));
         }

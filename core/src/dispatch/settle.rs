@@ -8,6 +8,7 @@ use super::Dispatcher;
 use super::admit::extend;
 use super::clients::Seat;
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
+use crate::meter::Meter;
 use crate::record::{Change, Failure, RANGES_MAX};
 use crate::request::{Output, Reply};
 use crate::store::queue::{Queue, clip};
@@ -70,6 +71,7 @@ impl Dispatcher {
         let Some(app) = live.apps.get_mut(seat.app) else { return records.for_each(drop) };
         let state = app.state(queue);
         let mut ranges = std::mem::take(&mut self.ranges);
+        let mut meter = Meter { counters: &mut live.counters, latencies: &mut self.latencies };
         for record in records {
             let sequence = match record.position {
                 Some(position) => Some(Sequence(position.sequence)).filter(|&sequence| {
@@ -90,9 +92,11 @@ impl Dispatcher {
                     receipts.push(receipt);
                 }
             }
+            let pushed_at = sequence.filter(|_| !is_reject).and_then(|sequence| app.confirm(seat.consumer, sequence));
+            pushed_at.into_iter().for_each(|at| meter.confirmed(self.now.0 - at.0));
             match sequence {
                 Some(sequence) if is_reject && app.reject(seat.consumer, sequence) => extend(&mut ranges, sequence),
-                Some(sequence) if !is_reject && (app.confirm(seat.consumer, sequence) || is_pending(sequence)) => {
+                Some(sequence) if !is_reject && (pushed_at.is_some() || is_pending(sequence)) => {
                     extend(&mut ranges, sequence);
                 }
                 // Repeating a confirm is how a client gets a receipt that it missed.
@@ -111,6 +115,10 @@ impl Dispatcher {
         }
         ranges.clear();
         self.ranges = ranges;
+        // A position that is unknown here may be one that a successor gave out.
+        if receipts.is_some_and(|receipts| receipts.iter().any(|it| it.outcome == ConfirmOutcome::Foreign)) {
+            self.prove_lead(id);
+        }
     }
 
     /// Takes back the messages that have been held for longer than the domain allows.

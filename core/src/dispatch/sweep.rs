@@ -8,6 +8,7 @@ use crate::notice::Notice;
 use crate::record::{QueueAddress, Structure};
 use crate::request::{Output, PeerRequest};
 use crate::store::Store;
+use crate::store::queue::count_of;
 
 const ROUND: Duration = Duration::from_secs(1);
 const QUEUES_PER_STEP: usize = 128;
@@ -49,7 +50,7 @@ impl Dispatcher {
             self.expire(id);
             self.report(id);
             self.watch_apps(id);
-            self.collect_if_unused(id);
+            self.collect_if_unused_for(id, self.config.queue_keepalive);
         }
     }
 
@@ -121,7 +122,7 @@ impl Dispatcher {
             if std::mem::replace(&mut app.is_stuck, is_stuck) == is_stuck {
                 continue;
             }
-            let backlog: u64 = state.iter().flat_map(|state| state.pending.iter()).map(|it| it.end - it.start).sum();
+            let backlog = state.map_or(0, |state| count_of(&state.pending));
             let (uri, name, consumers, held) = (queue.uri(), &app.name, app.consumers.len(), app.held());
             let text =
                 format!("{uri}: the app {name:?} has {consumers} consumers, which hold {held} of {backlog} messages");
@@ -131,14 +132,15 @@ impl Dispatcher {
         }
     }
 
-    fn collect_if_unused(&mut self, id: QueueId) {
-        let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get_mut(&id)) else { return };
+    /// Returns whether the queue is collected.
+    pub(super) fn collect_if_unused_for(&mut self, id: QueueId, keepalive: Duration) -> bool {
+        let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get_mut(&id)) else { return false };
         if queue.usage.messages > 0 || live.is_attached() {
             live.used_at = self.now;
-            return;
+            return false;
         }
-        if self.now.since(live.used_at) < self.config.queue_keepalive {
-            return;
+        if self.now.since(live.used_at) < keepalive {
+            return false;
         }
         let address = QueueAddress { partition: self.config.partition, queue: id };
         let release = PeerRequest::Release { domain: queue.domain.id, name: queue.name.clone(), address };
@@ -146,5 +148,6 @@ impl Dispatcher {
         self.queues.remove(&id);
         self.restructure(Structure::Retire(id));
         self.after_commit(Output::Send(PartitionId::CATALOG, release));
+        true
     }
 }

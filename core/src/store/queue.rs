@@ -104,6 +104,10 @@ pub(crate) fn first_overlap(set: &Sequences, range: &Range<Sequence>) -> Option<
     if range.is_empty() { None } else { set.overlapping(range).next().map(|found| clip(found, range)) }
 }
 
+pub(crate) fn count_of(set: &Sequences) -> u64 {
+    set.iter().map(|range| range.end - range.start).sum()
+}
+
 pub(crate) fn clip(range: &Range<Sequence>, bounds: &Range<Sequence>) -> Range<Sequence> {
     range.start.max(bounds.start)..range.end.min(bounds.end)
 }

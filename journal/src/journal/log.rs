@@ -29,6 +29,8 @@ pub struct Durable {
     pub hard_state: HardState,
     /// Every [`Journal::write_mark`] up to this one has been reached.
     pub mark: WriteMark,
+    /// When the write that reached it began.
+    pub write_began: u64,
 }
 
 /// Stands for everything that had been given to the log at some moment. Later marks compare greater or equal.
@@ -75,6 +77,7 @@ impl Log {
                 term: terms.of(last_index),
                 hard_state,
                 mark: WriteMark(end.frame - 1),
+                write_began: 0,
             },
             terms,
             next: None,
@@ -276,7 +279,13 @@ impl Journal {
         }
         while log.supersedes.pop_front_if(|(frame, _)| *frame <= header.number).is_some() {}
         let index = log.supersedes.iter().fold(header.last_index, |index, (_, kept)| index.min(*kept));
-        log.durable = Durable { index, term: log.terms.of(index), hard_state: new, mark: WriteMark(header.number) };
+        log.durable = Durable {
+            index,
+            term: log.terms.of(index),
+            hard_state: new,
+            mark: WriteMark(header.number),
+            write_began: log.last_write_at.unwrap_or(0),
+        };
         log.terms.forget_before(new.commit);
         log.idle_since = None;
         log.frame_bytes_mean = log.frame_bytes_mean - log.frame_bytes_mean / 8 + bytes.min(FRAME_BYTES_MAX) / 8;

@@ -1,6 +1,5 @@
 //! `tickspool cluster`: shows the replicas, and adds and removes nodes.
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 use anyhow::bail;
@@ -60,7 +59,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             format!("node {node} is removed, and can be stopped")
         }
     };
-    Ok(writeln!(std::io::stdout(), "{}", text.trim_end())?)
+    super::print(&text)
 }
 
 fn change(session: &mut Session, verb: &str, node: u16) -> anyhow::Result<()> {

@@ -6,12 +6,18 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use tickspool_wire::control::{
-    AdminCommand, Body, ClientIdentity, ClientType, Control, Negotiation, PROTOCOL_VERSION, StatusCategory,
+    AdminCommand, Authentication, AuthenticationRequest, Blob, Body, ClientIdentity, ClientType, Control, Negotiation,
+    PROTOCOL_VERSION, StatusCategory,
 };
-use tickspool_wire::{Encoding, EventType, EventWriter, frame};
+use tickspool_wire::{Encoding, EventWriter};
 
+use super::password::Login;
+
+/// An answer may list a hundred thousand queues or messages, far beyond what other control events may hold.
+const ANSWER_BYTES_MAX: usize = 256 << 20;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -19,19 +25,23 @@ pub(super) struct Args {
     /// The broker; repeat it to name several, which are tried in turn
     #[arg(long = "broker", value_name = "HOST:PORT", default_value = "localhost:30114", global = true)]
     brokers: Vec<String>,
+    #[command(flatten)]
+    login: Login,
 }
 
 pub(super) struct Session {
     socket: TcpStream,
-    input: Vec<u8>,
 }
 
 impl Args {
     pub(super) fn connect(&self) -> anyhow::Result<Session> {
         let mut outcome = Err(anyhow!("no broker was named"));
+        let credentials = self.login.credentials()?.map(|(user, password)| [user.as_bytes(), b":", &password].concat());
         for broker in &self.brokers {
-            let refused = || format!("cannot reach a broker at {broker}; start one, or give --broker");
-            outcome = outcome.or_else(|_| Session::connect(broker).with_context(refused));
+            outcome = outcome.or_else(|_| {
+                Session::connect(broker, credentials.as_deref())
+                    .with_context(|| format!("cannot use a broker at {broker}"))
+            });
         }
         outcome
     }
@@ -40,20 +50,22 @@ impl Args {
 impl Session {
     pub(super) fn run(&mut self, command: &str) -> anyhow::Result<String> {
         let request = Control::new(1, Body::AdminCommand(AdminCommand { command: command.to_owned() }));
-        let (answer, encoding) = self.exchange(|writer| writer.control(&request, Encoding::Ber))?;
-        match Control::decode(&answer, encoding)?.body {
-            Body::AdminCommandResponse(response) => Ok(response.text),
+        let answer = self.exchange(|writer| writer.control(&request, Encoding::Ber))?;
+        match Control::decode(&answer, Encoding::Ber)?.body {
+            Body::AdminCommandResponse(response) => {
+                failure_in(&response.text).map_or(Ok(response.text), |it| Err(anyhow!(it)))
+            }
             Body::Status(status) => bail!("{}", status.message),
             _ => bail!("the broker's answer is not one to a command"),
         }
     }
 
-    fn connect(broker: &str) -> anyhow::Result<Self> {
+    fn connect(broker: &str, credentials: Option<&[u8]>) -> anyhow::Result<Self> {
         let mut socket = Err(std::io::Error::other("the name has no address"));
         for address in broker.trim_start_matches("tcp://").to_socket_addrs()? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
         }
-        let mut session = Self { socket: socket?, input: Vec::new() };
+        let mut session = Self { socket: socket.map_err(|error| anyhow!("{error}; start one, or give --broker"))? };
         let identity = Negotiation::ClientIdentity(ClientIdentity {
             protocol_version: PROTOCOL_VERSION,
             client_type: ClientType::Admin,
@@ -61,9 +73,10 @@ impl Session {
             pid: std::process::id() as i32,
             ..ClientIdentity::default()
         });
-        session.socket.set_read_timeout(Some(CONNECT_TIMEOUT))?;
-        let (answer, encoding) = session.exchange(|writer| writer.control(&identity, Encoding::Ber))?;
-        let Negotiation::BrokerResponse(response) = Negotiation::decode(&answer, encoding)? else {
+        session.socket.set_read_timeout(Some(GREETING_TIMEOUT))?;
+        credentials.map(|credentials| session.authenticate(credentials)).transpose()?;
+        let answer = session.exchange(|writer| writer.control(&identity, Encoding::Ber))?;
+        let Negotiation::BrokerResponse(response) = Negotiation::decode(&answer, Encoding::Ber)? else {
             bail!("it is not a broker")
         };
         ensure!(response.result.category == StatusCategory::Success, "{}", response.result.message);
@@ -71,23 +84,36 @@ impl Session {
         Ok(session)
     }
 
-    /// Sends an event, and returns the body of the next control event.
-    fn exchange(&mut self, write: impl FnOnce(&mut EventWriter)) -> anyhow::Result<(Vec<u8>, Encoding)> {
-        let mut writer = EventWriter::new();
+    fn authenticate(&mut self, credentials: &[u8]) -> anyhow::Result<()> {
+        let request = AuthenticationRequest { mechanism: "BASIC".to_owned(), data: Some(Blob(credentials.to_vec())) };
+        let answer = self.exchange(|writer| writer.control(&Authentication::Request(request), Encoding::Ber))?;
+        let Authentication::Response(response) = Authentication::decode(&answer, Encoding::Ber)? else {
+            bail!("it is not a broker")
+        };
+        ensure!(response.status.category == StatusCategory::Success, "{}", response.status.message);
+        Ok(())
+    }
+
+    /// Sends an event, and returns the body of the next. An admin session is sent nothing unasked.
+    fn exchange(&mut self, write: impl FnOnce(&mut EventWriter)) -> anyhow::Result<Vec<u8>> {
+        let (mut writer, mut header, mut body) = (EventWriter::new(), [0; 8], Vec::new());
         write(&mut writer);
         self.socket.write_all(&writer.take())?;
-        let mut chunk = [0; 16 << 10];
-        loop {
-            if let Some(header) = frame(&self.input)? {
-                let body = self.input.drain(..header.length).skip(header.header_length).collect();
-                if header.event_type == EventType::Control {
-                    return Ok((body, header.encoding));
-                }
-            } else {
-                let count = self.socket.read(&mut chunk).context("the broker has not answered")?;
-                ensure!(count > 0, "the broker closed the connection");
-                self.input.extend(&chunk[..count]);
-            }
-        }
+        self.socket.read_exact(&mut header).context("it has not answered")?;
+        let length = u32::from_be_bytes([header[0], header[1], header[2], header[3]]) as usize;
+        ensure!((header.len()..=ANSWER_BYTES_MAX).contains(&length), "it is not a broker");
+        (&self.socket).take((length - header.len()) as u64).read_to_end(&mut body)?;
+        ensure!(header.len() + body.len() == length, "it closed the connection");
+        Ok(body)
     }
+}
+
+fn failure_in(answer: &str) -> Option<String> {
+    #[derive(serde::Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Failure {
+        error: String,
+    }
+    let as_json = || answer.starts_with('{').then(|| serde_json::from_str::<Failure>(answer).ok()).flatten();
+    answer.strip_prefix("error: ").map(Into::into).or_else(|| Some(as_json()?.error))
 }

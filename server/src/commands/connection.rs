@@ -6,6 +6,7 @@ use anyhow::bail;
 use tickspool_client::{Config, Event};
 
 use super::system::warn;
+use crate::admin::password::Login;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -14,14 +15,22 @@ pub(super) struct Args {
     #[arg(long = "broker", value_name = "HOST:PORT")]
     brokers: Vec<String>,
 
+    #[command(flatten)]
+    login: Login,
+
     /// How long to keep trying after the connection is lost
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
     reconnect_for: Duration,
 }
 
 impl Args {
-    pub(super) fn config(&self) -> Config {
-        if self.brokers.is_empty() { Config::from_env() } else { Config::with_brokers(&self.brokers) }
+    pub(super) fn config(&self) -> anyhow::Result<Config> {
+        let config = if self.brokers.is_empty() { Config::from_env() } else { Config::with_brokers(&self.brokers) };
+        Ok(self
+            .login
+            .credentials()?
+            .into_iter()
+            .fold(config, |config, (user, password)| config.credentials(user, password)))
     }
 
     pub(super) fn watch(&self) -> Watch {

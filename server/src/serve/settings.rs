@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::net::{SocketAddr, ToSocketAddrs};
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
@@ -10,7 +11,8 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer};
 use tickspool_bench::Cores;
-use tickspool_shard::runtime::{BrokerConfig, allowed_cores};
+use tickspool_shard::Rights;
+use tickspool_shard::runtime::{Access, BrokerConfig, allowed_cores};
 
 use super::cluster::{self, Peer};
 
@@ -24,6 +26,21 @@ pub(super) struct Settings {
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
     listen: Option<Address>,
+    /// Where /metrics, /healthz and /readyz are served [default: 127.0.0.1:30115, if that is free]
+    #[arg(long, value_name = "HOST:PORT")]
+    #[serde(deserialize_with = "as_flag")]
+    admin_listen: Option<Address>,
+    /// The most clients at once [default: 32768]
+    #[arg(long, value_name = "N")]
+    #[serde(deserialize_with = "as_flag")]
+    max_connections: Option<NonZeroU32>,
+    /// How long a stop waits for consumers to confirm what they hold [default: 20s]
+    #[arg(long, value_name = "TIME")]
+    #[serde(deserialize_with = "as_flag")]
+    shutdown_timeout: Option<Span<0, 3_600_000>>,
+    /// Only the file can give this.
+    #[arg(skip)]
+    access: Option<Access>,
     /// Where messages are stored; made if missing. Give three for three replicas [default: ./tickspool-data]
     #[arg(long, value_name = "DIR")]
     #[serde(deserialize_with = "as_flags")]
@@ -107,6 +124,10 @@ impl Settings {
     pub(super) fn or(self, fallback: Self) -> Self {
         Self {
             listen: self.listen.or(fallback.listen),
+            admin_listen: self.admin_listen.or(fallback.admin_listen),
+            max_connections: self.max_connections.or(fallback.max_connections),
+            shutdown_timeout: self.shutdown_timeout.or(fallback.shutdown_timeout),
+            access: fallback.access,
             data_dir: if self.data_dir.is_empty() { fallback.data_dir } else { self.data_dir },
             node_id: self.node_id.or(fallback.node_id),
             peer: if self.peer.is_empty() { fallback.peer } else { self.peer },
@@ -140,8 +161,13 @@ impl Settings {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
         };
+        let listen = self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0);
         Ok(BrokerConfig {
-            listen: self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0),
+            listen,
+            admin_listen: self.admin_listen.map(|address| address.0),
+            access: access_on(listen, self.access)?,
+            connections_max: self.max_connections.map_or(32_768, |count| count.get() as usize),
+            shutdown_timeout: self.shutdown_timeout.map_or(Duration::from_secs(20), |span| span.0),
             data_dirs,
             cluster,
             repair_rate: self.repair_rate.unwrap_or(ByteSize::mib(128)).as_u64(),
@@ -158,6 +184,21 @@ impl Settings {
             queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),
         })
     }
+}
+
+/// Without settings, anyone may read and write, and whoever is on this machine may administer.
+fn access_on(listen: SocketAddr, access: Option<Access>) -> anyhow::Result<Access> {
+    let is_loopback = listen.ip().to_canonical().is_loopback();
+    let Some(access) = access else {
+        let anonymous = if is_loopback { Rights::all() } else { Rights { admin: Vec::new(), ..Rights::all() } };
+        return Ok(Access { anonymous, ..Access::default() });
+    };
+    ensure!(
+        is_loopback || access.anonymous.admin.is_empty(),
+        "anonymous clients cannot be admins on {listen}, which is not loopback; give a user that right"
+    );
+    access.check().map_err(anyhow::Error::msg).context("in the [access] settings")?;
+    Ok(access)
 }
 
 /// Reads a value in the file as the flag's text. A number or a list of them may go without quotes.

@@ -140,6 +140,7 @@ impl Broker {
     fn start_in(folder: TempDir, address: &str) -> Self {
         let [data, domains] = ["data", "domains"].map(|name| folder.path().join(name));
         let mut arguments = vec!["serve", "--listen", address, "--journal-bytes", "256MiB", "--partitions", "1"];
+        arguments.extend(["--admin-listen", "127.0.0.1:0", "--shutdown-timeout", "0s"]);
         arguments.extend(["--data-dir", data.to_str().unwrap()]);
         if domains.exists() {
             arguments.extend(["--domains", domains.to_str().unwrap()]);

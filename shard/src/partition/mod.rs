@@ -13,7 +13,8 @@ mod report;
 mod roster;
 mod site;
 
-use tickspool_core::{Output, PartitionId, Place, Request};
+use tickspool_core::admin::Answer;
+use tickspool_core::{Output, PartitionId, Place, QueueId, Request};
 use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 
 use self::consensus::TICK_NANOS;
@@ -29,6 +30,8 @@ use self::site::Site;
 use crate::config::{Now, ShardConfig};
 use crate::message::ToHost;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, Status};
+
+use crate::sample::PartitionSample;
 
 const STATUS_TICKS: u64 = 2;
 const REPORT_TICKS: u64 = 4;
@@ -88,6 +91,15 @@ impl Partition {
 
     pub(crate) fn has_closed(&self) -> bool {
         matches!(self.stage, Stage::Closed) && self.disk_requests == 0
+    }
+
+    pub(crate) fn sample(&self) -> Option<PartitionSample> {
+        Some(self.replica()?.sample(self.relay.as_ref().map_or(0, |relay| relay.no_quorum_nacks)))
+    }
+
+    pub(crate) fn own_queues(&self, after: QueueId) -> Answer {
+        let dispatcher = self.replica().and_then(Replica::dispatcher);
+        dispatcher.map_or(Answer::NoLeader, |dispatcher| Answer::Queues(dispatcher.list_queues(None, after)))
     }
 
     pub(crate) fn disk_done(&mut self, id: RequestId, result: DiskResult) {

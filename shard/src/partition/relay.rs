@@ -8,11 +8,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use tickspool_core::admin::Answer;
 use tickspool_core::{
     ClientId, ClientRequest, Declaration, Domain, Mode, Profile, Reader, Reply, Request, Roles, Subscription, Ticket,
 };
-use tickspool_wire::AckStatus;
 use tickspool_wire::control::{Status, StatusCategory};
+use tickspool_wire::{AckStatus, PutIter};
 
 use crate::peer::message::NodeId;
 
@@ -36,6 +37,8 @@ pub(super) struct Relay {
     clients: BTreeMap<ClientId, Client>,
     /// What other partitions have said while there was no leader.
     unsent: VecDeque<Request>,
+    /// The PUTs that it has given up on.
+    pub(super) no_quorum_nacks: u64,
     pub(super) outputs: VecDeque<Relayed>,
 }
 
@@ -76,11 +79,20 @@ impl Relay {
         }
         match self.leader {
             Some(leader) => self.outputs.push_back(Relayed::ToLeader(leader, self.ticket, request)),
-            None if matches!(request, Request::Client(..)) => {}
-            None => {
-                self.unsent.push_back(request);
-                self.unsent.drain(..self.unsent.len().saturating_sub(UNSENT_MAX));
-            }
+            None => match request {
+                Request::Client(id, ClientRequest::Query(_)) => {
+                    self.outputs.push_back(Relayed::ToSession(id, Reply::Answer(Answer::NoLeader)))
+                }
+                // There is nobody to confirm to, so there is nothing to wait for.
+                Request::Client(id, ClientRequest::Quiesce) => {
+                    self.outputs.push_back(Relayed::ToSession(id, Reply::Holding(0)))
+                }
+                Request::Client(..) => {}
+                Request::Peer(_) => {
+                    self.unsent.push_back(request);
+                    self.unsent.drain(..self.unsent.len().saturating_sub(UNSENT_MAX));
+                }
+            },
         }
     }
 
@@ -134,7 +146,12 @@ impl Relay {
         self.clients.retain(|&id, client| {
             for overdue in std::mem::take(&mut client.unanswered) {
                 match client.answer_if_overdue(&overdue.request, now - overdue.since) {
-                    Some(reply) => self.outputs.push_back(Relayed::ToSession(id, reply)),
+                    Some(reply) => {
+                        if let ClientRequest::Put(put) = &overdue.request {
+                            self.no_quorum_nacks += PutIter::new(&put.messages).count() as u64;
+                        }
+                        self.outputs.push_back(Relayed::ToSession(id, reply));
+                    }
                     None => client.unanswered.push_back(overdue),
                 }
             }
@@ -145,8 +162,8 @@ impl Relay {
     fn remember(&mut self, id: ClientId, request: &ClientRequest, now: u64) {
         match request {
             // A purge that came twice, or long after its session gave up on it, would take newer messages.
-            ClientRequest::Reconfigure { .. } | ClientRequest::Purge { .. } => {}
-            ClientRequest::Credit(_) => {}
+            ClientRequest::Query(_) => {}
+            ClientRequest::Credit(_) | ClientRequest::Quiesce => {}
             ClientRequest::Detach { orderly: false } => drop(self.clients.remove(&id)),
             ClientRequest::Confirm(body) => self.clients.entry(id).or_default().unsettled.push_back(Ok(body.clone())),
             ClientRequest::Reject(body) => self.clients.entry(id).or_default().unsettled.push_back(Err(body.len())),

@@ -30,6 +30,15 @@ pub(super) fn find(folder: Option<&Path>, name: &str) -> Result<(String, Setting
     }
 }
 
+/// The names that have a file, or the built-in ones.
+pub(super) fn names(folder: Option<&Path>) -> Vec<String> {
+    let Some(folder) = folder else { return BUILT_IN_DOMAINS.iter().map(|&name| name.to_owned()).collect() };
+    let entries =
+        [folder.to_owned(), folder.join("domains")].into_iter().flat_map(|it| it.read_dir()).flatten().flatten();
+    let names = entries.filter_map(|entry| Some(entry.file_name().to_str()?.strip_suffix(".json")?.to_owned()));
+    names.filter(|name| tickspool_wire::is_valid_domain(name)).collect()
+}
+
 fn unknown(code: i32, text: String) -> Status {
     Status::new(StatusCategory::Unknown, code, text)
 }

@@ -15,6 +15,8 @@ use crate::partition::PartitionError;
 pub enum BrokerError {
     #[error("cannot listen on {address}: {cause}; stop what is using it, or choose another address with --listen")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot serve HTTP on {address}: {cause}; choose another address with --admin-listen")]
+    AdminListen { address: SocketAddr, cause: io::Error },
     #[error("cannot listen for peers on {address}: {cause}; check this node's own --peer")]
     PeerListen { address: String, cause: io::Error },
     #[error("{0:?} and {1:?} are both the same node's; give directories that were made together, or empty ones")]

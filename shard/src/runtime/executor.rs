@@ -92,6 +92,7 @@ impl ShardThread {
             start_disk_work(&mut shard);
 
             let (deadline, now) = (shard.deadline(), machine::nanos(ClockId::Monotonic));
+            shard.end_turn(now);
             let sleeps = !spins && deadline > now && !shard.is_finished() && doorbell.may_sleep(|| shard.has_mail());
             if sleeps {
                 sockets.wake_by(deadline, now)?;

@@ -3,6 +3,7 @@
 //! Each shard is one task on its own pinned executor. The thread that calls [`Broker::run`] is the *host*: it accepts
 //! connections, reads domain files and writes the log, so that no shard ever blocks.
 
+mod admin;
 mod directory;
 mod disk;
 mod domains;
@@ -17,21 +18,33 @@ mod peers;
 mod sockets;
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use self::admin::{Access, User, hash_password};
 pub use self::error::BrokerError;
 pub use self::host::{Broker, Stopper};
 pub use self::machine::allowed_cores;
+pub use crate::access::Secret;
 use crate::peer::message::NodeId;
+
+/// Where HTTP is served by default.
+pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 30115);
 
 /// Everything that a broker is started with.
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
     /// Where clients connect.
     pub listen: SocketAddr,
+    /// Where HTTP is served. Without one it is [`DEFAULT_ADMIN_LISTEN`], and the broker goes on if that is taken.
+    pub admin_listen: Option<SocketAddr>,
+    /// Who may do what.
+    pub access: Access,
+    /// The most clients at once.
+    pub connections_max: usize,
+    /// How long a stop waits for consumers to confirm what they hold.
+    pub shutdown_timeout: Duration,
     /// One for each replica in this process, and at least one. Each is made if it is missing.
     pub data_dirs: Vec<PathBuf>,
     /// With other nodes, there is one data directory.
@@ -83,15 +96,5 @@ impl ClusterConfig {
     fn bind(&self) -> Result<TcpListener, BrokerError> {
         let address = &self.peers[&self.node];
         TcpListener::bind(address).map_err(|cause| BrokerError::PeerListen { address: address.clone(), cause })
-    }
-}
-
-/// Bytes that are never printed.
-#[derive(Clone)]
-pub struct Secret(pub Vec<u8>);
-
-impl fmt::Debug for Secret {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("Secret")
     }
 }

@@ -1,40 +1,23 @@
-//! The start of a session: authentication, and the exchange of identities.
+//! The start of a session: the exchange of identities.
 
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
-use tickspool_core::{Notice, Profile};
+use tickspool_core::Profile;
 use tickspool_wire::control::{
-    Authentication, AuthenticationResponse, BrokerResponse, ClientIdentity, ClientLanguage, ClientType,
-    DEVELOPMENT_VERSION, Negotiation, PROTOCOL_VERSION, Status, StatusCategory,
+    BrokerResponse, ClientIdentity, ClientLanguage, ClientType, DEVELOPMENT_VERSION, Negotiation, PROTOCOL_VERSION,
+    Status,
 };
 use tickspool_wire::{Encoding, Features};
 
-use super::admin::Admin;
 use super::{Context, MISSED_HEARTBEATS_MAX, Phase, Session};
 
 /// How much of a client's own name goes into the log.
 const PROCESS_NAME_CHARS_MAX: usize = 64;
+/// Sessions are counted under this many names.
+const CLIENT_NAMES_MAX: usize = 256;
 
 impl Session {
-    pub(super) fn authenticate(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
-        let status = match Authentication::decode(body, encoding) {
-            Ok(Authentication::Request(request)) if request.mechanism.eq_ignore_ascii_case("ANONYMOUS") => {
-                Status::default()
-            }
-            Ok(_) => Status::new(StatusCategory::Refused, -1, "the only authentication mechanism here is ANONYMOUS"),
-            Err(error) => return self.refuse(error, context),
-        };
-        if status.category != StatusCategory::Success {
-            let text = format!("{}: {}", self.name, status.message);
-            context.notices.push_back(Notice::warning("AUTHENTICATION_FAILED", text));
-            self.detach(false, context);
-            self.phase = Phase::Refused(None);
-        }
-        let response = Authentication::Response(AuthenticationResponse { status, lifetime_ms: None });
-        self.outbox.write(|writer| writer.control(&response, encoding));
-    }
-
     pub(super) fn greet(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
         self.encoding = encoding;
         let identity = match Negotiation::decode(body, encoding) {
@@ -46,9 +29,18 @@ impl Session {
         self.encoding = features.encoding();
         let process: String = identity.process_name.chars().take(PROCESS_NAME_CHARS_MAX).collect();
         self.name = format!("{} ({process:?}, pid {})", self.name, identity.pid);
+        if let Some(limit) = self.visitor.is_beyond {
+            return self.turn_away(
+                format!("the limit is {limit} connections; close some, or raise --max-connections"),
+                context,
+            );
+        }
+        let client = format!("{process}@{}", self.visitor.address.ip());
+        let is_listed = context.sessions.len() < CLIENT_NAMES_MAX || context.sessions.contains_key(&client);
+        *context.sessions.entry(if is_listed { client } else { "others".to_owned() }).or_default() += 1;
         self.phase = match identity.client_type {
             ClientType::Client => Phase::Client,
-            ClientType::Admin => Phase::Admin(Admin::default()),
+            ClientType::Admin => Phase::Admin { running: None },
             ClientType::Broker | ClientType::Unknown => {
                 return self
                     .refuse("only clients and admin sessions are served, not proxies or other brokers", context);
@@ -64,7 +56,7 @@ impl Session {
         }
         let invented = || FxBuildHasher.hash_one((context.config.seed, self.id));
         let [_, _, producer @ ..] = u64::from_str_radix(client_id, 16).unwrap_or_else(|_| invented()).to_be_bytes();
-        self.profile = Profile { features, producer };
+        self.profile = Profile { features, producer, address: Some(self.visitor.address), pid: identity.pid };
         self.answer_identity(Status::default(), context);
     }
 

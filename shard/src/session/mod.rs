@@ -4,15 +4,19 @@
 //! messages once they are checked, and nothing of whether a partition is on this core or another.
 
 mod admin;
+mod authentication;
 mod data;
 mod greeting;
 mod handle;
 mod outbox;
 mod queues;
+mod subscribed;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 use std::io::IoSlice;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
@@ -20,15 +24,17 @@ use tickspool_core::{ClientId, ClientRequest, Notice, PartitionId, Profile, Repl
 use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
 use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
-use self::admin::Admin;
-pub use self::admin::ClusterCommand;
 use self::data::Puts;
 use self::handle::Handle;
 use self::outbox::Outbox;
+use self::subscribed::Subscribed;
+use crate::access::{Rights, Visitor};
 use crate::config::ShardConfig;
+use crate::message::ToHost;
 
 /// A connection that has been silent through this many probes is dropped.
 const MISSED_HEARTBEATS_MAX: u8 = 10;
+const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
 /// Reads start small, so that an idle connection costs little, and double while they come back full.
 const READ_BYTES_MIN: usize = 4 << 10;
 const READ_BYTES_MAX: usize = 256 << 10;
@@ -44,15 +50,18 @@ pub(crate) struct Context {
     pub(crate) config: ShardConfig,
     pub(crate) requests: VecDeque<(PartitionId, Request)>,
     pub(crate) notices: VecDeque<Notice>,
-    /// For the host, each with its session's number.
-    pub(crate) commands: VecDeque<(u64, ClusterCommand)>,
+    pub(crate) for_host: VecDeque<ToHost>,
+    /// How many have begun, by the client's process name and host.
+    pub(crate) sessions: BTreeMap<String, u64>,
+    /// The broker is stopping.
+    pub(crate) is_draining: bool,
     transcoder: Transcoder,
 }
 
 impl Context {
     pub(crate) fn new(config: ShardConfig) -> Self {
-        let (requests, notices, commands) = Default::default();
-        Self { config, requests, notices, commands, transcoder: Transcoder::new() }
+        let (requests, notices, for_host, sessions) = Default::default();
+        Self { config, requests, notices, for_host, sessions, is_draining: false, transcoder: Transcoder::new() }
     }
 }
 
@@ -60,7 +69,10 @@ enum Phase {
     /// The client has not said who it is.
     Greeting,
     Client,
-    Admin(Admin),
+    /// With the id of the command in progress.
+    Admin {
+        running: Option<i32>,
+    },
     /// It has asked to disconnect, and this many partitions have yet to let go of it.
     Leaving {
         request: i32,
@@ -89,34 +101,46 @@ enum Home {
 struct Route {
     credit_owed: usize,
     unsettled_bytes: usize,
+    /// The broker is stopping, and the partition has said that the client holds nothing.
+    is_drained: bool,
 }
 
 pub(crate) struct Session {
     id: ClientId,
     /// For the log.
     name: String,
+    visitor: Visitor,
+    user: Option<String>,
+    rights: Arc<Rights>,
+    /// The encoding of the request whose password the host is checking.
+    authenticating: Option<Encoding>,
     phase: Phase,
     home: Home,
     profile: Profile,
     encoding: Encoding,
     /// False for the Java SDK, which a heartbeat would hang.
     takes_heartbeats: bool,
-    silent_intervals: u8,
+    silent_intervals: u16,
     input: BytesMut,
     read_bytes: usize,
     outbox: Outbox,
     handles: FxHashMap<u32, Handle>,
     /// The requests in all of `handles`.
     requests_waiting: usize,
+    subscribed: Subscribed,
     routes: BTreeMap<PartitionId, Route>,
     puts: Puts,
 }
 
 impl Session {
-    pub(crate) fn new(name: String) -> Self {
+    pub(crate) fn new(visitor: Visitor) -> Self {
         Self {
             id: ClientId::default(),
-            name,
+            name: visitor.address.to_string(),
+            user: None,
+            rights: Arc::new(Rights::clone(&visitor.anonymous)),
+            visitor,
+            authenticating: None,
             phase: Phase::Greeting,
             home: Home::Unknown,
             profile: Profile::default(),
@@ -128,6 +152,7 @@ impl Session {
             outbox: Outbox::default(),
             handles: FxHashMap::default(),
             requests_waiting: 0,
+            subscribed: Subscribed::default(),
             routes: BTreeMap::new(),
             puts: Puts::default(),
         }
@@ -161,7 +186,8 @@ impl Session {
     /// Whether reading is paused through no fault of the client's. None of these waits for anything from the client.
     fn awaits_broker(&self) -> bool {
         matches!(self.home, Home::Asking | Home::Moving(_))
-            || matches!(&self.phase, Phase::Admin(admin) if admin.is_busy())
+            || matches!(self.phase, Phase::Admin { running: Some(_) })
+            || self.authenticating.is_some()
             || !self.puts.has_credit()
             || self.requests_waiting >= queues::REQUESTS_WAITING_MAX
             || self.routes.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX)
@@ -183,7 +209,7 @@ impl Session {
         if was_full {
             self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 2);
         }
-        if matches!(self.phase, Phase::Client | Phase::Admin(_)) {
+        if matches!(self.phase, Phase::Client | Phase::Admin { .. }) {
             self.silent_intervals = 0;
         }
         self.parse_input(context);
@@ -209,16 +235,18 @@ impl Session {
             (Phase::Client, EventType::Reject) if self.profile.features.reject => {
                 self.take_confirms(body, ClientRequest::Reject, context);
             }
-            (Phase::Greeting | Phase::Client | Phase::Admin(_), EventType::Authentication) => {
+            (Phase::Greeting | Phase::Client | Phase::Admin { .. }, EventType::Authentication) => {
                 self.authenticate(&body, header.encoding, context);
             }
             (Phase::Greeting, EventType::Control) => self.greet(&body, header.encoding, context),
             (Phase::Greeting, _) => self.refuse("the first event must be the client's identity", context),
-            (Phase::Client | Phase::Admin(_), EventType::Control) => match Control::decode(&body, header.encoding) {
-                Ok(Control { id: Some(id), body }) => self.take_request(id, body, context),
-                Ok(_) => {}
-                Err(error) => self.refuse(error, context),
-            },
+            (Phase::Client | Phase::Admin { .. }, EventType::Control) => {
+                match Control::decode(&body, header.encoding) {
+                    Ok(Control { id: Some(id), body }) => self.take_request(id, body, context),
+                    Ok(_) => {}
+                    Err(error) => self.refuse(error, context),
+                }
+            }
             (_, EventType::HeartbeatRequest) => self.outbox.write(|writer| writer.heartbeat_response()),
             _ => {}
         }
@@ -226,7 +254,7 @@ impl Session {
 
     fn take_request(&mut self, id: i32, body: Body, context: &mut Context) {
         match (&self.phase, body) {
-            (Phase::Admin(_), Body::AdminCommand(command)) => self.run_command(id, &command.command, context),
+            (Phase::Admin { .. }, Body::AdminCommand(command)) => self.run_command(id, command.command, context),
             (Phase::Client, Body::Disconnect(_)) => {
                 let partitions = self.detach(true, context);
                 self.phase = Phase::Leaving { request: id, partitions };
@@ -255,9 +283,8 @@ impl Session {
                 context.notices.push_back(Notice::warning("CLIENT_EVICTED", text));
                 self.connection_lost(context);
             }
+            (Phase::Client, Reply::Holding(count)) => self.routes.entry(from).or_default().is_drained = count == 0,
             (Phase::Client, reply) => self.take_queue_reply(reply, context),
-            (Phase::Admin(_), Reply::Reconfigured(outcome)) => self.reconfigured(outcome),
-            (Phase::Admin(_), Reply::Purged(outcome)) => self.purged(outcome),
             (Phase::Leaving { partitions, .. }, Reply::Detached) => {
                 *partitions -= 1;
                 self.finish_leaving();
@@ -297,19 +324,37 @@ impl Session {
         self.output_lost();
     }
 
+    /// Has its partitions stop pushing. Returns whether all have said that the client holds nothing.
+    pub(crate) fn drain(&mut self, context: &mut Context) -> bool {
+        let waiting = self.routes.iter().filter(|(_, route)| !route.is_drained);
+        context.requests.extend(waiting.clone().map(|(&id, _)| (id, Request::Client(self.id, ClientRequest::Quiesce))));
+        waiting.count() == 0
+    }
+
+    /// What it holds of an event that has not all come.
+    pub(crate) fn unfinished_bytes(&self) -> usize {
+        if self.has_unparsed_event() { 0 } else { self.input.len() }
+    }
+
     /// Call once in each heartbeat interval.
     pub(crate) fn check_heartbeat(&mut self, context: &mut Context) {
         self.release_buffers();
         context.transcoder.release();
-        self.time_out_command(context);
-        let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin(_)) && !self.takes_heartbeats;
+        if matches!(self.phase, Phase::Greeting) && !self.awaits_broker() {
+            self.silent_intervals = self.silent_intervals.saturating_add(1);
+            if context.config.heartbeat_interval * (self.silent_intervals - 1).into() >= HANDSHAKE_TIME_MAX {
+                self.turn_away(format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is"), context);
+            }
+            return;
+        }
+        let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin { .. }) && !self.takes_heartbeats;
         if is_unwatched || self.awaits_broker() {
             self.silent_intervals = 0;
             return;
         }
         // The interval in which the client was last heard counts too, so the first probe goes out at two.
         self.silent_intervals += 1;
-        if self.silent_intervals > MISSED_HEARTBEATS_MAX + 1 {
+        if self.silent_intervals > u16::from(MISSED_HEARTBEATS_MAX) + 1 {
             let silence = context.config.heartbeat_interval * MISSED_HEARTBEATS_MAX.into();
             let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
             context.notices.push_back(Notice::warning("CLIENT_SILENT", text));
@@ -357,12 +402,21 @@ impl Session {
     fn refuse(&mut self, cause: impl Display, context: &mut Context) {
         let text = format!("{cause}; the connection is closed, so check that the client speaks the BlazingMQ protocol");
         context.notices.push_back(Notice::warning("PROTOCOL_ERROR", format!("{}: {text}", self.name)));
-        let status = Status::new(StatusCategory::InvalidArgument, -1, text);
+        self.end_with(Status::new(StatusCategory::InvalidArgument, -1, text), context);
+    }
+
+    /// Ends a session that has reached a limit.
+    pub(crate) fn turn_away(&mut self, reason: String, context: &mut Context) {
+        context.notices.push_back(Notice::warning("LIMIT_REACHED", format!("{}: {reason}", self.name)));
+        self.end_with(Status::new(StatusCategory::Refused, -1, reason), context);
+    }
+
+    fn end_with(&mut self, status: Status, context: &mut Context) {
+        self.input = BytesMut::new();
         if matches!(self.phase, Phase::Greeting) {
             return self.refuse_identity(status, context);
         }
         self.detach(false, context);
-        self.input = BytesMut::new();
         self.phase = Phase::Refused(Some(status));
         self.finish_refusing();
     }

@@ -9,11 +9,12 @@ use tickspool_core::{ClientRequest, Declaration, Domain, Durability, Mode, Parti
 use tickspool_wire::Uri;
 use tickspool_wire::control::{
     Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, OpenQueueResponse,
-    RoutingConfiguration, Status, StatusCategory,
+    QueueHandleParameters, RoutingConfiguration, Status, StatusCategory,
 };
 
 use super::handle::{Handle, unknown};
 use super::{Context, Home, Session};
+use crate::access::{Rights, covers};
 
 /// Reading pauses while this many requests are unanswered.
 pub(super) const REQUESTS_WAITING_MAX: usize = 256;
@@ -74,7 +75,14 @@ impl Session {
                 }
                 return;
             }
-            match next_step(handle, number, self.profile) {
+            let step =
+                next_step(handle, number, self.profile, &self.rights).and_then(|(partition, request)| match request {
+                    ClientRequest::Resolve { .. } | ClientRequest::Open { .. } if context.is_draining => {
+                        Err(Status::new(StatusCategory::NotReady, -1, "this broker is stopping"))
+                    }
+                    _ => self.subscribed.count(&request).map(|()| (partition, request)),
+                });
+            match step {
                 Ok((partition, request)) => {
                     handle.is_waiting = true;
                     if !matches!(request, ClientRequest::Resolve { .. }) {
@@ -144,15 +152,19 @@ fn next_step(
     handle: &mut Handle,
     number: u32,
     profile: tickspool_core::Profile,
+    rights: &Rights,
 ) -> Result<(PartitionId, ClientRequest), Status> {
     let configure = |(sub_id, subscriptions)| ClientRequest::Configure { handle: number, sub_id, subscriptions };
     let request = match &handle.requests[0].1 {
         Body::OpenQueue(open) => {
             let (uri, mut roles) = handle.check_open(&open.handle_parameters)?;
             roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
+            check_rights(rights, open.handle_parameters.flags, uri.domain())?;
             let Some((_, declaration)) = &handle.queue else {
                 return Ok((PartitionId::CATALOG, ClientRequest::Resolve { handle: number, uri: Box::new(uri) }));
             };
+            // The name may have been one that redirects.
+            check_rights(rights, open.handle_parameters.flags, &declaration.domain.name)?;
             ClientRequest::Open {
                 handle: number,
                 declaration: Arc::clone(declaration),
@@ -169,4 +181,16 @@ fn next_step(
         _ => unreachable!("only queue requests are kept"),
     };
     Ok((handle.partition().ok_or_else(|| unknown("that queue id is not open"))?, request))
+}
+
+fn check_rights(rights: &Rights, flags: u64, domain: &str) -> Result<(), Status> {
+    for (flag, name, patterns) in
+        [(QueueHandleParameters::READ, "read", &rights.read), (QueueHandleParameters::WRITE, "write", &rights.write)]
+    {
+        if flags & flag != 0 && !covers(patterns, domain) {
+            let text = format!("this client has no {name} right for {domain}; authenticate as a user who has");
+            return Err(Status::new(StatusCategory::Refused, -1, text));
+        }
+    }
+    Ok(())
 }

@@ -196,7 +196,7 @@ impl Rig {
     }
 
     fn open(&mut self, client: u64, roles: Roles) {
-        let profile = Profile { features: Features::ALL, producer: PRODUCER_ID };
+        let profile = Profile { features: Features::ALL, producer: PRODUCER_ID, ..Profile::default() };
         let declaration = self.declaration.clone().unwrap();
         self.ask(client, ClientRequest::Open { handle: 0, declaration, profile, roles: Box::new(roles) });
     }

@@ -24,7 +24,7 @@ pub(super) fn run(args: &Args, path: &Path) -> anyhow::Result<()> {
     if args.accept_new_queue {
         source = source.accept_new_queue();
     }
-    let mut consumer = ExactlyOnce::open(args.connection.config(), source, output)?;
+    let mut consumer = ExactlyOnce::open(args.connection.config()?, source, output)?;
     if args.count.is_some_and(|count| count > 0 && consumer.total() >= count) {
         warn(format_args!("{path:?} has had {} messages already, and --count covers all runs", consumer.total()));
     }

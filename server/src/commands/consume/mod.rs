@@ -83,7 +83,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         return exactly_once::run(&args, path);
     }
     let output = args.output.as_deref().map_or_else(Output::standard, Output::append_to)?;
-    let mut client = Client::connect(args.connection.config())?;
+    let mut client = Client::connect(args.connection.config()?)?;
     let options = args.subscriptions(args.window(0)).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
     let queue = client.open(&args.uri, options)?;
     let stop = system::stop_flag()?;

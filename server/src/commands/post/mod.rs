@@ -61,7 +61,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let config = args.connection.config().posts_max(UNACKED_MESSAGES_MAX).post_bytes_max(UNACKED_BYTES_MAX);
+    let config = args.connection.config()?.posts_max(UNACKED_MESSAGES_MAX).post_bytes_max(UNACKED_BYTES_MAX);
     let mut client = PollClient::connect(args.producer.iter().fold(config, Config::producer))?;
     let queue = client.open(&args.uri, QueueOptions::writer())?;
     let mut poster = Poster { client, queue, lines: Lines::default(), tally: Tally::default() };

@@ -22,15 +22,18 @@ pub(super) enum Admission {
 }
 
 pub(super) fn judge(request: &Request, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
-    let is_confirm = matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)));
     let verdict = dispatcher
         .journal_bytes(request)
         .map_or(Admission::Now, |bytes| judge_messages(bytes, dispatcher, storage, site));
     // Past their own reserve, these small entries would take the space of the checkpoint that is to free them.
-    let waits = (is_confirm || (verdict == Admission::Never && site.config.has_peers))
+    let waits = (is_confirm(request) || (verdict == Admission::Never && site.config.has_peers))
         && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64
         && storage.reclaimer.may_free(&storage.journal, dispatcher.store());
     if waits { Admission::Later } else { verdict }
+}
+
+pub(super) fn is_confirm(request: &Request) -> bool {
+    matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)))
 }
 
 fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
@@ -55,9 +58,12 @@ fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site
 fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission {
     let consensus = &storage.consensus;
     let judge = |status: &ReplicaStatus| {
+        // The end of its log may be one that this leader will replace, or so far back that a snapshot will.
+        let shared = status.last_index.min(consensus.matched(status.id));
+        let entries = consensus.last_index() - shared;
+        let is_known = entries == 0 || consensus.segment_after(shared).is_some();
         // Each entry that it had yet to get may cost a block of padding, and the end of a segment that it does not fit.
-        let entries = consensus.last_index().saturating_sub(status.last_index);
-        if status.room >= needed + 2 * consensus.bytes_after(status.last_index) + entries * u64::from(BLOCK_BYTES) {
+        if is_known && status.room >= needed + 2 * consensus.bytes_after(shared) + entries * u64::from(BLOCK_BYTES) {
             Admission::Now
         } else if status.room >= needed || status.may_free {
             Admission::Later

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use tickspool_core::{ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Request, Store, Ticket};
 
-use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals};
+use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals, is_confirm};
 use super::steward::Steward;
+use super::stopwatch::Stopwatch;
 use super::storage::{Reader, Storage};
 use crate::partition::PartitionError;
 use crate::partition::consensus::{MEMBERSHIP, RECORDS};
@@ -23,7 +24,9 @@ pub(super) struct Leader {
     tickets: BTreeMap<NodeId, Ticket>,
     /// PUTs that wait for the journal, and what must not overtake them. Their senders' credits bound it.
     held: VecDeque<Request>,
+    held_confirms: usize,
     refusals: Refusals,
+    pub(super) stopwatch: Stopwatch,
     /// It is handing over. It takes no request meanwhile, since the relays will repeat them to its successor.
     drains_until: Option<u64>,
 }
@@ -45,7 +48,9 @@ impl Leader {
             steward: Steward::new(last_index),
             tickets: BTreeMap::new(),
             held: VecDeque::new(),
+            held_confirms: 0,
             refusals: Refusals::default(),
+            stopwatch: Stopwatch::default(),
             drains_until: None,
         };
         if site.config.has_peers {
@@ -65,6 +70,7 @@ impl Leader {
     pub(super) fn dismiss(&mut self, node: NodeId) {
         if let Some(ticket) = self.tickets.remove(&node) {
             self.held.retain(|request| !matches!(request, Request::Client(client, _) if client.ticket == ticket));
+            self.held_confirms = self.held.iter().filter(|request| is_confirm(request)).count();
             self.dispatcher.dismiss(ticket);
         }
     }
@@ -76,9 +82,11 @@ impl Leader {
     pub(super) fn begin_turn(&mut self, storage: &mut Storage, site: &mut Site) {
         self.dispatcher.set_time(site.clock.time());
         while let Some(request) = self.held.pop_front() {
+            let was_confirm = is_confirm(&request);
             if let Some(request) = self.try_handle(request, storage, site) {
                 return self.held.push_front(request);
             }
+            self.held_confirms -= usize::from(was_confirm);
         }
     }
 
@@ -86,11 +94,14 @@ impl Leader {
         if self.drains_until.is_some() {
             return;
         }
-        // Confirms must pass, since they are what frees space. A close must not, or ACKs could follow its answer.
+        // Confirms must pass PUTs, since they are what frees space, but not each other, since relays settle them in
+        // order. A close must pass neither, or ACKs could follow its answer.
         let keeps_order = !self.held.is_empty()
             && (self.dispatcher.journal_bytes(&request).is_some()
+                || (self.held_confirms > 0 && is_confirm(&request))
                 || matches!(request, Request::Client(_, ClientRequest::Close { .. } | ClientRequest::Detach { .. })));
         let waiting = if keeps_order { Some(request) } else { self.try_handle(request, storage, site) };
+        self.held_confirms += usize::from(waiting.as_ref().is_some_and(is_confirm));
         self.held.extend(waiting);
     }
 
@@ -102,6 +113,7 @@ impl Leader {
             storage.journal.write_by(site.clock.monotonic_at(entry.write_by));
         }
         if self.dispatcher.awaits_disk() {
+            self.stopwatch.start(storage.journal.last_index(), site.now.monotonic);
             storage.journal.write_by(0);
         }
     }
@@ -113,6 +125,7 @@ impl Leader {
     }
 
     pub(super) fn deliver(&mut self, storage: &mut Storage, site: &mut Site) -> Result<(), PartitionError> {
+        self.stopwatch.observe(storage.journal.durable(), storage.consensus.committed(), site.now.monotonic);
         self.dispatcher.advance(storage.consensus.watermarks(&storage.journal));
         if self.drains_until.is_none() {
             self.dispatcher.deliver();
@@ -141,7 +154,7 @@ impl Leader {
 
     pub(super) fn begin_draining(&mut self, storage: &mut Storage, site: &Site) {
         self.drains_until.get_or_insert(site.now.monotonic + DRAIN_NANOS);
-        self.held.clear();
+        (self.held, self.held_confirms) = Default::default();
         self.append_entries(true, storage, site);
         storage.journal.write_by(0);
     }

@@ -10,9 +10,10 @@ mod peers;
 mod repair;
 mod snapshot;
 mod steward;
+mod stopwatch;
 mod storage;
 
-use tickspool_core::{Notice, Request, Store, Ticket};
+use tickspool_core::{ClientRequest, Dispatcher, Notice, Request, Store, Ticket};
 use tickspool_journal::{HardState, Journal, WriteMark};
 
 use self::leader::Leader;
@@ -25,6 +26,7 @@ use super::recovery::{self, Recovering};
 use super::site::Site;
 use super::{PartitionError, PartitionPlan};
 use crate::peer::message::{NodeId, PeerMessage};
+use crate::sample::{LeaderSample, PartitionSample};
 
 /// A leader whose log has not moved on its disk for this long, 2 s, steps aside.
 const STALLED_TICKS: u32 = 80;
@@ -135,6 +137,31 @@ impl Replica {
         matches!(self.role, Role::Leading(_))
     }
 
+    pub(super) fn dispatcher(&self) -> Option<&Dispatcher> {
+        if let Role::Leading(leader) = &self.role { Some(&leader.dispatcher) } else { None }
+    }
+
+    pub(super) fn sample(&self, no_quorum_nacks: u64) -> PartitionSample {
+        let counters = self.storage.journal.counters();
+        PartitionSample {
+            partition: self.plan.id,
+            budget_bytes: self.plan.journal.budget_bytes,
+            allocated_bytes: self.storage.journal.allocated_bytes(),
+            live_bytes: self.role.store().live_bytes(),
+            writes: counters.frames,
+            written_bytes: counters.bytes,
+            padding_bytes: counters.padding_bytes,
+            checkpoints: counters.checkpoints,
+            no_quorum_nacks,
+            leader: match &self.role {
+                Role::Leading(leader) => {
+                    Some(LeaderSample { latencies: *leader.dispatcher.latencies(), stages: leader.stopwatch.stages })
+                }
+                Role::Following(_) => None,
+            },
+        }
+    }
+
     pub(super) fn ending(&self) -> Option<Ending> {
         if let Phase::Closed(ending) = self.phase { Some(ending) } else { None }
     }
@@ -156,9 +183,9 @@ impl Replica {
     pub(super) fn handle_relayed(&mut self, from: NodeId, ticket: Ticket, mut request: Request, site: &mut Site) {
         let Role::Leading(leader) = &mut self.role else { return };
         if leader.has_issued(from, ticket) {
-            if let Request::Client(client, _) = &mut request {
+            if let Request::Client(client, request) = &mut request {
                 client.ticket = ticket;
-                leader.steward.has_had_clients = true;
+                leader.steward.has_had_clients |= !matches!(request, ClientRequest::Query(_));
             }
             leader.handle(request, &mut self.storage, site);
         }

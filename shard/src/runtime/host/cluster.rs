@@ -1,13 +1,11 @@
 //! The admin commands about the cluster, which the host answers from its partitions' reports.
 
-use std::fmt::Write;
-
 use super::Broker;
 use super::member::State;
 use crate::message::FromHost;
 use crate::partition::{NodeReport, Report, Standing};
 use crate::peer::message::NodeId;
-use crate::session::ClusterCommand;
+use crate::runtime::admin::{ClusterCommand, table};
 
 /// Where each partition's leader had come to at the last two checks, the earlier first.
 #[derive(Default)]
@@ -33,14 +31,14 @@ impl Broker {
     }
 
     /// For each partition, the view of the member that knows most.
-    pub(super) fn reports(&self) -> impl Iterator<Item = &Report> {
+    pub(in crate::runtime) fn reports(&self) -> impl Iterator<Item = &Report> {
         (0..self.members[0].reports.len()).filter_map(|partition| {
             let views = self.members.iter().map(|member| (member.state == State::Up, &member.reports[partition]));
             views.max_by_key(|&(is_up, report)| (is_up, report.term, report.committed)).map(|(_, report)| report)
         })
     }
 
-    pub(super) fn run_cluster_command(&mut self, command: ClusterCommand) -> String {
+    pub(in crate::runtime) fn run_cluster_command(&mut self, command: ClusterCommand) -> String {
         match command {
             ClusterCommand::Status { is_json: true } => {
                 serde_json::json!({ "healthy": self.is_healthy(), "partitions": Vec::from_iter(self.reports()) })
@@ -52,7 +50,7 @@ impl Broker {
     }
 
     /// Whether any one member could be stopped now. A node that does not vote itself may not know who the members are.
-    fn is_healthy(&self) -> bool {
+    pub(in crate::runtime) fn is_healthy(&self) -> bool {
         self.reports().enumerate().all(|(partition, report)| {
             let is_well = |node: &NodeReport| match node.standing {
                 Standing::Voter => self.milestones.keeps_up(partition, report, node),
@@ -64,8 +62,7 @@ impl Broker {
     }
 
     fn status_table(&self) -> String {
-        let mut text =
-            format!("{:<11}{:<7}{:<6}{:<10}{:<8}{}\n", "PARTITION", "TERM", "NODE", "ROLE", "STATE", "LAST ENTRY");
+        let mut rows = Vec::new();
         for (partition, report) in self.reports().enumerate() {
             for known @ &NodeReport { node, standing, last_entry, .. } in &report.nodes {
                 let role = match standing {
@@ -84,7 +81,8 @@ impl Broker {
                     Some(entry) => ("behind", entry.to_string()),
                     None => ("down", "-".to_owned()),
                 };
-                let _ = writeln!(text, "{partition:<11}{:<7}{node:<6}{role:<10}{state:<8}{entry}", report.term);
+                let [partition, term, node] = [partition.to_string(), report.term.to_string(), node.to_string()];
+                rows.push([partition, term, node, role.into(), state.into(), entry]);
             }
         }
         let verdict = match self.reports().position(|report| report.leader.is_none()) {
@@ -92,7 +90,7 @@ impl Broker {
             None if self.is_healthy() => "healthy".to_owned(),
             None => "degraded: a member is down or catching up, or this node is not one".to_owned(),
         };
-        text + "\n" + &verdict + "\n"
+        table(["PARTITION", "TERM", "NODE", "ROLE", "STATE", "LAST ENTRY"], rows) + "\n" + &verdict + "\n"
     }
 
     /// Asks, and says how things stand. Each partition changes by itself, so the caller repeats it until all have.

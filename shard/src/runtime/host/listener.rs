@@ -28,6 +28,13 @@ impl Listener {
         bind().map_err(|cause| BrokerError::Listen { address, cause })
     }
 
+    /// New clients are refused from here on, and so try another node at once.
+    pub(super) fn close(&mut self) {
+        // It fails only for a socket that is not listening.
+        let _ = rustix::net::shutdown(&self.socket, rustix::net::Shutdown::Read);
+        self.has_failed = false;
+    }
+
     pub(super) fn accept(&mut self) -> Option<(TcpStream, SocketAddr)> {
         loop {
             match self.socket.accept() {

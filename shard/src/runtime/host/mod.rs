@@ -5,12 +5,13 @@ mod faults;
 mod layout;
 mod listener;
 mod member;
+mod operators;
+mod stopping;
 mod troubles;
 
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use rustix::time::ClockId;
@@ -20,18 +21,24 @@ use self::cluster::Milestones;
 use self::layout::Layout;
 use self::listener::Listener;
 use self::member::{Member, ShardHandle, State};
+use self::operators::Operators;
+pub use self::stopping::Stopper;
 use self::troubles::Troubles;
+use super::admin::serve_http;
 use super::doorbell::Doorbells;
 use super::error::{BrokerError, Describe};
 use super::peers::{Arrival, PeerNetwork};
 use super::sockets::Sockets;
-use super::{BrokerConfig, domains, letters, machine};
+use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, letters, machine};
+use crate::access::{Rights, Visitor};
 use crate::message::{FromHost, ToHost};
 use crate::wiring::{connect_members, connect_shards};
 
 const RING_SLOTS: usize = 1024;
 /// How soon to try again when a ring is full or `accept` has failed.
 const RETRY_NANOS: u64 = 10_000_000;
+/// This many connections beyond the limit are kept until they can be told of it.
+const REFUSALS_MAX: usize = 256;
 const CHECK_NANOS: u64 = 1_000_000_000;
 
 /// A broker whose shards have recovered and are ready for clients.
@@ -42,28 +49,18 @@ pub struct Broker {
     sockets: Sockets,
     members: Vec<Member>,
     stopper: Stopper,
+    operators: Operators,
+    /// Each connection holds a reference.
+    anonymous: Arc<Rights>,
     clients_accepted: usize,
+    /// The shards that have yet to say that their clients hold nothing, and when to stop waiting for them.
+    draining: Option<(usize, u64)>,
     /// `None` without peers.
     check_due: Option<u64>,
     leaderless_checks: u32,
     milestones: Milestones,
     troubles: Troubles,
     failure: Option<BrokerError>,
-}
-
-/// Stops a broker from another thread.
-#[derive(Clone)]
-pub struct Stopper {
-    is_wanted: Arc<AtomicBool>,
-    doorbells: Arc<Doorbells>,
-}
-
-impl Stopper {
-    /// Has [`Broker::run`] hand over what it leads, close the journals and return.
-    pub fn stop(&self) {
-        self.is_wanted.store(true, Ordering::Relaxed);
-        self.doorbells.host.ring();
-    }
 }
 
 impl Broker {
@@ -79,20 +76,33 @@ impl Broker {
         }
         let listener = Listener::bind(config.listen)?;
         let peer_listener = config.cluster.as_ref().map(super::ClusterConfig::bind).transpose()?;
+        let address = config.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
+        let http = match TcpListener::bind(address).map_err(|cause| BrokerError::AdminListen { address, cause }) {
+            Err(error) if config.admin_listen.is_some() => return Err(error),
+            bound => bound,
+        };
         let layout = layout::lay_out(&config)?;
         machine::avoid_cores(&config.cores)?;
 
         let shard_counts = layout.places.iter().map(|place| (place.directory.node(), place.cores.len()));
-        let doorbells = Doorbells::new(shard_counts).doing("cannot set up epoll")?;
+        let doorbells = Arc::new(Doorbells::new(shard_counts).doing("cannot set up epoll")?);
         let sockets = Sockets::new().doing("cannot set up epoll")?;
         sockets.wake_on(&doorbells.host).doing("cannot set up epoll")?;
+        let operators = Operators::new(&config, layout.partition_count, Arc::clone(&doorbells))?;
+        let http = http.and_then(|listener| {
+            let address = listener.local_addr().doing("cannot serve HTTP")?;
+            serve_http(listener, operators.desk.clone()).doing("cannot start a thread").map(|()| address)
+        });
         let mut broker = Self {
+            operators,
+            anonymous: Arc::new(config.access.anonymous.clone()),
+            draining: None,
             config,
             listener,
             peers: None,
             sockets,
             members: Vec::new(),
-            stopper: Stopper { is_wanted: Arc::default(), doorbells: Arc::new(doorbells) },
+            stopper: Stopper::new(doorbells),
             clients_accepted: 0,
             check_due: None,
             leaderless_checks: 0,
@@ -100,10 +110,14 @@ impl Broker {
             troubles: Troubles::default(),
             failure: None,
         };
-        match broker.bring_up(layout, peer_listener) {
-            Ok(()) => Ok(broker),
-            Err(error) => broker.stop_shards().and(Err(error)),
+        if let Err(error) = broker.bring_up(layout, peer_listener) {
+            return broker.stop_shards().and(Err(error));
         }
+        match http {
+            Ok(address) => tracing::info!("metrics are at http://{address}/metrics"),
+            Err(error) => tracing::warn!("NO_METRICS: {error}"),
+        }
+        Ok(broker)
     }
 
     /// Where it listens.
@@ -134,8 +148,8 @@ impl Broker {
             );
         }
         self.sockets.wake_on(&self.listener.socket).doing("cannot watch the listener")?;
-        let is_over = |broker: &Self| broker.failure.is_some() || broker.stopper.is_wanted.load(Ordering::Relaxed);
-        let served = self.serve_until(true, is_over).and_then(|()| self.retire());
+        let is_over = |broker: &Self| broker.failure.is_some() || broker.stopper.requests() > 0;
+        let served = self.serve_until(true, is_over).and_then(|()| self.drain()).and_then(|()| self.retire());
         let stopped = self.stop_shards();
         self.failure.take().map_or(served.and(stopped), Err)
     }
@@ -170,23 +184,6 @@ impl Broker {
         stranger.map_or(Ok(()), |(_, other)| Err(BrokerError::OtherCluster(path.to_owned(), other.to_owned())))
     }
 
-    /// Has each leader commit what it has decided and hand over, while sessions and followers are still there.
-    fn retire(&mut self) -> Result<(), BrokerError> {
-        if !self.config.has_peers() {
-            return Ok(());
-        }
-        self.members.iter_mut().for_each(|member| member.enter(State::Retiring, || FromHost::Retire));
-        let has_lost_shard = |broker: &Self| broker.shards().any(|shard| shard.thread.is_none());
-        self.serve_until(false, |broker| {
-            has_lost_shard(broker) || broker.members.iter().all(|it| it.state == State::Retired)
-        })
-    }
-
-    fn stop_shards(&mut self) -> Result<(), BrokerError> {
-        self.members.iter_mut().for_each(|member| member.enter(State::Retired, || FromHost::Stop));
-        self.serve_until(false, |broker| broker.shards().all(|shard| shard.thread.is_none()))
-    }
-
     fn shards(&self) -> impl Iterator<Item = &ShardHandle> {
         self.members.iter().flat_map(|member| &member.shards)
     }
@@ -198,11 +195,13 @@ impl Broker {
             if accepts {
                 self.accept();
             }
+            self.take_peers();
             if self.check_due.is_some_and(|due| due <= now) {
                 self.check_due = Some(now + CHECK_NANOS);
                 self.check_members();
                 self.note_milestones();
             }
+            self.run_errands();
             for member in 0..self.members.len() {
                 (0..self.members[member].shards.len()).for_each(|shard| self.hear_from(member, shard));
             }
@@ -217,7 +216,12 @@ impl Broker {
                 return Ok(());
             }
             let must_retry = self.listener.has_failed || self.shards().any(|shard| shard.link.overflow_len() > 0);
-            if let Some(due) = must_retry.then_some(now + RETRY_NANOS).or(self.check_due) {
+            if let Some(due) =
+                [must_retry.then_some(now + RETRY_NANOS), self.check_due, self.draining.map(|(_, until)| until)]
+                    .into_iter()
+                    .flatten()
+                    .min()
+            {
                 self.sockets.wake_by(due, now).doing("cannot set a timer")?;
             }
             let has_news = |shard: &ShardHandle| shard.link.inbound_len() > 0 || shard.awaits_join();
@@ -230,12 +234,28 @@ impl Broker {
 
     fn accept(&mut self) {
         while let Some((socket, address)) = self.listener.accept() {
+            let (others, limit) = (Arc::strong_count(&self.anonymous) - 1, self.config.connections_max);
+            if others >= limit + REFUSALS_MAX {
+                self.troubles.log(
+                    "LIMIT_REACHED",
+                    format!("clients beyond --max-connections {limit} are closed without a word"),
+                );
+                continue;
+            }
+            let visitor = Visitor {
+                address,
+                anonymous: Arc::clone(&self.anonymous),
+                is_beyond: (others >= limit).then_some(limit),
+            };
             self.clients_accepted += 1;
             let member = self.member_for_client();
             let shards = &mut self.members[member].shards;
             let shard = self.clients_accepted % shards.len();
-            shards[shard].link.send(FromHost::Accept(socket, address.to_string()));
+            shards[shard].link.send(FromHost::Accept(socket, visitor));
         }
+    }
+
+    fn take_peers(&mut self) {
         while let Some(arrival) = self.peers.as_ref().and_then(PeerNetwork::next_arrival) {
             match arrival {
                 Arrival::Connected(channel, socket) => {
@@ -280,9 +300,14 @@ impl Broker {
                 let saved = letters::save(member.directory.path(), &letter).map_err(|error| error.to_string());
                 return Some(FromHost::Answer(letter.source.partition, letter.answer(saved)));
             }
-            (ToHost::Command(number, command), _) => {
-                return Some(FromHost::CommandDone(number, self.run_cluster_command(command)));
+            (ToHost::Command { session, text, rights }, _) => {
+                return self.operators.command((index, shard), session, text, rights);
             }
+            (ToHost::Authenticate { session, user, password }, _) => {
+                return self.operators.authenticate((index, shard), session, user, password);
+            }
+            (ToHost::Found(inquiry, finding), _) => self.operators.found(inquiry, finding),
+            (ToHost::Drained, _) => self.draining.iter_mut().for_each(|(awaited, _)| *awaited -= 1),
             (ToHost::Notice(notice), _) => log(&notice),
             (ToHost::Report(partition, report), _) => {
                 self.peers

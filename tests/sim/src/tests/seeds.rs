@@ -57,6 +57,13 @@ fn five_members_keep_every_promise() {
 }
 
 #[test]
+fn seeds_that_once_found_a_fault_in_a_full_or_shrinking_cluster_pass() {
+    for seed in [140, 181, 496, 544, 2154, 3776] {
+        run_seed(Scenario { seed, members: 3 }, false).unwrap();
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4] };
     let run = move |seeds: Vec<u64>| {

@@ -1,7 +1,7 @@
 //! A stand-in for the host thread.
 
 use tickspool_core::{PartitionId, PeerRequest, Settings};
-use tickspool_shard::{Channel, FromHost, Report, ToHost};
+use tickspool_shard::{Channel, FromHost, Report, Rights, ToHost, Visitor};
 
 use super::{Process, STALL_NANOS_MAX, Setup, WAKE_NANOS_MAX};
 use crate::env::{Env, MILLISECOND, NEVER};
@@ -93,7 +93,9 @@ impl Process {
             self.has_recovered = true;
             for socket in self.backlog.drain(..) {
                 let shard = env.rng.usize(..self.links.len());
-                self.links[shard].send(FromHost::Accept(socket, "a client".to_owned()));
+                let visitor =
+                    Visitor { address: ([127, 0, 0, 1], 1).into(), anonymous: Rights::all().into(), is_beyond: None };
+                self.links[shard].send(FromHost::Accept(socket, visitor));
             }
         }
         for (link, core) in self.links.iter_mut().zip(&mut self.cores) {
@@ -138,7 +140,9 @@ impl Process {
             ToHost::ReplicasClosed if self.answered(Phase::ClosingReplicas) => self.phase = Phase::ReplicasClosed,
             ToHost::Retired if self.answered(Phase::Retiring) => self.enter(Phase::Stopping, || FromHost::Stop, env),
             ToHost::ReplicasClosed | ToHost::Retired => {}
-            ToHost::Command(_, command) => unreachable!("no client is an admin, and one asks {command:?}"),
+            news @ (ToHost::Command { .. } | ToHost::Authenticate { .. } | ToHost::Found(..) | ToHost::Drained) => {
+                unreachable!("nothing called for {news:?}")
+            }
             ToHost::Notice(notice) => {
                 env.say(format_args!("{}: {}", notice.code, notice.text));
                 env.tally.note(Count::Notice(notice.code));

@@ -1,19 +1,24 @@
 //! A shard's turn: take what has come, let sessions and partitions act, and pass on what they give.
 
+mod hoard;
+mod orders;
+
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use tickspool_core::{ClientId, Notice, Output, PartitionId, Reply, Request, ShardId, Ticket};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 
+use self::hoard::Hoard;
 use crate::config::{Now, ShardConfig};
 use crate::connection::{Connection, Network};
 use crate::link::Link;
-use crate::message::{FromHost, Payload, ShardMessage, ToHost};
+use crate::message::{Payload, ShardMessage, ToHost};
 use crate::partition::{Outgoing, Partition, PartitionPlan};
 use crate::peer::message::NodeId;
 use crate::peer::{Channel, PeerEvent, Peers};
-use crate::session::{Context, Session};
+use crate::sample::{Finding, Turns};
+use crate::session::Context;
 use crate::wiring::{ShardLink, ShardLinks};
 
 /// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
@@ -48,7 +53,7 @@ enum Phase {
 ///
 /// Report what has happened with [`socket_ready`](Self::socket_ready) and [`disk_done`](Self::disk_done). Then call
 /// [`take_input`](Self::take_input), start what [`poll_disk`](Self::poll_disk) yields, and call
-/// [`give_output`](Self::give_output): in that order the disk works while the sockets are written. Come back at the
+/// [`give_output`](Self::give_output). Come back at the
 /// [`deadline`](Self::deadline), or as soon as a socket, the disk or a link has something.
 pub struct Shard<Socket> {
     phase: Phase,
@@ -61,7 +66,11 @@ pub struct Shard<Socket> {
     next_connection: u64,
     to_read: VecDeque<u64>,
     to_write: Vec<u64>,
+    hoard: Hoard,
     heartbeat_due: u64,
+    drain_due: Option<u64>,
+    turns: Turns,
+    hops: u64,
     now: Now,
     notices_dropped: u64,
     has_released_files: bool,
@@ -80,7 +89,11 @@ impl<Socket> Shard<Socket> {
             next_connection: 0,
             to_read: VecDeque::new(),
             to_write: Vec::new(),
+            hoard: Hoard::default(),
             heartbeat_due: now.monotonic,
+            drain_due: None,
+            turns: Turns::default(),
+            hops: 0,
             now,
             notices_dropped: 0,
             has_released_files: false,
@@ -114,6 +127,9 @@ impl<Socket> Shard<Socket> {
         self.read_sockets(network);
         if now.monotonic >= self.heartbeat_due {
             self.check_heartbeats();
+        }
+        if self.drain_due.is_some_and(|due| due <= now.monotonic) {
+            self.drain();
         }
         self.route_requests();
         self.partitions.iter_mut().for_each(Partition::write_log);
@@ -156,6 +172,11 @@ impl<Socket> Shard<Socket> {
         }
     }
 
+    /// The turn is over. The time is for its figures alone.
+    pub fn end_turn(&mut self, monotonic: u64) {
+        self.turns.record(self.now.monotonic, monotonic);
+    }
+
     /// When the next turn is due, on the monotonic clock, if nothing happens first.
     pub fn deadline(&self) -> u64 {
         if !self.to_read.is_empty() || !self.to_write.is_empty() {
@@ -169,6 +190,7 @@ impl<Socket> Shard<Socket> {
             .iter()
             .map(Partition::deadline)
             .chain(retry)
+            .chain(self.drain_due)
             .chain(self.peers.deadline())
             .fold(self.heartbeat_due, u64::min)
     }
@@ -195,51 +217,6 @@ impl<Socket> Shard<Socket> {
 
     fn partition(&mut self, id: PartitionId) -> &mut Partition {
         &mut self.partitions[usize::from(id.0 / self.context.config.shard_count)]
-    }
-
-    fn receive_from_host(&mut self, network: &mut impl Network<Socket = Socket>) {
-        while let Some(message) = self.links.host.receive() {
-            match message {
-                FromHost::Accept(socket, name) => self.adopt(network, Connection::new(socket, Session::new(name))),
-                FromHost::Answer(partition, answer) => self.send_request(partition, Request::Peer(answer)),
-                FromHost::CommandDone(number, text) => {
-                    self.connections
-                        .get_mut(&number)
-                        .into_iter()
-                        .for_each(|it| it.session.finish_command(text.clone()));
-                    self.list(number);
-                }
-                _ if matches!(self.phase, Phase::Stopping | Phase::Stopped) => {}
-                FromHost::Peer(channel, socket) => self.adopt_peer(network, channel, socket),
-                FromHost::ChangeMembership { node, is_member } => {
-                    self.partitions.iter_mut().for_each(|partition| partition.change_membership(node, is_member));
-                }
-                FromHost::CloseReplicas => self.enter(Phase::ClosingReplicas, Partition::close),
-                FromHost::OpenReplicas(plans) => {
-                    self.phase = Phase::Recovering;
-                    self.partitions.iter_mut().zip(plans).for_each(|(partition, plan)| partition.open(plan));
-                }
-                FromHost::Retire => self.enter(Phase::Retiring, Partition::retire),
-                // The sessions go without a word to their partitions: a broker's stop is no fault of its consumers'.
-                FromHost::Stop => {
-                    self.connections.clear();
-                    self.enter(Phase::Stopping, Partition::close);
-                }
-            }
-        }
-    }
-
-    fn enter(&mut self, phase: Phase, tell: fn(&mut Partition)) {
-        self.phase = phase;
-        self.partitions.iter_mut().for_each(tell);
-    }
-
-    fn adopt_peer(&mut self, network: &mut impl Network<Socket = Socket>, channel: Channel, socket: Socket) {
-        self.next_connection += 1;
-        match network.watch(&socket, self.next_connection) {
-            Ok(()) => self.peers.add(channel, self.next_connection, socket),
-            Err(error) => self.links.host.send(ToHost::PeerLost(channel, error.to_string())),
-        }
     }
 
     fn receive_from_peers(&mut self, network: &mut impl Network<Socket = Socket>) {
@@ -299,7 +276,11 @@ impl<Socket> Shard<Socket> {
             let Some(connection) = self.connections.get_mut(&number) else { continue };
             connection.is_listed_to_read = false;
             bytes += connection.read(network, &mut self.context);
+            self.hoard.note(number, connection.session.unfinished_bytes(), self.now.monotonic);
             self.list(number);
+            while let Some(slowest) = self.hoard.take_excess() {
+                self.with_session(slowest, |session, context| session.turn_away(hoard::refusal(), context));
+            }
             // While the bytes are still in the cache.
             self.route_requests();
             if bytes >= TURN_READ_BYTES_MAX {
@@ -315,8 +296,10 @@ impl<Socket> Shard<Socket> {
             connection.write(network, &mut self.context);
             connection.is_listed_to_write = false;
             if connection.session.is_over() {
+                self.hoard.note(number, 0, 0);
                 self.connections.remove(&number);
             } else if let Some(shard) = connection.session.moving_to() {
+                self.hoard.note(number, 0, 0);
                 network.unwatch(&connection.socket);
                 let moved = self.connections.remove(&number).map(Box::new).map(Payload::Move);
                 moved.into_iter().for_each(|moved| self.send_to(shard, moved));
@@ -357,9 +340,7 @@ impl<Socket> Shard<Socket> {
         while let Some((partition, request)) = self.context.requests.pop_front() {
             self.send_request(partition, request);
         }
-        while let Some((number, command)) = self.context.commands.pop_front() {
-            self.links.host.send(ToHost::Command(number, command));
-        }
+        self.context.for_host.drain(..).for_each(|message| self.links.host.send(message));
         while let Some(notice) = self.context.notices.pop_front() {
             self.notify(notice);
         }
@@ -387,14 +368,17 @@ impl<Socket> Shard<Socket> {
     }
 
     fn send_to(&mut self, shard: ShardId, payload: Payload<Socket>) {
+        self.hops += 1;
         let link = self.links.shards[usize::from(shard.0)].as_mut();
         link.expect("a shard does not send to itself").send(ShardMessage(payload));
     }
 
     fn take_reply(&mut self, number: u64, from: PartitionId, reply: Reply) {
-        if let Some(connection) = self.connections.get_mut(&number) {
-            connection.session.take_reply(from, reply, &mut self.context);
-            self.list(number);
+        match reply {
+            Reply::Answer(answer) => {
+                self.links.host.send(ToHost::Found(number & !orders::INQUIRY, Finding::Answer(answer)))
+            }
+            reply => self.with_session(number, |session, context| session.take_reply(from, reply, context)),
         }
     }
 
@@ -408,19 +392,5 @@ impl<Socket> Shard<Socket> {
             self.links.host.send(ToHost::Notice(Notice::warning("LOG_OVERFLOW", text)));
         }
         self.links.host.send(ToHost::Notice(notice));
-    }
-
-    fn report_phase(&mut self) {
-        let all = |is_so: fn(&Partition) -> bool| self.partitions.iter().all(is_so);
-        let (phase, news) = match self.phase {
-            Phase::Recovering if all(Partition::is_ready) => (Phase::Serving, ToHost::Ready),
-            Phase::ClosingReplicas if all(Partition::has_closed) => (Phase::Serving, ToHost::ReplicasClosed),
-            Phase::Retiring if all(Partition::has_retired) => (Phase::Serving, ToHost::Retired),
-            Phase::Stopping if all(Partition::has_closed) => (Phase::Stopped, ToHost::Stopped),
-            _ => return,
-        };
-        self.phase = phase;
-        self.has_released_files |= matches!(news, ToHost::ReplicasClosed);
-        self.links.host.send(news);
     }
 }

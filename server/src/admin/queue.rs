@@ -1,0 +1,70 @@
+//! `tickspool queue`: lists queues, looks into one, and purges it.
+
+use tickspool_wire::Uri;
+
+use super::{Asking, Consent, domain_name};
+
+/// List queues, see why one is stuck, peek at its messages or purge it
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  tickspool queue describe bmq://local.priority/trades")]
+pub(crate) struct Args {
+    #[command(subcommand)]
+    action: Action,
+    #[command(flatten)]
+    asking: Asking,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// List the queues, with their depths and oldest messages
+    #[command(after_help = "Example:\n  tickspool queue list local.priority")]
+    List {
+        /// Only those of this domain
+        #[arg(value_parser = domain_name)]
+        domain: Option<String>,
+    },
+    /// Show a queue's apps, consumers and windows, and why its messages wait
+    #[command(after_help = "Example:\n  tickspool queue describe bmq://local.fanout/trades --json")]
+    Describe {
+        /// The queue
+        #[arg(value_parser = Uri::parse)]
+        uri: Uri,
+    },
+    /// Show stored messages without consuming them
+    #[command(after_help = "Example:\n  tickspool queue peek bmq://local.priority/trades --offset -5")]
+    Peek {
+        /// The queue. With ?id=APP, only what that app has yet to confirm
+        #[arg(value_parser = Uri::parse)]
+        uri: Uri,
+        /// How many to pass over. A negative number counts from the newest
+        #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
+        offset: i64,
+        /// How many to show, up to 100000
+        #[arg(long, default_value_t = 10)]
+        count: u64,
+    },
+    /// Drop a queue's messages. Its clients stay attached
+    #[command(after_help = "Example:\n  tickspool queue purge 'bmq://local.fanout/trades?id=a'")]
+    Purge {
+        /// The queue. With ?id=APP, only for that app
+        #[arg(value_parser = Uri::parse)]
+        uri: Uri,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+pub(crate) fn run(args: Args) -> anyhow::Result<()> {
+    let about = |uri: &Uri| format!("DOMAINS DOMAIN {} QUEUE {}", uri.domain(), uri.queue());
+    args.asking.print(&match args.action {
+        Action::List { domain } => format!("QUEUES LIST {}", domain.unwrap_or_default()),
+        Action::Describe { uri } => format!("{} INTERNALS", about(&uri)),
+        Action::Peek { uri, offset, count } => {
+            format!("{} PEEK {} {offset} {count}", about(&uri), uri.app_id().unwrap_or("*"))
+        }
+        Action::Purge { uri, consent } => {
+            consent.ask(&format!("Drop every message of {uri}?"))?;
+            format!("{} PURGE {}", about(&uri), uri.app_id().unwrap_or("*"))
+        }
+    })
+}

@@ -1,0 +1,153 @@
+//! Carries out an admin command.
+
+use std::collections::BTreeMap;
+
+use serde_json::json;
+use tickspool_core::PartitionId;
+use tickspool_core::admin::{Answer, Query, QueueSummary};
+
+use super::Desk;
+use super::command::{self, Command, DomainCommand, HELP, Style};
+use super::render::{self, DomainView, Output};
+use crate::access::{Rights, covers};
+use crate::runtime::domains;
+
+/// A failure is text that starts with `error: `, or JSON with the one key `error`.
+pub(crate) fn run_command(text: &str, rights: &Rights, desk: &Desk) -> String {
+    let (style, command) = command::parse(text);
+    let failure = |reason: String| Output::new(format!("error: {reason}"), &json!({ "error": reason }));
+    let output = command.and_then(|command| perform(command, rights, desk)).unwrap_or_else(failure);
+    match style {
+        Style::Text => output.text,
+        Style::Compact => output.json.to_string(),
+        Style::Pretty => format!("{:#}", output.json),
+    }
+}
+
+fn perform(command: Command, rights: &Rights, desk: &Desk) -> Result<Output, String> {
+    let require = |domain: &str| {
+        let refusal = || format!("this session has no admin right for {domain}; authenticate as a user who has");
+        covers(&rights.admin, domain).then_some(()).ok_or_else(refusal)
+    };
+    match &command {
+        Command::Help => {}
+        Command::InDomain(domain, _) => require(domain)?,
+        // These show what the session may see, and no more.
+        Command::Domains | Command::Queues if !rights.admin.is_empty() => {}
+        _ => require("*")?,
+    }
+    Ok(match command {
+        Command::Help => Output::new(HELP.to_owned(), &json!({ "help": HELP })),
+        Command::Config => render::config(&desk.config),
+        Command::Stats => render::shards(&desk.samples()?.0),
+        Command::Storage => render::storage(&desk.samples()?.0),
+        Command::Clusters => Output::new("local".to_owned(), &["local"]),
+        Command::Cluster(command) => {
+            let text = desk.ask_host(move |broker| broker.run_cluster_command(command))?;
+            Output { json: serde_json::from_str(&text).unwrap_or_else(|_| json!({ "result": text })), text }
+        }
+        Command::Collect => {
+            let count = total(desk.ask_every_leader(&Query::Collect { domain: None })?);
+            Output::new(format!("Collected {count} queue(s)"), &json!({ "collected": count }))
+        }
+        Command::Queues => {
+            render::queues(&Vec::from_iter(desk.queues(None)?.into_iter().filter(|it| require(&it.domain).is_ok())))
+        }
+        Command::Domains => {
+            render::domains(&Vec::from_iter(survey(None, desk)?.into_iter().filter(|it| require(&it.name).is_ok())))
+        }
+        Command::InDomain(name, command) => {
+            // A domain whose file is gone or broken still has its queues.
+            let domain = domains::find(desk.config.domains.as_deref(), &name).map_or(name, |(true_name, _)| true_name);
+            require(&domain)?;
+            perform_in_domain(domain, command, desk)?
+        }
+    })
+}
+
+fn perform_in_domain(domain: String, command: DomainCommand, desk: &Desk) -> Result<Output, String> {
+    let success = || Output::new("SUCCESS".to_owned(), &json!({ "result": "SUCCESS" }));
+    let purged = |count| Output::new(format!("Purged {count} message(s)"), &json!({ "purged": count }));
+    let find = || survey(Some(&domain), desk)?.pop().ok_or_else(|| format!("there is no domain {domain}"));
+    let ask_holder = |queue: &str, query| {
+        let found = desk.ask_every_leader(&query)?.into_iter().find(|answer| !matches!(answer, Answer::NoSuchQueue));
+        found.ok_or_else(|| format!("there is no queue bmq://{domain}/{queue}"))
+    };
+    let domain = domain.clone();
+    let answer = match command {
+        DomainCommand::Infos => return Ok(render::domain(&find()?)),
+        DomainCommand::Queues => return Ok(render::queues(&find()?.queues)),
+        DomainCommand::Purge => {
+            find()?;
+            return Ok(purged(total(desk.ask_every_leader(&Query::Purge { domain, queue: None, app: None })?)));
+        }
+        DomainCommand::Remove => {
+            find()?;
+            let count = remove(&domain, desk)?;
+            let text = format!("Purged {count} message(s), and blocked {domain}; delete its file, then FINALIZE");
+            return Ok(Output::new(text, &json!({ "purged": count })));
+        }
+        DomainCommand::Finalize if !desk.queues(Some(&domain))?.is_empty() => {
+            return Err(format!("{domain} still has queues; run DOMAINS REMOVE {domain} first"));
+        }
+        DomainCommand::Finalize => {
+            desk.ask_leader(PartitionId::CATALOG, &Query::Block { domain, is_blocked: false })?
+        }
+        DomainCommand::Reconfigure => desk.ask_leader(PartitionId::CATALOG, &Query::Reload { domain })?,
+        DomainCommand::Describe { queue } => ask_holder(&queue, Query::Describe { domain, queue: queue.clone() })?,
+        DomainCommand::Peek { queue, app, offset, count, with_data } => {
+            ask_holder(&queue, Query::Peek { domain, queue: queue.clone(), app, offset, count, with_data })?
+        }
+        DomainCommand::PurgeQueue { queue, app } => {
+            ask_holder(&queue, Query::Purge { domain, queue: Some(queue.clone()), app })?
+        }
+    };
+    Ok(match answer {
+        Answer::Count(count) => purged(count),
+        Answer::Queue(detail) => render::queue(&detail),
+        Answer::Messages(messages) => render::messages(&messages),
+        Answer::Domains(reloaded) => {
+            reloaded.into_iter().try_for_each(|domain| desk.ask_every_leader(&Query::Define(domain)).map(drop))?;
+            success()
+        }
+        _ => success(),
+    })
+}
+
+/// Opens are blocked before the check, so that none can slip in after it.
+fn remove(domain: &str, desk: &Desk) -> Result<u64, String> {
+    let block =
+        |is_blocked| desk.ask_leader(PartitionId::CATALOG, &Query::Block { domain: domain.to_owned(), is_blocked });
+    block(true)?;
+    let is_open = |queue: &&QueueSummary| queue.producers + queue.consumers > 0;
+    let checked = desk.queues(Some(domain)).and_then(|queues| match queues.iter().find(is_open) {
+        Some(open) => Err(format!("bmq://{domain}/{} is open; stop its clients first", open.name)),
+        None => Ok(()),
+    });
+    checked.or_else(|reason| block(false).and(Err(reason)))?;
+    let purged = total(desk.ask_every_leader(&Query::Purge { domain: domain.to_owned(), queue: None, app: None })?);
+    desk.ask_every_leader(&Query::Collect { domain: Some(domain.to_owned()) })?;
+    Ok(purged)
+}
+
+/// One domain or all, by name: those that have queues, with the settings in force, and those that only have a file.
+fn survey(only: Option<&str>, desk: &Desk) -> Result<Vec<DomainView>, String> {
+    let folder = desk.config.domains.as_deref();
+    let names = only.map_or_else(|| domains::names(folder), |name| vec![name.to_owned()]);
+    let mut settings = BTreeMap::from_iter(names.iter().filter_map(|name| domains::find(folder, name).ok()));
+    if let Answer::Domains(in_use) = desk.ask_leader(PartitionId::CATALOG, &Query::Domains)? {
+        let wanted = in_use.iter().filter(|domain| only.is_none_or(|name| name == domain.name));
+        settings.extend(wanted.map(|domain| (domain.name.clone(), domain.settings.clone())));
+    }
+    let mut queues = desk.queues(only)?;
+    let view = |(name, settings)| DomainView {
+        queues: queues.extract_if(.., |it| it.domain == name).collect(),
+        name,
+        settings,
+    };
+    Ok(settings.into_iter().map(view).collect())
+}
+
+fn total(answers: Vec<Answer>) -> u64 {
+    answers.into_iter().map(|answer| if let Answer::Count(count) = answer { count } else { 0 }).sum()
+}

@@ -1,0 +1,47 @@
+//! The graceful stop.
+
+use std::net::TcpStream;
+
+use tickspool_tests::{Domain, QUEUE, Role, Setup, Want, wait_until};
+
+use crate::assert_mentions;
+
+// OPS-1
+#[test]
+fn a_stop_pushes_nothing_more_and_waits_for_what_is_held_to_be_confirmed() {
+    let mut broker = Setup::with(Domain::priority()).flag("--shutdown-timeout", "1m").start();
+    let mut producer = broker.producer(QUEUE);
+    producer.post_all(0..5);
+    let mut consumer = broker.subscriber(QUEUE, &[Want::all().window(2)]);
+    let held = consumer.expect(0..2);
+
+    broker.begin_stop();
+    wait_until("opens to be refused", || {
+        consumer.session.try_open("bmq://test/other", Role::Writer).is_err_and(|it| it.message.contains("stopping"))
+    });
+    assert!(TcpStream::connect(broker.address()).is_err());
+    producer.post(5);
+    consumer.confirm(&held[..1]);
+    consumer.session.try_open("bmq://test/other", Role::Writer).unwrap_err();
+    assert!(consumer.session.take_deliveries().is_empty());
+    consumer.confirm(&held[1..]);
+    consumer.session.flush();
+    assert!(broker.wait_for_end().success());
+
+    broker.start();
+    broker.consumer(QUEUE).expect(2..6);
+}
+
+// OPS-1, RED-4
+#[test]
+fn a_stop_does_not_wait_for_ever_and_counts_no_attempt() {
+    let mut broker =
+        Setup::with(Domain::priority().set("maxDeliveryAttempts", 1)).flag("--shutdown-timeout", "200ms").start();
+    broker.producer(QUEUE).post("held");
+    let mut consumer = broker.consumer(QUEUE);
+    consumer.receive();
+    broker.stop();
+    assert_mentions(&broker.log(), &["up to 200ms"]);
+    broker.start();
+    assert_eq!(broker.native_consumer(QUEUE).expect(["held"])[0].stamp.unwrap().attempts, 0);
+}
