@@ -107,7 +107,8 @@ fn churning_clients_leave_no_descriptor_behind_and_are_named_in_the_metrics() {
     let page = broker.metrics();
     assert_eq!(page.sum("tickspool_queue_producers{domain=\"churn\""), 0.0);
     let churners = page.0.lines().filter(|line| line.contains("client=\"tickspool-tests@127."));
-    assert_eq!(churners.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum::<usize>(), ROUNDS);
+    let sessions: usize = churners.map(|line| line.rsplit(' ').next().unwrap().parse::<usize>().unwrap()).sum();
+    assert_eq!(sessions, ROUNDS + 2, "the feed and its reader have the same name");
 }
 
 // F32

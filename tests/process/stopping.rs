@@ -21,10 +21,10 @@ fn a_stop_pushes_nothing_more_and_waits_for_what_is_held_to_be_confirmed() {
     });
     assert!(TcpStream::connect(broker.address()).is_err());
     producer.post(5);
-    consumer.confirm(&held[..1]);
+    consumer.session.confirm(&held[0].record());
     consumer.session.try_open("bmq://test/other", Role::Writer).unwrap_err();
     assert!(consumer.session.take_deliveries().is_empty());
-    consumer.confirm(&held[1..]);
+    consumer.session.confirm(&held[1].record());
     consumer.session.flush();
     assert!(broker.wait_for_end().success());
 

@@ -24,7 +24,10 @@ fn status_shows_each_nodes_role_and_state_and_gives_a_verdict() {
     wait_until("the loss", || table(&cluster[2]) == ["1 leader up", "2 follower up", "3 follower down", "degraded"]);
     cluster[1].kill();
     wait_until("both", || table(&cluster[2]) == ["1 follower down", "2 follower up", "3 follower down", "unavailable"]);
-    assert_mentions(&command(&cluster[1], &["status"]).cause(), &["cannot reach", &cluster[1].address().to_string()]);
+    assert_mentions(
+        &command(&cluster[1], &["status"]).cause(),
+        &["cannot use a broker", &cluster[1].address().to_string()],
+    );
 }
 
 #[test]
