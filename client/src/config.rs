@@ -30,6 +30,7 @@ pub struct Config {
     pub(crate) request_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) post_timeout: Duration,
+    pub(crate) silence_timeout: Duration,
     pub(crate) reconnect: bool,
     pub(crate) extensions: bool,
     pub(crate) post_bytes_max: usize,
@@ -66,6 +67,7 @@ impl Config {
             request_timeout: Duration::from_secs(300),
             close_timeout: Duration::from_secs(30),
             post_timeout: Duration::from_secs(5),
+            silence_timeout: TIMEOUT_MAX,
             reconnect: true,
             extensions: true,
             post_bytes_max: 128 << 20,
@@ -117,6 +119,15 @@ impl Config {
     /// How long a blocking or async post waits for room before it gives [`Error::Full`]. 5 s by default.
     pub fn post_timeout(self, timeout: Duration) -> Self {
         Self { post_timeout: timeout.min(TIMEOUT_MAX), ..self }
+    }
+
+    /// How long a broker may answer no heartbeat before it counts as lost, from 100 ms. By default the broker says, and
+    /// that is about 30 s.
+    ///
+    /// A short time leaves a frozen node of a cluster quickly. It also leaves a sound one that has stopped reading
+    /// because 4 MiB of this client's posts await their ACK, which costs a redelivery of what is unconfirmed.
+    pub fn silence_timeout(self, timeout: Duration) -> Self {
+        Self { silence_timeout: timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX), ..self }
     }
 
     /// Whether a lost connection is made again, without end. On by default; when off, a loss stops the client.

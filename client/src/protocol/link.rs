@@ -195,9 +195,12 @@ impl Protocol {
             self.features = self.features.standard();
         }
         let interval = u64::try_from(response.heartbeat_interval_ms).ok().filter(|&interval| interval > 0);
+        let silences_max: u32 = interval.and(response.max_missed_heartbeats.try_into().ok()).unwrap_or(0);
+        // One check sees the last sign of life, and one more finds that the last probe has gone unanswered.
+        let interval_max = self.config.silence_timeout / silences_max.saturating_add(2);
         self.link.pulse = Pulse {
-            interval: interval.map_or(HEARTBEAT_INTERVAL, Duration::from_millis),
-            silences_max: interval.and(response.max_missed_heartbeats.try_into().ok()).unwrap_or(0),
+            interval: interval.map_or(HEARTBEAT_INTERVAL, Duration::from_millis).min(interval_max),
+            silences_max,
             ..Pulse::default()
         };
         self.timers.set(Timer::Link, self.now + self.link.pulse.interval);

@@ -32,6 +32,20 @@ fn brokers_are_tried_in_turn_and_the_error_names_each() {
     assert_eq!((pair.client.is_connected(), pair.events()), (true, vec![]));
 }
 
+#[test]
+fn a_lost_broker_is_left_for_the_next_at_once_every_time() {
+    let mut pair = Pair::with(Config::with_brokers(["one:1", "two:2", "three:3"]), Session::default());
+    pair.open(URI, QueueOptions::writer());
+    for next in [1, 2, 0, 1, 2, 0] {
+        pair.client.handle_closed(pair.now, "reset");
+        pair.broker = Session::default();
+        pair.now += Duration::from_millis(13);
+        pair.client.handle_time(pair.now);
+        pair.run();
+        assert_eq!((pair.actions.last(), pair.client.is_connected()), (Some(&Action::Connect(next)), true));
+    }
+}
+
 /// SDK-2 to SDK-4
 #[test]
 fn a_restart_reopens_queues_and_resends_open_posts_in_order() {
@@ -139,6 +153,18 @@ fn a_silent_broker_is_probed_and_then_dropped() {
     pair.broker.events.clear();
     pair.pass(seconds(40));
     assert_eq!(pair.bodies(EventType::HeartbeatRequest).len(), 10);
+    assert!(matches!(pair.client.outcome(), Some(Err(Error::ConnectionLost(cause))) if cause.contains("silent")));
+}
+
+#[test]
+fn a_silence_timeout_leaves_a_silent_broker_in_that_time_and_keeps_one_that_answers() {
+    let timeout = Duration::from_millis(600);
+    let mut pair = Pair::with(config().reconnect(false).silence_timeout(timeout), Session::default());
+    pair.pass(seconds(10));
+    pair.mute = true;
+    pair.pass(timeout / 2);
+    assert!(pair.client.is_connected());
+    pair.pass(timeout / 2);
     assert!(matches!(pair.client.outcome(), Some(Err(Error::ConnectionLost(cause))) if cause.contains("silent")));
 }
 
