@@ -186,7 +186,7 @@ impl LocalBroker {
         self.failure(format!("ended with {status}"))
     }
 
-    fn failure(&self, what: String) -> Error {
+    pub(crate) fn failure(&self, what: String) -> Error {
         let mut tail = Vec::new();
         let _ = File::open(&self.log).and_then(|mut log| {
             log.seek(SeekFrom::Start(log.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;

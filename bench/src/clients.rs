@@ -11,7 +11,7 @@ use tickspool_client::{
 };
 
 use crate::error::cannot;
-use crate::{Control, Error, Ledger, LocalBroker, Mode, Target, Workload, host};
+use crate::{Control, Error, Ledger, LocalBroker, LocalCluster, Mode, Target, Workload, host};
 
 /// Up to here, reading every socket on every turn is quicker than asking which to read.
 const POLLED_BLINDLY_MAX: usize = 4;
@@ -40,7 +40,7 @@ pub struct Clients {
     /// The connections to poll in the next turn.
     listed: Vec<usize>,
     timers_due_ns: u64,
-    server_process: Option<u32>,
+    server_processes: Vec<u32>,
 }
 
 impl Clients {
@@ -56,7 +56,7 @@ impl Clients {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot("create an epoll instance"))?,
             listed: Vec::with_capacity(count),
             timers_due_ns: 0,
-            server_process: None,
+            server_processes: Vec::new(),
         };
         let config = config.reconnect(false).request_timeout(workload.patience.max(Duration::from_secs(60)));
         for _ in 0..count {
@@ -90,7 +90,13 @@ impl Clients {
     /// Connects to a broker that was started for this workload. The run then reports that broker's CPU time.
     pub fn connect_local(broker: &LocalBroker, workload: &Workload, control: &Control) -> Result<Self, Error> {
         let clients = Self::connect(broker.address().into(), LocalBroker::DOMAIN, workload, control)?;
-        Ok(Self { server_process: Some(broker.process_id()), ..clients })
+        Ok(Self { server_processes: vec![broker.process_id()], ..clients })
+    }
+
+    /// Likewise, to the first node of a cluster. The CPU time is that of all its nodes.
+    pub fn connect_cluster(cluster: &LocalCluster, workload: &Workload, control: &Control) -> Result<Self, Error> {
+        let clients = Self::connect_local(&cluster.nodes()[0], workload, control)?;
+        Ok(Self { server_processes: cluster.nodes().iter().map(LocalBroker::process_id).collect(), ..clients })
     }
 
     /// Sends the last confirms and takes leave of the broker.
@@ -197,6 +203,6 @@ impl Target for Clients {
     }
 
     fn server_cpu_time(&self) -> Option<Duration> {
-        host::cpu_time(self.server_process?)
+        self.server_processes.iter().map(|&process| host::cpu_time(process)).reduce(|sum, time| Some(sum? + time?))?
     }
 }

@@ -32,6 +32,12 @@ impl Cores {
         &self.0
     }
 
+    /// The part that `tickspool serve` would give one of `count` data directories.
+    pub(crate) fn share(&self, index: usize, count: usize) -> Self {
+        let size = (self.0.len() / count).max(1);
+        Self(self.0.iter().copied().cycle().skip(index * size).take(size).collect())
+    }
+
     /// The lowest core.
     pub fn first(&self) -> usize {
         self.0[0]

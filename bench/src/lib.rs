@@ -20,6 +20,7 @@
 
 mod broker;
 mod clients;
+mod cluster;
 mod delivery;
 mod error;
 mod floor;
@@ -34,6 +35,7 @@ mod workload;
 
 pub use broker::{Durability, LocalBroker, ServeOptions};
 pub use clients::Clients;
+pub use cluster::{ClusterStatus, Link, LocalCluster, Replicas};
 pub use delivery::DeliveryRates;
 pub use error::Error;
 pub use floor::{Relay, relay_floor, synced_write_floor};

@@ -12,13 +12,14 @@ mod backlog;
 mod cost;
 mod disturbance;
 mod feed;
+mod replication;
 mod rig;
 
 use std::time::Duration;
 
 use clap::Parser;
 
-use self::rig::{Rig, Setup};
+use self::rig::{MIB, Rig, Setup};
 
 /// Measure a broker at scale. Each scenario prints its figures beside their targets
 #[derive(Parser)]
@@ -62,6 +63,33 @@ enum Scenario {
     Checkpoint(Length<60>),
     /// A live queue's latency while a new journal prepares its segments
     Growth(Length<15>),
+    /// The highest rate of one replica, and of three over rings and over TCP
+    Replicas {
+        /// How often to measure each, in turn
+        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+    },
+    /// The pause that a producer sees when the leader of three nodes is killed, frozen or stopped
+    Failover {
+        /// How often to measure each case
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+        /// The client's `silence_timeout`
+        #[arg(long, default_value_t = 700, value_parser = clap::value_parser!(u64).range(100..=20_000))]
+        silence_ms: u64,
+    },
+    /// Throughput at half the highest rate, while a node of three that has been down catches up
+    Rejoin {
+        /// How long it is down
+        #[arg(long, default_value_t = 600, value_parser = clap::value_parser!(u64).range(1..=3600))]
+        seconds: u64,
+        /// Each node's budget. Once more than that has been written, the node needs a snapshot
+        #[arg(long, default_value_t = 16_384, value_parser = clap::value_parser!(u32).range(512..))]
+        journal_mib: u32,
+        /// The unconsumed messages in another queue, which it lacks too
+        #[arg(long, default_value_t = 1_000_000)]
+        backlog: u64,
+    },
 }
 
 #[derive(clap::Args)]
@@ -89,5 +117,12 @@ fn main() -> anyhow::Result<()> {
         Scenario::SegmentChanges(length) => disturbance::segment_changes(&rig, length.duration()),
         Scenario::Checkpoint(length) => disturbance::checkpoint(&rig, length.duration()),
         Scenario::Growth(length) => disturbance::growth(&rig, length.duration()),
+        Scenario::Replicas { rounds } => replication::rates(&rig, rounds),
+        Scenario::Failover { rounds, silence_ms } => {
+            replication::failover(&rig, rounds, Duration::from_millis(silence_ms))
+        }
+        Scenario::Rejoin { seconds, journal_mib, backlog } => {
+            replication::rejoin(&rig, Duration::from_secs(seconds), u64::from(journal_mib) * MIB, backlog)
+        }
     }
 }

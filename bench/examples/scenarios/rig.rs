@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 use tickspool_bench::{
-    Control, Cores, Host, LocalBroker, Outcome, ServeOptions, Target, Workload, on_core, run, scratch_folder,
+    Control, Cores, Host, LocalBroker, LocalCluster, Outcome, Replicas, ServeOptions, Target, Workload, on_core, run,
+    scratch_folder,
 };
 
 pub(crate) const MIB: u64 = 1 << 20;
@@ -82,6 +83,13 @@ impl Rig {
         options.journal_bytes = Some(bytes);
         options.arguments.extend(matches!(journal, Journal::Preallocated(_)).then(|| "--preallocate".into()));
         Ok(LocalBroker::start(&options, folder, &Workload::default(), &self.control)?)
+    }
+
+    /// Starts new replicas, all on the broker's core, each with this budget.
+    pub(crate) fn start_cluster(&self, folder: &Path, replicas: Replicas, journal_bytes: u64) -> Result<LocalCluster> {
+        let mut options = self.options.clone();
+        options.journal_bytes = Some(journal_bytes);
+        Ok(LocalCluster::start(&options, replicas, folder, &Workload::default(), &self.control)?)
     }
 
     /// Does `work` on the generator's core.

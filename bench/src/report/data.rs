@@ -37,6 +37,7 @@ impl Report {
             "passed": outcome.faults().is_empty(),
             "faults": outcome.faults(),
             "notes": self.caveats(),
+            "elections": self.elections,
             "counts": outcome.counts,
             "messages_per_second": outcome.messages_per_second,
             "relay_messages_per_second": self.relay.as_ref().map(|relay| relay.messages_per_second),

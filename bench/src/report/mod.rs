@@ -12,7 +12,7 @@ use serde::Serialize;
 pub use self::plot::{Curve, percentile_plot};
 pub(crate) use self::units::grouped;
 use self::units::plural;
-use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Workload};
+use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Workload};
 
 /// The percentiles in tables and in JSON.
 const PERCENTILES: [(&str, f64); 6] =
@@ -28,6 +28,8 @@ pub struct Setup {
     pub domain: String,
     /// The domain's level, if the benchmark started the broker.
     pub durability: Option<Durability>,
+    /// The replicas, if the benchmark started several.
+    pub replicas: Option<Replicas>,
     /// The broker's cores, if the benchmark started it.
     pub broker_cores: Option<Cores>,
     /// The generator's core.
@@ -52,6 +54,8 @@ pub struct Report {
     pub relay: Option<Outcome>,
     /// The result of [`synced_write_floor`](crate::synced_write_floor).
     pub synced_write: Option<Latency>,
+    /// The elections that those replicas held during the run.
+    pub elections: Option<u64>,
 }
 
 /// A floor's median, and the median from post to delivery as a multiple of it.
@@ -65,7 +69,16 @@ struct Ratio {
 impl Report {
     /// A report without floors, on a run that began at `started` on this machine.
     pub fn new(workload: Workload, setup: Setup, started: SystemTime, outcome: Outcome) -> Self {
-        Self { workload, setup, host: Host::detect(), started, outcome, relay: None, synced_write: None }
+        Self {
+            workload,
+            setup,
+            host: Host::detect(),
+            started,
+            outcome,
+            relay: None,
+            synced_write: None,
+            elections: None,
+        }
     }
 
     /// Latency by percentile, as an SVG image.
@@ -115,7 +128,8 @@ impl Report {
             Rate::PerSecond(rate) => format!("{} a second", plural(rate as usize, "message")),
             Rate::Max => format!("highest rate with {} in flight", grouped(self.workload.in_flight() as u64)),
         };
-        format!("{}{level}, {}, {rate}", mode.name(), plural(size, "byte"))
+        let replicas = self.setup.replicas.map(|replicas| format!(", {replicas}")).unwrap_or_default();
+        format!("{}{level}{replicas}, {}, {rate}", mode.name(), plural(size, "byte"))
     }
 
     fn parties(&self) -> String {

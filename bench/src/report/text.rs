@@ -111,6 +111,9 @@ impl Report {
             generator += &format!(", behind schedule by {} at p50 and {} at p99", late(50.0), late(99.0));
         }
         add(&palette.strong, "generator", generator);
+        if let Some(elections) = self.elections {
+            add(if elections == 0 { &palette.strong } else { &palette.wary }, "elections", elections.to_string());
+        }
 
         let [sent, acked, received, expected] =
             [counts.sent, counts.acked, counts.received, counts.expected].map(grouped);

@@ -51,6 +51,17 @@ fn is_dead(process: u32) -> bool {
 }
 
 #[test]
+fn three_replicas_of_its_own_carry_a_run_over_rings_and_over_tcp() {
+    for link in ["rings", "tcp"] {
+        let scratch = folder();
+        let json = bench(scratch.path(), &format!("--no-floors --json - --replicas 3 --link {link}")).end().success();
+        assert_eq!((counts(&json), value(&json, "link")), ([2000; 3], link));
+        assert!(value(&json, "elections").parse::<u64>().is_ok());
+        assert!(is_empty(scratch.path()));
+    }
+}
+
+#[test]
 fn a_run_prints_its_report_writes_its_files_and_tidies_up() {
     let (scratch, results) = (folder(), folder());
     let [json, hdr, svg] = ["json", "hdr", "svg"].map(|kind| results.path().join(kind).display().to_string());

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use bytesize::ByteSize;
 use humantime::parse_duration;
-use tickspool_bench::{Cores, Durability, Mode, Rate, ServeOptions, Workload};
+use tickspool_bench::{Cores, Durability, Link, Mode, Rate, Replicas, ServeOptions, Workload};
 
 use crate::commands::Algorithm;
 
@@ -80,7 +80,7 @@ pub(crate) struct Args {
 
     /// Report how fast one consumer works through a backlog in each delivery mode, for up to --duration each
     #[arg(long, help_heading = OWN, conflicts_with_all = [
-        "brokers", "durability", "rate", "mode", "queues", "producers", "consumers", "compression", "hdr", "svg",
+        "brokers", "durability", "rate", "mode", "queues", "producers", "consumers", "compression", "hdr", "svg", "replicas",
     ])]
     pub(super) delivery_modes: bool,
 
@@ -91,6 +91,14 @@ pub(crate) struct Args {
     /// The broker's cores, such as 2,3 or 2-5 [default: the lowest that is allowed]
     #[arg(long, conflicts_with = "brokers", help_heading = OWN)]
     cores: Option<Cores>,
+
+    /// The number of replicas, which share those cores and the disk
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=9), conflicts_with = "brokers", help_heading = OWN)]
+    replicas: Option<u8>,
+
+    /// How the replicas reach each other [default: rings]
+    #[arg(long, requires = "replicas", help_heading = OWN)]
+    link: Option<Link>,
 
     /// Where to make the temporary folder; it must be on a disk [default: $TMPDIR, /tmp, /var/tmp or .]
     #[arg(long, help_heading = OWN)]
@@ -148,6 +156,10 @@ impl Args {
         workload.patience = self.timeout;
         workload.topology()?;
         Ok(workload)
+    }
+
+    pub(super) fn replicas(&self) -> Replicas {
+        Replicas { count: self.replicas.unwrap_or(1), link: self.link.unwrap_or(Link::Rings) }
     }
 
     /// How to start a broker, unless one is running.

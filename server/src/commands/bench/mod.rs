@@ -12,8 +12,8 @@ use std::time::SystemTime;
 use anyhow::{Context, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tickspool_bench::{
-    Clients, Control, Cores, Error, LocalBroker, Outcome, Report, ServeOptions, Setup, Workload, on_core, relay_floor,
-    scratch_folder, synced_write_floor,
+    Clients, Control, Cores, Error, LocalBroker, LocalCluster, Outcome, Replicas, Report, ServeOptions, Setup,
+    Workload, on_core, relay_floor, scratch_folder, synced_write_floor,
 };
 use tickspool_client::Config;
 
@@ -59,10 +59,13 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
         }
     }
 
-    let mut setup = Setup::default();
+    let (mut setup, mut elections) = (Setup::default(), None);
     let (started, outcome) = if let Some((serve, folder)) = serve.as_ref().zip(folder) {
         setup.domain = LocalBroker::DOMAIN.into();
-        bench.drive_own_broker(serve, folder)?
+        setup.replicas = Some(args.replicas()).filter(|replicas| replicas.count > 1);
+        let (started, outcome);
+        (started, outcome, elections) = bench.drive_own_brokers(serve, args.replicas(), folder)?;
+        (started, outcome)
     } else {
         setup.domain = args.domain.clone().unwrap_or(format!("local.{}", workload.mode.name()));
         bench.drive(|| Clients::connect(Config::with_brokers(&args.brokers), &setup.domain, &workload, &control))?
@@ -72,7 +75,7 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     (setup.broker_cores, setup.generator_core) = (broker_cores, generator_core);
 
     let mut report = Report::new(workload, setup, started, outcome);
-    (report.relay, report.synced_write) = (relay, synced_write);
+    (report.relay, report.synced_write, report.elections) = (relay, synced_write, elections);
     Ok(report)
 }
 
@@ -101,15 +104,23 @@ impl Bench<'_> {
         progress::show(what, None, self.control, || on_core(core, work))
     }
 
-    fn drive_own_broker(&self, serve: &ServeOptions, folder: &Path) -> Result<(SystemTime, Outcome), Error> {
-        let start = || LocalBroker::start(serve, folder, self.workload, self.control);
-        let mut broker = progress::show("starting a broker", None, self.control, start)?;
-        let driven = self.drive(|| Clients::connect_local(&broker, self.workload, self.control));
-        let (started, outcome) = driven.map_err(|error| broker.explain(error))?;
+    /// With several replicas, it also counts their elections.
+    fn drive_own_brokers(
+        &self,
+        serve: &ServeOptions,
+        replicas: Replicas,
+        folder: &Path,
+    ) -> Result<(SystemTime, Outcome, Option<u64>), Error> {
+        let start = || LocalCluster::start(serve, replicas, folder, self.workload, self.control);
+        let mut cluster = progress::show("starting a broker", None, self.control, start)?;
+        let before = (replicas.count > 1).then(|| cluster.status(0)).transpose()?;
+        let driven = self.drive(|| Clients::connect_cluster(&cluster, self.workload, self.control));
+        let (started, outcome) = driven.map_err(|error| cluster.explain(error))?;
+        let elections = before.and_then(|before| Some(cluster.status(0).ok()?.elections_since(&before)));
         if outcome.faults().is_empty() {
-            broker.stop()?;
+            cluster.stop()?;
         }
-        Ok((started, outcome))
+        Ok((started, outcome, elections))
     }
 
     fn drive(&self, connect: impl FnOnce() -> Result<Clients, Error> + Send) -> Result<(SystemTime, Outcome), Error> {
