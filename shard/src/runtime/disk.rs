@@ -1,4 +1,6 @@
-//! Carries out a journal's requests on O_DIRECT files, through io_uring.
+//! Carries out a journal's requests on O_DIRECT files.
+//!
+//! glommio opens, creates, syncs and removes them. Reads and writes become transfers for the shard's own ring.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -8,8 +10,10 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use glommio::GlommioError;
-use glommio::io::{Directory, DmaBuffer, DmaFile, OpenOptions};
-use tickspool_journal::{BLOCK_BYTES, DiskOp, DiskReply, FileName};
+use glommio::io::{Directory, DmaFile, OpenOptions};
+use tickspool_journal::{DiskOp, DiskReply, FileName};
+
+use super::ring::Transfer;
 
 /// How a write is made durable.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -30,6 +34,13 @@ pub(super) struct Disk {
     zeroing: RefCell<Option<(FileName, Rc<DmaFile>)>>,
 }
 
+/// How far a request has come.
+pub(super) enum Progress {
+    Done(DiskReply),
+    /// Its file is open, and the rest is for the ring.
+    Ready(Transfer<DmaFile>),
+}
+
 /// The system's own error, without glommio's account of the call around it.
 pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
     error.raw_os_error().map_or_else(|| error.into(), io::Error::from_raw_os_error)
@@ -40,24 +51,31 @@ impl Disk {
         Self { path, syncing, files: RefCell::default(), zeroing: RefCell::default() }
     }
 
-    pub(super) async fn carry_out(&self, op: DiskOp) -> io::Result<DiskReply> {
+    /// The transfer that `op` comes to, if it is a read or a write of a file that is open. Any other is handed back.
+    pub(super) fn transfer(&self, op: DiskOp) -> Result<Transfer<DmaFile>, DiskOp> {
+        let open = match op {
+            DiskOp::WriteZeros { file, .. } => self.opened_for_zeros(file),
+            _ => op.file().and_then(|file| self.opened(file)),
+        };
+        Ok(match (op, open) {
+            (DiskOp::Read { offset, length, .. }, Some(file)) => Transfer::read(file, offset, length),
+            (DiskOp::Write { offset, parts, .. }, Some(file)) => self.durable_write(file, offset, parts),
+            (DiskOp::WriteZeros { offset, length, .. }, Some(file)) => Transfer::zeros(file, offset, length),
+            (op, _) => return Err(op),
+        })
+    }
+
+    /// Does the part of `op` that is glommio's.
+    pub(super) async fn advance(&self, op: DiskOp) -> io::Result<Progress> {
         match op {
-            DiskOp::Write { file, offset, parts } => {
-                let file = self.open(file, false).await?;
-                write(&file, join(&file, parts), offset).await?;
-                if self.syncing == Syncing::AfterEachWrite {
-                    file.fdatasync().await.map_err(os_error)?;
-                }
-            }
             DiskOp::Read { file, offset, length } => {
-                let read = self.open(file, false).await?.read_at_aligned(offset, length).await.map_err(os_error)?;
-                return Ok(DiskReply::Data(Bytes::copy_from_slice(&read)));
+                return Ok(Progress::Ready(Transfer::read(self.open(file, false).await?, offset, length)));
+            }
+            DiskOp::Write { file, offset, parts } => {
+                return Ok(Progress::Ready(self.durable_write(self.open(file, false).await?, offset, parts)));
             }
             DiskOp::WriteZeros { file, offset, length } => {
-                let file = self.open_for_zeros(file).await?;
-                let mut zeros = file.alloc_dma_buffer(length);
-                zeros.as_bytes_mut().fill(0);
-                write(&file, zeros, offset).await?;
+                return Ok(Progress::Ready(Transfer::zeros(self.open_for_zeros(file).await?, offset, length)));
             }
             DiskOp::Create { file, size } => {
                 let file = self.open(file, true).await?;
@@ -82,10 +100,11 @@ impl Disk {
             }
             DiskOp::List => {
                 let path = self.path.clone();
-                return glommio::executor().spawn_blocking(move || list(&path)).await.map(DiskReply::Listing);
+                let files = glommio::executor().spawn_blocking(move || list(&path)).await?;
+                return Ok(Progress::Done(DiskReply::Listing(files)));
             }
         }
-        Ok(DiskReply::Done)
+        Ok(Progress::Done(DiskReply::Done))
     }
 
     pub(super) async fn close(&self) {
@@ -95,9 +114,21 @@ impl Disk {
         }
     }
 
+    fn durable_write(&self, file: Rc<DmaFile>, offset: u64, parts: Vec<Bytes>) -> Transfer<DmaFile> {
+        Transfer::write(file, offset, parts, self.syncing == Syncing::AfterEachWrite)
+    }
+
+    fn opened(&self, name: FileName) -> Option<Rc<DmaFile>> {
+        self.files.borrow().get(&name).cloned()
+    }
+
+    fn opened_for_zeros(&self, name: FileName) -> Option<Rc<DmaFile>> {
+        self.zeroing.borrow().as_ref().filter(|(open, _)| *open == name).map(|(_, file)| Rc::clone(file))
+    }
+
     async fn open_for_zeros(&self, name: FileName) -> io::Result<Rc<DmaFile>> {
-        if let Some((_, file)) = self.zeroing.borrow().as_ref().filter(|(open, _)| *open == name) {
-            return Ok(Rc::clone(file));
+        if let Some(file) = self.opened_for_zeros(name) {
+            return Ok(file);
         }
         let path = self.path.join(name.to_string());
         let file = Rc::new(OpenOptions::new().write(true).dma_open(path).await.map_err(os_error)?);
@@ -108,8 +139,8 @@ impl Disk {
     }
 
     async fn open(&self, name: FileName, create: bool) -> io::Result<Rc<DmaFile>> {
-        if let Some(file) = self.files.borrow().get(&name) {
-            return Ok(Rc::clone(file));
+        if let Some(file) = self.opened(name) {
+            return Ok(file);
         }
         let flags = if self.syncing == Syncing::WithEachWrite { libc::O_DSYNC } else { 0 };
         let mut options = OpenOptions::new();
@@ -132,25 +163,4 @@ pub(super) fn list(path: &Path) -> io::Result<Vec<(FileName, u64)>> {
         }
     }
     Ok(files)
-}
-
-fn join(file: &DmaFile, parts: Vec<Bytes>) -> DmaBuffer {
-    let length = parts.iter().map(Bytes::len).sum::<usize>().next_multiple_of(BLOCK_BYTES as usize);
-    let mut buffer = file.alloc_dma_buffer(length);
-    let mut rest = buffer.as_bytes_mut();
-    for part in parts {
-        let filled;
-        (filled, rest) = rest.split_at_mut(part.len());
-        filled.copy_from_slice(&part);
-    }
-    rest.fill(0);
-    buffer
-}
-
-async fn write(file: &DmaFile, buffer: DmaBuffer, offset: u64) -> io::Result<()> {
-    let length = buffer.len();
-    match file.write_at(buffer, offset).await.map_err(os_error)? {
-        written if written == length => Ok(()),
-        written => Err(io::Error::other(format!("only {written} of {length} bytes were written"))),
-    }
 }

@@ -18,9 +18,10 @@ use rustix::event::{EventfdFlags, eventfd};
 use rustix::time::ClockId;
 use tickspool_journal::DiskRequest;
 
-use super::disk::{Disk, Syncing, os_error};
+use super::disk::{Disk, Progress, Syncing, os_error};
 use super::doorbell::Doorbells;
 use super::machine;
+use super::ring::Ring;
 use super::sockets::{Readiness, Sockets};
 use crate::config::ShardConfig;
 use crate::partition::PartitionPlan;
@@ -65,10 +66,12 @@ impl ShardThread {
         let doorbell = &doorbells.of(config.node)[usize::from(config.shard.0)];
         let mut sockets = Sockets::new()?;
         sockets.wake_on(doorbell)?;
+        let mut ring = Ring::new()?;
+        sockets.wake_on(&ring)?;
         let mut any_event = Signal::new(sockets.as_fd().try_clone_to_owned()?)?;
         // The reactor runs only while every task waits. Waiting for what is always there lets it run once.
         let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
-        let mut in_flight = FuturesUnordered::new();
+        let mut in_reactor = FuturesUnordered::new();
         let mut shard = Shard::new(config, plans, links, machine::now());
         let mut sleeps_in_epoll = false;
 
@@ -77,19 +80,26 @@ impl ShardThread {
                 shard.socket_ready(token, is_readable, is_writable, has_hung_up);
             }
             doorbell.woke();
+            while let Some(((partition, id), result)) = ring.next_finished() {
+                shard.disk_done(partition, id, result.map_err(Into::into));
+            }
             shard.take_input(&mut sockets, machine::now());
-            let start_disk_work = |shard: &mut Shard<_>| {
+            let mut start_disk_work = |shard: &mut Shard<_>| {
                 while let Some((partition, DiskRequest { id, op })) = shard.poll_disk() {
                     let disk = &disks[usize::from(partition.0 / config.shard_count)];
-                    in_flight.push(async move { (partition, id, disk.carry_out(op).await) });
+                    match disk.transfer(op) {
+                        Ok(transfer) => ring.push((partition, id), transfer),
+                        Err(op) => in_reactor.push(async move { (partition, id, disk.advance(op).await) }),
+                    }
                 }
+                ring.submit()
             };
-            start_disk_work(&mut shard);
+            start_disk_work(&mut shard)?;
             shard.give_output(&mut sockets, |whom| doorbells.ring(config.node, whom));
             if shard.take_file_release() {
                 close_all(&disks).await;
             }
-            start_disk_work(&mut shard);
+            start_disk_work(&mut shard)?;
 
             let (deadline, now) = (shard.deadline(), machine::nanos(ClockId::Monotonic));
             shard.end_turn(now);
@@ -97,14 +107,18 @@ impl ShardThread {
             if sleeps {
                 sockets.wake_by(deadline, now)?;
             }
-            // A sleep in the reactor costs several more system calls, so it is only for when the disk has to end it.
-            sleeps_in_epoll = sleeps && in_flight.is_empty();
-            if !in_flight.is_empty() {
+            // A sleep in the reactor costs several more system calls, so it is only for when the reactor has work.
+            sleeps_in_epoll = sleeps && in_reactor.is_empty();
+            if !in_reactor.is_empty() {
                 let signal = if sleeps { &mut any_event } else { &mut reactor_turn };
                 poll_fn(|context| {
                     let mut has_completion = false;
-                    while let Poll::Ready(Some((partition, id, result))) = in_flight.poll_next_unpin(context) {
-                        shard.disk_done(partition, id, result.map_err(Into::into));
+                    while let Poll::Ready(Some((partition, id, result))) = in_reactor.poll_next_unpin(context) {
+                        match result {
+                            Ok(Progress::Ready(transfer)) => ring.push((partition, id), transfer),
+                            Ok(Progress::Done(reply)) => shard.disk_done(partition, id, Ok(reply)),
+                            Err(error) => shard.disk_done(partition, id, Err(error.into())),
+                        }
                         has_completion = true;
                     }
                     if has_completion { Poll::Ready(Ok(())) } else { signal.poll(context) }
@@ -112,7 +126,8 @@ impl ShardThread {
                 .await?;
             }
         }
-        while in_flight.next().await.is_some() {}
+        while in_reactor.next().await.is_some() {}
+        drop(ring);
         close_all(&disks).await;
         Ok(())
     }

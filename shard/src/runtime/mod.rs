@@ -15,6 +15,7 @@ mod letters;
 mod machine;
 pub mod offline;
 mod peers;
+mod ring;
 mod sockets;
 
 use std::collections::BTreeMap;

@@ -1,7 +1,7 @@
-//! One thread's sockets, doorbell and timer, behind a single epoll descriptor.
+//! One thread's sockets, doorbell, timer and ring, behind a single epoll descriptor.
 //!
 //! The executor then has one descriptor to watch however many clients there are, a connection moves between shards as
-//! a plain descriptor, and a shard that spins can ask for events without passing through the reactor.
+//! a plain descriptor, and a shard can sleep or spin without passing through the reactor.
 
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use bytes::BytesMut;
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
 use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
@@ -67,10 +67,14 @@ impl Sockets {
         Ok(())
     }
 
-    /// What has changed. With `block`, it waits for something to.
+    /// What has changed. With `block`, it waits for something to, or to be interrupted.
     pub(super) fn changes(&mut self, block: bool) -> io::Result<impl Iterator<Item = Readiness>> {
         self.events.clear();
-        retry_on_intr(|| epoll::wait(&self.epoll, spare_capacity(&mut self.events), (!block).then_some(&ZERO)))?;
+        match epoll::wait(&self.epoll, spare_capacity(&mut self.events), (!block).then_some(&ZERO)) {
+            // A completion in the thread's io_uring interrupts the wait, and is itself the news.
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(errno) => return Err(errno.into()),
+        }
         let changes = self.events.iter().map(|&epoll::Event { flags, data, .. }| Readiness {
             token: data.u64(),
             is_readable: flags.contains(EventFlags::IN),
