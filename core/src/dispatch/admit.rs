@@ -82,6 +82,7 @@ impl Dispatcher {
     }
 
     pub(super) fn publish(&mut self, queue: QueueId, Outcome { awaits, stored_up_to, acks }: Outcome) {
+        self.pace.posted(acks as usize, self.now);
         self.after(awaits, Deferred::Publish { queue, end: stored_up_to, acks, since: self.now });
     }
 

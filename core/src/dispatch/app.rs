@@ -65,6 +65,8 @@ pub(super) struct Round<'a> {
     pub(super) outputs: &'a mut VecDeque<Output>,
     pub(super) meter: Meter<'a>,
     pub(super) now: Timestamp,
+    /// The most that one app looks at, once it meets a message that was read back from the journal.
+    pub(super) backlog_steps_max: usize,
     /// The messages looked at so far.
     pub(super) steps: usize,
 }
@@ -266,15 +268,19 @@ impl App {
         cursor: &mut Cursor<'_>,
         state: &AppState,
         round: &mut Round<'_>,
-        until: usize,
+        mut until: usize,
     ) -> Pause {
         let settings = round.queue.settings();
         let mut fresh = self.cursor..self.cursor;
         let mut holds_none = self.consumers.iter().all(|(_, consumer)| consumer.held == 0);
+        let backlog_until = until.min(round.steps + round.backlog_steps_max);
         while round.steps < until {
             let Some((sequence, source)) = self.next_candidate(&mut fresh, state, round) else { return Pause::Idle };
             let Some((message, batch)) = cursor.read(sequence, round.loader, round.outputs) else { return Pause::Idle };
             round.steps += 1;
+            if batch.was_read_back {
+                until = backlog_until;
+            }
             let properties = self.properties_for_routing(&message);
             let choice = self.choose(&properties, round.clients);
             let Choice::Group(group) = choice else {

@@ -109,6 +109,7 @@ impl Dispatcher {
             outputs: &mut self.outputs,
             meter: Meter { counters: &mut live.counters, latencies: &mut self.latencies },
             now: self.now,
+            backlog_steps_max: self.pace.steps_max(self.now),
             steps: 0,
         };
         let (mut has_more, mut wake_at, mut undeliverable) = (false, None, Vec::new());

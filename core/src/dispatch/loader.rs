@@ -50,6 +50,7 @@ pub(super) struct Cursor<'a> {
 pub(super) struct OpenBatch<'a> {
     pub(super) bytes: &'a Bytes,
     pub(super) stamp: Stamp,
+    pub(super) was_read_back: bool,
     end: Sequence,
 }
 
@@ -99,9 +100,9 @@ impl<'a> Cursor<'a> {
             let again = self.queue.runs_from(run.first).nth(covered / READ_AHEAD_STEPS);
             self.bookmark.look_ahead_at = again.unwrap_or(run).first;
         }
-        let bytes = &held?.bytes;
+        let (bytes, was_read_back) = (&held?.bytes, held?.was_read_back);
         let stamp = Batch::parse(bytes).expect("only whole batches are held").stamp();
-        self.open = Some(OpenBatch { bytes, stamp, end: run.end() });
+        self.open = Some(OpenBatch { bytes, stamp, was_read_back, end: run.end() });
         self.open
     }
 }

@@ -14,6 +14,7 @@ mod letters;
 mod live;
 mod loader;
 mod log;
+mod pace;
 mod quota;
 mod registrar;
 mod settle;
@@ -37,6 +38,7 @@ use self::live::LiveQueue;
 use self::loader::Loader;
 use self::log::{Deferred, Log};
 pub use self::log::{Entry, Watermarks};
+use self::pace::BacklogPace;
 use self::quota::DomainQuotas;
 use self::registrar::Registrar;
 use self::sweep::Sweep;
@@ -50,7 +52,7 @@ use crate::request::{BatchAddress, ClientRequest, Output, PeerRequest, Reply, Re
 use crate::store::Store;
 
 /// The most messages that one call of [`Dispatcher::deliver`] looks at, and the most that one app of one queue gets
-/// of those. The first bounds a shard's turn; the second keeps a backlog from delaying a live queue.
+/// of those. The first bounds a shard's turn; the second shares it out.
 const TURN_STEPS_MAX: usize = 8192;
 const APP_STEPS_MAX: usize = 1024;
 
@@ -92,6 +94,7 @@ pub struct Dispatcher {
     ready: VecDeque<QueueId>,
     timers: BinaryHeap<Reverse<(Timestamp, QueueId)>>,
     loader: Loader,
+    pace: BacklogPace,
     quotas: DomainQuotas,
     registrar: Registrar,
     sweep: Sweep,
@@ -121,6 +124,7 @@ impl Dispatcher {
             ready: VecDeque::new(),
             timers: BinaryHeap::new(),
             loader: Loader::default(),
+            pace: BacklogPace::default(),
             quotas: DomainQuotas::default(),
             registrar: Registrar::default(),
             peeks: Vec::new(),
@@ -275,6 +279,7 @@ impl Dispatcher {
             let Some(queue) = self.ready.pop_front() else { break };
             steps += 1 + self.serve(queue);
         }
+        self.pace.end_turn();
         self.clients.flush(&mut self.outputs);
         self.advance_peeks();
         self.store.payloads.trim(self.log.watermarks.durable);

@@ -3,5 +3,6 @@
 mod durability;
 mod history;
 mod model;
+mod pace;
 mod receipts;
 mod rig;

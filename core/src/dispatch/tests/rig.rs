@@ -201,7 +201,7 @@ impl Rig {
         self.ask(client, ClientRequest::Open { handle: 0, declaration, profile, roles: Box::new(roles) });
     }
 
-    fn carry_out(&mut self, output: Output) {
+    pub(super) fn carry_out(&mut self, output: Output) {
         match output {
             Output::Reply(client, reply) => self.take_reply(client, reply),
             Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), true),
