@@ -118,9 +118,9 @@ impl Dispatcher {
         });
 
         let (mut has_duplicate, mut refused_by, before) = (false, None, live.counters);
-        let mut declined = Declined::default();
+        let (mut declined, mut history) = (Declined::default(), self.store.history.intake(stamp));
         for (message, tag) in messages {
-            let status = if remembers && self.store.history.contains(offer.queue, message.guid, self.now) {
+            let status = if remembers && history.contains(message.guid) {
                 has_duplicate = true;
                 AckStatus::Success
             } else if is_selective && !declined.ask(&settings.apps, &message) {
@@ -135,7 +135,7 @@ impl Dispatcher {
                     declined.record(stamp.first + writer.count());
                 }
                 writer.push(&message);
-                self.store.history.remember(&stamp, message.guid);
+                history.remember(message.guid);
                 AckStatus::Success
             };
             live.counters.puts += 1;
@@ -143,6 +143,7 @@ impl Dispatcher {
             live.counters.nacks += u64::from(status != AckStatus::Success);
             answer(tag, status);
         }
+        drop(history);
 
         let nacks = live.counters.nacks - before.nacks;
         let acks = live.counters.puts - before.puts - nacks;

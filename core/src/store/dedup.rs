@@ -67,6 +67,76 @@ pub(crate) struct History {
     weight_max: usize,
     /// GUIDs that the cap has pushed out before their time.
     pub(crate) forgotten_early: u64,
+    /// An [`Intake`]'s. It is empty otherwise.
+    fresh: Vec<Seen>,
+}
+
+/// The history, for the messages of one batch. It gives the same answers and ends in the same state.
+///
+/// Nearly every GUID is its producer's newest. Those are gathered, and reach their ring together when this is dropped.
+pub(crate) struct Intake<'a> {
+    history: &'a mut History,
+    stamp: Stamp,
+    /// The identity above which a GUID may be gathered, and how many may be before the cap is reached.
+    newest: u128,
+    room: usize,
+}
+
+impl Intake<'_> {
+    #[inline]
+    pub(crate) fn contains(&mut self, guid: Guid) -> bool {
+        if self.is_newest(guid) && self.history.chosen.is_empty() {
+            return false;
+        }
+        self.flush();
+        self.history.contains(self.stamp.queue, guid, self.stamp.arrival)
+    }
+
+    #[inline]
+    pub(crate) fn remember(&mut self, guid: Guid) {
+        if self.is_newest(guid) {
+            let seen = Seen::new(guid, expiry_ms(&self.stamp));
+            self.history.fresh.push(seen);
+            (self.newest, self.room) = (seen.identity(), self.room - 1);
+        } else if self.stamp.remembered_ms > 0 {
+            self.flush();
+            self.history.remember(&self.stamp, guid);
+            self.look();
+        }
+    }
+
+    #[inline]
+    fn is_newest(&self, guid: Guid) -> bool {
+        self.room > 0 && guid.client_id() == self.stamp.producer && Seen::new(guid, 0).identity() > self.newest
+    }
+
+    fn look(&mut self) {
+        let History { rings, weight, weight_max, .. } = &self.history;
+        let newest = rings.get(&(self.stamp.queue, self.stamp.producer)).and_then(Ring::last);
+        (self.newest, self.room) = newest.map_or((0, 0), |seen| (seen.identity(), weight_max.saturating_sub(*weight)));
+    }
+
+    fn flush(&mut self) {
+        let History { rings, weight, fresh, .. } = &mut self.history;
+        if !fresh.is_empty() {
+            let ring = rings.get_mut(&(self.stamp.queue, self.stamp.producer)).expect("only a ring gives room");
+            ring.extend_from_slice(fresh);
+            *weight += fresh.len();
+            fresh.clear();
+        }
+    }
+}
+
+impl Drop for Intake<'_> {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+/// One more than it comes to, so that dropping the nanoseconds never shortens the window.
+#[inline]
+fn expiry_ms(stamp: &Stamp) -> u64 {
+    stamp.arrival.millis() + u64::from(stamp.remembered_ms) + 1
 }
 
 impl History {
@@ -78,7 +148,16 @@ impl History {
             weight: 0,
             weight_max: bytes_max as usize / size_of::<Seen>(),
             forgotten_early: 0,
+            fresh: Vec::new(),
         }
+    }
+
+    pub(crate) fn intake(&mut self, stamp: Stamp) -> Intake<'_> {
+        let mut intake = Intake { history: self, stamp, newest: 0, room: 0 };
+        if stamp.remembered_ms > 0 {
+            intake.look();
+        }
+        intake
     }
 
     #[inline]
@@ -101,8 +180,7 @@ impl History {
         if stamp.remembered_ms == 0 {
             return;
         }
-        // One more, so that dropping the nanoseconds never shortens the window.
-        let expiry_ms = stamp.arrival.millis() + u64::from(stamp.remembered_ms) + 1;
+        let expiry_ms = expiry_ms(stamp);
         if guid.client_id() == stamp.producer {
             self.add_seen((stamp.queue, stamp.producer), Seen::new(guid, expiry_ms));
         } else {
@@ -136,7 +214,7 @@ impl History {
         let Some((&first, rest)) = seen.split_first() else { return };
         self.add_seen(key, first);
         if let Some(ring) = self.rings.get_mut(&key) {
-            rest.iter().for_each(|&seen| ring.push(seen));
+            ring.extend_from_slice(rest);
             self.weight += rest.len();
         }
     }
@@ -208,6 +286,43 @@ impl History {
                 } else if let Some(ring) = self.rings.get_mut(&key) {
                     ring.drop_first(length - level);
                 }
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::id::{Epoch, Sequence};
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn an_intake_answers_and_ends_as_the_history_would_one_guid_at_a_time(
+            batches in prop::collection::vec(prop::collection::vec((0..40u8, 0..30u64), 0..60), 0..12),
+        ) {
+            let (mut batched, mut plain, mut newest) = (History::new(200 * 16), History::new(200 * 16), 30);
+            for (number, batch) in (0..).zip(batches) {
+                let (queue, arrival, producer) = (QueueId(number % 2), Timestamp(number * 1_000_000), [1; 6]);
+                let stamp = Stamp { queue, first: Sequence(1), epoch: Epoch(1), arrival, producer, remembered_ms: 4 };
+                let mut intake = batched.intake(stamp);
+                for (kind, back) in batch {
+                    newest += 1;
+                    let tick = if kind < 4 { newest - back } else { newest };
+                    let guid = Guid::from_parts(0, tick, if kind == 0 && number > 6 { [2; 6] } else { producer });
+                    let is_known = plain.contains(queue, guid, arrival);
+                    prop_assert_eq!(intake.contains(guid), is_known);
+                    if !is_known {
+                        plain.remember(&stamp, guid);
+                        intake.remember(guid);
+                    }
+                }
+                drop(intake);
+                prop_assert_eq!((batched.weight, batched.rings.len()), (plain.weight, plain.rings.len()));
+                prop_assert!(plain.rings.iter().all(|(key, ring)| ring.iter().eq(batched.rings[key].iter())));
             }
         }
     }

@@ -118,7 +118,9 @@ impl Store {
             match record? {
                 (span, Record::Put(batch)) => {
                     let stamp = batch.stamp();
-                    batch.messages().for_each(|message| self.history.remember(&stamp, message.guid));
+                    let mut intake = self.history.intake(stamp);
+                    batch.messages().for_each(|message| intake.remember(message.guid));
+                    drop(intake);
                     self.append(&batch);
                     self.set_place(stamp.queue, stamp.first, Place(place.0 + span.start as u64));
                 }
