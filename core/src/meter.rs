@@ -80,10 +80,15 @@ impl Meter<'_> {
 
     #[inline]
     pub(crate) fn pushed(&mut self, bytes: usize, nanos: u64) {
-        self.counters.pushes += 1;
+        self.pushed_together(1, bytes, nanos);
+    }
+
+    #[inline]
+    pub(crate) fn pushed_together(&mut self, count: u64, bytes: usize, nanos: u64) {
+        self.counters.pushes += count;
         self.counters.push_bytes += bytes as u64;
-        self.counters.queue_seconds += seconds(nanos, 1);
-        self.latencies.queue.record(nanos, 1);
+        self.counters.queue_seconds += seconds(nanos, count);
+        self.latencies.queue.record(nanos, count);
     }
 
     #[inline]

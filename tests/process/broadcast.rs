@@ -50,6 +50,25 @@ fn a_window_never_fills_confirms_are_ignored_and_a_paused_listener_misses_messag
     listener.expect(["heard"]);
 }
 
+#[test]
+fn listeners_that_share_a_batchs_bytes_get_the_same_as_those_that_cannot() {
+    let broker = Broker::with(Domain::broadcast());
+    let all = || broker.consumer(QUEUE);
+    // The last two have another subscription id, or want only a part.
+    let second_choice = broker.subscriber(QUEUE, &[Want::matching("n < 0").priority(-9), Want::all()]);
+    let (mut whole, mut part) =
+        ([all(), all(), all(), second_choice], broker.subscriber(QUEUE, &[Want::matching("n < 9")]));
+    let mut producer = broker.producer(QUEUE);
+    // A payload this large is sent apart from its neighbours.
+    let text = |n: i64| format!("{n:0width$}", width = if n == 700 { 40_000 } else { 100 });
+    for batch in [0..300, 300..301, 301..600, 600..900] {
+        producer.post_all(batch.clone().map(|n| Draft::with(text(n), "n", n)));
+        whole.iter_mut().for_each(|listener| drop(listener.expect(batch.clone().map(text))));
+    }
+    part.expect((0..9).map(text));
+    assert_eq!(broker.metrics().sum("tickspool_queue_push_messages_total"), (4 * 900 + 9) as f64);
+}
+
 // BRO-4
 #[test]
 fn a_frozen_listener_costs_bounded_memory_delays_nobody_and_learns_what_it_lost() {

@@ -190,6 +190,24 @@ impl Clients {
         Ok(())
     }
 
+    /// Hands one client's PUSHes to its session, and returns them too.
+    pub(super) fn flush_one(&mut self, key: ClientKey, outputs: &mut VecDeque<Output>) -> Bytes {
+        let client = &mut self[key];
+        let events = client.take_pushes();
+        if !events.is_empty() {
+            outputs.push_back(Output::Reply(client.id, Reply::Pushes(events.clone())));
+        }
+        events
+    }
+
+    /// Sends PUSHes that were written for another client, which must read them as this one does.
+    pub(super) fn push_again(&mut self, key: ClientKey, events: Bytes, outputs: &mut VecDeque<Output>) {
+        self.flush_one(key, outputs);
+        let client = &mut self[key];
+        client.unpaid_bytes += events.len();
+        outputs.push_back(Output::Reply(client.id, Reply::Pushes(events)));
+    }
+
     /// Hands each client's PUSHes to its session. None may stay behind, or a later reply could overtake them.
     pub(super) fn flush(&mut self, outputs: &mut VecDeque<Output>) {
         for key in self.unflushed.drain(..) {

@@ -1,4 +1,6 @@
 //! Broadcast: every listener gets a reference to the same batch, and reads it at its own pace within a limit.
+//!
+//! Listeners that would be sent the same bytes for it, as those of one SDK mostly are, share those too.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
@@ -6,22 +8,37 @@ use std::rc::Rc;
 
 use bytes::Bytes;
 use slab::Slab;
-use tickspool_wire::Stamp;
+use tickspool_wire::{Features, Stamp};
 
 use super::app::Round;
-use super::clients::{Outlet, Parcel};
+use super::clients::{ClientKey, Outlet, Parcel};
 use crate::id::Sequence;
-use crate::record::batch::{self, Batch, HEADER_BYTES, Message, message_at};
+use crate::record::batch::{self, Batch, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, message_at};
 use crate::request::Subscription;
 
 /// How far a listener may fall behind before it loses its oldest messages.
 const LAG_BYTES_MAX: usize = 16 << 20;
+/// A smaller batch is written for each listener, since its session would copy it anyway.
+const EDITION_BYTES_MIN: usize = 2 << 10;
+/// The most that one round keeps, as each listener searches them.
+const EDITIONS_MAX: usize = 64;
 
 pub(super) struct Feed {
     pub(super) next: Sequence,
     pub(super) listeners: Slab<Listener>,
     /// Messages that slow listeners have lost since the last report.
     pub(super) lost: u64,
+    /// The PUSHes that this round has written. It is empty between rounds.
+    editions: Vec<(Edition, Bytes)>,
+}
+
+/// All that decides the bytes of a whole batch's PUSHes.
+#[derive(Clone, Copy, PartialEq)]
+struct Edition {
+    first: Sequence,
+    handle: u32,
+    subscription: u32,
+    features: Features,
 }
 
 pub(super) struct Listener {
@@ -56,6 +73,20 @@ impl Due {
         }
     }
 
+    fn is_done(&self) -> bool {
+        self.offset == self.batch.len()
+    }
+
+    fn push_again(&mut self, client: ClientKey, events: Bytes, round: &mut Round<'_>) {
+        let end = Batch::parse(&self.batch).expect("the leader built it").sequences().end;
+        let count = end - self.next;
+        let bytes = self.batch.len() - HEADER_BYTES - count as usize * MESSAGE_HEADER_BYTES;
+        round.clients.push_again(client, events, round.outputs);
+        round.meter.pushed_together(count, bytes, round.now.0.saturating_sub(self.stamp.arrival.0));
+        round.steps += 1;
+        (self.next, self.offset) = (end, self.batch.len());
+    }
+
     fn count_wanted(&self) -> u32 {
         let (mut count, mut offset) = (0, self.offset);
         while let Some((message, next)) = message_at(&self.batch, offset) {
@@ -68,7 +99,7 @@ impl Due {
 
 impl Feed {
     pub(super) fn new() -> Self {
-        Self { next: Sequence::FIRST, listeners: Slab::new(), lost: 0 }
+        Self { next: Sequence::FIRST, listeners: Slab::new(), lost: 0, editions: Vec::new() }
     }
 
     pub(super) fn attach(&mut self, outlet: Outlet) -> usize {
@@ -123,13 +154,15 @@ impl Feed {
     /// That credit is the only bound on the work. A count of steps would let producers, which have none, outrun
     /// listeners that are keeping up.
     pub(super) fn deliver(&mut self, round: &mut Round<'_>) {
+        let is_shared = self.listeners.len() > 1;
         for (_, listener) in self.listeners.iter_mut().filter(|(_, listener)| !listener.backlog.is_empty()) {
             let steps_before = round.steps;
-            self.lost += listener.deliver(round);
+            self.lost += listener.deliver(round, is_shared.then_some(&mut self.editions));
             if !listener.backlog.is_empty() {
                 round.clients.await_credit(listener.outlet, round.steps > steps_before);
             }
         }
+        self.editions.clear();
     }
 
     fn rank(&mut self) {
@@ -148,35 +181,68 @@ impl Feed {
 
 impl Listener {
     /// Returns how many messages were lost because they could not be put in a form that the listener reads.
-    fn deliver(&mut self, round: &mut Round<'_>) -> u64 {
-        let exposes_sequence = round.queue.settings().expose_sequence;
-        let mut undeliverable = 0;
-        while let Some(due) = self.backlog.front_mut() {
-            while let Some((message, next)) = message_at(&due.batch, due.offset) {
-                if !round.clients[self.outlet.client].has_credit() {
-                    return undeliverable;
-                }
-                if let Some(subscription) = due.subscription_for(&message) {
-                    let (epoch, arrival_ns) = (due.stamp.epoch.0, due.stamp.arrival.0);
-                    let stamp = Stamp { epoch, sequence: due.next.0, arrival_ns, lost: self.lost, attempts: 0 };
-                    let (batch, is_out_of_order, previous) = (&due.batch, false, None);
-                    let parcel =
-                        Parcel { message, batch, subscription, stamp, is_out_of_order, exposes_sequence, previous };
-                    if round.clients.push(self.outlet, &parcel, round.outputs).is_ok() {
-                        round.meter.pushed(message.data.len(), round.now.0.saturating_sub(arrival_ns));
-                        self.lost = 0;
-                    } else {
-                        self.lost = self.lost.saturating_add(1);
-                        undeliverable += 1;
+    fn deliver(&mut self, round: &mut Round<'_>, mut editions: Option<&mut Vec<(Edition, Bytes)>>) -> u64 {
+        let (client, mut undeliverable) = (self.outlet.client, 0);
+        while let Some(mut due) = self.backlog.pop_front_if(|_| round.clients[client].has_credit()) {
+            let edition = self.edition_of(&due, round);
+            match editions.as_deref_mut().zip(edition) {
+                Some((editions, edition)) => match editions.iter().find(|(written, _)| *written == edition) {
+                    Some((_, events)) => due.push_again(client, events.clone(), round),
+                    None => {
+                        round.clients.flush_one(client, round.outputs);
+                        let (outputs, lost) = (round.outputs.len(), self.write(&mut due, round));
+                        // A large message goes in a reply of its own, and is then not among the events.
+                        if due.is_done() && lost == 0 && round.outputs.len() == outputs && editions.len() < EDITIONS_MAX
+                        {
+                            editions.push((edition, round.clients.flush_one(client, round.outputs)));
+                        }
+                        undeliverable += lost;
                     }
-                }
-                round.steps += 1;
-                due.offset = next;
-                due.next += 1;
+                },
+                None => undeliverable += self.write(&mut due, round),
+            }
+            if !due.is_done() {
+                self.backlog.push_front(due);
+                break;
             }
             self.backlog_bytes -= due.batch.len();
-            self.backlog.pop_front();
         }
+        undeliverable
+    }
+
+    /// `None` unless it is owed the whole of a batch that is worth sharing, and nothing of its own.
+    fn edition_of(&self, due: &Due, round: &Round<'_>) -> Option<Edition> {
+        let is_whole = due.offset == HEADER_BYTES && due.batch.len() >= EDITION_BYTES_MIN && self.lost == 0;
+        let subscription = due.served.first().filter(|first| is_whole && first.expression.matches_everything())?.id;
+        let features = round.clients[self.outlet.client].profile.features;
+        Some(Edition { first: due.stamp.first, handle: self.outlet.handle, subscription, features })
+    }
+
+    /// Writes PUSHes until the batch or the credit ends. Returns how many messages it could not write.
+    fn write(&mut self, due: &mut Due, round: &mut Round<'_>) -> u64 {
+        let exposes_sequence = round.queue.settings().expose_sequence;
+        let (epoch, arrival_ns) = (due.stamp.epoch.0, due.stamp.arrival.0);
+        let (mut count, mut bytes, mut undeliverable) = (0, 0, 0);
+        while let Some((message, next)) = message_at(&due.batch, due.offset)
+            && round.clients[self.outlet.client].has_credit()
+        {
+            if let Some(subscription) = due.subscription_for(&message) {
+                let stamp = Stamp { epoch, sequence: due.next.0, arrival_ns, lost: self.lost, attempts: 0 };
+                let (batch, is_out_of_order, previous) = (&due.batch, false, None);
+                let parcel =
+                    Parcel { message, batch, subscription, stamp, is_out_of_order, exposes_sequence, previous };
+                if round.clients.push(self.outlet, &parcel, round.outputs).is_ok() {
+                    (count, bytes, self.lost) = (count + 1, bytes + message.data.len(), 0);
+                } else {
+                    self.lost = self.lost.saturating_add(1);
+                    undeliverable += 1;
+                }
+            }
+            round.steps += 1;
+            due.offset = next;
+            due.next += 1;
+        }
+        round.meter.pushed_together(count, bytes, round.now.0.saturating_sub(arrival_ns));
         undeliverable
     }
 }

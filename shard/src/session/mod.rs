@@ -293,6 +293,10 @@ impl Session {
         }
     }
 
+    pub(crate) fn has_pushes(&self) -> bool {
+        self.outbox.has_pushes()
+    }
+
     pub(crate) fn has_output(&self) -> bool {
         !self.outbox.is_empty()
     }

@@ -29,6 +29,10 @@ impl Outbox {
         self.added == self.sent
     }
 
+    pub(super) fn has_pushes(&self) -> bool {
+        self.push_bytes > 0
+    }
+
     /// About how much that is unsent is not PUSHes.
     pub(super) fn answer_bytes(&self) -> usize {
         ((self.added - self.sent) as usize).saturating_sub(self.push_bytes)

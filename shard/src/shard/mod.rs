@@ -65,7 +65,8 @@ pub struct Shard<Socket> {
     connections: FxHashMap<u64, Connection<Socket>>,
     next_connection: u64,
     to_read: VecDeque<u64>,
-    to_write: Vec<u64>,
+    /// Those with PUSHes are in front. Each write takes microseconds, and a delivery matters more than its ACK.
+    to_write: VecDeque<u64>,
     hoard: Hoard,
     heartbeat_due: u64,
     drain_due: Option<u64>,
@@ -88,7 +89,7 @@ impl<Socket> Shard<Socket> {
             connections: FxHashMap::default(),
             next_connection: 0,
             to_read: VecDeque::new(),
-            to_write: Vec::new(),
+            to_write: VecDeque::new(),
             hoard: Hoard::default(),
             heartbeat_due: now.monotonic,
             drain_due: None,
@@ -332,7 +333,11 @@ impl<Socket> Shard<Socket> {
         let is_due =
             (connection.is_writable && session.has_output()) || session.is_over() || session.moving_to().is_some();
         if is_due && !std::mem::replace(&mut connection.is_listed_to_write, true) {
-            self.to_write.push(number);
+            if connection.session.has_pushes() {
+                self.to_write.push_front(number)
+            } else {
+                self.to_write.push_back(number)
+            }
         }
     }
 
