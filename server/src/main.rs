@@ -1,6 +1,8 @@
 //! The `tickspool` command.
 
 mod admin;
+#[cfg(target_env = "gnu")]
+mod allocator;
 mod commands;
 mod inspect;
 mod salvage;
@@ -28,6 +30,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_env = "gnu")]
+    allocator::keep_buffers();
     let outcome = match Command::parse() {
         Command::Serve(args) => serve::run(args),
         Command::Post(args) => commands::post::run(args),
