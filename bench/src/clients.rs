@@ -7,7 +7,7 @@ use std::time::Duration;
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use tickspool_client::{
-    self as client, Compression, Config, Event, PollClient, Post, Queue, QueueOptions, Subscription,
+    self as client, Compression, Config, Delivery, Event, PollClient, Post, Queue, QueueOptions, Subscription,
 };
 
 use crate::error::cannot;
@@ -19,6 +19,8 @@ const POLLED_BLINDLY_MAX: usize = 4;
 const TIMER_INTERVAL_NS: u64 = 250_000_000;
 /// If more sockets are ready, epoll gives the others their turn next time.
 const EVENTS_MAX: usize = 256;
+/// A consumer confirms at most this often, as a write of its own for each would delay the messages behind it.
+const CONFIRM_INTERVAL_NS: u64 = 250_000;
 const SETUP_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
@@ -27,6 +29,8 @@ struct Connection {
     /// For a consumer, the topology's reader for each of the client's queues.
     readers: Vec<usize>,
     is_listed: bool,
+    unconfirmed: Vec<Delivery>,
+    confirms_due_ns: u64,
 }
 
 /// Connections to a Tickspool or BlazingMQ broker, with a workload's queues open.
@@ -101,14 +105,23 @@ impl Clients {
 
     /// Sends the last confirms and takes leave of the broker.
     pub fn close(self) -> Result<(), Error> {
-        Ok(self.connections.into_iter().try_for_each(|connection| connection.client.close())?)
+        self.connections.into_iter().try_for_each(|mut connection| {
+            connection.confirm()?;
+            Ok(connection.client.close()?)
+        })
     }
 
     fn add(&mut self, client: PollClient) -> Result<(), Error> {
         let socket = client.descriptor().ok_or(client::Error::NotConnected)?;
         let data = epoll::EventData::new_u64(self.connections.len() as u64);
         epoll::add(&self.epoll, socket, data, epoll::EventFlags::IN).map_err(cannot("watch a socket"))?;
-        self.connections.push(Connection { client, readers: Vec::new(), is_listed: false });
+        self.connections.push(Connection {
+            client,
+            readers: Vec::new(),
+            is_listed: false,
+            unconfirmed: Vec::new(),
+            confirms_due_ns: 0,
+        });
         Ok(())
     }
 
@@ -164,9 +177,17 @@ impl Connection {
         while let Some(message) = self.client.next_message() {
             let message = message?;
             ledger.delivered(self.readers[message.queue().index()], message.payload());
-            self.client.confirm(&message)?;
+            self.unconfirmed.push(message.delivery());
+        }
+        if ledger.now_ns() >= self.confirms_due_ns {
+            self.confirms_due_ns = ledger.now_ns() + CONFIRM_INTERVAL_NS;
+            self.confirm()?;
         }
         Ok(())
+    }
+
+    fn confirm(&mut self) -> Result<(), Error> {
+        Ok(self.unconfirmed.drain(..).try_for_each(|delivery| self.client.confirm(delivery))?)
     }
 }
 

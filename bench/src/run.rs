@@ -10,6 +10,9 @@ use crate::{Counts, Error, Latency, Ledger, Rate, Sample, Workload, host, payloa
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
 const BATCH_BYTES_MAX: usize = 128 << 10;
+/// At the highest rate, several producers wait until there is room for about this many each, or half of the window.
+/// Otherwise each sliver of room is spread over them all, and a system call carries one or two messages.
+const BATCH_MESSAGES_WANTED: usize = 64;
 /// How long after the end of a run the messages that are overdue may still be sent.
 const GRACE_NS: u64 = 1_000_000_000;
 
@@ -168,6 +171,7 @@ struct Sender {
     /// There is none at the highest rate, where a message is due as soon as there is room for it.
     schedule: Option<Schedule>,
     in_flight_max: usize,
+    batch_min: usize,
     batch_max: usize,
     streams: usize,
     next_stream: usize,
@@ -185,7 +189,12 @@ impl Sender {
             Rate::Max => (None, workload.in_flight()),
         };
         let batch_max = workload.producers * (BATCH_BYTES_MAX / workload.size).clamp(1, BATCH_MESSAGES_MAX);
-        Self { schedule, in_flight_max, batch_max, streams, next_stream: 0, payload: payload::template(workload.size) }
+        let batch_min = match schedule {
+            Some(_) => 0,
+            None => ((workload.producers - 1) * BATCH_MESSAGES_WANTED).min(in_flight_max / 2).min(batch_max),
+        };
+        let payload = payload::template(workload.size);
+        Self { schedule, in_flight_max, batch_min, batch_max, streams, next_stream: 0, payload }
     }
 
     #[inline]
@@ -200,6 +209,9 @@ impl Sender {
     #[inline]
     fn post_batch(&mut self, target: &mut impl Target, ledger: &mut Ledger, now_ns: u64) -> Result<(), Error> {
         let room = self.batch_max.min(self.in_flight_max - ledger.in_flight).min(ledger.make_room());
+        if room < self.batch_min {
+            return Ok(());
+        }
         let end = (ledger.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
         for number in ledger.counts.sent..end {
             let due_ns = self.schedule.map_or(now_ns, |schedule| (number as f64 * schedule.interval_ns) as u64);
