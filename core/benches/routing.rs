@@ -1,0 +1,142 @@
+//! Nanoseconds to filter one 128-byte message, and to route it from PUT to CONFIRM: `cargo bench -p tickspool-core`.
+//!
+//! The dispatcher is the real one. There is no socket, and the log is durable as soon as it is appended to.
+
+use std::hint::black_box;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tickspool_core::*;
+use tickspool_wire::control::DEFAULT_APP_ID;
+use tickspool_wire::{
+    Confirm, EventWriter, Features, Format, Guid, Properties, PropertyStyle, PushIter, Put, Value, frame,
+    write_properties,
+};
+
+const BATCH: usize = 500;
+const ROUNDS: usize = 2000;
+const PRODUCER: [u8; 6] = [1; 6];
+const FILTER: &str = r#"symbol == "VOD.L" && size >= 100"#;
+
+/// A partition with one queue, and one client that posts to it and reads it.
+struct Partition {
+    dispatcher: Dispatcher,
+    domain: &'static str,
+    declaration: Option<Arc<Declaration>>,
+    pushes: Vec<Bytes>,
+}
+
+fn body(event: &Bytes) -> Bytes {
+    event.slice(frame(event).ok().flatten().expect("a whole event").header_length..)
+}
+
+impl Partition {
+    fn new(domain: &'static str, expression: &str) -> Self {
+        let config = DispatchConfig {
+            partition: PartitionId::CATALOG,
+            partition_count: 1,
+            is_replicated: false,
+            queue_keepalive: Duration::from_secs(60),
+            entry_bytes_target: 256 << 10,
+        };
+        let store = Store::new(StoreLimits { cache_bytes_max: 128 << 20, history_bytes_max: 32 << 20 });
+        let dispatcher = Dispatcher::new(config, store, LogIndex(0), Timestamp(1 << 60));
+        let mut partition = Self { dispatcher, domain, declaration: None, pushes: Vec::new() };
+
+        partition.ask(ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().expect("a URI")) });
+        let declaration = partition.declaration.take().expect("the queue is made");
+        let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
+        let reader = Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false });
+        let roles = Box::new(Roles { writer: true, reader });
+        partition.ask(ClientRequest::Open { handle: 0, declaration, profile, roles });
+        let expression = Expression::compile(expression).expect("a valid expression");
+        let window = Usage { messages: u64::MAX, bytes: u64::MAX };
+        let subscriptions = vec![Subscription { id: 1, expression, priority: 0, window }];
+        partition.ask(ClientRequest::Configure { handle: 0, sub_id: 0, subscriptions });
+        partition
+    }
+
+    /// Returns how long it took until nothing more was due.
+    fn ask(&mut self, request: ClientRequest) -> Duration {
+        let (start, client) = (Instant::now(), ClientId { ticket: Ticket(0), shard: ShardId(0), number: 1 });
+        let mut requests = vec![Request::Client(client, request)];
+        while let Some(request) = requests.pop() {
+            self.dispatcher.handle(request, true);
+            while let Some(entry) = self.dispatcher.take_entry(true) {
+                self.dispatcher.appended(&entry, Place(entry.index.0 << 32));
+                self.dispatcher.advance(Watermarks {
+                    appended: entry.index,
+                    durable: entry.index,
+                    committed: entry.index,
+                });
+            }
+            self.dispatcher.deliver();
+            while let Some(output) = self.dispatcher.poll_output() {
+                match output {
+                    Output::Send(_, request) => requests.push(Request::Peer(request)),
+                    Output::ReadDomain(name) => {
+                        let found = Box::new(Ok((name.clone(), built_in_domain(self.domain).expect("it is built in"))));
+                        requests.push(Request::Peer(PeerRequest::DomainRead { name, found }));
+                    }
+                    Output::Reply(_, Reply::Resolved { outcome, .. }) => self.declaration = outcome.ok(),
+                    Output::Reply(_, Reply::Pushes(events)) => {
+                        requests.push(Request::Client(client, ClientRequest::Credit(events.len())));
+                        self.pushes.push(events);
+                    }
+                    _ => {}
+                }
+            }
+        }
+        start.elapsed()
+    }
+}
+
+/// The best of many batches, which leaves out the time taken by other processes.
+fn best(batch: impl FnMut(usize) -> Duration) -> f64 {
+    (0..ROUNDS).map(batch).min().unwrap_or_default().as_nanos() as f64 / BATCH as f64
+}
+
+fn route(domain: &'static str, expression: &str, put: Put<'_>) -> f64 {
+    let (mut partition, mut writer) = (Partition::new(domain, expression), EventWriter::new());
+    best(|round| {
+        for tick in round * BATCH..(round + 1) * BATCH {
+            writer.put(&Put { guid: Guid::from_parts(0, tick as u64 + 1, PRODUCER), ..put });
+        }
+        let batch = PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None };
+        let posting = partition.ask(ClientRequest::Put(batch));
+        let pushes = body(&partition.pushes.pop().expect("the batch is pushed"));
+        assert_eq!(PushIter::new(&pushes).count(), BATCH);
+        if domain == "local.broadcast" {
+            return posting;
+        }
+        for push in PushIter::new(&pushes).flatten() {
+            let position = push.stamp.map(|stamp| stamp.position());
+            writer.confirm(&Confirm { queue_id: 0, guid: push.guid, sub_id: 0, position });
+        }
+        posting + partition.ask(ClientRequest::Confirm(body(&writer.take())))
+    })
+}
+
+fn main() {
+    let (mut data, properties) = (Vec::new(), [("size", Value::Int64(300)), ("symbol", Value::String(b"VOD.L"))]);
+    let style = write_properties(&mut data, PropertyStyle::New, properties).expect("valid properties");
+    data.extend([7; 128]);
+
+    let expression = Expression::compile(FILTER).expect("a valid expression");
+    let filtering = best(|_| {
+        let start = Instant::now();
+        assert!((0..BATCH).all(|_| Properties::parse(black_box(&data), style).is_ok_and(|it| expression.matches(&it))));
+        start.elapsed()
+    });
+    let plain = Put::new(0, Guid::ZERO, Format::PLAIN, &[7; 128]);
+    let with_properties = Put::new(0, Guid::ZERO, Format { style, ..Format::PLAIN }, &data);
+    for (name, nanos) in [
+        ("filter on two properties", filtering),
+        ("route, priority", route("local.priority", "", plain)),
+        ("route, priority, filtered", route("local.priority", FILTER, with_properties)),
+        ("route, broadcast", route("local.broadcast", "", plain)),
+    ] {
+        println!("{name:<28}{nanos:5.1} ns");
+    }
+}

@@ -1,0 +1,102 @@
+//! No allocation for each message, in the broker or the client.
+//!
+//! The real broker runs in this process, on real sockets and files, so that one allocator sees both. There is one test,
+//! since the counts are the whole process's.
+
+mod counting;
+
+use std::path::Path;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use tickspool_client::{Client, Post, Queue, QueueOptions, Subscription, Value};
+use tickspool_shard::Rights;
+use tickspool_shard::runtime::{Access, Broker, BrokerConfig, allowed_cores};
+use tickspool_tests::Domain;
+
+use self::counting::allocations;
+
+const BATCH: u64 = 500;
+const ROUNDS: u64 = 100;
+const SINGLES: u64 = 500;
+const WRITE_ALLOCATIONS_MAX: u64 = 40;
+
+fn config(folder: &Path) -> BrokerConfig {
+    let any_port = "127.0.0.1:0".parse().unwrap();
+    BrokerConfig {
+        listen: any_port,
+        admin_listen: Some(any_port),
+        access: Access { anonymous: Rights::all(), ..Access::default() },
+        connections_max: 16,
+        shutdown_timeout: Duration::ZERO,
+        data_dirs: vec![folder.join("data")],
+        cluster: None,
+        domains: Some(folder.to_owned()),
+        cores: allowed_cores()[..1].to_vec(),
+        partitions: None,
+        journal_bytes: 256 << 20,
+        preallocate: false,
+        write_interval_min: Duration::ZERO,
+        cache_bytes: 128 << 20,
+        deduplication_bytes: 32 << 20,
+        poll: false,
+        heartbeat_interval: Duration::from_secs(3),
+        queue_keepalive: Duration::from_secs(1800),
+        repair_rate: 1 << 20,
+    }
+}
+
+/// Posts messages with a property that a subscription tests, takes their ACKs, and receives and confirms them.
+fn circulate(client: &mut Client, queue: Queue, rounds: u64, batch: u64) {
+    for _ in 0..rounds {
+        for _ in 0..batch {
+            client.post(queue, Post::new(&[7; 128]).properties(&[("size", Value::Int64(300))])).unwrap();
+        }
+        client.wait_for_acks().unwrap();
+        for _ in 0..batch {
+            let message = client.receive().unwrap();
+            client.confirm(&message).unwrap();
+        }
+    }
+}
+
+#[test]
+fn messages_cost_no_allocation_in_the_steady_state() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let domains = [
+        ("synced", Domain::priority()),
+        ("memory", Domain::priority().in_memory()),
+        ("broadcast", Domain::broadcast()),
+    ];
+    for (name, domain) in &domains {
+        std::fs::write(folder.path().join(format!("{name}.json")), domain.to_string()).unwrap();
+    }
+    let (config, (started, starting)) = (config(folder.path()), mpsc::channel());
+    let host = std::thread::spawn(move || {
+        let broker = Broker::start(config).unwrap();
+        started.send((broker.address().unwrap(), broker.stopper())).unwrap();
+        broker.run().unwrap();
+    });
+    let (address, stopper) = starting.recv().unwrap();
+
+    for (name, _) in domains {
+        let mut client = Client::connect(address.to_string()).unwrap();
+        let options = QueueOptions::read_write().subscribe(Subscription::matching("size > 100"));
+        let queue = client.open(format!("bmq://{name}/q"), options).unwrap();
+        circulate(&mut client, queue, ROUNDS / 4, BATCH);
+        let batched = allocations(|| circulate(&mut client, queue, ROUNDS, BATCH));
+        let singly = allocations(|| circulate(&mut client, queue, SINGLES, 1));
+        let counts =
+            format!("{name}: (client, broker) {batched:?} in {ROUNDS} batches, {singly:?} for {SINGLES} alone");
+        println!("{counts}");
+        // A buffer that fills is replaced, and a log write has a fixed cost, mostly in Raft. A lone message has a write
+        // to itself, and its confirm may have another.
+        let per_write = if name == "synced" { WRITE_ALLOCATIONS_MAX } else { 0 };
+        assert!(batched.0 < ROUNDS * BATCH / 50 && singly.0 < SINGLES / 50, "{counts}");
+        assert!(batched.1 < ROUNDS * (BATCH / 50 + 3 * per_write), "{counts}");
+        assert!(singly.1 < SINGLES / 10 + SINGLES * 2 * per_write, "{counts}");
+        client.close().unwrap();
+    }
+    stopper.stop();
+    host.join().unwrap();
+}
