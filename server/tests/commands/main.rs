@@ -1,6 +1,7 @@
-//! `post`, `consume` and `bench` as processes, against a real broker on a port of its own.
+//! The commands as processes. Those that need a broker have a real one, on a port of its own.
 
 mod bench;
 mod consume;
+mod formats;
 mod harness;
 mod post;

@@ -16,8 +16,8 @@ const WINDOW: u32 = 32_768;
 pub(super) fn run(args: &Args, path: &Path) -> anyhow::Result<()> {
     let output = OutputFile::open(path)?;
     // What the file held before its first use must not run into our first line.
-    let lacks_line_feed =
-        output.last_byte().with_context(|| format!("cannot read {path:?}"))?.is_some_and(|it| it != b'\n');
+    let last_byte = output.last_byte().with_context(|| format!("cannot read {path:?}"))?;
+    let lacks_line_feed = args.format.has_lines() && last_byte.is_some_and(|it| it != b'\n');
 
     let subscriptions = args.subscriptions(args.max_unconfirmed.unwrap_or(WINDOW).into());
     let mut source = subscriptions.into_iter().fold(Source::from(&args.uri), Source::subscribe);
@@ -66,8 +66,7 @@ fn pump(
             batch.transaction.append(b"\n");
         }
         for message in batch.messages {
-            batch.transaction.append(message.payload());
-            batch.transaction.append(b"\n");
+            args.format.print(message, |bytes| batch.transaction.append(bytes));
         }
         batch.acknowledge()?;
     }

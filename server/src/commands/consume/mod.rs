@@ -1,6 +1,7 @@
 //! `tickspool consume`: prints each payload, and confirms it once it is written.
 
 mod exactly_once;
+mod format;
 mod output;
 
 use std::collections::VecDeque;
@@ -11,6 +12,7 @@ use anyhow::{Context, ensure};
 use clap::value_parser;
 use tickspool_client::{Client, Delivery, Error, Queue, QueueOptions, Subscription, Uri};
 
+use self::format::Format;
 use self::output::Output;
 use super::connection;
 use super::system::{self, SIGNAL_CHECK_INTERVAL, warn};
@@ -24,6 +26,7 @@ const WINDOW: u32 = 1000;
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tickspool consume bmq://local.priority/trades --count 10
+  tickspool consume bmq://local.priority/trades --json | jq .properties
   tickspool consume 'bmq://local.fanout/quotes?id=a' --subscription 'lot >= 100' --output quotes.txt
   tickspool consume bmq://local.priority/trades --exactly-once --output trades.txt")]
 pub(crate) struct Args {
@@ -32,6 +35,9 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     connection: connection::Args,
+
+    #[command(flatten)]
+    format: Format,
 
     /// Stop after this many messages; with --exactly-once, those of earlier runs count too
     #[arg(long, value_name = "N")]
@@ -82,7 +88,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     if let Some(path) = args.output.as_deref().filter(|_| args.exactly_once) {
         return exactly_once::run(&args, path);
     }
-    let output = args.output.as_deref().map_or_else(Output::standard, Output::append_to)?;
+    let output = args.output.as_deref().map_or_else(Output::standard, |path| Output::append_to(path, args.format))?;
     let mut client = Client::connect(args.connection.config()?)?;
     let options = args.subscriptions(args.window(0)).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
     let queue = client.open(&args.uri, options)?;
@@ -118,7 +124,7 @@ impl Consumer {
             }
             watch.follow(|| self.client.next_event())?;
             let unreadable = self.unreadable;
-            wanted -= self.gather(wanted);
+            wanted -= self.gather(wanted, args.format);
             let flushed = self.output.flush(stop, &mut self.written);
             self.confirm()?;
             flushed?;
@@ -130,12 +136,12 @@ impl Consumer {
     }
 
     /// Moves up to `wanted` of the messages that have arrived into the output's batch, and counts them.
-    fn gather(&mut self, wanted: u64) -> u64 {
+    fn gather(&mut self, wanted: u64, format: Format) -> u64 {
         let mut gathered = 0;
         while gathered < wanted && !self.output.is_full() {
             match self.client.next_message() {
                 Some(Ok(message)) => {
-                    self.output.add(&message);
+                    self.output.add(&message, format);
                     gathered += 1;
                 }
                 Some(Err(error)) => {

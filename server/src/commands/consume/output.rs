@@ -12,6 +12,7 @@ use std::time::Duration;
 use anyhow::Context;
 use tickspool_client::{Delivery, Message};
 
+use super::format::Format;
 use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL};
 
 /// A batch ends with the message that takes it past this size.
@@ -35,13 +36,13 @@ impl Output {
         Ok(Self { file, name: "standard output".into(), syncs: false, batch: Vec::new(), lines: Vec::new() })
     }
 
-    pub(super) fn append_to(path: &Path) -> anyhow::Result<Self> {
+    pub(super) fn append_to(path: &Path, format: Format) -> anyhow::Result<Self> {
         let open = || {
             let mut file = OpenOptions::new().append(true).create(true).open(path)?;
             let syncs = file.metadata()?.is_file();
             if syncs {
                 // A line that a crash cut short must not run into the next.
-                if last_byte(path).is_some_and(|last| last != b'\n') {
+                if format.has_lines() && last_byte(path).is_some_and(|last| last != b'\n') {
                     file.write_all(b"\n")?;
                 }
                 // Syncing a new file keeps its contents through a power cut, and this keeps its name.
@@ -58,9 +59,8 @@ impl Output {
         self.batch.len() >= BATCH_BYTES
     }
 
-    pub(super) fn add(&mut self, message: &Message) {
-        self.batch.extend_from_slice(message.payload());
-        self.batch.push(b'\n');
+    pub(super) fn add(&mut self, message: &Message, format: Format) {
+        format.print(message, |bytes| self.batch.extend_from_slice(bytes));
         self.lines.push((self.batch.len(), message.delivery()));
     }
 

@@ -2,7 +2,7 @@
 
 use std::io::BufRead;
 
-use anyhow::ensure;
+use anyhow::bail;
 
 use super::tally::Failure;
 
@@ -13,8 +13,8 @@ const UNDECODABLE: u8 = 0xff;
 
 /// Byte-order marks. That of UTF-32 begins like that of UTF-16, so it comes first.
 const MARKS: [(&[u8], Encoding); 5] = [
-    (b"\xff\xfe\0\0", Encoding::Utf32),
-    (b"\0\0\xfe\xff", Encoding::Utf32),
+    (b"\xff\xfe\0\0", Encoding::Foreign("UTF-32")),
+    (b"\0\0\xfe\xff", Encoding::Foreign("UTF-32")),
     (b"\xff\xfe", Encoding::Utf16(u16::from_le_bytes)),
     (b"\xfe\xff", Encoding::Utf16(u16::from_be_bytes)),
     (b"\xef\xbb\xbf", Encoding::Bytes),
@@ -26,7 +26,8 @@ enum Encoding {
     Undecided,
     Bytes,
     Utf16(fn([u8; 2]) -> u16),
-    Utf32,
+    /// One that is refused, by its name for `iconv`.
+    Foreign(&'static str),
 }
 
 #[derive(Debug, Default)]
@@ -42,9 +43,15 @@ pub(super) struct Lines {
     overflowed: bool,
     taken: u64,
     ended: bool,
+    /// Whether all of the input is one line, whatever it holds.
+    is_whole: bool,
 }
 
 impl Lines {
+    pub(super) fn whole() -> Self {
+        Self { encoding: Encoding::Bytes, is_whole: true, ..Self::default() }
+    }
+
     /// Adds input. Take the whole lines before adding more, and memory stays bounded.
     pub(super) fn feed(&mut self, bytes: &[u8]) -> anyhow::Result<()> {
         self.text.drain(..self.start);
@@ -59,7 +66,9 @@ impl Lines {
             self.undecoded.extend_from_slice(bytes);
             self.decode();
         }
-        ensure!(!matches!(self.encoding, Encoding::Utf32), "it is UTF-32; convert it with `iconv -f UTF-32 -t UTF-8`");
+        if let Encoding::Foreign(name) = self.encoding {
+            bail!("it looks like {name}; convert it with `iconv -f {name} -t UTF-8`, or post binary data with --raw");
+        }
         Ok(())
     }
 
@@ -67,7 +76,7 @@ impl Lines {
     pub(super) fn end(&mut self) {
         self.ended = true;
         self.decode();
-        if self.text[self.start..].last().map_or(self.overflowed, |&last| last != b'\n') {
+        if self.is_whole || self.text[self.start..].last().map_or(self.overflowed, |&last| last != b'\n') {
             self.text.push(b'\n');
         }
     }
@@ -75,6 +84,11 @@ impl Lines {
     /// The next line that is not empty, with its number. It stays the next until [`advance`](Self::advance).
     pub(super) fn peek(&mut self) -> Option<(u64, Result<&[u8], Failure>)> {
         let line = loop {
+            if self.is_whole {
+                // The last byte will be the line feed that the end adds.
+                self.scanned = self.text.len().saturating_sub(1).max(self.start);
+                break (self.ended && !self.is_exhausted()).then(|| &self.text[self.start..self.scanned])?;
+            }
             let mut unscanned = &self.text[self.scanned..];
             let length = unscanned.skip_until(b'\n').ok().filter(|&length| length > 0)?;
             self.scanned += length;
@@ -117,18 +131,19 @@ impl Lines {
     fn decode(&mut self) {
         if let Encoding::Undecided = self.encoding {
             let may_grow_into = |mark: &[u8]| mark.len() > self.undecoded.len() && mark.starts_with(&self.undecoded);
-            if !self.ended && MARKS.iter().any(|(mark, _)| may_grow_into(mark)) {
+            let may_be_wide = self.undecoded.len() < 4 && !self.undecoded.contains(&b'\n');
+            if !self.ended && (may_be_wide || MARKS.iter().any(|(mark, _)| may_grow_into(mark))) {
                 return;
             }
             let found = MARKS.into_iter().find(|(mark, _)| self.undecoded.starts_with(mark));
-            let (mark, encoding) = found.unwrap_or((b"", Encoding::Bytes));
+            let (mark, encoding) = found.unwrap_or((b"", unmarked_encoding(&self.undecoded)));
             self.undecoded.drain(..mark.len());
             self.encoding = encoding;
         }
         match self.encoding {
             Encoding::Bytes => self.text.append(&mut self.undecoded),
             Encoding::Utf16(unit) => self.decode_utf16(unit),
-            Encoding::Undecided | Encoding::Utf32 => {}
+            Encoding::Undecided | Encoding::Foreign(_) => {}
         }
     }
 
@@ -149,6 +164,15 @@ impl Lines {
         if self.ended && !self.undecoded.is_empty() {
             self.text.push(UNDECODABLE);
         }
+    }
+}
+
+/// Two printable characters of UTF-16 could also be binary data, so without a mark it is neither decoded nor posted.
+fn unmarked_encoding(start: &[u8]) -> Encoding {
+    match start {
+        [b' '..=b'~', 0, b' '..=b'~', 0, ..] => Encoding::Foreign("UTF-16LE"),
+        [0, b' '..=b'~', 0, b' '..=b'~', ..] => Encoding::Foreign("UTF-16BE"),
+        _ => Encoding::Bytes,
     }
 }
 
@@ -217,8 +241,13 @@ mod tests {
     }
 
     #[test]
-    fn utf32_is_refused_with_a_remedy() {
-        assert!(Lines::default().feed(b"\xff\xfe\0\0a\0\0\0").unwrap_err().to_string().contains("iconv"));
+    fn utf32_and_unmarked_utf16_are_refused_with_a_remedy() {
+        for (input, name) in [(&b"\xff\xfe\0\0a\0\0\0"[..], "UTF-32"), (b"a\0b\0", "UTF-16LE"), (b"\0a\0b", "UTF-16BE")]
+        {
+            let mut lines = Lines::default();
+            let refusal = input.chunks(1).try_for_each(|byte| lines.feed(byte)).unwrap_err();
+            assert!(refusal.to_string().contains(&format!("iconv -f {name} ")));
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! `tickspool post`: one message for each line of standard input.
 
+mod json;
 mod lines;
 mod property;
 mod tally;
@@ -10,8 +11,9 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, bail};
-use tickspool_client::{Config, Error, MessageError, PollClient, Post, Queue, QueueOptions, Uri};
+use tickspool_client::{Config, Error, MessageError, PollClient, Post, Queue, QueueOptions, Uri, Value};
 
+use self::json::Record;
 use self::lines::Lines;
 use self::property::Property;
 use self::tally::{Failure, Tally};
@@ -32,6 +34,7 @@ const UNACKED_BYTES_MAX: usize = 16 << 20;
 #[command(after_help = "Examples:
   echo 'VOD.L 300 @ 101.25' | tickspool post bmq://local.priority/trades
   tickspool post bmq://local.fanout/quotes --property venue=XLON --property lot=100 < quotes.txt
+  tickspool post bmq://local.priority/files --raw < report.pdf
   tickspool post bmq://local.priority/trades --producer trades-0714 < trades-0714.txt")]
 pub(crate) struct Args {
     /// The queue, such as bmq://local.priority/trades
@@ -39,6 +42,17 @@ pub(crate) struct Args {
 
     #[command(flatten)]
     connection: connection::Args,
+
+    /// Read each line as JSON: {"payload": "…", "properties": {"qty": 300, "sym": "VOD.L"}}
+    ///
+    /// Binary data, in a payload or a property, is {"base64": "…"}. Integers have 64 bits, unless they are written as
+    /// {"int32": 7}, or with short or char. A line's properties win over --property.
+    #[arg(long)]
+    json: bool,
+
+    /// Post all of the input as one message, byte for byte
+    #[arg(long, conflicts_with = "json")]
+    raw: bool,
 
     /// A property for every message; repeat it for more
     ///
@@ -64,7 +78,8 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let config = args.connection.config()?.posts_max(UNACKED_MESSAGES_MAX).post_bytes_max(UNACKED_BYTES_MAX);
     let mut client = PollClient::connect(args.producer.iter().fold(config, Config::producer))?;
     let queue = client.open(&args.uri, QueueOptions::writer())?;
-    let mut poster = Poster { client, queue, lines: Lines::default(), tally: Tally::default() };
+    let lines = if args.raw { Lines::whole() } else { Lines::default() };
+    let mut poster = Poster { client, queue, lines, tally: Tally::default() };
 
     let pumped = poster.pump(&args);
     let Poster { client, lines, tally, .. } = poster;
@@ -143,16 +158,29 @@ impl Poster {
     }
 
     /// Posts the whole lines that have been read. Returns whether it had to stop because the client is full.
-    fn post_lines(&mut self, properties: &[(&str, tickspool_client::Value<'_>)], args: &Args) -> Result<bool, Error> {
+    fn post_lines(&mut self, properties: &[(&str, Value<'_>)], args: &Args) -> Result<bool, Error> {
         while let Some((number, line)) = self.lines.peek() {
-            let post = |payload| {
+            let mut post = |payload: &[u8], properties: &[(&str, Value<'_>)]| {
                 let post = Post::new(payload).properties(properties).compression(args.compression.into());
-                if args.producer.is_some() { post.number(number) } else { post }
+                self.client.post(self.queue, if args.producer.is_some() { post.number(number) } else { post })
             };
-            match line.map(|payload: &[u8]| self.client.post(self.queue, post(payload))) {
+            let posted = line.and_then(|line| {
+                if !args.json {
+                    return Ok(post(line, properties));
+                }
+                let record = Record::parse(line).map_err(Failure::Invalid)?;
+                let own = Vec::from_iter(record.properties.iter().map(Property::as_pair));
+                let shared = properties.iter().filter(|(name, _)| own.iter().all(|(taken, _)| taken != name));
+                Ok(post(&record.payload, &Vec::from_iter(own.iter().chain(shared).copied())))
+            });
+            match posted {
                 Ok(Ok(_)) => self.tally.posted(number),
                 Ok(Err(Error::Full)) => return Ok(true),
                 Ok(Err(Error::BadPost(MessageError::TooLarge(_)))) => self.tally.skipped(number, Failure::TooLong),
+                // Otherwise the fault is in the flags, and every line would have it.
+                Ok(Err(Error::BadPost(fault))) if args.json || args.raw => {
+                    self.tally.skipped(number, Failure::Invalid(fault.to_string()));
+                }
                 Ok(Err(error)) => return Err(error),
                 Err(failure) => self.tally.skipped(number, failure),
             }

@@ -1,4 +1,4 @@
-//! The values of `--property`.
+//! A property to post, from `--property` or a line of JSON.
 
 use std::str::FromStr;
 
@@ -7,7 +7,7 @@ use tickspool_client::Value;
 #[derive(Debug, Clone)]
 pub(super) struct Property {
     name: String,
-    text: String,
+    bytes: Vec<u8>,
     kind: Kind,
 }
 
@@ -19,25 +19,12 @@ enum Kind {
 }
 
 impl Property {
-    pub(super) fn as_pair(&self) -> (&str, Value<'_>) {
-        let value = match self.kind {
-            Kind::Scalar(value) => value,
-            Kind::String => Value::String(self.text.as_bytes()),
-            Kind::Binary => Value::Binary(self.text.as_bytes()),
-        };
-        (&self.name, value)
-    }
-}
-
-impl FromStr for Property {
-    type Err = String;
-
-    fn from_str(argument: &str) -> Result<Self, String> {
-        let (key, text) = argument.split_once('=').ok_or("write NAME=VALUE, such as qty=300")?;
-        let (name, type_name) = key.rsplit_once(':').unwrap_or((key, inferred_type(text)));
+    /// A boolean or a number is given as its text.
+    pub(super) fn new(name: &str, type_name: &str, bytes: Vec<u8>) -> Result<Self, String> {
         if !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
             return Err("a property's name must start with a letter or digit".into());
         }
+        let text = String::from_utf8_lossy(&bytes);
         let scalar = |value: Option<_>| value.map(Kind::Scalar).ok_or(format!("{text:?} is not of type {type_name}"));
         let kind = match type_name {
             "bool" => scalar(text.parse().ok().map(Value::Bool))?,
@@ -49,7 +36,26 @@ impl FromStr for Property {
             "binary" => Kind::Binary,
             _ => return Err(format!("{type_name:?} is not bool, char, short, int32, int64, string or binary")),
         };
-        Ok(Self { name: name.into(), text: text.into(), kind })
+        Ok(Self { name: name.into(), bytes, kind })
+    }
+
+    pub(super) fn as_pair(&self) -> (&str, Value<'_>) {
+        let value = match self.kind {
+            Kind::Scalar(value) => value,
+            Kind::String => Value::String(&self.bytes),
+            Kind::Binary => Value::Binary(&self.bytes),
+        };
+        (&self.name, value)
+    }
+}
+
+impl FromStr for Property {
+    type Err = String;
+
+    fn from_str(argument: &str) -> Result<Self, String> {
+        let (key, text) = argument.split_once('=').ok_or("write NAME=VALUE, such as qty=300")?;
+        let (name, type_name) = key.rsplit_once(':').unwrap_or((key, inferred_type(text)));
+        Self::new(name, type_name, text.into())
     }
 }
 

@@ -14,10 +14,11 @@ use crate::commands::system::warn;
 const REPORT_DELAY: Duration = Duration::from_secs(1);
 
 /// Why a line is not known to be stored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Failure {
     TooLong,
     BadUtf16,
+    Invalid(String),
     Refused(AckStatus),
     Unanswered,
 }
@@ -27,6 +28,7 @@ impl fmt::Display for Failure {
         f.write_str(match self {
             Self::TooLong => "not posted: a message may have 64 MiB at most",
             Self::BadUtf16 => "not posted: the text is not valid UTF-16",
+            Self::Invalid(cause) => return write!(f, "not posted: {cause}"),
             Self::Refused(AckStatus::LimitMessages) => "refused: the queue or its domain is at its message quota",
             Self::Refused(AckStatus::LimitBytes) => "refused: the queue or its domain is at its byte quota",
             Self::Refused(AckStatus::StorageFailure) => "refused: the broker's store is full or has failed",
