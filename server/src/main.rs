@@ -3,7 +3,10 @@
 mod admin;
 #[cfg(target_env = "gnu")]
 mod allocator;
+mod check;
 mod commands;
+mod completions;
+mod doctor;
 mod inspect;
 mod salvage;
 mod serve;
@@ -27,6 +30,9 @@ enum Command {
     HashPassword(admin::password::Args),
     Inspect(inspect::Args),
     Salvage(salvage::Args),
+    Doctor(doctor::Args),
+    Check(check::Args),
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +50,9 @@ fn main() -> ExitCode {
         Command::HashPassword(args) => admin::password::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Salvage(args) => salvage::run(args),
+        Command::Doctor(args) => doctor::run(args),
+        Command::Check(args) => check::run(args),
+        Command::Completions(args) => completions::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

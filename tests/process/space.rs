@@ -59,6 +59,7 @@ fn a_full_journal_alarms_once_restarts_takes_confirms_and_resumes_by_itself() {
     let stored = fill(&mut broker.producer(QUEUE), 4 << 10);
     for end in [Broker::kill, Broker::stop] {
         assert_is_full(&broker);
+        broker.wait_for_log("STORAGE_FULL");
         end(&mut broker);
         assert_eq!(broker.log().matches("STORAGE_FULL").count(), 1);
         broker.start();

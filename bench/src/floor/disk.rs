@@ -1,6 +1,7 @@
 //! The disk's floor: one synced block at a time, over a file that is already written.
 
-use std::fs::{self, OpenOptions};
+use std::fs::OpenOptions;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -14,9 +15,11 @@ const FILE_BYTES: usize = 8 << 20;
 
 /// Times 4 KiB writes with `O_DIRECT` and `O_DSYNC` in `folder`, for `duration` or one second, whichever is less.
 pub fn synced_write_floor(folder: &Path, duration: Duration, control: &Control) -> Result<Latency, Error> {
-    let path = folder.join("floor");
     let action = format!("write with O_DIRECT in {folder:?} (--dir chooses another folder)");
-    let file = OpenOptions::new().write(true).create_new(true).custom_flags(libc::O_DIRECT | libc::O_DSYNC).open(&path);
+    // Without a name, the file goes however this process ends.
+    let nameless = tempfile::tempfile_in(folder).map_err(cannot(&action))?;
+    let path = format!("/proc/self/fd/{}", nameless.as_raw_fd());
+    let file = OpenOptions::new().write(true).custom_flags(libc::O_DIRECT | libc::O_DSYNC).open(path);
     let file = file.map_err(cannot(&action))?;
 
     // Some virtual disks take a shortcut for zeros.
@@ -38,7 +41,5 @@ pub fn synced_write_floor(folder: &Path, duration: Duration, control: &Control) 
             break;
         }
     }
-    drop(file);
-    fs::remove_file(&path).map_err(cannot(format!("remove {path:?}")))?;
     Ok(latency)
 }

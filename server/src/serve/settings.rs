@@ -15,6 +15,7 @@ use tickspool_shard::Rights;
 use tickspool_shard::runtime::{Access, BrokerConfig, allowed_cores};
 
 use super::cluster::{self, Peer};
+use super::log;
 
 const DEFAULT_SHARDS_MAX: usize = 4;
 const REPLICAS_MAX: usize = 9;
@@ -92,6 +93,12 @@ pub(super) struct Settings {
     /// Spin instead of sleeping. Give each shard a CPU of its own
     #[arg(long)]
     poll: bool,
+    /// How the log is written to standard error [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    pub(super) log_format: Option<log::Format>,
+    /// The least that is logged [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    pub(super) log_level: Option<log::Level>,
     /// A silent client is probed this often, and dropped after ten probes [default: 3s]
     #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "as_flag")]
@@ -142,6 +149,8 @@ impl Settings {
             cache_bytes: self.cache_bytes.or(fallback.cache_bytes),
             deduplication_bytes: self.deduplication_bytes.or(fallback.deduplication_bytes),
             poll: self.poll || fallback.poll,
+            log_format: self.log_format.or(fallback.log_format),
+            log_level: self.log_level.or(fallback.log_level),
             heartbeat_interval: self.heartbeat_interval.or(fallback.heartbeat_interval),
             queue_keepalive: self.queue_keepalive.or(fallback.queue_keepalive),
         }

@@ -66,9 +66,14 @@ impl Ended {
 
 impl Process {
     pub(crate) fn start(arguments: &[&str]) -> Self {
+        Self::start_with(arguments, |_| {})
+    }
+
+    pub(crate) fn start_with(arguments: &[&str], prepare: impl FnOnce(&mut Command)) -> Self {
         let errors = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_tickspool"));
         command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.reopen().unwrap());
+        prepare(&mut command);
         Self { child: command.spawn().unwrap(), errors }
     }
 

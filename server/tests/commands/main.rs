@@ -1,7 +1,10 @@
 //! The commands as processes. Those that need a broker have a real one, on a port of its own.
 
 mod bench;
+mod check;
 mod consume;
+mod doctor;
 mod formats;
 mod harness;
 mod post;
+mod service;

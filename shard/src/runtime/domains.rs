@@ -43,16 +43,27 @@ fn unknown(code: i32, text: String) -> Status {
     Status::new(StatusCategory::Unknown, code, text)
 }
 
-/// A name has no slash, so with its ending it cannot leave the folder.
-fn read(folder: &Path, name: &str) -> Result<DomainFile, Status> {
+/// The file that defines the domain `name`, which must be a valid one: without a slash, it cannot leave the folder.
+pub fn domain_file_path(folder: &Path, name: &str) -> Option<PathBuf> {
     let file = format!("{name}.json");
     // BlazingMQ is given the folder above the one with the files.
-    let places: [PathBuf; 2] = [folder.join(&file), folder.join("domains").join(&file)];
-    let Some(path) = places.iter().find(|path| path.is_file()) else {
+    [folder.join(&file), folder.join("domains").join(&file)].into_iter().find(|path| path.is_file())
+}
+
+/// What a domain file says, and the warnings that it draws.
+///
+/// # Errors
+/// Why the broker refuses it.
+pub fn read_domain_file(path: &Path) -> Result<(DomainFile, Vec<String>), String> {
+    parse_domain_file(&read_limited(path).map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+}
+
+fn read(folder: &Path, name: &str) -> Result<DomainFile, Status> {
+    let file = format!("{name}.json");
+    let Some(path) = domain_file_path(folder, name) else {
         return Err(unknown(-1, format!("there is no domain {name}; add {file} to the broker's --domains folder")));
     };
-    let parsed = read_limited(path).map_err(|error| error.to_string());
-    match parsed.and_then(|bytes| parse_domain_file(&bytes).map_err(|error| error.to_string())) {
+    match read_domain_file(&path) {
         Ok((domain, warnings)) => {
             warnings.iter().for_each(|warning| tracing::warn!("DOMAIN_FILE: {path:?}: {warning}"));
             Ok(domain)

@@ -1,5 +1,7 @@
 //! What the machine offers: cores, io_uring, limits, clocks and randomness.
 
+use std::io;
+
 use rustix::io_uring::{io_uring_params, io_uring_setup};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
@@ -8,8 +10,8 @@ use rustix::time::{ClockId, clock_gettime};
 use super::error::{BrokerError, Describe};
 use crate::config::Now;
 
-/// glommio refuses to start with less.
-const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
+/// The least memlock limit that a shard starts under.
+pub const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 
 /// The CPUs that this thread may run on.
 pub fn allowed_cores() -> Vec<usize> {
@@ -25,9 +27,17 @@ pub(super) fn check(cores: &[usize]) -> Result<(), BrokerError> {
     if let Some(bytes) = getrlimit(Resource::Memlock).current.filter(|&bytes| bytes < MEMLOCK_BYTES_MIN) {
         return Err(BrokerError::Memlock(bytes >> 10));
     }
+    probe_io_uring().map_err(BrokerError::IoUring)
+}
+
+/// Makes a ring and closes it.
+///
+/// # Errors
+/// This process cannot use io_uring.
+pub fn probe_io_uring() -> io::Result<()> {
     // SAFETY: the parameters are all zero, so they name no descriptor and no memory for the kernel to use.
     let ring = unsafe { io_uring_setup(1, &mut io_uring_params::default()) };
-    ring.map(drop).map_err(|errno| BrokerError::IoUring(errno.into()))
+    Ok(ring.map(drop)?)
 }
 
 /// Each connection and each segment takes a descriptor, and the usual soft limit is only 1,024.
@@ -38,7 +48,10 @@ pub(super) fn raise_open_files_limit() {
 }
 
 /// Keeps this thread, and those that it starts, off the shards' cores if there is anywhere else to go.
-pub(super) fn avoid_cores(cores: &[usize]) -> Result<(), BrokerError> {
+///
+/// # Errors
+/// The kernel refuses.
+pub fn avoid_cores(cores: &[usize]) -> Result<(), BrokerError> {
     let mut others = CpuSet::new();
     allowed_cores().into_iter().filter(|core| !cores.contains(core)).for_each(|core| others.set(core));
     if others.count() == 0 { Ok(()) } else { sched_setaffinity(None, &others).doing("cannot set the CPU affinity") }

@@ -1,7 +1,7 @@
 //! The broker on a real machine. This is the only part of the crate that touches the system, or knows of glommio.
 //!
 //! Each shard is one task on its own pinned executor. The thread that calls [`Broker::run`] is the *host*: it accepts
-//! connections, reads domain files and writes the log, so that no shard ever blocks.
+//! connections, reads domain files and logs, so that no shard ever blocks.
 
 mod admin;
 mod directory;
@@ -24,9 +24,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use self::admin::{Access, User, hash_password};
+pub use self::domains::{domain_file_path, read_domain_file};
 pub use self::error::BrokerError;
 pub use self::host::{Broker, Stopper};
-pub use self::machine::allowed_cores;
+pub use self::machine::{MEMLOCK_BYTES_MIN, allowed_cores, avoid_cores, probe_io_uring};
 pub use crate::access::Secret;
 use crate::peer::message::NodeId;
 
