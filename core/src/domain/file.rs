@@ -13,6 +13,7 @@ use crate::text::{NotText, decode_text};
 /// The most apps in a fanout domain. It bounds what one batch can add to a log entry.
 const APPS_MAX: usize = 256;
 const ATTEMPTS_MAX: u64 = 63;
+const EXCERPT_CHARS_MAX: usize = 20;
 const KNOWN_KEYS: &str = "definition redirect location parameters name mode priority fanout broadcast appIDs \
     publishAppIdMetrics storage config fileBacked inMemory domainLimits queueLimits messages bytes \
     messagesWatermarkRatio bytesWatermarkRatio consistency strong eventual messageTtl maxDeliveryAttempts \
@@ -66,11 +67,21 @@ pub fn parse_domain_file(bytes: &[u8]) -> Result<(DomainFile, Vec<String>), Doma
 fn invalid(path: &str, error: &serde_json::Error, text: &str) -> DomainFileError {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    let cause = match text.lines().nth(error.line().wrapping_sub(1)) {
+        _ if text.trim().is_empty() => "the file is empty".to_owned(),
+        // The parser says only what it expected. Escapes show a no-break space for what it is.
+        Some(line) if error.is_syntax() => {
+            let start = line.floor_char_boundary(error.column().saturating_sub(1));
+            let found: String = line[start..].chars().take(EXCERPT_CHARS_MAX).collect();
+            format!("this is not JSON: {cause}, before {found:?}")
+        }
+        _ => cause.replace("missing field", "missing key"),
+    };
     DomainFileError::Invalid {
         // A check of the whole file has no position of its own.
         line: if error.line() == 0 { text.lines().count() } else { error.line() },
-        key: if path == "." { "the top level".to_owned() } else { path.escape_debug().to_string() },
-        cause: cause.replace("missing field", "missing key"),
+        key: if matches!(path, "." | "?") { "the top level".to_owned() } else { path.escape_debug().to_string() },
+        cause,
     }
 }
 

@@ -116,7 +116,10 @@ impl Settings {
         let text = tickspool_core::decode_text(&std::fs::read(path).with_context(refused)?).with_context(refused)?;
         let on_one_line = |error: toml::de::Error| {
             let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
-            anyhow!("line {line}: {}", error.message().replace('\n', "; "))
+            // It looks like any other, and comes with text that is copied from a web page.
+            let has_odd_space = text.lines().nth(line - 1).is_some_and(|line| line.contains('\u{a0}'));
+            let hint = if has_odd_space { "; the line has a no-break space" } else { "" };
+            anyhow!("line {line}: {}{hint}", error.message().replace('\n', "; "))
         };
         let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
         for relative in

@@ -87,6 +87,7 @@ fn settings_that_the_broker_would_refuse_are_refused() {
     for (text, cause) in [
         ("\npartitons = 3", "line 2"),
         ("journal-bytes = '1MiB'", "too small"),
+        ("poll\u{a0}= true", "no-break space"),
         ("node-id = 1", "--peer"),
         ("log-format = 'xml'", "`json`"),
         ("domains = 'nowhere'", "No such file"),

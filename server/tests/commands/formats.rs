@@ -14,7 +14,7 @@ fn json_carries_every_type_of_property_and_any_payload_in_and_out() {
     });
     let lines = [json!({"payload": {"base64": "/wo="}, "properties": properties}), json!({"payload": "two\r\nlines"})];
     let post = |text: &str| broker.command(&["post", QUEUE, "--json", "--property", "bool=false"]).feed(text).success();
-    post(&format!("\u{feff}{}\r\n\r\n{}", lines[0], lines[1]));
+    post(&format!("\u{feff}{}\r\n \r\n{}", lines[0], lines[1]));
 
     let printed = broker.command(&["consume", QUEUE, "--json", "--count", "2"]).end().success();
     let read: Vec<Json> = printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
@@ -41,7 +41,8 @@ fn a_faulty_line_of_json_fails_alone_and_says_why() {
         (r#"{"payload": "a", "properties": {"px": 1.5}}"#, "64-bit integer"),
         (r#"{"payload": "a", "properties": {"n": {"char": 300}}}"#, "not of type char"),
     ];
-    let input = String::from_iter(faults.map(|(line, _)| format!("{line}\n"))) + r#"{"payload": "good"}"#;
+    let input = String::from_iter(faults.map(|(line, _)| format!("{line}\n")))
+        + r#"{"payload": "good", "properties": {"n": 3.0}}"#;
     let ended = broker.command(&["post", QUEUE, "--json"]).feed(input);
     ended.assert_failure("8 of 9 lines failed");
     for ((number, (_, cause)), report) in (1..).zip(faults).zip(ended.errors.lines()) {

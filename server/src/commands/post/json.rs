@@ -49,7 +49,11 @@ fn property(name: &str, value: &Json) -> Result<Property, String> {
     let (type_name, bytes) = match (value, tagged(value)) {
         (Json::Bool(_), _) => ("bool", value.to_string().into()),
         (Json::Number(number), _) if number.is_i64() => ("int64", value.to_string().into()),
-        (Json::Number(_), _) => return Err("a number must be a 64-bit integer; scale it, or quote it".to_owned()),
+        // Tools that hold every number as a double write `300.0`. Below 2^53 those are exact.
+        (Json::Number(number), _) => match number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 2f64.powi(53)) {
+            Some(whole) => ("int64", (whole as i64).to_string().into()),
+            None => return Err("a number must be a 64-bit integer; scale it, or quote it".to_owned()),
+        },
         (Json::String(text), _) => ("string", text.clone().into()),
         (_, Some((width @ ("char" | "short" | "int32" | "int64"), Json::Number(number)))) => {
             (width, number.to_string().into())

@@ -45,6 +45,8 @@ pub(super) struct Lines {
     ended: bool,
     /// Whether all of the input is one line, whatever it holds.
     is_whole: bool,
+    /// Whether the input had no line feed, and yet may be several lines, as old Macintosh programs wrote them.
+    has_bare_returns: bool,
 }
 
 impl Lines {
@@ -76,6 +78,8 @@ impl Lines {
     pub(super) fn end(&mut self) {
         self.ended = true;
         self.decode();
+        let inner = self.text.strip_suffix(b"\r").unwrap_or(&self.text);
+        self.has_bare_returns = !self.is_whole && self.taken == 0 && !inner.contains(&b'\n') && inner.contains(&b'\r');
         if self.is_whole || self.text[self.start..].last().map_or(self.overflowed, |&last| last != b'\n') {
             self.text.push(b'\n');
         }
@@ -105,6 +109,7 @@ impl Lines {
         };
         let line = match self.encoding {
             _ if self.overflowed => Err(Failure::TooLong),
+            _ if self.has_bare_returns => Err(Failure::BareReturns),
             Encoding::Utf16(_) if line.contains(&UNDECODABLE) => Err(Failure::BadUtf16),
             _ => Ok(line),
         };
@@ -216,7 +221,11 @@ mod tests {
         for choice in 0..PIECES.len().pow(4) {
             let text: String = (0..4).map(|place| PIECES[choice >> (3 * place) & 7]).collect();
             let lines = (1..).zip(text.split('\n').map(|line| line.strip_suffix('\r').unwrap_or(line)));
-            let expected: Vec<Line> = lines.filter(|(_, l)| !l.is_empty()).map(|(n, l)| (n, Ok(l.into()))).collect();
+            let mut expected: Vec<Line> =
+                lines.filter(|(_, l)| !l.is_empty()).map(|(n, l)| (n, Ok(l.into()))).collect();
+            if !text.contains('\n') && text.strip_suffix('\r').unwrap_or(&text).contains('\r') {
+                expected = vec![(1, Err(Failure::BareReturns))];
+            }
             assert_lines(text.as_bytes(), &expected);
             assert_lines(format!("\u{feff}{text}").as_bytes(), &expected);
             assert_lines(&utf16(text.encode_utf16(), u16::to_le_bytes), &expected);

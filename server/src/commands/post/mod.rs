@@ -160,6 +160,10 @@ impl Poster {
     /// Posts the whole lines that have been read. Returns whether it had to stop because the client is full.
     fn post_lines(&mut self, properties: &[(&str, Value<'_>)], args: &Args) -> Result<bool, Error> {
         while let Some((number, line)) = self.lines.peek() {
+            if args.json && line.as_ref().is_ok_and(|line| line.trim_ascii().is_empty()) {
+                self.lines.advance();
+                continue;
+            }
             let mut post = |payload: &[u8], properties: &[(&str, Value<'_>)]| {
                 let post = Post::new(payload).properties(properties).compression(args.compression.into());
                 self.client.post(self.queue, if args.producer.is_some() { post.number(number) } else { post })

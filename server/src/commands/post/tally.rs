@@ -18,6 +18,7 @@ const REPORT_DELAY: Duration = Duration::from_secs(1);
 pub(super) enum Failure {
     TooLong,
     BadUtf16,
+    BareReturns,
     Invalid(String),
     Refused(AckStatus),
     Unanswered,
@@ -28,6 +29,9 @@ impl fmt::Display for Failure {
         f.write_str(match self {
             Self::TooLong => "not posted: a message may have 64 MiB at most",
             Self::BadUtf16 => "not posted: the text is not valid UTF-16",
+            Self::BareReturns => {
+                r"not posted: the input has carriage returns and no line feed; use `tr '\r' '\n'`, or --raw"
+            }
             Self::Invalid(cause) => return write!(f, "not posted: {cause}"),
             Self::Refused(AckStatus::LimitMessages) => "refused: the queue or its domain is at its message quota",
             Self::Refused(AckStatus::LimitBytes) => "refused: the queue or its domain is at its byte quota",
