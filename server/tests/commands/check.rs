@@ -106,7 +106,7 @@ fn the_example_configuration_is_sound_and_names_every_setting() {
         _ => line,
     });
     let uncommented = Vec::from_iter(uncommented).join("\n");
-    for text in [&example, &uncommented] {
+    for text in [example.as_str(), &uncommented] {
         let files = [("broker.toml", text), ("domains/a.json", DOMAIN), ("cluster.secret", "sixteen bytes or more")];
         check(&files, &["broker.toml", "--strict"]).success();
     }
