@@ -6,6 +6,7 @@ pub(crate) mod password;
 pub(crate) mod queue;
 pub(crate) mod raw;
 mod session;
+pub(crate) mod top;
 
 use std::io::{IsTerminal, Write};
 

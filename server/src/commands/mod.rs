@@ -4,7 +4,7 @@ pub(crate) mod bench;
 mod connection;
 pub(crate) mod consume;
 pub(crate) mod post;
-mod system;
+pub(crate) mod system;
 
 use tickspool_client::Compression;
 

@@ -8,3 +8,4 @@ mod formats;
 mod harness;
 mod post;
 mod service;
+mod top;
