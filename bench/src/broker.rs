@@ -208,7 +208,8 @@ impl Drop for LocalBroker {
     }
 }
 
-fn tie_to_this_thread(command: &mut Command) {
+/// Has the kernel kill the command's process when the thread that starts it ends, however that happens.
+pub fn tie_to_this_thread(command: &mut Command) {
     let parent = process::getpid();
     let tie = move || {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;

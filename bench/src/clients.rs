@@ -50,6 +50,16 @@ pub struct Clients {
 impl Clients {
     /// Connects, and opens queues in `domain` under names that no earlier run has used.
     pub fn connect(config: Config, domain: &str, workload: &Workload, control: &Control) -> Result<Self, Error> {
+        Self::connect_with(config, domain, workload, control, |_, _| Ok(()))
+    }
+
+    fn connect_with(
+        config: Config,
+        domain: &str,
+        workload: &Workload,
+        control: &Control,
+        mut prepare: impl FnMut(usize, &mut PollClient) -> Result<(), client::Error>,
+    ) -> Result<Self, Error> {
         let topology = workload.topology()?;
         let count = workload.producers + topology.consumers();
         host::raise_descriptor_limit();
@@ -63,9 +73,11 @@ impl Clients {
             server_processes: Vec::new(),
         };
         let config = config.reconnect(false).request_timeout(workload.patience.max(Duration::from_secs(60)));
-        for _ in 0..count {
+        for index in 0..count {
             control.check()?;
-            clients.add(PollClient::connect(config.clone().close_timeout(workload.patience))?)?;
+            let mut client = PollClient::connect(config.clone().close_timeout(workload.patience))?;
+            prepare(index, &mut client)?;
+            clients.add(client)?;
         }
 
         let prefix = format!("bmq://{domain}/bench-{:08x}", fastrand::u32(..));
@@ -93,7 +105,18 @@ impl Clients {
 
     /// Connects to a broker that was started for this workload. The run then reports that broker's CPU time.
     pub fn connect_local(broker: &LocalBroker, workload: &Workload, control: &Control) -> Result<Self, Error> {
-        let clients = Self::connect(broker.address().into(), LocalBroker::DOMAIN, workload, control)?;
+        Self::connect_prepared(broker, workload, control, |_, _| Ok(()))
+    }
+
+    /// Likewise, but each new connection goes through `prepare` before it opens a queue. They are numbered from 0, the
+    /// producers first.
+    pub fn connect_prepared(
+        broker: &LocalBroker,
+        workload: &Workload,
+        control: &Control,
+        prepare: impl FnMut(usize, &mut PollClient) -> Result<(), client::Error>,
+    ) -> Result<Self, Error> {
+        let clients = Self::connect_with(broker.address().into(), LocalBroker::DOMAIN, workload, control, prepare)?;
         Ok(Self { server_processes: vec![broker.process_id()], ..clients })
     }
 

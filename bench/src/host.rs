@@ -150,7 +150,7 @@ impl Host {
 }
 
 /// The CPU time of all of a process's threads, io_uring's workers among them.
-pub(crate) fn cpu_time(process: u32) -> Option<Duration> {
+pub fn cpu_time(process: u32) -> Option<Duration> {
     let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
     // SAFETY: each call writes only through its pointer, which is to a local of the type that it expects.
     let read = unsafe {

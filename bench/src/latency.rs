@@ -1,5 +1,6 @@
 //! A distribution of latencies.
 
+use std::iter::Sum;
 use std::time::Duration;
 
 use hdrhistogram::Histogram;
@@ -13,6 +14,15 @@ pub struct Latency(pub(crate) Histogram<u64>);
 impl Default for Latency {
     fn default() -> Self {
         Self(Histogram::new_with_max(HIGHEST_NS, 3).expect("the bounds are valid"))
+    }
+}
+
+/// Pools the values of several.
+impl<'a> Sum<&'a Self> for Latency {
+    fn sum<I: Iterator<Item = &'a Self>>(parts: I) -> Self {
+        let mut pooled = Self::default();
+        parts.for_each(|part| pooled.0.add(&part.0).expect("all have the same bounds"));
+        pooled
     }
 }
 

@@ -180,11 +180,12 @@ struct Sender {
 
 impl Sender {
     fn new(workload: &Workload, streams: usize) -> Self {
+        let unlimited_unless_set = workload.in_flight_max.unwrap_or(usize::MAX);
         let (schedule, in_flight_max) = match workload.rate {
             Rate::PerSecond(rate) => {
                 let messages =
                     ((workload.warmup + workload.duration).as_nanos() * u128::from(rate)).div_ceil(1_000_000_000);
-                (Some(Schedule { interval_ns: 1e9 / rate as f64, messages: messages as u64 }), usize::MAX)
+                (Some(Schedule { interval_ns: 1e9 / rate as f64, messages: messages as u64 }), unlimited_unless_set)
             }
             Rate::Max => (None, workload.in_flight()),
         };

@@ -93,7 +93,8 @@ pub struct Workload {
     pub consumers: usize,
     /// The apps of a fanout domain. Other modes ignore them.
     pub apps: Vec<String>,
-    /// Overrides the default of [`in_flight`](Self::in_flight).
+    /// Overrides the default of [`in_flight`](Self::in_flight). At a fixed rate, which otherwise has no limit, a message
+    /// that waits for room is charged with the wait.
     pub in_flight_max: Option<usize>,
     /// The hint given with each message.
     pub compression: Compression,

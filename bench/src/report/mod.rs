@@ -1,15 +1,18 @@
 //! The results of a benchmark, and the forms that they are written in.
 
+mod canvas;
 mod data;
 mod plot;
+mod rate_plot;
 mod text;
-mod units;
+pub mod units;
 
 use std::time::SystemTime;
 
 use serde::Serialize;
 
 pub use self::plot::{Curve, percentile_plot};
+pub use self::rate_plot::{RateCurve, rate_plot};
 pub(crate) use self::units::grouped;
 use self::units::plural;
 use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Workload};

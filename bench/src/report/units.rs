@@ -1,7 +1,7 @@
 //! Numbers as people read them.
 
 /// `1234567` as `1,234,567`.
-pub(crate) fn grouped(number: u64) -> String {
+pub fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
 
@@ -10,7 +10,7 @@ pub(super) fn plural(count: usize, noun: &str) -> String {
 }
 
 /// A time to three significant digits, such as `1.50 ms`.
-pub(super) fn time(nanoseconds: f64) -> String {
+pub fn time(nanoseconds: f64) -> String {
     let (value, unit) = scaled(nanoseconds);
     let decimals = if unit == "ns" { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
     format!("{value:.decimals$} {unit}")

@@ -80,6 +80,14 @@ fn the_highest_rate_fills_its_window_and_no_more() {
 }
 
 #[test]
+fn a_fixed_rate_keeps_to_a_window_that_is_set() {
+    let mut workload = brief();
+    workload.in_flight_max = Some(3);
+    let (outcome, model) = drive(&workload, Mishap::Stall(Duration::from_millis(10)));
+    assert_eq!((outcome.faults().len(), model.unanswered_max), (0, 3));
+}
+
+#[test]
 fn the_relay_carries_messages_of_any_size() {
     for (size, rate) in [(16, Rate::PerSecond(1000)), (131, Rate::Max), (3 << 20, Rate::Max)] {
         let mut workload = brief();

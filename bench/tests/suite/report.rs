@@ -6,7 +6,7 @@ use base64::Engine;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use tickspool_bench::{Latency, Report, Setup};
+use tickspool_bench::{Latency, RateCurve, Report, Setup, rate_plot};
 
 use crate::model::{Mishap, brief, drive};
 
@@ -102,4 +102,27 @@ fn extreme_and_empty_distributions_still_render() {
             assert!(!form.contains("NaN") && !form.contains("inf"), "{form}");
         }
     }
+}
+
+#[test]
+fn the_rate_plot_names_each_curves_highest_sustained_step() {
+    let mut curves = ["<fast>", "hopeless", "empty"].map(RateCurve::new);
+    for (rate, p50_ns, is_saturated) in [(1000, 100.0, false), (2000, 150.0, false), (5000, 1e9, true)] {
+        curves[0].push(rate, p50_ns, 2.0 * p50_ns, is_saturated);
+    }
+    curves[1].push(1000, 0.0, 1e9, true);
+    let svg = rate_plot("title", &[], &curves);
+    let image = roxmltree::Document::parse(&svg).unwrap();
+    let words = image.descendants().filter(|node| node.has_tag_name("text")).filter_map(|node| node.text());
+    let legend: Vec<_> = words.skip_while(|&word| word != "<fast>").collect();
+    assert_eq!(legend, ["<fast>", "2,000", "150 ns", "300 ns", "hopeless", "empty"]);
+    for first in 0..=curves.len() {
+        assert!(!rate_plot("title", &[], &curves[first..]).contains("NaN"));
+    }
+}
+
+#[test]
+fn pooled_latencies_hold_every_value() {
+    let pooled: Latency = [latency(1..=100), latency(101..=1000)].iter().sum();
+    assert_eq!((pooled.count(), pooled.percentile(50.0)), (1000, Duration::from_nanos(500)));
 }
