@@ -19,8 +19,6 @@ const POLLED_BLINDLY_MAX: usize = 4;
 const TIMER_INTERVAL_NS: u64 = 250_000_000;
 /// If more sockets are ready, epoll gives the others their turn next time.
 const EVENTS_MAX: usize = 256;
-/// A consumer confirms at most this often, as a write of its own for each would delay the messages behind it.
-const CONFIRM_INTERVAL_NS: u64 = 250_000;
 const SETUP_PAUSE: Duration = Duration::from_millis(5);
 
 #[derive(Debug)]
@@ -48,6 +46,9 @@ pub struct Clients {
 }
 
 impl Clients {
+    /// A consumer confirms at most this often, as a write of its own for each would delay the messages behind it.
+    pub const CONFIRM_INTERVAL_NS: u64 = 250_000;
+
     /// Connects, and opens queues in `domain` under names that no earlier run has used.
     pub fn connect(config: Config, domain: &str, workload: &Workload, control: &Control) -> Result<Self, Error> {
         Self::connect_with(config, domain, workload, control, |_, _| Ok(()))
@@ -203,7 +204,7 @@ impl Connection {
             self.unconfirmed.push(message.delivery());
         }
         if ledger.now_ns() >= self.confirms_due_ns {
-            self.confirms_due_ns = ledger.now_ns() + CONFIRM_INTERVAL_NS;
+            self.confirms_due_ns = ledger.now_ns() + Clients::CONFIRM_INTERVAL_NS;
             self.confirm()?;
         }
         Ok(())

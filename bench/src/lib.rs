@@ -38,7 +38,7 @@ pub use clients::Clients;
 pub use cluster::{ClusterStatus, Link, LocalCluster, Replicas};
 pub use delivery::DeliveryRates;
 pub use error::Error;
-pub use floor::{Relay, relay_floor, synced_write_floor};
+pub use floor::{Relay, relay_floor, sequential_write_floor, synced_write_floor};
 pub use host::{Cores, Host, cpu_time, on_core, scratch_folder};
 pub use latency::Latency;
 pub use ledger::{Counts, Ledger, Sample};

@@ -7,7 +7,6 @@
 //! cargo run --release --example compare
 //! ```
 
-mod disk;
 mod drivers;
 mod peer;
 mod plan;

@@ -11,11 +11,10 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tickspool_bench::{
     Clients, Control, Cores, Durability, LocalBroker, Outcome, Relay, ServeOptions, Target, Workload, on_core, run,
-    scratch_folder, synced_write_floor,
+    scratch_folder, sequential_write_floor, synced_write_floor,
 };
 use tickspool_client::{PollClient, QueueOptions};
 
-use crate::disk::sequential_write_rate;
 use crate::drivers::{CoreNats, Driven, Driver, JetStream, Redis};
 use crate::peer::PeerServer;
 use crate::plan::{Case, STEADY_RATE};
@@ -93,7 +92,7 @@ impl Rig {
                 return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.control)?));
             }
             System::SequentialWrite => {
-                let bytes_per_second = sequential_write_rate(folder, workload.duration)?;
+                let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.control)?;
                 return Ok(Round::of_rate(bytes_per_second / workload.size as f64));
             }
         };

@@ -5,7 +5,7 @@ mod relay;
 
 use std::time::Duration;
 
-pub use disk::synced_write_floor;
+pub use disk::{sequential_write_floor, synced_write_floor};
 pub use relay::{Relay, relay_floor};
 
 /// How long each floor is measured, unless the run itself is shorter.

@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tickspool_bench::{Control, Error, Mode, Rate, relay_floor, scratch_folder, synced_write_floor};
+use tickspool_bench::{
+    Control, Error, Mode, Rate, relay_floor, scratch_folder, sequential_write_floor, synced_write_floor,
+};
 
 use crate::model::{Mishap, brief, drive};
 
@@ -98,10 +100,11 @@ fn the_relay_carries_messages_of_any_size() {
 }
 
 #[test]
-fn the_disk_floor_leaves_nothing_behind() {
+fn the_disk_floors_leave_nothing_behind() {
     let folder = scratch_folder(Some(Path::new(env!("CARGO_TARGET_TMPDIR")))).unwrap();
     let latency = synced_write_floor(folder.path(), Duration::from_millis(20), &Control::default()).unwrap();
-    assert!(latency.count() > 0);
+    let rate = sequential_write_floor(folder.path(), Duration::from_millis(20), &Control::default()).unwrap();
+    assert!(latency.count() > 0 && rate.is_normal());
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 

@@ -9,7 +9,7 @@ use tickspool_bench::Ledger;
 
 use super::socket::{PATIENCE, PAUSE, Socket};
 use super::stand_in::{Imitable, Script};
-use super::{Driver, nats};
+use super::{ConfirmTimer, Driver, nats};
 
 /// A stream answers in order, so all posts share one reply subject, which the server then finds in its cache.
 const POST_SUBJECTS: &str = "q acks";
@@ -22,6 +22,8 @@ pub(crate) struct JetStream {
     consumer: Socket,
     answered: u64,
     received: usize,
+    confirms: Vec<u8>,
+    confirm_timer: ConfirmTimer,
 }
 
 impl JetStream {
@@ -82,23 +84,27 @@ impl Driver for JetStream {
             })?;
         }
         if self.consumer.exchange()? {
-            ledger.read_clock();
+            let now_ns = ledger.read_clock();
             self.consumer.parse_all(|input, output| {
                 let Some(message) = nats::message(input, output)? else { return Ok(()) };
                 ledger.delivered(0, message.payload);
-                nats::write_publish(output, message.reply_subject, b"");
+                nats::write_publish(&mut self.confirms, message.reply_subject, b"");
                 self.received += 1;
                 if self.received.is_multiple_of(PULL_MESSAGES) {
                     write_pull(output);
                 }
                 Ok(())
             })?;
+            if self.confirm_timer.fires(now_ns) {
+                self.consumer.output.append(&mut self.confirms);
+            }
         }
         Ok(())
     }
 
     /// A work queue drops each message once it is acked.
     fn finish(&mut self) -> io::Result<()> {
+        self.consumer.output.append(&mut self.confirms);
         let deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             self.consumer.flush()?;
@@ -115,7 +121,14 @@ impl Imitable for JetStream {
     fn over(producer: Socket, mut consumers: Vec<Socket>) -> Self {
         let mut consumer = consumers.remove(0);
         (0..OPEN_PULLS).for_each(|_| write_pull(&mut consumer.output));
-        Self { producer, consumer, answered: 0, received: 0 }
+        Self {
+            producer,
+            consumer,
+            answered: 0,
+            received: 0,
+            confirms: Vec::new(),
+            confirm_timer: ConfirmTimer::default(),
+        }
     }
 
     fn script(size: usize) -> Script {

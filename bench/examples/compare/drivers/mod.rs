@@ -13,7 +13,7 @@ use std::io;
 use std::thread::Scope;
 use std::time::Duration;
 
-use tickspool_bench::{Error, Ledger, Target, Workload, cpu_time};
+use tickspool_bench::{Clients, Error, Ledger, Target, Workload, cpu_time};
 
 pub(crate) use self::core_nats::CoreNats;
 pub(crate) use self::jetstream::JetStream;
@@ -29,6 +29,22 @@ pub(crate) trait Driver: Send {
 
     /// Waits until the server has taken every confirm.
     fn finish(&mut self) -> io::Result<()>;
+}
+
+/// Lets a peer's consumer gather its confirms for as long as Tickspool's does.
+#[derive(Default)]
+struct ConfirmTimer {
+    due_ns: u64,
+}
+
+impl ConfirmTimer {
+    fn fires(&mut self, now_ns: u64) -> bool {
+        let is_due = now_ns >= self.due_ns;
+        if is_due {
+            self.due_ns = now_ns + Clients::CONFIRM_INTERVAL_NS;
+        }
+        is_due
+    }
 }
 
 /// Which driver.

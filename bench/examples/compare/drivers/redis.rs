@@ -1,13 +1,13 @@
-//! Redis Streams over RESP2: pipelined `XADD`, a blocking `XREADGROUP`, and one `XACK` for each batch.
+//! Redis Streams over RESP2: pipelined `XADD`, a blocking `XREADGROUP`, and one `XACK` for many messages.
 
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
 use tickspool_bench::Ledger;
 
-use super::Driver;
 use super::socket::{Socket, Stop, counted, line, number};
 use super::stand_in::{Imitable, Script};
+use super::{ConfirmTimer, Driver};
 
 /// Trimming keeps more messages than may be in flight, so it never takes one that is unread.
 const ADD: [&str; 7] = ["XADD", "q", "MAXLEN", "~", "10000", "*", "f"];
@@ -94,11 +94,14 @@ pub(crate) struct Redis {
     /// The posts that are not in an open transaction.
     executed: u64,
     acked: u64,
-    /// The length of the batch that is being read, and the ids that it has had so far.
-    batch: usize,
+    /// The entries that the batch being read has yet to bring.
+    batch_left: usize,
+    /// The arguments of the next `XACK`.
     ids: Vec<u8>,
     id_count: usize,
+    /// Messages received, less those that an `XACK`'s answer has counted.
     unconfirmed: usize,
+    confirm_timer: ConfirmTimer,
 }
 
 impl Redis {
@@ -133,19 +136,22 @@ impl Redis {
         if !self.consumer.exchange()? {
             return Ok(());
         }
-        ledger.read_clock();
+        let now_ns = ledger.read_clock();
         self.consumer.parse_all(|input, output| {
             match reply(input)? {
                 Reply::Confirmed(count) => self.unconfirmed = self.unconfirmed.saturating_sub(count),
-                Reply::Batch(entries) => self.batch = entries,
+                Reply::Batch(entries) => self.batch_left = entries,
                 Reply::Entry { id, payload } => {
                     ledger.delivered(0, payload);
                     write_bulk(&mut self.ids, id);
                     self.id_count += 1;
                     self.unconfirmed += 1;
-                    if self.id_count == self.batch {
-                        write_command(output, &CONFIRM, std::mem::take(&mut self.id_count));
-                        output.append(&mut self.ids);
+                    self.batch_left = self.batch_left.saturating_sub(1);
+                    if self.batch_left == 0 {
+                        if self.confirm_timer.fires(now_ns) {
+                            write_command(output, &CONFIRM, std::mem::take(&mut self.id_count));
+                            output.append(&mut self.ids);
+                        }
                         write_command(output, &READ, 0);
                     }
                 }
@@ -172,14 +178,23 @@ impl Driver for Redis {
     }
 
     fn finish(&mut self) -> io::Result<()> {
-        while self.unconfirmed > 0 {
-            let count = self.consumer.wait_for(|input, _| match reply(input)? {
-                Reply::Confirmed(count) => Ok(count),
-                _ => Err(Stop::Failed(io::Error::other("a message came after the last"))),
-            })?;
-            self.unconfirmed = self.unconfirmed.saturating_sub(count);
+        let mut await_count = |socket: &mut Socket, left_over: usize| -> io::Result<()> {
+            while self.unconfirmed > left_over {
+                let count = socket.wait_for(|input, _| match reply(input)? {
+                    Reply::Confirmed(count) => Ok(count),
+                    _ => Err(Stop::Failed(io::Error::other("a message came after the last"))),
+                })?;
+                self.unconfirmed = self.unconfirmed.saturating_sub(count);
+            }
+            Ok(())
+        };
+        await_count(&mut self.consumer, self.id_count)?;
+        // The consumer's connection is blocked in its read, so the last confirms take the other.
+        if self.id_count > 0 {
+            write_command(&mut self.producer.output, &CONFIRM, std::mem::take(&mut self.id_count));
+            self.producer.output.append(&mut self.ids);
         }
-        Ok(())
+        await_count(&mut self.producer, 0)
     }
 }
 
@@ -195,10 +210,11 @@ impl Imitable for Redis {
             posted: 0,
             executed: 0,
             acked: 0,
-            batch: 0,
+            batch_left: 0,
             ids: Vec::new(),
             id_count: 0,
             unconfirmed: 0,
+            confirm_timer: ConfirmTimer::default(),
         }
     }
 
