@@ -5,14 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::report::grouped;
-use crate::{Counts, Error, Latency, Ledger, Rate, Sample, Workload, host, payload};
+use crate::{Counts, Error, Latency, Ledger, Rate, Sample, Topology, Workload, host, payload};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
 const BATCH_BYTES_MAX: usize = 128 << 10;
-/// At the highest rate, several producers wait until there is room for about this many each, or half of the window.
-/// Otherwise each sliver of room is spread over them all, and a system call carries one or two messages.
-const BATCH_MESSAGES_WANTED: usize = 64;
 /// How long after the end of a run the messages that are overdue may still be sent.
 const GRACE_NS: u64 = 1_000_000_000;
 
@@ -103,7 +100,7 @@ impl Outcome {
 /// Sends a workload through a target that was set up for it, and waits for the last answers. It keeps its core busy.
 pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> Result<Outcome, Error> {
     let topology = workload.topology()?;
-    let mut sender = Sender::new(workload, topology.streams().len());
+    let mut sender = Sender::new(workload, &topology);
     let stolen_before = host::stolen_time();
     let mut ledger = Ledger::new(workload, topology);
     let window_ns = ledger.window_ns.clone();
@@ -171,15 +168,16 @@ struct Sender {
     /// There is none at the highest rate, where a message is due as soon as there is room for it.
     schedule: Option<Schedule>,
     in_flight_max: usize,
-    batch_min: usize,
     batch_max: usize,
     streams: usize,
     next_stream: usize,
+    burst: usize,
+    posted_in_burst: usize,
     payload: Vec<u8>,
 }
 
 impl Sender {
-    fn new(workload: &Workload, streams: usize) -> Self {
+    fn new(workload: &Workload, topology: &Topology) -> Self {
         let unlimited_unless_set = workload.in_flight_max.unwrap_or(usize::MAX);
         let (schedule, in_flight_max) = match workload.rate {
             Rate::PerSecond(rate) => {
@@ -190,12 +188,17 @@ impl Sender {
             Rate::Max => (None, workload.in_flight()),
         };
         let batch_max = workload.producers * (BATCH_BYTES_MAX / workload.size).clamp(1, BATCH_MESSAGES_MAX);
-        let batch_min = match schedule {
-            Some(_) => 0,
-            None => ((workload.producers - 1) * BATCH_MESSAGES_WANTED).min(in_flight_max / 2).min(batch_max),
-        };
-        let payload = payload::template(workload.size);
-        Self { schedule, in_flight_max, batch_min, batch_max, streams, next_stream: 0, payload }
+        let (streams, burst, payload) = (topology.streams().len(), topology.burst, payload::template(workload.size));
+        Self {
+            schedule,
+            in_flight_max,
+            batch_max: batch_max.max(burst),
+            streams,
+            next_stream: 0,
+            burst,
+            posted_in_burst: 0,
+            payload,
+        }
     }
 
     #[inline]
@@ -210,9 +213,8 @@ impl Sender {
     #[inline]
     fn post_batch(&mut self, target: &mut impl Target, ledger: &mut Ledger, now_ns: u64) -> Result<(), Error> {
         let room = self.batch_max.min(self.in_flight_max - ledger.in_flight).min(ledger.make_room());
-        if room < self.batch_min {
-            return Ok(());
-        }
+        // It ends where a burst does.
+        let room = room.saturating_sub((self.posted_in_burst + room) % self.burst);
         let end = (ledger.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
         for number in ledger.counts.sent..end {
             let due_ns = self.schedule.map_or(now_ns, |schedule| (number as f64 * schedule.interval_ns) as u64);
@@ -227,7 +229,11 @@ impl Sender {
             if self.schedule.is_some() && ledger.window_ns.contains(&due_ns) {
                 ledger.lateness.record(now_ns - due_ns);
             }
-            self.next_stream = if self.next_stream + 1 == self.streams { 0 } else { self.next_stream + 1 };
+            self.posted_in_burst += 1;
+            if self.posted_in_burst == self.burst {
+                self.posted_in_burst = 0;
+                self.next_stream = if self.next_stream + 1 == self.streams { 0 } else { self.next_stream + 1 };
+            }
         }
         Ok(())
     }

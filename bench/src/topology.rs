@@ -3,7 +3,10 @@
 //! Connections and queues are dealt to each other in turn until both are used. So one producer serves all of 10,000
 //! queues, ten consumers share a lone queue, and a hundred of each pair off.
 
-use crate::{Mode, Workload};
+use crate::{Mode, Rate, Workload};
+
+/// What one of several producers posts at a time, at the highest rate.
+const BURST_MAX: usize = 64;
 
 /// One producer's messages to one queue, which must stay in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,13 +34,15 @@ pub struct Reader {
     pub app: Option<usize>,
 }
 
-/// The streams and readers of a [`Workload`]. Message `n` of a run belongs to stream `n % streams`.
+/// The streams and readers of a [`Workload`]. Message `n` of a run belongs to stream `n / burst % streams`.
 #[derive(Debug, Clone)]
 pub struct Topology {
     streams: Vec<Stream>,
     readers: Vec<Reader>,
     producers: usize,
     consumers: usize,
+    /// If the room in flight were spread over all producers, each system call would carry a message or two.
+    pub(crate) burst: usize,
 }
 
 impl Topology {
@@ -63,6 +68,10 @@ impl Topology {
             readers: (0..apps).flat_map(|app| (0..holds).map(move |hold| reader(app, hold))).collect(),
             producers,
             consumers: apps * consumers,
+            burst: match workload.rate {
+                Rate::Max if producers > 1 => (workload.in_flight() / producers).clamp(1, BURST_MAX),
+                _ => 1,
+            },
         }
     }
 
@@ -88,7 +97,8 @@ impl Topology {
             return earlier;
         }
         let own_streams = (self.streams.len() - producer).div_ceil(self.producers) as u64;
-        let stream = producer as u64 + earlier % own_streams * self.producers as u64;
-        earlier / own_streams * self.streams.len() as u64 + stream
+        let (bursts, within) = (earlier / self.burst as u64, earlier % self.burst as u64);
+        let stream = producer as u64 + bursts % own_streams * self.producers as u64;
+        (bursts / own_streams * self.streams.len() as u64 + stream) * self.burst as u64 + within
     }
 }
