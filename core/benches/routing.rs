@@ -2,6 +2,8 @@
 //!
 //! The dispatcher is the real one. There is no socket, and the log is durable as soon as it is appended to.
 
+#![expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]
+
 use std::hint::black_box;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -97,11 +99,12 @@ fn best(batch: impl FnMut(usize) -> Duration) -> f64 {
     (0..ROUNDS).map(batch).min().unwrap_or_default().as_nanos() as f64 / BATCH as f64
 }
 
-fn route(domain: &'static str, expression: &str, put: Put<'_>) -> f64 {
+fn route(domain: &'static str, expression: &str, mut put: Put<'_>) -> f64 {
     let (mut partition, mut writer) = (Partition::new(domain, expression), EventWriter::new());
     best(|round| {
         for tick in round * BATCH..(round + 1) * BATCH {
-            writer.put(&Put { guid: Guid::from_parts(0, tick as u64 + 1, PRODUCER), ..put });
+            put.guid = Guid::from_parts(0, tick as u64 + 1, PRODUCER);
+            writer.put(&put);
         }
         let batch = PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None };
         let posting = partition.ask(ClientRequest::Put(batch));

@@ -2,6 +2,8 @@
 //!
 //! The disk is the fake one, and its time is left out.
 
+#![expect(clippy::disallowed_methods, reason = "a benchmark reads the clock")]
+
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;

@@ -202,6 +202,7 @@ fn join(parts: &[Bytes], mut rest: &mut [u8]) {
 }
 
 #[cfg(test)]
+#[expect(clippy::disallowed_types, reason = "the ring is tested on real files")]
 mod tests {
     use std::fs::File;
 
