@@ -94,8 +94,8 @@ fn a_refusal_names_the_line_and_the_key() {
         ("\"audit\"", "\"risk\"", 2, "appIDs: the app \"risk\" is listed twice"),
         ("\"maxProducers\": 2", "\"deadLetterQueue\": \"dlq\"", 9, "deadLetterQueue: "),
         ("28800,", "28800", 8, "expected `,`"),
-        ("28800,", "\u{a0}28800,", 7, r#"not JSON: expected value, before "\u{a0}28800,"#),
-        ("28800,", "28800, // eight hours", 7, r#"before "// eight hours"#),
+        ("28800,", "\u{a0}28800,", 8, r#"not JSON: expected value, before "\u{a0}28800,"#),
+        ("28800,", "28800, // eight hours", 8, r#"before "// eight hours"#),
     ] {
         let message = parse_domain_file(edited(from, to).as_bytes()).unwrap_err().to_string();
         assert!(message.starts_with(&format!("line {line}, at ")) && message.contains(words), "{message}");
