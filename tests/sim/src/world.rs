@@ -100,9 +100,7 @@ impl World {
             Actor::Dialler(index) => self.fabric.dial(index, &mut self.members, self.plan.peer_network(), env),
             Actor::Producer(index) => {
                 self.producers[index].step(env, &mut self.members, ledger);
-                if self.producers[index].has_opened_all() {
-                    self.consumers.iter_mut().for_each(Consumer::start);
-                }
+                self.consumers.iter_mut().for_each(|consumer| consumer.start_after(&self.producers[index]));
             }
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
         }

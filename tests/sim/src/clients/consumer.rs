@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use tickspool_client::{Delivery, Event, Queue, QueueOptions, Subscription};
 use tickspool_core::Mode;
 
+use super::Producer;
 use super::driver::Driver;
 use crate::checks::{Ledger, MessageId, Seat, bounds, order};
 use crate::env::{Env, MICROSECOND, MILLISECOND, NEVER};
@@ -27,6 +28,7 @@ pub(crate) struct Consumer {
     plan: QueuePlan,
     /// It waits until a producer has made the queues.
     has_started: bool,
+    takes_everything: bool,
     pace: Pace,
     hoards: bool,
     wants_reopen: bool,
@@ -49,6 +51,7 @@ impl Consumer {
             app,
             plan: plan.queues[queue],
             has_started: false,
+            takes_everything: false,
             pace: plan.queues[queue].pace,
             hoards: false,
             wants_reopen: false,
@@ -61,15 +64,18 @@ impl Consumer {
         }
     }
 
-    pub(crate) fn start(&mut self) {
-        if !std::mem::replace(&mut self.has_started, true) {
+    pub(crate) fn start_after(&mut self, producer: &Producer) {
+        // A journal that filled early has no room for the other queues until this one is consumed.
+        let may_start = || producer.has_opened_all() || (self.takes_everything && producer.has_opened(self.queue));
+        if !self.has_started && may_start() {
+            self.has_started = true;
             self.driver.wake();
         }
     }
 
     pub(crate) fn take_everything(&mut self) {
         self.wants_reopen |= self.pace == Pace::Choosy || std::mem::take(&mut self.hoards);
-        (self.pace, self.frozen_until) = (Pace::Prompt, 0);
+        (self.pace, self.frozen_until, self.takes_everything) = (Pace::Prompt, 0, true);
         self.driver.wake();
     }
 

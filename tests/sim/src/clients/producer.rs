@@ -43,6 +43,10 @@ impl Producer {
         self.driver.protocol.is_connected() && self.handles.iter().all(Option::is_some)
     }
 
+    pub(crate) fn has_opened(&self, queue: usize) -> bool {
+        self.handles[queue].is_some()
+    }
+
     pub(crate) fn set_posting(&mut self, is_posting: bool) {
         self.burst_at = if is_posting { 0 } else { NEVER };
     }

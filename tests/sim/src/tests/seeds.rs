@@ -58,8 +58,8 @@ fn five_members_keep_every_promise() {
 
 #[test]
 fn seeds_that_once_found_a_fault_in_a_full_or_shrinking_cluster_pass() {
-    for seed in [140, 181, 496, 544, 2154, 3776] {
-        run_seed(Scenario { seed, members: 3 }, false).unwrap();
+    for (members, seed) in [(3, 140), (3, 181), (3, 496), (3, 544), (3, 2154), (3, 3776), (5, 127)] {
+        run_seed(Scenario { seed, members }, false).unwrap();
     }
 }
 
