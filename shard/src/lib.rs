@@ -25,7 +25,7 @@ pub use connection::Network;
 pub use link::{Link, link};
 pub use message::{FromHost, ShardMessage, ToHost};
 pub use partition::{NodeReport, PartitionError, PartitionPlan, Report, Standing};
-pub use peer::Channel;
 pub use peer::message::{Lane, NodeId};
+pub use peer::{Channel, echo_peer_messages};
 pub use shard::{Shard, Wake};
 pub use wiring::{HostLink, ShardLinks, connect_members, connect_shards};

@@ -12,6 +12,7 @@ use tickspool_core::PartitionId;
 
 use self::message::{Lane, NodeId, PeerMessage};
 use self::stream::Stream;
+pub use self::stream::echo_peer_messages;
 use crate::connection::Network;
 use crate::link::Link;
 

@@ -92,3 +92,12 @@ impl<Socket> Stream<Socket> {
         Ok(())
     }
 }
+
+/// For the fuzzer: reads a peer's messages until its stream ends, and writes each back.
+#[doc(hidden)]
+pub fn echo_peer_messages<N: Network>(network: &mut N, socket: N::Socket) -> io::Result<()> {
+    let (mut stream, mut messages) = (Stream::new(socket), Vec::new());
+    while stream.read(network, |message| messages.push(message)).is_ok() {}
+    messages.iter().for_each(|message| stream.send(message));
+    stream.write(network)
+}

@@ -1,0 +1,51 @@
+//! What one node reads from another. Each message that decodes must encode to bytes that decode to the same.
+
+#![no_main]
+
+use std::io::{self, IoSlice};
+
+use bytes::BytesMut;
+use tickspool_shard::{Network, echo_peer_messages};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some((&piece, bytes)) = input.split_first() else { return };
+    // The input is taken as a stream, and as one message whose length is right.
+    let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+    for stream in [bytes, &framed] {
+        let canonical = echo(stream, usize::from(piece) + 1);
+        assert_eq!(echo(&canonical, 4096), canonical);
+    }
+});
+
+fn echo(input: &[u8], piece: usize) -> Vec<u8> {
+    let mut pipe = Pipe { input, piece, output: Vec::new() };
+    echo_peer_messages(&mut pipe, ()).unwrap();
+    pipe.output
+}
+
+/// Gives its input in pieces, and then ends.
+struct Pipe<'a> {
+    input: &'a [u8],
+    piece: usize,
+    output: Vec<u8>,
+}
+
+impl Network for Pipe<'_> {
+    type Socket = ();
+
+    fn watch(&mut self, (): &(), _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn unwatch(&mut self, (): &()) {}
+
+    fn read(&mut self, (): &(), buffer: &mut BytesMut, _: usize) -> io::Result<usize> {
+        let piece = self.input.split_off(..self.piece.min(self.input.len())).unwrap();
+        buffer.extend_from_slice(piece);
+        Ok(piece.len())
+    }
+
+    fn write(&mut self, (): &(), slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        io::Write::write_vectored(&mut self.output, slices)
+    }
+}

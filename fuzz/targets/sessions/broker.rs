@@ -1,0 +1,209 @@
+//! One real shard with two partitions, on fake disks and sockets, with a stand-in for its host.
+
+use std::cell::RefCell;
+use std::io::{self, IoSlice};
+use std::rc::Rc;
+use std::time::Duration;
+
+use bytes::{Buf, BytesMut};
+use tickspool_core::{Durability, Expression, PartitionId, PeerRequest, Settings, ShardId, StoreLimits};
+use tickspool_journal::{FakeDisk, MemberFile, Options};
+use tickspool_shard::{
+    FromHost, HostLink, Network, NodeId, Now, PartitionPlan, Rights, Shard, ShardConfig, ToHost, Visitor,
+    connect_shards,
+};
+use tickspool_wire::control::{Status, StatusCategory};
+
+pub const MILLISECOND: u64 = 1_000_000;
+const SEGMENT_BYTES: u32 = 64 << 10;
+const TURNS_MAX: usize = 20_000;
+
+/// Both ends of a connection.
+#[derive(Default)]
+pub struct Pipe {
+    pub to_broker: BytesMut,
+    pub to_client: BytesMut,
+    pub is_closed: bool,
+    token: u64,
+}
+
+pub type Socket = Rc<RefCell<Pipe>>;
+
+struct Pipes;
+
+impl Network for Pipes {
+    type Socket = Socket;
+
+    fn watch(&mut self, socket: &Socket, token: u64) -> io::Result<()> {
+        socket.borrow_mut().token = token;
+        Ok(())
+    }
+
+    fn unwatch(&mut self, _: &Socket) {}
+
+    fn read(&mut self, socket: &Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
+        let Pipe { to_broker, is_closed, .. } = &mut *socket.borrow_mut();
+        let count = limit.min(to_broker.len());
+        buffer.extend_from_slice(&to_broker[..count]);
+        to_broker.advance(count);
+        if count > 0 || *is_closed { Ok(count) } else { Err(io::ErrorKind::WouldBlock.into()) }
+    }
+
+    fn write(&mut self, socket: &Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+        slices.iter().for_each(|slice| socket.borrow_mut().to_client.extend_from_slice(slice));
+        Ok(slices.iter().map(|slice| slice.len()).sum())
+    }
+}
+
+pub struct Broker {
+    shard: Shard<Socket>,
+    host: HostLink<Socket>,
+    disks: [FakeDisk; 2],
+    now: u64,
+}
+
+impl Broker {
+    pub fn new() -> Self {
+        Self::start([FakeDisk::new(0), FakeDisk::new(1)], false, 0)
+    }
+
+    /// The connections are lost, and all that was in the journals must be read back.
+    pub fn restart(&mut self, is_clean: bool) {
+        if is_clean {
+            self.host.send(FromHost::Stop);
+            self.run(2000 * MILLISECOND);
+            assert!(self.shard.is_finished(), "the shard does not stop");
+        }
+        self.disks.iter_mut().for_each(FakeDisk::kill);
+        *self = Self::start(self.disks.clone(), true, self.now);
+    }
+
+    pub fn connect(&mut self) -> Socket {
+        let (socket, address) = (Socket::default(), ([127, 0, 0, 1], 1).into());
+        let visitor = Visitor { address, anonymous: Rights::all().into(), is_beyond: None };
+        self.host.send(FromHost::Accept(Rc::clone(&socket), visitor));
+        socket
+    }
+
+    pub fn notify(&mut self, socket: &Socket) {
+        let pipe = socket.borrow();
+        self.shard.socket_ready(pipe.token, true, true, pipe.is_closed);
+    }
+
+    /// Moves the clock with no turn, as a pause of the whole machine does.
+    pub fn skip(&mut self, nanos: u64) {
+        self.now += nanos;
+    }
+
+    /// Takes turns until nothing is due for the rest of this time.
+    pub fn run(&mut self, nanos: u64) {
+        let end = self.now + nanos;
+        for _ in 0..TURNS_MAX {
+            if self.turn() {
+                continue;
+            }
+            if self.shard.is_finished() || self.shard.deadline() > end {
+                return;
+            }
+            self.now = self.shard.deadline().max(self.now + 1);
+        }
+        panic!("the shard never comes to rest");
+    }
+
+    /// Returns whether the disk or the host has answered anything.
+    pub fn turn(&mut self) -> bool {
+        self.host.flush();
+        self.shard.take_input(&mut Pipes, clocks(self.now));
+        self.start_disk_work();
+        self.shard.give_output(&mut Pipes, drop);
+        self.start_disk_work();
+        let mut has_answered = false;
+        for (partition, disk) in (0..).map(PartitionId).zip(&mut self.disks) {
+            while let Some((id, result)) = disk.complete_any() {
+                self.shard.disk_done(partition, id, result);
+                has_answered = true;
+            }
+        }
+        while let Some(message) = self.host.receive() {
+            has_answered |= answer(message).map(|answer| self.host.send(answer)).is_some();
+        }
+        has_answered
+    }
+
+    fn start_disk_work(&mut self) {
+        while let Some((partition, request)) = self.shard.poll_disk() {
+            self.disks[usize::from(partition.0)].submit(request);
+        }
+    }
+
+    fn start(disks: [FakeDisk; 2], formatted: bool, now: u64) -> Self {
+        let (node, segment_bytes) = (NodeId(1), SEGMENT_BYTES);
+        let member =
+            MemberFile { cluster_id: 1, member_id: 1, incarnation: 2, partition_count: 2, segment_bytes, formatted };
+        let plan = |id: u16| PartitionPlan {
+            id: PartitionId(id),
+            member,
+            journal: Options::new(&member, id.into(), 64 * u64::from(segment_bytes), now),
+            // So small that messages are read back from the journal.
+            limits: StoreLimits { cache_bytes_max: 1 << 10, history_bytes_max: 16 << 10 },
+            nodes: vec![node],
+            is_replacement: false,
+            repair_rate: 1 << 20,
+        };
+        let config = ShardConfig {
+            node,
+            has_peers: false,
+            shard: ShardId(0),
+            shard_count: 1,
+            partition_count: 2,
+            heartbeat_interval: Duration::from_secs(3),
+            queue_keepalive: Duration::from_secs(10),
+            seed: now,
+        };
+        let (links, host) = connect_shards(1, 64).pop().unwrap();
+        let shard = Shard::new(config, vec![plan(0), plan(1)], links, clocks(now));
+        let mut broker = Self { shard, host, disks, now };
+        broker.run(50 * MILLISECOND);
+        broker
+    }
+}
+
+fn clocks(now: u64) -> Now {
+    Now { monotonic: now, wall: now + (1 << 60) }
+}
+
+fn answer(message: ToHost) -> Option<FromHost<Socket>> {
+    Some(match message {
+        ToHost::Failed(partition, error) => panic!("partition {partition} has failed: {error}"),
+        ToHost::ReadDomain(name) => {
+            let found = domain(&name).map(|settings| (name.clone(), settings));
+            let found = Box::new(found.ok_or_else(|| Status::new(StatusCategory::Refused, -1, "no such domain")));
+            FromHost::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found })
+        }
+        ToHost::SaveLetter(letter) => FromHost::Answer(letter.source.partition, letter.answer(Ok(()))),
+        ToHost::Command { session, text, .. } => FromHost::CommandDone(session, text),
+        ToHost::Authenticate { session, user, .. } => {
+            FromHost::Authenticated(session, (user == "a").then(|| Rights::all().into()).ok_or("unknown"))
+        }
+        _ => return None,
+    })
+}
+
+/// The built-in domains, and two whose every limit is within reach.
+fn domain(name: &str) -> Option<Settings> {
+    let mut settings = match name {
+        "tight" => tickspool_core::built_in_domain("local.fanout")?,
+        "volatile" => Settings { durability: None, ..tickspool_core::built_in_domain("local.priority")? },
+        _ => return tickspool_core::built_in_domain(name),
+    };
+    if name == "tight" {
+        settings.durability = Some(Durability::Memory);
+        settings.dead_letter_queue = Some("bmq://local.priority/q".into());
+        settings.apps[1].subscriptions.push(Expression::compile("n > 0").unwrap());
+    }
+    (settings.queue_limits.messages, settings.domain_limits.bytes) = (6, 2000);
+    (settings.ttl_seconds, settings.idle_seconds_max, settings.confirm_timeout_ms) = (5, 2, 1000);
+    (settings.attempts_max, settings.producers_max, settings.consumers_max, settings.queues_max) = (2, 2, 2, 2);
+    settings.expose_sequence = true;
+    Some(settings)
+}
