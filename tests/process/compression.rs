@@ -81,6 +81,20 @@ fn old_style_data_that_is_corrupt_or_expands_too_far_is_nacked_in_bounded_memory
 }
 
 #[test]
+fn one_small_event_of_messages_that_each_expand_within_the_limit_is_bounded_too() {
+    let broker = Broker::with(Domain::broadcast());
+    let mut producer = broker.producer(QUEUE);
+    let zeroes = Draft::encoded(vec![0; 4 << 20], &[("n", Value::Int32(1))], PropertyStyle::Old, Compression::Zlib);
+    let before = host::memory_mib(broker.pid(), "VmHWM");
+    let statuses = producer.offer_all(vec![zeroes.clone(); 200]);
+    let growth = host::memory_mib(broker.pid(), "VmHWM") - before;
+    assert!(growth < 400, "800 MiB of zeroes grew the broker by {growth} MiB");
+    assert_eq!(statuses, [&[AckStatus::Success; 32][..], &[AckStatus::Unknown; 168]].concat());
+    broker.wait_for_log("128 MiB of expanded messages");
+    producer.post(zeroes);
+}
+
+#[test]
 fn lz4_that_the_broker_cannot_expand_for_a_consumer_becomes_a_dead_letter() {
     let source = Domain::priority().set("deadLetterQueue", "bmq://dead/letters");
     let broker = Setup::with(source).domain("dead", Domain::priority()).start();

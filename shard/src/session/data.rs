@@ -7,6 +7,7 @@ use bytes::Bytes;
 use tickspool_core::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, ClientRequest, Notice, PartitionId, PutBatch};
 use tickspool_wire::{Ack, AckStatus, ConfirmIter, EventWriter, Guid, MessageError, Put, PutIter};
 
+use super::expansions::EXPANDED_BYTES_MAX;
 use super::{Context, Session};
 
 /// Reading pauses while this much of a client's PUTs is undecided or not yet durable. One event may overshoot it.
@@ -62,6 +63,8 @@ enum Refusal {
     NotAWriter,
     #[error("its GUID is all zeros")]
     NoGuid,
+    #[error("the limit is {} MiB of expanded messages that await their ACKs on a shard", EXPANDED_BYTES_MAX >> 20)]
+    NoRoomToExpand,
     #[error(transparent)]
     Malformed(#[from] MessageError),
 }
@@ -144,6 +147,9 @@ impl Session {
     /// The old style compresses the properties too, and subscriptions have to read those.
     #[cold]
     fn send_expanded(&mut self, put: &Put<'_>, partition: PartitionId, context: &mut Context) {
+        if !context.expansions.has_room() {
+            return self.nack(put, &Refusal::NoRoomToExpand, context);
+        }
         let (format, data) = match context.transcoder.expand(put.format, put.data) {
             Ok(expanded) => expanded,
             Err(error) => return self.nack(put, &error.into(), context),
@@ -152,7 +158,7 @@ impl Session {
         expanded.ack_requested = put.ack_requested;
         let mut writer = EventWriter::new();
         writer.put(&expanded);
-        let event = writer.take();
+        let event = context.expansions.count(writer.take());
         let header = tickspool_wire::frame(&event).ok().flatten().expect("the writer makes whole events");
         let span = header.header_length..header.length;
         self.send_stretch(Some(Stretch { handle: put.queue_id, partition, span, count: 1 }), &event, context);

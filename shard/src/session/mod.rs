@@ -6,6 +6,7 @@
 mod admin;
 mod authentication;
 mod data;
+mod expansions;
 mod greeting;
 mod handle;
 mod outbox;
@@ -25,6 +26,7 @@ use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
 use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
 use self::data::Puts;
+use self::expansions::Expansions;
 use self::handle::Handle;
 use self::outbox::Outbox;
 use self::subscribed::Subscribed;
@@ -56,12 +58,13 @@ pub(crate) struct Context {
     /// The broker is stopping.
     pub(crate) is_draining: bool,
     transcoder: Transcoder,
+    expansions: Expansions,
 }
 
 impl Context {
     pub(crate) fn new(config: ShardConfig) -> Self {
-        let (requests, notices, for_host, sessions) = Default::default();
-        Self { config, requests, notices, for_host, sessions, is_draining: false, transcoder: Transcoder::new() }
+        let (requests, notices, for_host, sessions, transcoder, expansions) = Default::default();
+        Self { config, requests, notices, for_host, sessions, is_draining: false, transcoder, expansions }
     }
 }
 
