@@ -1,5 +1,6 @@
 //! Replicas, as nodes of a cluster and as the drives of one process.
 
+mod admin;
 mod damage;
 mod drives;
 mod forwarding;
