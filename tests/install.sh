@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Checks what a new user gets: `cargo install` from a path and from git, and the packaged client in a crate of its own.
+# It takes the last commit for git, makes two release builds, and so is not part of .ci/run.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+export CARGO_TARGET_DIR="${CARGO_TARGET_DIR:-$checkout/target}"
+
+# Not /tmp, which is often in memory, where the broker will not store anything.
+outside=$(mktemp --directory --tmpdir=/var/tmp tickspool-install.XXXXXX)
+trap '[[ -z ${broker-} ]] || kill "$broker"; wait; rm -rf "$outside"' EXIT
+mkdir "$outside/home"
+as_user=()
+if ((EUID == 0)); then
+    chmod 755 "$outside"
+    chown nobody "$outside/home"
+    as_user=(setpriv --reuid=nobody --regid="$(id -g nobody)" --clear-groups --reset-env)
+fi
+
+cargo install --locked --root "$outside/git" --git "file://$checkout" --rev "$(git rev-parse HEAD)" tickspool
+cargo install --locked --root "$outside/path" --path server
+cargo package --locked --allow-dirty --no-verify --package tickspool-wire --package tickspool-client
+
+cd "$outside/home"
+for source in git path; do
+    "${as_user[@]}" "$outside/$source/bin/tickspool" bench --duration 2
+done
+
+mkdir -p "$outside/user/src"
+cd "$outside/user"
+for crate in wire client; do
+    version=$(cargo pkgid --manifest-path "$checkout/$crate/Cargo.toml")
+    mkdir $crate
+    tar --extract --strip-components=1 --directory $crate --file "$CARGO_TARGET_DIR/package/tickspool-$crate-${version##*@}.crate"
+    grep --quiet 'Permission is hereby granted' $crate/LICENSE-MIT
+    grep --quiet 'Apache License' $crate/LICENSE-APACHE
+done
+cat >Cargo.toml <<'END'
+[package]
+name = "user"
+edition = "2024"
+
+[dependencies]
+tickspool-client = { path = "client", features = ["tokio"] }
+
+[patch.crates-io]
+tickspool-wire.path = "wire"
+END
+sed --quiet '/^```rust/,/^```$/{/^```/d;p}' client/README.md >src/main.rs
+cargo build
+
+cd "$outside/home"
+exec 3< <(exec "${as_user[@]}" "$outside/path/bin/tickspool" serve --listen 127.0.0.1:0 --admin-listen 127.0.0.1:0)
+broker=$!
+read -r _ _ address <&3
+[[ $("$CARGO_TARGET_DIR/debug/user" "$address") == 'VOD.L 300 @ 101.25' ]]
+echo 'both installations run, and so does a crate that uses the packaged client'
