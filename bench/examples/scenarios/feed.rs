@@ -39,8 +39,8 @@ pub(crate) fn spin(control: &Control, mut step: impl FnMut() -> Result<Option<bo
 pub(crate) struct Producer {
     client: PollClient,
     queues: Vec<Queue>,
-    posted: u64,
-    acked: u64,
+    pub(crate) posted: u64,
+    pub(crate) acked: u64,
 }
 
 impl Producer {

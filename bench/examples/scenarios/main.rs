@@ -9,9 +9,14 @@
 
 mod activity;
 mod backlog;
+mod churn;
 mod cost;
+mod crowd;
 mod disturbance;
 mod feed;
+mod idle;
+mod overload;
+mod paced;
 mod replication;
 mod rig;
 
@@ -90,6 +95,25 @@ enum Scenario {
         #[arg(long, default_value_t = 1_000_000)]
         backlog: u64,
     },
+    /// Memory, pushback, elections and recovery of three nodes that are offered 150% of their highest rate, then 50%
+    Overload(Length<60>),
+    /// Memory, descriptors and a feed's latency while clients connect, open, post and leave
+    Churn {
+        /// How many clients
+        #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u64).range(1..))]
+        rounds: u64,
+    },
+    /// CPU time and disk use of a broker that has 1,000 queues and nothing to do
+    Idle(Length<300>),
+    /// Many connections and queues, and then oversized input, under a memory cap of 1 GiB
+    Crowd {
+        /// How many connections, each with a queue of its own
+        #[arg(long, default_value_t = 10_000, value_parser = clap::value_parser!(u16).range(1..))]
+        connections: u16,
+        /// The size of the message that they all post at once
+        #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..))]
+        bytes: u32,
+    },
 }
 
 #[derive(clap::Args)]
@@ -124,5 +148,9 @@ fn main() -> anyhow::Result<()> {
         Scenario::Rejoin { seconds, journal_mib, backlog } => {
             replication::rejoin(&rig, Duration::from_secs(seconds), u64::from(journal_mib) * MIB, backlog)
         }
+        Scenario::Overload(length) => overload::measure(&rig, length.duration()),
+        Scenario::Churn { rounds } => churn::measure(&rig, rounds),
+        Scenario::Idle(length) => idle::measure(&rig, length.duration()),
+        Scenario::Crowd { connections, bytes } => crowd::measure(&rig, connections.into(), bytes as usize),
     }
 }

@@ -14,7 +14,7 @@ use crate::feed::{PAYLOAD_BYTES, Producer, spin};
 use crate::rig::{GIB, Rig, at_least, at_most, median};
 
 const OVER_RINGS: Replicas = Replicas { count: 3, link: Link::Rings };
-const OVER_TCP: Replicas = Replicas { count: 3, link: Link::Tcp };
+pub(crate) const OVER_TCP: Replicas = Replicas { count: 3, link: Link::Tcp };
 const ROOMY_JOURNAL: u64 = 16 * GIB;
 
 pub(crate) fn rates(rig: &Rig, rounds: u32) -> Result<()> {
@@ -31,7 +31,7 @@ pub(crate) fn rates(rig: &Rig, rounds: u32) -> Result<()> {
     Ok(())
 }
 
-fn peak_rate(rig: &Rig, replicas: Replicas) -> Result<f64> {
+pub(crate) fn peak_rate(rig: &Rig, replicas: Replicas) -> Result<f64> {
     let (folder, mut workload) = (rig.folder()?, Workload::default());
     (workload.rate, workload.duration) = (Rate::Max, Duration::from_secs(3));
     let cluster = rig.start_cluster(folder.path(), replicas, ROOMY_JOURNAL)?;

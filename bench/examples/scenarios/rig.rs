@@ -78,7 +78,25 @@ impl Rig {
 
     /// Starts a broker with a priority domain, on whatever data `folder` holds.
     pub(crate) fn start(&self, folder: &Path, journal: Journal) -> Result<LocalBroker> {
+        self.start_with(folder, journal, |_| {})
+    }
+
+    /// Likewise, with as many shards as a broker takes by default.
+    pub(crate) fn start_on_default_cores(&self, folder: &Path, journal: Journal) -> Result<LocalBroker> {
+        let cores = Vec::from_iter(Cores::allowed()?.as_slice().iter().take(4).map(usize::to_string)).join(",");
+        println!("this broker has a shard on each of the cores {cores}\n");
+        let cores = cores.parse()?;
+        self.start_with(folder, journal, |options| options.cores = cores)
+    }
+
+    pub(crate) fn start_with(
+        &self,
+        folder: &Path,
+        journal: Journal,
+        adjust: impl FnOnce(&mut ServeOptions),
+    ) -> Result<LocalBroker> {
         let mut options = self.options.clone();
+        adjust(&mut options);
         let (Journal::AsNeeded(bytes) | Journal::Preallocated(bytes)) = journal;
         options.journal_bytes = Some(bytes);
         options.arguments.extend(matches!(journal, Journal::Preallocated(_)).then(|| "--preallocate".into()));
@@ -110,6 +128,10 @@ pub(crate) fn process_counter(broker: &LocalBroker, file: &str, field: &str) -> 
     let text = std::fs::read_to_string(format!("/proc/{}/{file}", broker.process_id()))?;
     let value = text.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.split_whitespace().next());
     Ok(value.with_context(|| format!("the broker's {file} has no {field}"))?.parse()?)
+}
+
+pub(crate) fn resident_mib(broker: &LocalBroker) -> Result<f64> {
+    Ok(process_counter(broker, "status", "VmRSS")? as f64 / 1024.0)
 }
 
 pub(crate) fn median(mut values: Vec<f64>) -> f64 {
