@@ -17,6 +17,8 @@
 //! println!("p99: {:?}", outcome.delivery.percentile(99.0));
 //! # Ok::<(), tickspool_bench::Error>(())
 //! ```
+//!
+//! This crate is a part of the `tickspool` program, and its API may change in any release.
 
 mod broker;
 mod clients;

@@ -3,6 +3,8 @@
 //! Two types matter. A [`Store`] is a partition's replicated state, a function of its log. A [`Dispatcher`] wraps the
 //! store on the partition's leader: it takes [`Request`]s, decides, writes its decisions as log entries, and gives
 //! [`Output`]s once those entries are as durable as each domain asks.
+//!
+//! This crate is a part of the `tickspool` program, and its API may change in any release.
 
 #![forbid(unsafe_code)]
 

@@ -5,6 +5,8 @@
 //!
 //! Start with a [`Recovery`], which replays a directory and yields its [`Journal`]. A [`Scan`] verifies or
 //! salvages a directory offline. `docs/format.md` describes the files.
+//!
+//! This crate is a part of the `tickspool` program, and its API may change in any release.
 
 mod disk;
 mod entry;

@@ -5,6 +5,8 @@
 //! requests are values, so the same code runs in production and under a simulator.
 //!
 //! [`runtime`] is the production side: pinned executors, epoll, O_DIRECT files and the host thread.
+//!
+//! This crate is a part of the `tickspool` program, and its API may change in any release.
 
 mod access;
 mod config;
