@@ -107,6 +107,10 @@ impl ShardThread {
             if sleeps {
                 sockets.wake_by(deadline, now)?;
             }
+            if spins && ring.is_busy() {
+                // The kernel's worker that syncs runs on this core, and would wait for the end of a scheduler slice.
+                std::thread::yield_now();
+            }
             // A sleep in the reactor costs several more system calls, so it is only for when the reactor has work.
             sleeps_in_epoll = sleeps && in_reactor.is_empty();
             if !in_reactor.is_empty() {

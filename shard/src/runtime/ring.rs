@@ -76,6 +76,11 @@ impl<File: AsRawFd, Tag> Ring<File, Tag> {
         Ok(Self { ring, started: Slab::new(), waiting: VecDeque::new(), spares: Vec::new(), spare_bytes: 0 })
     }
 
+    /// Whether the kernel has a transfer.
+    pub(super) fn is_busy(&self) -> bool {
+        !self.started.is_empty()
+    }
+
     /// Queues a transfer for the next [`submit`](Self::submit).
     pub(super) fn push(&mut self, tag: Tag, transfer: Transfer<File>) {
         self.waiting.push_back((tag, transfer));
