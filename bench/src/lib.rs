@@ -23,6 +23,7 @@
 mod broker;
 mod clients;
 mod cluster;
+mod courtesy;
 mod delivery;
 mod error;
 mod floor;
@@ -38,6 +39,7 @@ mod workload;
 pub use broker::{Durability, LocalBroker, ServeOptions, tie_to_this_thread};
 pub use clients::Clients;
 pub use cluster::{ClusterStatus, Link, LocalCluster, Replicas};
+pub use courtesy::Courtesy;
 pub use delivery::DeliveryRates;
 pub use error::Error;
 pub use floor::{Relay, relay_floor, sequential_write_floor, synced_write_floor};

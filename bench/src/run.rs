@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use crate::report::grouped;
-use crate::{Counts, Error, Latency, Ledger, Rate, Sample, Topology, Workload, host, payload};
+use crate::{Counts, Courtesy, Error, Latency, Ledger, Rate, Sample, Topology, Workload, host, payload};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
@@ -107,6 +107,7 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
     let patience_ns = workload.patience.as_nanos() as u64;
     let (mut cpu_at_start, mut cpu_at_end) = (None, None);
     let (mut now_ns, mut answered_ns, mut busy_ns) = (0, 0, 0);
+    let mut courtesy = Courtesy::default();
 
     while ledger.in_flight > 0 || !sender.is_done(&ledger, now_ns) {
         control.check()?;
@@ -123,12 +124,12 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
 
         let turn_started_ns = std::mem::replace(&mut now_ns, ledger.read_clock());
         let answered = ledger.answers() != answers;
-        if answered || ledger.counts.sent != sent {
+        let has_moved = answered || ledger.counts.sent != sent;
+        if has_moved {
             control.sent.store(ledger.counts.sent, Relaxed);
             busy_ns += now_ns.min(window_ns.end).saturating_sub(turn_started_ns.max(window_ns.start));
-        } else {
-            // The server may share this core, and the kernel's own workers always do.
-            std::thread::yield_now();
+        }
+        if courtesy.end_turn(has_moved) {
             now_ns = ledger.read_clock();
         }
         if answered || ledger.in_flight == 0 {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tickspool_bench::{Control, Error, LocalBroker};
+use tickspool_bench::{Control, Courtesy, Error, LocalBroker};
 use tickspool_client::{PollClient, Post, Queue, QueueOptions, Subscription, Value};
 
 pub(crate) const PAYLOAD_BYTES: usize = 128;
@@ -23,15 +23,15 @@ pub(crate) fn open(broker: &LocalBroker, queues: usize, options: &QueueOptions) 
 
 /// Calls `step` until it yields `None`. It otherwise says whether anything moved.
 pub(crate) fn spin(control: &Control, mut step: impl FnMut() -> Result<Option<bool>>) -> Result<()> {
-    let mut moved_at = Instant::now();
+    let (mut moved_at, mut courtesy) = (Instant::now(), Courtesy::default());
     while let Some(has_moved) = step()? {
         ensure!(!control.stop.load(Relaxed), Error::Interrupted);
         if has_moved {
             moved_at = Instant::now();
         } else {
             ensure!(moved_at.elapsed() < PATIENCE, "the broker has answered nothing for {PATIENCE:?}");
-            std::thread::yield_now();
         }
+        courtesy.end_turn(has_moved);
     }
     Ok(())
 }

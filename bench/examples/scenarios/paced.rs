@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tickspool_bench::{Control, Latency, LocalBroker};
+use tickspool_bench::{Control, Courtesy, Latency, LocalBroker};
 use tickspool_client::{Error, Subscription};
 
 use crate::feed::{Consumer, Producer};
@@ -58,11 +58,14 @@ impl Paced {
     }
 
     pub(crate) fn run_until(&mut self, is_over: impl Fn() -> bool, control: &Control) -> Result<Stretch> {
-        let mut stretch = Stretch::default();
+        let (mut stretch, mut courtesy) = (Stretch::default(), Courtesy::default());
         while !is_over() {
             ensure!(!control.stop.load(Relaxed), tickspool_bench::Error::Interrupted);
-            if !self.turn(&mut stretch)? {
-                self.rest();
+            let has_moved = self.turn(&mut stretch)?;
+            if !has_moved && self.is_slow() {
+                std::thread::sleep(NAP);
+            } else {
+                courtesy.end_turn(has_moved);
             }
         }
         Ok(stretch)
@@ -95,12 +98,8 @@ impl Paced {
     }
 
     /// A slow feed leaves the core to the work that goes on beside it, which adds up to a nap to each latency.
-    fn rest(&self) {
-        if self.stages.iter().all(|stage| stage.rate * NAP.as_secs_f64() < 0.5) {
-            std::thread::sleep(NAP);
-        } else {
-            std::thread::yield_now();
-        }
+    fn is_slow(&self) -> bool {
+        self.stages.iter().all(|stage| stage.rate * NAP.as_secs_f64() < 0.5)
     }
 
     fn due_by(&self, time: Instant) -> u64 {
