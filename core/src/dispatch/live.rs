@@ -3,11 +3,11 @@
 use bytes::BytesMut;
 use slab::Slab;
 
+use super::Dispatcher;
 use super::app::{App, Pause, Round};
 use super::feed::Feed;
 use super::letters::Postman;
 use super::quota::Level;
-use super::{APP_STEPS_MAX, Dispatcher};
 use crate::domain::Mode;
 use crate::id::{QueueId, Sequence, Timestamp};
 use crate::meter::{Counters, Meter};
@@ -109,7 +109,7 @@ impl Dispatcher {
             outputs: &mut self.outputs,
             meter: Meter { counters: &mut live.counters, latencies: &mut self.latencies },
             now: self.now,
-            backlog_steps_max: self.pace.steps_max(self.now),
+            backlog_steps_max: self.pace.backlog_steps_max(self.now),
             steps: 0,
         };
         let (mut has_more, mut wake_at, mut undeliverable) = (false, None, Vec::new());
@@ -117,12 +117,14 @@ impl Dispatcher {
             feed.deliver(&mut round);
         }
         for (key, app) in &mut live.apps {
-            match app.deliver(&mut round, APP_STEPS_MAX) {
+            let steps_before = round.steps;
+            match app.deliver(&mut round, self.pace.steps_max()) {
                 Pause::Idle => {}
                 Pause::Yielded => has_more = true,
                 Pause::Until(due) => wake_at = Some(wake_at.map_or(due, |earlier: Timestamp| earlier.min(due))),
                 Pause::Undeliverable(sequence) => undeliverable.push((key, sequence)),
             }
+            self.pace.taken(round.steps - steps_before);
         }
         let steps = round.steps;
         if steps > 0 && live.timeouts_due.is_none() {

@@ -38,7 +38,7 @@ use self::live::LiveQueue;
 use self::loader::Loader;
 use self::log::{Deferred, Log};
 pub use self::log::{Entry, Watermarks};
-use self::pace::BacklogPace;
+use self::pace::Pace;
 use self::quota::DomainQuotas;
 use self::registrar::Registrar;
 use self::sweep::Sweep;
@@ -51,7 +51,7 @@ use crate::record::{NewChange, Structure};
 use crate::request::{BatchAddress, ClientRequest, Output, PeerRequest, Reply, Request};
 use crate::store::Store;
 
-/// The most messages that one call of [`Dispatcher::deliver`] looks at, and the most that one app of one queue gets
+/// The most messages that one call of [`Dispatcher::deliver`] looks at, and what one app of one queue usually gets
 /// of those. The first bounds a shard's turn; the second shares it out.
 const TURN_STEPS_MAX: usize = 8192;
 const APP_STEPS_MAX: usize = 1024;
@@ -94,7 +94,7 @@ pub struct Dispatcher {
     ready: VecDeque<QueueId>,
     timers: BinaryHeap<Reverse<(Timestamp, QueueId)>>,
     loader: Loader,
-    pace: BacklogPace,
+    pace: Pace,
     quotas: DomainQuotas,
     registrar: Registrar,
     sweep: Sweep,
@@ -124,7 +124,7 @@ impl Dispatcher {
             ready: VecDeque::new(),
             timers: BinaryHeap::new(),
             loader: Loader::default(),
-            pace: BacklogPace::default(),
+            pace: Pace::default(),
             quotas: DomainQuotas::default(),
             registrar: Registrar::default(),
             peeks: Vec::new(),

@@ -54,6 +54,18 @@ pub(super) fn subscription(id: u32, text: &str, priority: i32, messages: u64) ->
     Subscription { id, expression, priority, window }
 }
 
+/// A batch. Each message has the property `kind`, and a size that depends on it.
+pub(super) fn put(messages: impl IntoIterator<Item = (Guid, i64)>) -> ClientRequest {
+    let mut writer = EventWriter::new();
+    for (guid, kind) in messages {
+        let mut data = Vec::new();
+        let style = write_properties(&mut data, PropertyStyle::New, [("kind", Value::Int64(kind))]).unwrap();
+        data.resize(data.len() + 1 + kind as usize, b'x');
+        writer.put(&Put::new(0, guid, Format { style, ..Format::PLAIN }, &data));
+    }
+    ClientRequest::Put(PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None })
+}
+
 pub(super) fn place_of(entry: &Entry) -> Place {
     Place(entry.index.0 << 32)
 }
@@ -130,9 +142,14 @@ impl Rig {
     }
 
     pub(super) fn ask(&mut self, client: u64, request: ClientRequest) {
+        self.hand_in(client, request);
+        self.settle();
+    }
+
+    /// Leaves the turns to the caller.
+    pub(super) fn hand_in(&mut self, client: u64, request: ClientRequest) {
         self.dispatcher
             .handle(Request::Client(ClientId { ticket: Ticket(0), shard: ShardId(0), number: client }, request), true);
-        self.settle();
     }
 
     pub(super) fn attach(&mut self, client: u64) {
@@ -147,17 +164,8 @@ impl Rig {
         self.ask(client, ClientRequest::Configure { handle: 0, sub_id: 0, subscriptions });
     }
 
-    /// Posts a batch. Each message has the property `kind`, and a size that depends on it.
     pub(super) fn post(&mut self, messages: impl IntoIterator<Item = (Guid, i64)>) {
-        let mut writer = EventWriter::new();
-        for (guid, kind) in messages {
-            let mut data = Vec::new();
-            let style = write_properties(&mut data, PropertyStyle::New, [("kind", Value::Int64(kind))]).unwrap();
-            data.resize(data.len() + 1 + kind as usize, b'x');
-            writer.put(&Put::new(0, guid, Format { style, ..Format::PLAIN }, &data));
-        }
-        let batch = PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None };
-        self.ask(PRODUCER, ClientRequest::Put(batch));
+        self.ask(PRODUCER, put(messages));
     }
 
     /// Confirms by position, or by GUID as a stock SDK does.
@@ -178,21 +186,24 @@ impl Rig {
 
     /// Turns until nothing more happens at this time.
     pub(super) fn settle(&mut self) {
-        loop {
-            while let Some(entry) = self.dispatcher.take_entry(true) {
-                self.dispatcher.appended(&entry, place_of(&entry));
-                self.log.push(entry);
-            }
-            let appended = LogIndex(self.log.len() as u64);
-            let (durable, committed) = (self.durable.unwrap_or(appended), self.committed.unwrap_or(appended));
-            self.dispatcher.advance(Watermarks { appended, durable, committed });
-            self.dispatcher.deliver();
-            let outputs: Vec<_> = std::iter::from_fn(|| self.dispatcher.poll_output()).collect();
-            if outputs.is_empty() && self.dispatcher.deadline() > self.now && self.dispatcher.untaken_bytes() == 0 {
-                return;
-            }
-            outputs.into_iter().for_each(|output| self.carry_out(output));
+        while self.turn() {}
+    }
+
+    /// Returns whether another turn may have something to do.
+    pub(super) fn turn(&mut self) -> bool {
+        while let Some(entry) = self.dispatcher.take_entry(true) {
+            self.dispatcher.appended(&entry, place_of(&entry));
+            self.log.push(entry);
         }
+        let appended = LogIndex(self.log.len() as u64);
+        let (durable, committed) = (self.durable.unwrap_or(appended), self.committed.unwrap_or(appended));
+        self.dispatcher.advance(Watermarks { appended, durable, committed });
+        self.dispatcher.deliver();
+        let outputs: Vec<_> = std::iter::from_fn(|| self.dispatcher.poll_output()).collect();
+        let has_more =
+            !outputs.is_empty() || self.dispatcher.deadline() <= self.now || self.dispatcher.untaken_bytes() > 0;
+        outputs.into_iter().for_each(|output| self.carry_out(output));
+        has_more
     }
 
     fn open(&mut self, client: u64, roles: Roles) {
@@ -201,7 +212,7 @@ impl Rig {
         self.ask(client, ClientRequest::Open { handle: 0, declaration, profile, roles: Box::new(roles) });
     }
 
-    pub(super) fn carry_out(&mut self, output: Output) {
+    fn carry_out(&mut self, output: Output) {
         match output {
             Output::Reply(client, reply) => self.take_reply(client, reply),
             Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), true),
