@@ -130,7 +130,11 @@ impl Steward {
             let found = site.roster.replica(node).filter(|_| !site.roster.is_foreign(node, membership.cluster));
             let stranger = found.map(|status| status.id).filter(|&id| membership.node_of(id).is_none());
             let is_ready = seat.learner.is_some_and(|learner| self.steady_rounds(learner) > 0);
-            if seat.is_vacated() || node == site.config.node {
+            let present = if node == site.config.node { Some(consensus.replica()) } else { found.map(|it| it.id) };
+            if seat.learner.is_some() && seat.voter.is_some() && present == seat.voter {
+                // The old directory was put back, or the learner was a late word from one that is gone.
+                with(node, Seat { learner: None, ..seat }, "has the data directory that votes, so its learner goes")
+            } else if seat.is_vacated() || node == site.config.node {
                 None
             } else if seat.is_removed {
                 with(node, Seat { is_removed: true, ..Seat::default() }, "is removed")
