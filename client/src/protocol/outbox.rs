@@ -65,6 +65,8 @@ pub(super) struct Outbox {
     sealed_bytes: usize,
     /// How many of `sealed` the present connection has had.
     sent: usize,
+    /// Posts below this token went to an earlier connection too.
+    resent_below: u64,
     open: Batch,
     writer: EventWriter,
 
@@ -276,6 +278,8 @@ impl Outbox {
 
     /// Starts again from the oldest unresolved post, for a new connection.
     pub(super) fn rewind(&mut self) {
+        let last_sent = self.sealed.range(..self.sent).next_back();
+        self.resent_below = self.resent_below.max(last_sent.map_or(0, |batch| batch.tokens.end));
         self.sent = 0;
     }
 
@@ -287,7 +291,9 @@ impl Outbox {
         };
         let by_counter = self.first + (u64::from(guid.counter()).wrapping_sub(self.first) & COUNTER_MASK);
         let token = [self.first, by_counter].into_iter().find(is_it).or_else(|| self.search(queue_id, guid))?;
-        let ack = self.resolve(token, status);
+        // A refusal speaks for one copy. The earlier connection's may still be on its way, and may find room.
+        let is_in_doubt = status != AckStatus::Success && token < self.resent_below;
+        let ack = self.resolve(token, if is_in_doubt { AckStatus::Unknown } else { status });
         self.trim();
         Some(ack)
     }

@@ -77,6 +77,25 @@ fn a_restart_reopens_queues_and_resends_open_posts_in_order() {
     assert_eq!(pair.client.confirm(&message), Ok(()));
 }
 
+#[test]
+fn a_refusal_is_final_only_for_a_post_that_no_earlier_connection_had() {
+    let mut pair = Pair::with(config(), holding());
+    let queue = pair.open(URI, QueueOptions::writer());
+    pair.client.post(queue, "sent twice").unwrap();
+    assert_eq!(pair.puts().len(), 1);
+    pair.cut();
+    pair.client.post(queue, "sent once").unwrap();
+    pair.restart(holding());
+    pair.run();
+    for mut ack in std::mem::take(&mut pair.broker.held) {
+        ack.status = AckStatus::LimitMessages;
+        pair.broker.output.ack(&ack);
+    }
+    pair.run();
+    let statuses: Vec<_> = pair.acks().iter().map(|ack| ack.status).collect();
+    assert_eq!(statuses, [AckStatus::Unknown, AckStatus::LimitMessages]);
+}
+
 /// SDK-3
 #[test]
 fn a_post_older_than_the_deduplication_time_fails_only_while_disconnected() {
