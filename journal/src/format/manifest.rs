@@ -25,6 +25,10 @@ use crate::{BLOCK_BYTES, CheckpointMeta, FileName, FormatError, SegmentId, Segme
 
 pub(crate) const RECORD_BYTES: u32 = 32;
 const MAGIC: [u8; 8] = *b"TSPLMANI";
+/// No journal counts this far, and one that started from here could overflow. Each is half of what its field can hold.
+const SEGMENTS_MAX: u64 = 1 << 35;
+const COUNT_MAX: u64 = 1 << 63;
+const BOOTS_MAX: u32 = 1 << 31;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -233,7 +237,11 @@ impl Manifest {
             None => self.start.offset == 0 && self.vouched_frame == 0,
         };
         has_start
-            && self.start.frame > 0
+            && (1..SEGMENTS_MAX).contains(&self.next_segment.0)
+            && (1..COUNT_MAX).contains(&self.start.frame)
+            && self.generation < COUNT_MAX
+            && self.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.meta.index < COUNT_MAX)
+            && self.boot < BOOTS_MAX
             && is_boundary(self.start.offset)
             && self.segments.is_sorted_by(|before, after| before.key.id < after.key.id)
             && self.segments.iter().all(|segment| segment.key.id < self.next_segment && is_boundary(segment.end))

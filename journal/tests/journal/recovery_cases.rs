@@ -206,6 +206,16 @@ fn m1_the_newer_manifest_counts() {
 }
 
 #[test]
+fn m3_a_manifest_whose_counters_could_overflow_is_not_valid() {
+    // The high halves of the generation, the next segment's number and the first frame's, and the boot count.
+    for offset in [52, 68, 108, 56] {
+        let (mut rig, _) = three_frames();
+        patch_manifests(&mut rig, offset, u32::MAX);
+        assert_eq!(rig.corruption(), (ManifestA, 0, Fault::Manifest));
+    }
+}
+
+#[test]
 fn m2_one_bad_manifest_is_mended_from_the_other() {
     let (mut rig, _) = three_frames();
     rig.checkpoint(&[], []);
