@@ -74,7 +74,16 @@ impl World {
         self.run_for(healed_at.saturating_sub(self.env.now));
         self.relieve_full_followers();
         loop {
-            self.wait_for("every ACKed message to be delivered", |world| world.ledger.is_settled() && world.is_up());
+            const DELIVERED: &str = "every ACKed message to be delivered";
+            let is_delivered = |world: &Self| world.ledger.is_settled() && world.is_up();
+            // Damage may come to light only now, as the backlog is read.
+            let needs_operator =
+                |world: &Self| world.members.iter().any(|it| it.has_asked_for_room) && world.lacks_voter();
+            self.wait_for(DELIVERED, |world| is_delivered(world) || needs_operator(world));
+            if !is_delivered(self) {
+                self.relieve_full_followers();
+                self.wait_for(DELIVERED, is_delivered);
+            }
             // A connection that is cut and does not know it may still hold messages.
             self.wait_until_healthy();
             let since = self.env.now;
@@ -93,12 +102,8 @@ impl World {
     /// A follower that has no room for what it missed comes back once the others have committed a way for it. If one of
     /// those is gone for good, that takes an operator who does what the alarm says.
     fn relieve_full_followers(&mut self) {
-        let lacks_voter = |member: &Member| {
-            let all_vote = |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter);
-            !member.reports().iter().all(all_vote)
-        };
         for _ in 0..OPERATOR_DELAY / SECOND {
-            if !self.members.iter().any(lacks_voter) || self.members.len() == 1 {
+            if !self.lacks_voter() || self.members.len() == 1 {
                 return;
             }
             self.readmit_removed();
@@ -106,6 +111,11 @@ impl World {
         }
         let full = self.members.iter_mut().filter(|member| member.has_asked_for_room);
         full.for_each(|member| member.restart_with_more_room(&mut self.env));
+    }
+
+    fn lacks_voter(&self) -> bool {
+        let all_vote = |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter);
+        !self.members.iter().all(|member| member.reports().iter().all(all_vote))
     }
 
     fn readmit_removed(&mut self) {

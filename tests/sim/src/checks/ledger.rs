@@ -58,6 +58,8 @@ struct Record {
     posted_at: u64,
     outcome: Outcome,
     was_resent: bool,
+    /// Its producer lost a connection while it had no answer.
+    was_interrupted: bool,
     /// It was posted while a leader might be replaced.
     is_exposed: bool,
     position: Option<Position>,
@@ -149,6 +151,7 @@ impl Ledger {
             outcome: Outcome::Unanswered,
             // A relay resends without its client knowing.
             was_resent: self.leaders_may_change() && self.queues[posting.queue].mode != Mode::Broadcast,
+            was_interrupted: false,
             is_exposed: self.leaders_may_change(),
             position: None,
             dead_letter_position: None,
@@ -161,7 +164,11 @@ impl Ledger {
 
     /// A producer has lost its connection.
     pub(crate) fn will_resend(&mut self, posted: &[MessageId]) {
-        posted.iter().for_each(|&id| self.records[id].was_resent |= self.records[id].outcome == Outcome::Unanswered);
+        for &id in posted {
+            let record = &mut self.records[id];
+            record.was_interrupted |= record.outcome == Outcome::Unanswered;
+            record.was_resent |= record.was_interrupted;
+        }
     }
 
     /// Its producer has died.
@@ -187,6 +194,10 @@ impl Ledger {
                 self.debts.insert(id);
                 self.accounts.hold(&posting);
             }
+            return;
+        }
+        if status == AckStatus::Unknown && record.was_interrupted {
+            record.outcome = Outcome::Unknown;
             return;
         }
         record.outcome = Outcome::Refused(status);
@@ -300,11 +311,14 @@ impl Ledger {
         self.progress_at = env.now;
     }
 
-    /// The broker has answered a close that followed the confirm.
-    pub(crate) fn sealed(&mut self, id: MessageId, seat: Seat, env: &mut Env) {
+    /// The broker has answered a close that followed the confirm. That says nothing of a copy that was stored anew.
+    pub(crate) fn sealed(&mut self, id: MessageId, position: Position, seat: Seat, env: &mut Env) {
         let reader = self.reader(id, seat);
-        self.records[id].sealed_at[reader].get_or_insert(env.now);
-        env.tally.note(Count::SealedConfirms);
+        let record = &mut self.records[id];
+        if [record.position, record.dead_letter_position][usize::from(reader == DEAD_LETTER_READER)] == Some(position) {
+            record.sealed_at[reader].get_or_insert(env.now);
+            env.tally.note(Count::SealedConfirms);
+        }
     }
 
     /// Every queue is empty, so what has not come by now was not stored, and must never come.

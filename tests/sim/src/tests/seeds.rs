@@ -64,6 +64,13 @@ fn seeds_that_once_found_a_fault_in_a_full_or_shrinking_cluster_pass() {
 }
 
 #[test]
+fn seeds_in_which_a_dead_process_is_heard_late_pass() {
+    for seed in [5701, 5810, 6464] {
+        run_seed(Scenario { seed, members: 3 }, false).unwrap();
+    }
+}
+
+#[test]
 fn a_seed_replays_exactly() {
     let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4] };
     let run = move |seeds: Vec<u64>| {
