@@ -195,6 +195,10 @@ impl Port {
         self.line.borrow().ends[self.side].is_closed
     }
 
+    pub(crate) fn is_cut(&self) -> bool {
+        self.line.borrow().is_cut
+    }
+
     /// Loses all that is on its way. Each side finds out by itself within `unnoticed_max`, and writes into the void
     /// until then.
     pub(crate) fn cut(&self, env: &mut Env, unnoticed_max: u64) {

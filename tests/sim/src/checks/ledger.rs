@@ -311,6 +311,11 @@ impl Ledger {
         self.progress_at = env.now;
     }
 
+    /// The broker will not hear of the confirm that is about to be noted, so the message goes on taking space.
+    pub(crate) fn confirm_lost(&mut self, id: MessageId) {
+        self.accounts.offered(&self.records[id].posting);
+    }
+
     /// The broker has answered a close that followed the confirm. That says nothing of a copy that was stored anew.
     pub(crate) fn sealed(&mut self, id: MessageId, position: Position, seat: Seat, env: &mut Env) {
         let reader = self.reader(id, seat);

@@ -7,7 +7,7 @@ use crate::plan::{Plan, QueuePlan, Quota};
 use crate::tally::{Count, Tally};
 
 /// A journal may be full only if this share of its budget has been live. The promise is 60% for messages with their
-/// headers; clients see neither those, nor which of their confirms were lost.
+/// headers; clients see neither those, nor which of their confirms a crash took back.
 const FULL_PERCENT_MIN: u64 = 35;
 
 pub(super) struct Accounts {

@@ -182,6 +182,9 @@ impl Consumer {
         }
         self.driver.protocol.confirm(delivery).expect(ATTACHED);
         self.confirmed.push((message, position));
+        if self.driver.is_cut() {
+            ledger.confirm_lost(message);
+        }
         ledger.confirmed(message, self.seat(), env);
     }
 

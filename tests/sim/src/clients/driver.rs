@@ -65,6 +65,11 @@ impl Driver {
         self.socket.iter().for_each(|socket| socket.cut(env, unnoticed_max));
     }
 
+    /// Whether it writes into the void, and has yet to find out.
+    pub(super) fn is_cut(&self) -> bool {
+        self.socket.as_ref().is_some_and(|socket| socket.is_cut())
+    }
+
     /// The time on the client's clock.
     pub(super) fn now(&self, env: &Env) -> Duration {
         Duration::from_nanos(env.now - self.started_at)
