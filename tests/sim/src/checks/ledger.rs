@@ -57,7 +57,6 @@ struct Record {
     posting: Posting,
     posted_at: u64,
     outcome: Outcome,
-    was_resent: bool,
     /// Its producer lost a connection while it had no answer.
     was_interrupted: bool,
     /// It was posted while a leader might be replaced.
@@ -69,6 +68,13 @@ struct Record {
     /// By reader.
     deliveries: [u32; 3],
     sealed_at: [Option<u64>; 3],
+}
+
+impl Record {
+    /// By its client, or by a relay without the client knowing.
+    fn was_resent(&self, queue: &QueuePlan) -> bool {
+        self.was_interrupted || (self.is_exposed && queue.mode != Mode::Broadcast)
+    }
 }
 
 pub(crate) struct Ledger {
@@ -149,8 +155,6 @@ impl Ledger {
             posting,
             posted_at: env.now,
             outcome: Outcome::Unanswered,
-            // A relay resends without its client knowing.
-            was_resent: self.leaders_may_change() && self.queues[posting.queue].mode != Mode::Broadcast,
             was_interrupted: false,
             is_exposed: self.leaders_may_change(),
             position: None,
@@ -167,7 +171,6 @@ impl Ledger {
         for &id in posted {
             let record = &mut self.records[id];
             record.was_interrupted |= record.outcome == Outcome::Unanswered;
-            record.was_resent |= record.was_interrupted;
         }
     }
 
@@ -279,7 +282,7 @@ impl Ledger {
             Some(earlier) => {
                 // A message that was lost before its ACK arrived is rightly stored again. Broadcast has no history.
                 let is_new_life = may_be_stored_anew && earlier.epoch != position.epoch;
-                let is_excused = record.was_resent && (is_new_life || queue.mode == Mode::Broadcast);
+                let is_excused = record.was_resent(queue) && (is_new_life || queue.mode == Mode::Broadcast);
                 assert!(is_excused, "message {id} is stored twice, as {earlier:?} and {position:?}");
                 record.sealed_at = [None; 3];
             }
@@ -320,7 +323,8 @@ impl Ledger {
     pub(crate) fn sealed(&mut self, id: MessageId, position: Position, seat: Seat, env: &mut Env) {
         let reader = self.reader(id, seat);
         let record = &mut self.records[id];
-        if [record.position, record.dead_letter_position][usize::from(reader == DEAD_LETTER_READER)] == Some(position) {
+        let stored_at = if reader == DEAD_LETTER_READER { record.dead_letter_position } else { record.position };
+        if stored_at == Some(position) {
             record.sealed_at[reader].get_or_insert(env.now);
             env.tally.note(Count::SealedConfirms);
         }
@@ -341,7 +345,7 @@ impl Ledger {
             let queue = &self.queues[record.posting.queue];
             // A refusal that is lost with its connection lets the resent message in behind later ones.
             let may_be_late = was_full || queue.quota.is_some() || queue.mode == Mode::Broadcast;
-            Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent && may_be_late))
+            Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent(queue) && may_be_late))
         });
         let weakest_durable = if self.is_replicated { Durability::Quorum } else { Durability::Disk };
         order::check_producers(stored, |queue| {

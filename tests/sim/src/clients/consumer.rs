@@ -37,7 +37,7 @@ pub(crate) struct Consumer {
     opened_at: u64,
     order: order::Stream,
     /// What it is working on, each with the time at which it is done.
-    held: VecDeque<(u64, (MessageId, Position), Delivery)>,
+    held: VecDeque<(u64, MessageId, Delivery)>,
     /// What it has confirmed on this connection. A close that is answered makes these final.
     confirmed: Vec<(MessageId, Position)>,
 }
@@ -128,8 +128,8 @@ impl Consumer {
             self.confirmed.drain(..).for_each(|(message, position)| ledger.sealed(message, position, seat, env));
         }
         self.receive(env, ledger);
-        while let Some((_, copy, delivery)) = self.held.pop_front_if(|(at, ..)| *at <= env.now) {
-            self.settle(copy, delivery, env, ledger);
+        while let Some((_, message, delivery)) = self.held.pop_front_if(|(at, ..)| *at <= env.now) {
+            self.settle(message, delivery, env, ledger);
         }
         self.open_or_close(env);
         self.driver.give_output(env);
@@ -161,27 +161,20 @@ impl Consumer {
             let done_at = env.within(if self.pace == Pace::Slow { 80 * MILLISECOND } else { 200 * MICROSECOND });
             // Now and then it finishes out of order.
             let place = if env.one_in(8) { 0 } else { self.held.len() };
-            let copy = (id, message.position().expect("the ledger has checked that it has one"));
-            self.held.insert(place, (if self.hoards { NEVER } else { done_at }, copy, message.delivery()));
+            self.held.insert(place, (if self.hoards { NEVER } else { done_at }, id, message.delivery()));
             if !ledger.leaders_may_change() {
                 bounds::check_window(self.held.len(), self.window);
             }
         }
     }
 
-    fn settle(
-        &mut self,
-        (message, position): (MessageId, Position),
-        delivery: Delivery,
-        env: &mut Env,
-        ledger: &mut Ledger,
-    ) {
+    fn settle(&mut self, message: MessageId, delivery: Delivery, env: &mut Env, ledger: &mut Ledger) {
         const ATTACHED: &str = "what a consumer holds came over its present connection";
         if self.plan.dead_letters.is_some() && ledger.lane(message) == Some(Lane::Odd) {
             return self.driver.protocol.reject(delivery).expect(ATTACHED);
         }
         self.driver.protocol.confirm(delivery).expect(ATTACHED);
-        self.confirmed.push((message, position));
+        self.confirmed.push((message, delivery.position().expect("the ledger has checked that it has one")));
         if self.driver.is_cut() {
             ledger.confirm_lost(message);
         }
