@@ -50,7 +50,7 @@ impl Partition {
         let declaration = partition.declaration.take().expect("the queue is made");
         let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
         let reader = Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false });
-        let roles = Box::new(Roles { writer: true, reader });
+        let roles = Box::new(Roles { writer: true, reader, ..Roles::default() });
         partition.ask(ClientRequest::Open { handle: 0, declaration, profile, roles });
         let expression = Expression::compile(expression).expect("a valid expression");
         let window = Usage { messages: u64::MAX, bytes: u64::MAX };
@@ -64,7 +64,7 @@ impl Partition {
         let (start, client) = (Instant::now(), ClientId { ticket: Ticket(0), shard: ShardId(0), number: 1 });
         let mut requests = vec![Request::Client(client, request)];
         while let Some(request) = requests.pop() {
-            self.dispatcher.handle(request, true);
+            self.dispatcher.handle(request, Ok(()));
             while let Some(entry) = self.dispatcher.take_entry(true) {
                 self.dispatcher.appended(&entry, Place(entry.index.0 << 32));
                 self.dispatcher.advance(Watermarks {
@@ -106,7 +106,14 @@ fn route(domain: &'static str, expression: &str, mut put: Put<'_>) -> f64 {
             put.guid = Guid::from_parts(0, tick as u64 + 1, PRODUCER);
             writer.put(&put);
         }
-        let batch = PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None };
+        let batch = PutBatch {
+            handle: 0,
+            number: 0,
+            messages: body(&writer.take()),
+            first_tick: None,
+            producer: *b"client",
+            tells_causes: true,
+        };
         let posting = partition.ask(ClientRequest::Put(batch));
         let pushes = body(&partition.pushes.pop().expect("the batch is pushed"));
         assert_eq!(PushIter::new(&pushes).count(), BATCH);

@@ -21,10 +21,10 @@ mod request;
 mod store;
 mod text;
 
-pub use dispatch::{DispatchConfig, Dispatcher, Entry, PUSH_CREDIT_BYTES, Watermarks};
+pub use dispatch::{DispatchConfig, Dispatcher, Entry, PUSH_CREDIT_BYTES, Space, Watermarks};
 pub use domain::{
     App, BUILT_IN_DOMAINS, Domain, DomainFile, DomainFileError, Durability, Limits, Mode, Settings, built_in_domain,
-    parse_domain_file,
+    dead_letter_domain, dead_letter_origin, parse_domain_file,
 };
 pub use expression::{Expression, ExpressionError};
 pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Ticket, Timestamp};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tickspool_wire::control::Status;
-use tickspool_wire::{Ack, AckStatus, EventWriter, Features, Format, Guid, Put, PutIter, Uri};
+use tickspool_wire::{Ack, AckCause, AckStatus, EventWriter, Features, Format, Guid, Progress, Put, PutIter, Uri};
 
 use crate::admin::{Answer, Query};
 use crate::domain::{Domain, Settings};
@@ -87,8 +87,8 @@ pub enum PeerRequest {
 pub enum Reply {
     /// Where the queue lives.
     Resolved { handle: u32, outcome: Result<Arc<Declaration>, Status> },
-    /// The roles are taken up, under these settings.
-    Opened { handle: u32, outcome: Result<Arc<Domain>, Status> },
+    /// The roles are taken up, under these settings. The progress is that of the producer which the roles name.
+    Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress> },
     /// The queue was collected after it was resolved. Resolve it again.
     Retired { handle: u32 },
     /// The subscriptions are replaced.
@@ -113,6 +113,8 @@ pub enum Reply {
     Holding(u64),
     /// The outcome of a query.
     Answer(Answer),
+    /// From the relay, a few times a second: this node has had no leader for the partition for a moment.
+    NoLeader { is_led_elsewhere: bool },
 }
 
 /// What a [`Dispatcher`](crate::Dispatcher) wants done.
@@ -126,8 +128,6 @@ pub enum Output {
     Load(BatchAddress),
     /// Read the file of this domain, and answer with [`PeerRequest::DomainRead`].
     ReadDomain(String),
-    /// Write this to a file, durably, and answer with [`PeerRequest::LetterAnswered`]. It may be asked for again.
-    SaveLetter(Box<DeadLetter>),
     /// Log this.
     Notice(Notice),
 }
@@ -178,6 +178,10 @@ pub struct Roles {
     pub writer: bool,
     /// It consumes.
     pub reader: Option<Reader>,
+    /// On an open: the named producer whose progress the answer is to give.
+    pub producer: Option<u64>,
+    /// On an open: the queue is never to be collected for being idle.
+    pub keeps_queue: bool,
 }
 
 /// One consumer on a handle.
@@ -215,25 +219,31 @@ pub struct PutBatch {
     pub messages: Bytes,
     /// For a client that makes no GUIDs, the tick of the first message's. The others count on from it.
     pub first_tick: Option<u64>,
+    /// GUIDs with this client id are one producer's own series. Any other is a key.
+    pub producer: [u8; 6],
+    /// Whether the client reads the causes in ACKs.
+    pub tells_causes: bool,
 }
 
 impl PutBatch {
-    /// Answers every message alike, as whole ACK events.
-    pub fn answer_all(&self, producer: [u8; 6], status: AckStatus) -> Bytes {
+    /// Answers every message alike, as whole ACK events: with success, or with why it was not stored.
+    pub fn answer_all(&self, outcome: Result<(), AckCause>) -> Bytes {
         let mut acks = EventWriter::new();
-        self.puts(producer).for_each(|(_, ack_to)| ack_to.answer(status, &mut acks));
+        self.puts().for_each(|(_, ack_to)| ack_to.answer(outcome, &mut acks));
         acks.take()
     }
 
-    pub(crate) fn puts(&self, producer: [u8; 6]) -> impl Iterator<Item = (Put<'_>, AckTo)> {
+    pub(crate) fn puts(&self) -> impl Iterator<Item = (Put<'_>, AckTo)> {
         PutIter::new(&self.messages).flatten().zip(0..).map(move |(put, position)| {
             let (guid, correlation_id, is_wanted) = match self.first_tick {
-                Some(tick) => {
-                    (Guid::from_parts(0, tick + position, producer), put.correlation_id, put.correlation_id != 0)
-                }
+                Some(tick) => (
+                    Guid::from_parts(0, tick.wrapping_add(position), self.producer),
+                    put.correlation_id,
+                    put.correlation_id != 0,
+                ),
                 None => (put.guid, 0, put.ack_requested),
             };
-            (put, AckTo { handle: self.handle, guid, correlation_id, is_wanted })
+            (put, AckTo { handle: self.handle, guid, correlation_id, is_wanted, tells_cause: self.tells_causes })
         })
     }
 }
@@ -245,14 +255,23 @@ pub(crate) struct AckTo {
     pub(crate) guid: Guid,
     correlation_id: u32,
     is_wanted: bool,
+    tells_cause: bool,
 }
 
 impl AckTo {
     /// A success that was not asked for would abort an official SDK. A failure is always told.
     #[inline]
-    pub(crate) fn answer(self, status: AckStatus, acks: &mut EventWriter) {
+    pub(crate) fn answer(self, outcome: Result<(), AckCause>, acks: &mut EventWriter) {
+        let status = outcome.map_or_else(AckCause::status, |()| AckStatus::Success);
         if self.is_wanted || status != AckStatus::Success {
-            acks.ack(&Ack { status, correlation_id: self.correlation_id, guid: self.guid, queue_id: self.handle });
+            let Self { handle: queue_id, guid, correlation_id, .. } = self;
+            acks.ack(&Ack {
+                status,
+                correlation_id,
+                guid,
+                queue_id,
+                cause: outcome.err().filter(|_| self.tells_cause),
+            });
         }
     }
 }

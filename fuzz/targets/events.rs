@@ -55,6 +55,7 @@ fn check_pushes(body: &[u8]) {
             format: push.format,
             out_of_order: push.out_of_order,
             stamp: push.stamp,
+            crc: push.crc,
         };
         let body = written(|writer| writer.push(&header, push.data));
         let again = PushIter::new(&body).next().unwrap().unwrap();

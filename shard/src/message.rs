@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tickspool_core::{DeadLetter, Notice, PartitionId, PeerRequest, Reply, Request};
+use tickspool_core::{Notice, PartitionId, PeerRequest, Reply, Request};
 
 use crate::access::{Rights, Secret, Visitor};
 use crate::connection::Connection;
@@ -30,7 +30,7 @@ pub enum FromHost<Socket> {
     Authenticated(u64, Result<Arc<Rights>, &'static str>),
     /// A question, with the number that its [`ToHost::Found`] is to have.
     Inquiry(u64, Inquiry),
-    /// The answer to a [`ToHost::ReadDomain`] or a [`ToHost::SaveLetter`].
+    /// The answer to a [`ToHost::ReadDomain`].
     Answer(PartitionId, PeerRequest),
     /// The answer to a [`ToHost::Command`] from the session with this number.
     CommandDone(u64, String),
@@ -98,6 +98,4 @@ pub enum ToHost {
     Notice(Notice),
     /// Read this domain's file, and answer the catalog's partition with [`PeerRequest::DomainRead`].
     ReadDomain(String),
-    /// Write this to a file, and give its source the [answer](DeadLetter::answer).
-    SaveLetter(Box<DeadLetter>),
 }

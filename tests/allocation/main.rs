@@ -39,6 +39,7 @@ fn config(folder: &Path) -> BrokerConfig {
         write_interval_min: Duration::ZERO,
         cache_bytes: 128 << 20,
         deduplication_bytes: 32 << 20,
+        accept_clock: false,
         poll: false,
         heartbeat_interval: Duration::from_secs(3),
         queue_keepalive: Duration::from_secs(1800),

@@ -15,7 +15,9 @@ mod dialects;
 mod domains;
 mod durability;
 mod examples;
+mod exhaustion;
 mod expiry;
+mod failover;
 mod fanout;
 mod flow_control;
 mod golden;
@@ -26,6 +28,7 @@ mod metrics;
 mod mode_kills;
 mod modes;
 mod priority;
+mod promptness;
 mod purge;
 mod queues;
 mod quotas;
@@ -39,6 +42,7 @@ mod space;
 mod startup;
 mod stopping;
 mod subscriptions;
+mod upgrade;
 
 /// Asserts that a text holds each of some others.
 #[track_caller]

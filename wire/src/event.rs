@@ -37,6 +37,8 @@ pub enum EventType {
     Authentication,
     /// Records of what became of confirms. A Tickspool extension.
     Receipt,
+    /// The node has no leader for a queue that the client uses. A Tickspool extension, with no body.
+    NoLeader,
     /// A type that is unassigned or passes between brokers only.
     Other(u8),
 }
@@ -55,6 +57,7 @@ impl EventType {
             13 => Self::Reject,
             15 => Self::Authentication,
             48 => Self::Receipt,
+            49 => Self::NoLeader,
             other => Self::Other(other),
         }
     }
@@ -72,6 +75,7 @@ impl EventType {
             Self::Reject => 13,
             Self::Authentication => 15,
             Self::Receipt => 48,
+            Self::NoLeader => 49,
             Self::Other(code) => code,
         }
     }

@@ -25,6 +25,14 @@ pub struct Features {
     pub receipt: bool,
     /// `TICKSPOOL:EXCLUSIVE`, an extension: a reader that keeps its app to itself.
     pub exclusive: bool,
+    /// `TICKSPOOL:CHECKSUM`, an extension of SEQUENCE: each PUSH carries the CRC of its data.
+    pub checksum: bool,
+    /// `TICKSPOOL:CAUSE`, an extension: an ACK says why its message was not stored.
+    pub cause: bool,
+    /// `TICKSPOOL:FAILOVER`, an extension: the broker shows that it is alive unasked, and says when it has no leader.
+    pub failover: bool,
+    /// `TICKSPOOL:RESUME`, an extension: numbered and conditional posts, and queues that are kept while idle.
+    pub resume: bool,
 }
 
 impl Features {
@@ -39,6 +47,10 @@ impl Features {
         reject: true,
         receipt: true,
         exclusive: true,
+        checksum: true,
+        cause: true,
+        failover: true,
+        resume: true,
     };
 
     /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
@@ -71,7 +83,7 @@ impl Features {
     }
 
     /// Field, value and flag of each feature. The values of one field are adjacent.
-    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 9] {
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 13] {
         [
             ("PROTOCOL_ENCODING", "BER", &mut self.ber),
             ("PROTOCOL_ENCODING", "JSON", &mut self.json),
@@ -82,6 +94,10 @@ impl Features {
             ("TICKSPOOL", "REJECT", &mut self.reject),
             ("TICKSPOOL", "RECEIPT", &mut self.receipt),
             ("TICKSPOOL", "EXCLUSIVE", &mut self.exclusive),
+            ("TICKSPOOL", "CHECKSUM", &mut self.checksum),
+            ("TICKSPOOL", "CAUSE", &mut self.cause),
+            ("TICKSPOOL", "FAILOVER", &mut self.failover),
+            ("TICKSPOOL", "RESUME", &mut self.resume),
         ]
     }
 }

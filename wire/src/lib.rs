@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cause;
 mod compression;
 pub mod control;
 mod event;
@@ -42,6 +43,7 @@ mod transcoder;
 mod uri;
 mod writer;
 
+pub use cause::AckCause;
 pub use compression::{Compressor, Decompressor, ExpandError};
 pub use event::{
     CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, Encoding, EventHeader, EventType, FrameError, frame, padding,
@@ -54,7 +56,7 @@ pub use properties::{
     PROPERTIES_MAX, PROPERTY_NAME_BYTES_MAX, Properties, PropertyError, PropertyIter, Value, write_properties,
 };
 pub use push::{Push, PushHeader, PushIter, Stamp, SubscriptionIds};
-pub use put::{Put, PutIter};
+pub use put::{Progress, Put, PutIter, Step};
 pub use receipt::{ConfirmOutcome, Receipt, ReceiptIter};
 pub use records::{Ack, AckIter, AckStatus, Confirm, ConfirmIter, Position};
 pub use transcoder::Transcoder;

@@ -166,6 +166,12 @@ pub(crate) fn read_header<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     T::read_from_prefix(bytes).map_or_else(|_| read_short(bytes), |(header, _)| header)
 }
 
+#[inline]
+pub(crate) fn check_crc(stated: u32, data: &[u8]) -> Result<(), MessageError> {
+    let actual = crc32c(data);
+    if actual == stated { Ok(()) } else { Err(MessageError::Crc { stated, actual }) }
+}
+
 /// Checks that there is a payload, and the properties if they can be read without expanding anything.
 #[inline]
 pub(crate) fn check_data(format: Format, data: &[u8]) -> Result<(), MessageError> {

@@ -1,16 +1,16 @@
 //! PUSH: a message on its way to a consumer.
 //!
 //! ```text
-//! 0        12     28          30         31         32      40         48        56
-//! | prefix | GUID | schema id | attempts | reserved | epoch | sequence | arrival | lost |
+//! 0        12     28          30         31         32      40         48        56     60
+//! | prefix | GUID | schema id | attempts | reserved | epoch | sequence | arrival | lost | CRC-32C |
 //! ```
 //!
-//! `attempts` and all from byte 32 belong to the SEQUENCE extension.
+//! `attempts` and bytes 32 to 60 belong to the SEQUENCE extension, and the CRC to the CHECKSUM extension.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::message::{Prefix, check_data, next_message, read_header, schema_id};
+use crate::message::{Prefix, check_crc, check_data, next_message, read_header, schema_id};
 use crate::{Format, FrameError, Guid, MessageError, Position};
 
 const FLAG_OUT_OF_ORDER: u8 = 4;
@@ -90,13 +90,16 @@ pub struct PushHeader {
     pub out_of_order: bool,
     /// Only for a client that listed SEQUENCE.
     pub stamp: Option<Stamp>,
+    /// The CRC-32C of the data, only for a client that listed CHECKSUM. It is written only together with a stamp.
+    pub crc: Option<u32>,
 }
 
 impl PushHeader {
     /// Bytes before the data.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        size_of::<PushLayout>() + self.stamp.map_or(0, |_| size_of::<StampLayout>()) + size_of::<OptionLayout>()
+        let extensions = self.stamp.map_or(0, |_| size_of::<StampLayout>() + self.crc.map_or(0, |_| size_of::<U32>()));
+        size_of::<PushLayout>() + extensions + size_of::<OptionLayout>()
     }
 
     #[inline]
@@ -129,6 +132,8 @@ pub struct Push<'a> {
     pub out_of_order: bool,
     /// Present if the header is long enough. It means something only if SEQUENCE was negotiated.
     pub stamp: Option<Stamp>,
+    /// The CRC-32C of `data`, present if the header is long enough, as it is with CHECKSUM.
+    pub crc: Option<u32>,
     /// The application data, without padding.
     pub data: &'a [u8],
     /// The whole message.
@@ -137,10 +142,12 @@ pub struct Push<'a> {
 }
 
 impl Push<'_> {
-    /// Checks the layout, compression type and properties, without allocating or expanding anything.
+    /// Checks the layout, any CRC, the compression type and properties, without allocating or expanding anything.
     #[inline]
     pub fn validate(&self) -> Result<(), MessageError> {
-        self.fault.map_or_else(|| check_data(self.format, self.data), Err)
+        self.fault.map_or(Ok(()), Err)?;
+        self.crc.map_or(Ok(()), |crc| check_crc(crc, self.data))?;
+        check_data(self.format, self.data)
     }
 }
 
@@ -216,7 +223,8 @@ impl<'a> Iterator for PushIter<'a> {
             let format = header.prefix.format(header.schema_id.get());
             let ids = SubscriptionIds::find(parts.options);
             let extension = parts.header.get(size_of::<PushLayout>()..).filter(|_| parts.fault.is_none());
-            let stamp = extension.and_then(|bytes| StampLayout::ref_from_prefix(bytes).ok()).map(|(stamp, _)| Stamp {
+            let extension = extension.and_then(|bytes| StampLayout::ref_from_prefix(bytes).ok());
+            let stamp = extension.map(|(stamp, _)| Stamp {
                 epoch: stamp.epoch.get(),
                 sequence: stamp.sequence.get(),
                 arrival_ns: stamp.arrival_ns.get(),
@@ -231,6 +239,7 @@ impl<'a> Iterator for PushIter<'a> {
                 format: format.unwrap_or_default(),
                 out_of_order: header.prefix.flags() & FLAG_OUT_OF_ORDER != 0,
                 stamp,
+                crc: extension.and_then(|(_, rest)| rest.first_chunk()).copied().map(u32::from_be_bytes),
                 data: parts.data,
                 raw,
             }

@@ -1,17 +1,22 @@
 //! PUT: a message on its way from a producer.
 //!
 //! ```text
-//! 0        12                       28        32          34
-//! | prefix | GUID or correlation id | CRC-32C | schema id | reserved |
+//! 0        12                       28        32          34      36         44      52       60
+//! | prefix | GUID or correlation id | CRC-32C | schema id | flags | producer | after | number | digest |
 //! ```
+//!
+//! The flags belong to the RESUME extension, and one of them says whether the fields from byte 36 are there.
 
-use zerocopy::big_endian::{U16, U32};
+use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::message::{Prefix, check_data, next_message, read_header, schema_id};
+pub use crate::control::Progress;
+use crate::message::{Prefix, check_crc, check_data, next_message, read_header, schema_id};
 use crate::{DATA_BYTES_MAX, Format, FrameError, Guid, MessageError, crc32c};
 
 const FLAG_ACK_REQUESTED: u8 = 1;
+const RESUME_NUMBERED: u16 = 1;
+const RESUME_STEP: u16 = 2;
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -20,10 +25,39 @@ pub(crate) struct PutLayout {
     guid: Guid,
     crc: U32,
     schema_id: U16,
-    reserved: U16,
+    resume_flags: U16,
 }
 
+pub(crate) type StepLayout = [U64; 4];
+
 const _: () = assert!(size_of::<PutLayout>() == 36);
+
+/// What makes a post conditional, with the RESUME extension.
+///
+/// The queue stores the message only if the producer's digest there is `after`, and the producer's progress then
+/// becomes `reaches`. So a post is never stored behind one that was refused, nor by two runs of one producer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Step {
+    /// A hash of the producer's name.
+    pub producer: u64,
+    /// The digest that the producer expects to have reached, or 0 if it has posted nothing to the queue.
+    pub after: u64,
+    /// The producer's progress once this message is stored.
+    pub reaches: Progress,
+}
+
+impl Step {
+    #[inline]
+    pub(crate) fn layout(&self) -> StepLayout {
+        [self.producer, self.after, self.reaches.number, self.reaches.digest].map(U64::new)
+    }
+
+    fn read(header: &[u8]) -> Option<Self> {
+        let (layout, _) = StepLayout::read_from_prefix(header.get(size_of::<PutLayout>()..)?).ok()?;
+        let [producer, after, number, digest] = layout.map(U64::get);
+        Some(Self { producer, after, reaches: Progress { number, digest } })
+    }
+}
 
 /// One message of a PUT event. Trust `format` and `data` only after [`validate`](Self::validate).
 #[derive(Debug, Clone, Copy)]
@@ -37,6 +71,11 @@ pub struct Put<'a> {
     pub correlation_id: u32,
     /// Whether the producer wants an ACK on success too.
     pub ack_requested: bool,
+    /// Whether `guid` is made from a producer's name and a number, whatever client id the connection has announced.
+    /// It means something only with RESUME.
+    pub is_numbered: bool,
+    /// The condition on which the message is stored. It means something only with RESUME.
+    pub step: Option<Step>,
     /// The producer's CRC-32C of `data`.
     pub crc: u32,
     /// How to read `data`.
@@ -53,7 +92,19 @@ impl<'a> Put<'a> {
     #[inline]
     pub fn new(queue_id: u32, guid: Guid, format: Format, data: &'a [u8]) -> Self {
         let (correlation_id, crc) = (correlation_id(guid), crc32c(data));
-        Self { queue_id, guid, correlation_id, ack_requested: true, crc, format, data, raw: &[], fault: None }
+        Self {
+            queue_id,
+            guid,
+            correlation_id,
+            ack_requested: true,
+            is_numbered: false,
+            step: None,
+            crc,
+            format,
+            data,
+            raw: &[],
+            fault: None,
+        }
     }
 
     /// Checks the layout, size, CRC, compression type and properties, without allocating.
@@ -68,22 +119,25 @@ impl<'a> Put<'a> {
         if self.data.len() > DATA_BYTES_MAX {
             return Err(MessageError::TooLarge(self.data.len()));
         }
-        let actual = crc32c(self.data);
-        if actual != self.crc {
-            return Err(MessageError::Crc { stated: self.crc, actual });
-        }
+        check_crc(self.crc, self.data)?;
         check_data(self.format, self.data)
     }
 
     #[inline]
+    pub(crate) fn header_len(&self) -> usize {
+        size_of::<PutLayout>() + self.step.map_or(0, |_| size_of::<StepLayout>())
+    }
+
+    #[inline]
     pub(crate) fn layout(&self) -> PutLayout {
+        let numbered = if self.is_numbered { RESUME_NUMBERED } else { 0 };
         let flags = if self.ack_requested { FLAG_ACK_REQUESTED } else { 0 };
         PutLayout {
-            prefix: Prefix::new(flags, self.format, self.queue_id, size_of::<PutLayout>(), 0, self.data.len()),
+            prefix: Prefix::new(flags, self.format, self.queue_id, self.header_len(), 0, self.data.len()),
             guid: self.guid,
             crc: U32::new(self.crc),
             schema_id: U16::new(schema_id(self.format)),
-            reserved: U16::ZERO,
+            resume_flags: U16::new(numbered | self.step.map_or(0, |_| RESUME_STEP)),
         }
     }
 }
@@ -121,11 +175,14 @@ impl<'a> Iterator for PutIter<'a> {
         Some(next_message(&mut self.rest)?.map(|(raw, parts)| {
             let header: PutLayout = read_header(parts.header);
             let format = header.prefix.format(header.schema_id.get());
+            let has_step = header.resume_flags.get() & RESUME_STEP != 0 && parts.fault.is_none();
             Put {
                 queue_id: header.prefix.queue_id.get(),
                 guid: header.guid,
                 correlation_id: correlation_id(header.guid),
                 ack_requested: header.prefix.flags() & FLAG_ACK_REQUESTED != 0,
+                is_numbered: header.resume_flags.get() & RESUME_NUMBERED != 0,
+                step: if has_step { Step::read(parts.header) } else { None },
                 crc: header.crc.get(),
                 format: format.unwrap_or_default(),
                 data: parts.data,

@@ -2,14 +2,14 @@
 //!
 //! ```text
 //! batch            | header words (4 bits) | record words (4) | flags (8) | reserved (16) | records ...
-//! ACK              | status (8 bits) | correlation id (24) | GUID | queue id |
+//! ACK              | status (8 bits) | correlation id (24) | GUID | queue id |       and perhaps a cause
 //! CONFIRM, REJECT  | queue id | GUID | sub id |       and with SEQUENCE:  | epoch u64 | sequence u64 |
 //! ```
 
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{FrameError, Guid};
+use crate::{AckCause, FrameError, Guid};
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -54,6 +54,8 @@ pub struct Ack {
     pub guid: Guid,
     /// The client's number for the queue.
     pub queue_id: u32,
+    /// Why the message was not stored. Only for a client that listed CAUSE.
+    pub cause: Option<AckCause>,
 }
 
 impl Ack {
@@ -150,7 +152,7 @@ impl Iterator for AckIter<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<Ack> {
-        let (record, _) = self.0.next::<RecordLayout>()?;
+        let (record, extension) = self.0.next::<RecordLayout>()?;
         let status = match record.first.get() >> 24 & 0xf {
             0 => AckStatus::Success,
             1 => AckStatus::LimitMessages,
@@ -164,6 +166,7 @@ impl Iterator for AckIter<'_> {
             correlation_id: record.first.get() & 0xff_ffff,
             guid: record.guid,
             queue_id: record.last.get(),
+            cause: AckCause::read(extension),
         })
     }
 

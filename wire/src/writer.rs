@@ -3,6 +3,7 @@
 use bytes::{Buf, Bytes, BytesMut};
 use zerocopy::IntoBytes;
 
+use crate::cause::CauseLayout;
 use crate::control::Message;
 use crate::event::EVENT_HEADER_BYTES;
 use crate::records::{PositionLayout, RecordLayout, WANTS_RECEIPT};
@@ -75,9 +76,11 @@ impl EventWriter {
     /// If the data could not fit any event.
     #[inline]
     pub fn put(&mut self, put: &Put<'_>) {
-        let header = put.layout();
-        self.make_room(Batch::of(EventType::Put, 0), size_of_val(&header) + put.data.len() + 4);
-        self.buffer.extend_from_slice(header.as_bytes());
+        self.make_room(Batch::of(EventType::Put, 0), put.header_len() + put.data.len() + 4);
+        self.buffer.extend_from_slice(put.layout().as_bytes());
+        if let Some(step) = &put.step {
+            self.buffer.extend_from_slice(step.layout().as_bytes());
+        }
         self.padded(put.data);
     }
 
@@ -118,8 +121,12 @@ impl EventWriter {
     /// Appends an ACK.
     #[inline]
     pub fn ack(&mut self, ack: &Ack) {
-        self.make_room(Batch::of(EventType::Ack, RECORD_BYTES), RECORD_BYTES);
+        let record_bytes = RECORD_BYTES + ack.cause.map_or(0, |_| size_of::<CauseLayout>());
+        self.make_room(Batch::of(EventType::Ack, record_bytes), record_bytes);
         self.buffer.extend_from_slice(ack.layout().as_bytes());
+        if let Some(cause) = ack.cause {
+            self.buffer.extend_from_slice(cause.layout().as_bytes());
+        }
     }
 
     /// Appends a CONFIRM.
@@ -162,6 +169,11 @@ impl EventWriter {
     /// Appends a sign of life.
     pub fn heartbeat_response(&mut self) {
         self.begin(EventType::HeartbeatResponse, Encoding::Ber);
+    }
+
+    /// Appends the news that this node has no leader for one of the client's queues.
+    pub fn no_leader(&mut self) {
+        self.begin(EventType::NoLeader, Encoding::Ber);
     }
 
     /// Closes the open event, if there is one, so that the next record starts another.
@@ -212,6 +224,9 @@ impl EventWriter {
         self.buffer.extend_from_slice(layout.as_bytes());
         if let Some(stamp) = &header.stamp {
             self.buffer.extend_from_slice(stamp.layout().as_bytes());
+            if let Some(crc) = header.crc {
+                self.buffer.extend_from_slice(&crc.to_be_bytes());
+            }
         }
         self.buffer.extend_from_slice(option.as_bytes());
     }

@@ -373,5 +373,6 @@ fn handle_parameters(state: &QueueState) -> QueueHandleParameters {
         read_count: state.read.into(),
         write_count: state.write.into(),
         admin_count: 0,
+        producer: None,
     }
 }

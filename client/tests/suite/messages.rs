@@ -104,7 +104,7 @@ fn a_post_without_an_ack_frees_its_room_once_sent_and_fails_as_an_event() {
         assert_eq!(pair.acks(), []);
     }
     let status = AckStatus::LimitMessages;
-    pair.broker.output.ack(&tickspool_wire::Ack { status, correlation_id: 0, guid: guid(1), queue_id: 0 });
+    pair.broker.output.ack(&tickspool_wire::Ack { status, correlation_id: 0, guid: guid(1), queue_id: 0, cause: None });
     assert_eq!(pair.events(), [Event::PostDropped { guid: guid(1), status }]);
 }
 

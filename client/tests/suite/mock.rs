@@ -59,7 +59,10 @@ impl Session {
     pub fn push(&mut self, queue_id: u32, guid: Guid, format: Format, data: &[u8], stamp: Stamp) {
         let stamp = self.agreed.is_some_and(|features| features.sequence).then_some(stamp);
         for &(_, subscription_id) in self.readers.iter().filter(|reader| reader.0 == queue_id) {
-            self.output.push(&PushHeader { queue_id, subscription_id, guid, format, out_of_order: false, stamp }, data);
+            self.output.push(
+                &PushHeader { queue_id, subscription_id, guid, format, out_of_order: false, stamp, crc: None },
+                data,
+            );
         }
     }
 
@@ -122,7 +125,8 @@ impl Session {
 
     fn put(&mut self, put: &Put<'_>) {
         put.validate().unwrap();
-        let ack = Ack { status: AckStatus::Success, correlation_id: 0, guid: put.guid, queue_id: put.queue_id };
+        let ack =
+            Ack { status: AckStatus::Success, correlation_id: 0, guid: put.guid, queue_id: put.queue_id, cause: None };
         match (put.ack_requested, self.holds_acks) {
             (true, true) => self.held.push(ack),
             (true, false) => self.output.ack(&ack),

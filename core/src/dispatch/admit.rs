@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use bytes::BytesMut;
-use tickspool_wire::AckStatus;
+use tickspool_wire::{AckCause, AckStatus};
 
-use super::Dispatcher;
 use super::log::Deferred;
-use super::quota::Headroom;
+use super::quota::{Headroom, Scope};
+use super::{Dispatcher, Space};
 use crate::domain::{App, Durability, Settings};
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
 use crate::record::batch::{
@@ -27,7 +27,7 @@ pub(super) struct Offer {
     pub(super) producer: Option<ProducerId>,
     /// At least what the messages take in a batch.
     pub(super) bytes: usize,
-    pub(super) has_space: bool,
+    pub(super) space: Space,
 }
 
 /// What an offer came to.
@@ -57,24 +57,23 @@ impl Dispatcher {
         settings.is_journaled().then(|| logged_bytes_max(settings, bytes))
     }
 
-    pub(super) fn put(&mut self, client: ClientId, batch: &PutBatch, has_space: bool) {
+    pub(super) fn put(&mut self, client: ClientId, batch: &PutBatch, space: Space) {
         let attached = self.clients.key_of(client).map(|key| &self.clients[key]);
-        let producer = attached.map(|client| client.profile.producer).unwrap_or_default();
         let handle = attached.and_then(|client| client.handles.get(&batch.handle)).filter(|handle| handle.is_writer);
         let queue = handle.map(|handle| handle.queue);
 
         let (outcome, events) = match queue {
             Some(queue) => {
-                let offer = Offer { queue, producer: Some(producer), bytes: batch.messages.len(), has_space };
-                let messages = batch.puts(producer).map(|(put, ack_to)| {
+                let offer = Offer { queue, producer: Some(batch.producer), bytes: batch.messages.len(), space };
+                let messages = batch.puts().map(|(put, ack_to)| {
                     (Message { guid: ack_to.guid, format: put.format, crc: put.crc, data: put.data }, ack_to)
                 });
                 let mut acks = std::mem::take(&mut self.acks);
-                let outcome = self.admit(&offer, messages, |ack_to, status| ack_to.answer(status, &mut acks));
+                let outcome = self.admit(&offer, messages, |ack_to, outcome| ack_to.answer(outcome, &mut acks));
                 self.acks = acks;
                 (outcome, self.acks.take())
             }
-            None => (Outcome::default(), batch.answer_all(producer, AckStatus::Unknown)),
+            None => (Outcome::default(), batch.answer_all(Err(AckCause::NotOpen))),
         };
         let reply = Reply::Acked { batch: batch.number, events };
         self.after(outcome.awaits, Deferred::Output(Output::Reply(client, reply)));
@@ -91,7 +90,7 @@ impl Dispatcher {
         &mut self,
         offer: &Offer,
         messages: impl Iterator<Item = (Message<'a>, Tag)>,
-        mut answer: impl FnMut(Tag, AckStatus),
+        mut answer: impl FnMut(Tag, Result<(), AckCause>),
     ) -> Outcome {
         let queue = &self.store.queues[&offer.queue];
         let (settings, mut headroom) = (queue.settings(), self.headroom(queue));
@@ -111,37 +110,40 @@ impl Dispatcher {
             headroom = Headroom::UNLIMITED;
         }
         let is_selective = settings.apps.is_empty() || settings.apps.iter().any(|app| !app.subscriptions.is_empty());
-        let has_space = offer.has_space || durability.is_none();
+        let space = if durability.is_some() { offer.space } else { Ok(()) };
         let mut writer = BatchWriter::new(match durability {
-            Some(_) => self.log.draft(if has_space { logged_bytes_max(settings, offer.bytes) } else { 0 }, self.now),
+            Some(_) => {
+                self.log.draft(if space.is_ok() { logged_bytes_max(settings, offer.bytes) } else { 0 }, self.now)
+            }
             None => with_room(&mut live.buffer, HEADER_BYTES + offer.bytes),
         });
 
         let (mut has_duplicate, mut refused_by, before) = (false, None, live.counters);
         let (mut declined, mut history) = (Declined::default(), self.store.history.intake(stamp));
         for (message, tag) in messages {
-            let status = if remembers && history.contains(message.guid) {
+            let outcome = if remembers && history.contains(message.guid) {
                 has_duplicate = true;
-                AckStatus::Success
+                Err(AckCause::Duplicate)
             } else if is_selective && !declined.ask(&settings.apps, &message) {
-                AckStatus::Success
-            } else if let Err((status, scope)) = headroom.take(message.data.len()) {
-                refused_by = refused_by.max(Some(scope));
-                status
-            } else if !has_space {
-                AckStatus::StorageFailure
+                Ok(())
+            } else if let Err(cause) = headroom.check(message.data.len()) {
+                refused_by = refused_by.max(Scope::of(cause));
+                Err(cause)
+            } else if space.is_err() {
+                space
             } else {
                 if is_selective {
                     declined.record(stamp.first + writer.count());
                 }
+                headroom.take(message.data.len());
                 writer.push(&message);
                 history.remember(message.guid);
-                AckStatus::Success
+                Ok(())
             };
             live.counters.puts += 1;
             live.counters.put_bytes += message.data.len() as u64;
-            live.counters.nacks += u64::from(status != AckStatus::Success);
-            answer(tag, status);
+            live.counters.nacks += u64::from(outcome.is_err_and(|cause| cause.status() != AckStatus::Success));
+            answer(tag, outcome);
         }
         drop(history);
 

@@ -88,7 +88,7 @@ impl Dispatcher {
                 attached.readers.push(Seat { sub_id: *sub_id, app, consumer });
             }
         }
-        self.reply(client, Reply::Opened { handle, outcome });
+        self.reply(client, Reply::Opened { handle, outcome, progress: None });
     }
 
     pub(super) fn configure(&mut self, client: ClientId, handle: u32, sub_id: u32, subscriptions: Vec<Subscription>) {

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use tickspool_wire::{Compression, EventWriter, MessageError, PushHeader, Stamp, Transcoder, Value};
+use tickspool_wire::{Compression, EventWriter, MessageError, PushHeader, Stamp, Transcoder, Value, crc32c};
 
 use crate::id::{ClientId, QueueId, Sequence, Ticket};
 use crate::record::batch::Message;
@@ -162,7 +162,7 @@ impl Clients {
         if client.pushes.is_empty() {
             self.unflushed.push(outlet.client);
         }
-        let Message { guid, format, data, .. } = parcel.message;
+        let Message { guid, format, crc, data } = parcel.message;
         let features = &client.profile.features;
         let header = PushHeader {
             queue_id: outlet.handle,
@@ -171,6 +171,7 @@ impl Clients {
             format,
             out_of_order: parcel.is_out_of_order,
             stamp: features.sequence.then_some(parcel.stamp),
+            crc: features.checksum.then_some(crc),
         };
         if parcel.exposes_sequence || !format.is_readable_by(features) {
             return push_rewritten(client, header, parcel, &mut self.transcoder);
@@ -245,7 +246,13 @@ fn push_rewritten(
     parcel: &Parcel<'_>,
     transcoder: &mut Transcoder,
 ) -> Result<(), MessageError> {
-    let (Message { format, data, .. }, features) = (parcel.message, client.profile.features);
+    let (Message { format, crc, data, .. }, features) = (parcel.message, client.profile.features);
+    // The new CRC vouches for the data from here on, so the producer's must hold up to here.
+    let actual = header.crc.map_or(crc, |_| crc32c(data));
+    if actual != crc {
+        return Err(MessageError::Crc { stated: crc, actual });
+    }
+    let rewritten = |format, data: &[u8]| PushHeader { format, crc: header.crc.map(|_| crc32c(data)), ..header };
     if parcel.exposes_sequence {
         let exposed = [
             ("tickspool.epoch", Value::Int64(parcel.stamp.epoch as i64)),
@@ -255,12 +262,12 @@ fn push_rewritten(
         ];
         // A message with no room for four more properties is better delivered without them than not at all.
         if let Ok((format, data)) = transcoder.rewrite(format, data, &features, &exposed) {
-            push_copy(client, &PushHeader { format, ..header }, data);
+            push_copy(client, &rewritten(format, data), data);
             return Ok(());
         }
     }
     let (format, data) = transcoder.rewrite(format, data, &features, &[])?;
-    push_copy(client, &PushHeader { format, ..header }, data);
+    push_copy(client, &rewritten(format, data), data);
     Ok(())
 }
 

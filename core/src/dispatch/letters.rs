@@ -7,13 +7,13 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tickspool_wire::{AckStatus, Features, Uri, Value, crc32c};
+use tickspool_wire::{Features, Uri, Value, crc32c};
 
-use super::Dispatcher;
 use super::admit::Offer;
 use super::loader::{Bookmark, Cursor};
 use super::log::Deferred;
-use crate::domain::{Durability, Mode};
+use super::{Dispatcher, Space};
+use crate::domain::{Durability, Mode, dead_letter_domain};
 use crate::id::{PartitionId, QueueId, Sequence, Timestamp};
 use crate::notice::Notice;
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
@@ -84,19 +84,18 @@ impl Dispatcher {
             let source = QueueAddress { partition: self.config.partition, queue: id };
             let (number, guid, data) = (letter.number, message.guid, Bytes::copy_from_slice(data));
             let letter = Box::new(DeadLetter { source, number, origin, guid, format, data });
-            self.outputs.push_back(match target {
-                Some(target) => {
-                    Output::Send(PartitionId::CATALOG, PeerRequest::Route { target: target.into(), letter })
-                }
-                None => Output::SaveLetter(letter),
-            });
+            let own = || Uri::parse(&format!("bmq://{}/{}", dead_letter_domain(&queue.domain.name), queue.name)).ok();
+            if let Some(target) = target.or_else(own) {
+                let request = PeerRequest::Route { target: target.into(), letter };
+                self.outputs.push_back(Output::Send(PartitionId::CATALOG, request));
+            }
             live.postman.send_at = self.now + RESEND_UNANSWERED;
         }
         let due = live.postman.send_at;
         self.wake_at(id, due);
     }
 
-    pub(super) fn receive_letter(&mut self, declaration: &Declaration, letter: &DeadLetter, has_space: bool) {
+    pub(super) fn receive_letter(&mut self, declaration: &Declaration, letter: &DeadLetter, space: Space) {
         let (id, source, number) = (declaration.address.queue, letter.source, letter.number);
         let outcome = if declaration.domain.settings.mode == Mode::Broadcast {
             Err("a broadcast queue would not keep it".to_owned())
@@ -105,23 +104,19 @@ impl Dispatcher {
         } else if self.store.queues[&id].letters_received.get(&source).is_some_and(|&last| last >= number) {
             Ok(())
         } else {
-            self.store_letter(id, letter, has_space)
+            self.store_letter(id, letter, space)
         };
         self.after_commit(Output::Send(source.partition, letter.answer(outcome)));
     }
 
-    fn store_letter(&mut self, id: QueueId, letter: &DeadLetter, has_space: bool) -> Result<(), String> {
+    fn store_letter(&mut self, id: QueueId, letter: &DeadLetter, space: Space) -> Result<(), String> {
         let message =
             Message { guid: letter.guid, format: letter.format, crc: crc32c(&letter.data), data: &letter.data };
-        let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + letter.data.len(), has_space };
-        let mut status = AckStatus::Unknown;
-        let outcome = self.admit(&offer, [(message, ())].into_iter(), |(), decided| status = decided);
-        match (status, outcome.stored_up_to) {
-            (_, Some(_)) => {}
-            (AckStatus::Success, None) => return Err("no app of that queue takes it".to_owned()),
-            (AckStatus::StorageFailure, _) => return Err("the journal has no room for it".to_owned()),
-            _ => return Err("that queue's quota is full".to_owned()),
-        }
+        let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + letter.data.len(), space };
+        let mut verdict = Ok(());
+        let outcome = self.admit(&offer, [(message, ())].into_iter(), |(), decided| verdict = decided);
+        verdict.map_err(|cause| cause.to_string())?;
+        outcome.stored_up_to.ok_or("no app of that queue takes it")?;
         let receipt: NewChange<'_> = Change::LetterReceived { source: letter.source, number: letter.number };
         if outcome.awaits.is_some() {
             receipt.encode(id, self.log.same_entry());

@@ -29,7 +29,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
-use tickspool_wire::EventWriter;
+use tickspool_wire::{AckCause, EventWriter};
 
 use self::admin::Peek;
 use self::clients::Clients;
@@ -55,6 +55,9 @@ use crate::store::Store;
 /// of those. The first bounds a shard's turn; the second shares it out.
 const TURN_STEPS_MAX: usize = 8192;
 const APP_STEPS_MAX: usize = 1024;
+
+/// Whether the journals can take what a request would store, and if not, why.
+pub type Space = Result<(), AckCause>;
 
 /// What a dispatcher must know of the broker around it.
 #[derive(Clone, Copy, Debug)]
@@ -179,21 +182,21 @@ impl Dispatcher {
         self.now = self.now.max(now);
     }
 
-    /// Acts on a request. Without `has_space`, whatever would add a message or a queue to the journal is refused.
-    pub fn handle(&mut self, request: Request, has_space: bool) {
+    /// Acts on a request. If `space` is an error, that refuses whatever would add a message or a queue to the journal.
+    pub fn handle(&mut self, request: Request, space: Space) {
         match request {
-            Request::Client(client, request) => self.handle_client(client, request, has_space),
-            Request::Peer(request) => self.handle_peer(request, has_space),
+            Request::Client(client, request) => self.handle_client(client, request, space),
+            Request::Peer(request) => self.handle_peer(request, space),
         }
     }
 
-    fn handle_client(&mut self, client: ClientId, request: ClientRequest, has_space: bool) {
+    fn handle_client(&mut self, client: ClientId, request: ClientRequest, space: Space) {
         match request {
-            ClientRequest::Put(batch) => self.put(client, &batch, has_space),
+            ClientRequest::Put(batch) => self.put(client, &batch, space),
             ClientRequest::Confirm(records) => self.settle(client, &records, false),
             ClientRequest::Reject(records) => self.settle(client, &records, true),
             ClientRequest::Credit(bytes) => self.credit(client, bytes),
-            ClientRequest::Resolve { handle, uri } => self.resolve(client, handle, &uri, has_space),
+            ClientRequest::Resolve { handle, uri } => self.resolve(client, handle, &uri, space),
             ClientRequest::Open { handle, declaration, profile, roles } => {
                 self.open(client, handle, &declaration, profile, &roles);
             }
@@ -207,9 +210,9 @@ impl Dispatcher {
         }
     }
 
-    fn handle_peer(&mut self, request: PeerRequest, has_space: bool) {
+    fn handle_peer(&mut self, request: PeerRequest, space: Space) {
         match request {
-            PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, has_space),
+            PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, space),
             PeerRequest::Define(domain) => self.define(&domain),
             PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
@@ -217,8 +220,8 @@ impl Dispatcher {
             PeerRequest::Usage { from, domain, usage, has_refused } => {
                 self.hear_usage(from, domain, usage, has_refused)
             }
-            PeerRequest::Route { target, letter } => self.route_letter(&target, letter, has_space),
-            PeerRequest::Deliver { declaration, letter } => self.receive_letter(&declaration, &letter, has_space),
+            PeerRequest::Route { target, letter } => self.route_letter(&target, letter, space),
+            PeerRequest::Deliver { declaration, letter } => self.receive_letter(&declaration, &letter, space),
             PeerRequest::LetterAnswered { queue, number, outcome } => self.letter_answered(queue, number, outcome),
         }
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use tickspool_wire::AckStatus;
+use tickspool_wire::AckCause;
 
 use super::Dispatcher;
 use crate::domain::Limits;
@@ -28,24 +28,51 @@ pub(super) enum Scope {
 }
 
 /// What the queue's quota and then the domain's still have room for.
-pub(super) struct Headroom([Usage; 2]);
+pub(super) struct Headroom {
+    /// What may be added before either is reached.
+    room: Usage,
+    /// What the queue's quota alone has room for beyond that.
+    queue_surplus: Usage,
+    limits: [Usage; 2],
+}
 
 impl Headroom {
-    pub(super) const UNLIMITED: Self = Self([Usage { messages: u64::MAX, bytes: u64::MAX }; 2]);
+    const ENDLESS: Usage = Usage { messages: u64::MAX, bytes: u64::MAX };
+    pub(super) const UNLIMITED: Self =
+        Self { room: Self::ENDLESS, queue_surplus: Usage { messages: 0, bytes: 0 }, limits: [Self::ENDLESS; 2] };
 
+    /// Checks that a message of this size fits.
     #[inline]
-    pub(super) fn take(&mut self, bytes: usize) -> Result<(), (AckStatus, Scope)> {
-        let cost = Usage { messages: 1, bytes: bytes as u64 };
-        for (room, scope) in self.0.iter().zip([Scope::Queue, Scope::Domain]) {
-            if room.messages < cost.messages {
-                return Err((AckStatus::LimitMessages, scope));
-            }
-            if room.bytes < cost.bytes {
-                return Err((AckStatus::LimitBytes, scope));
-            }
+    pub(super) fn check(&self, bytes: usize) -> Result<(), AckCause> {
+        let (bytes, [queue, domain]) = (bytes as u64, self.limits);
+        if self.room.messages > 0 && self.room.bytes >= bytes {
+            Ok(())
+        } else if self.room.messages + self.queue_surplus.messages == 0 {
+            Err(AckCause::QueueMessages(queue.messages))
+        } else if self.room.bytes + self.queue_surplus.bytes < bytes {
+            Err(AckCause::QueueBytes(queue.bytes))
+        } else if self.room.messages == 0 {
+            Err(AckCause::DomainMessages(domain.messages))
+        } else {
+            Err(AckCause::DomainBytes(domain.bytes))
         }
-        self.0.iter_mut().for_each(|room| *room -= cost);
-        Ok(())
+    }
+
+    /// Counts a message that has passed [`check`](Self::check) and is stored.
+    #[inline]
+    pub(super) fn take(&mut self, bytes: usize) {
+        self.room -= Usage { messages: 1, bytes: bytes as u64 };
+    }
+}
+
+impl Scope {
+    /// The quota that a refusal blames, if it blames one.
+    pub(super) fn of(cause: AckCause) -> Option<Self> {
+        match cause {
+            AckCause::QueueMessages(_) | AckCause::QueueBytes(_) => Some(Self::Queue),
+            AckCause::DomainMessages(_) | AckCause::DomainBytes(_) => Some(Self::Domain),
+            _ => None,
+        }
     }
 }
 
@@ -121,7 +148,17 @@ impl Dispatcher {
             bytes: limits.bytes.saturating_sub(used.bytes),
         };
         let (settings, domain_usage) = (queue.settings(), self.domain_usage(queue.domain.id));
-        Headroom([room(&settings.queue_limits, queue.usage), room(&settings.domain_limits, domain_usage)])
+        let (mut in_queue, in_domain) =
+            (room(&settings.queue_limits, queue.usage), room(&settings.domain_limits, domain_usage));
+        let room =
+            Usage { messages: in_queue.messages.min(in_domain.messages), bytes: in_queue.bytes.min(in_domain.bytes) };
+        in_queue -= room;
+        let limits = [settings.queue_limits, settings.domain_limits];
+        Headroom {
+            room,
+            queue_surplus: in_queue,
+            limits: limits.map(|it| Usage { messages: it.messages, bytes: it.bytes }),
+        }
     }
 
     pub(super) fn usage_changed(&mut self, queue: QueueId) {

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use tickspool_wire::Uri;
 use tickspool_wire::control::{Status, StatusCategory};
 
-use super::Dispatcher;
 use super::quota::Level;
+use super::{Dispatcher, Space};
 use crate::admin::Answer;
-use crate::domain::{Domain, Settings};
+use crate::domain::{Domain, Settings, dead_letter_domain, dead_letter_origin};
 use crate::id::{ClientId, DomainId, PartitionId};
 use crate::notice::Notice;
 use crate::record::{QueueAddress, Structure};
 use crate::request::{DeadLetter, Declaration, Output, PeerRequest, Reply};
 
 /// The codes that BlazingMQ refuses with.
+const NO_SUCH_DOMAIN: i32 = -1;
 const INVALID_DOMAIN: i32 = -10;
 const TOO_MANY_QUEUES: i32 = -205;
 
@@ -33,10 +34,19 @@ pub(super) struct Registrar {
 
 /// Someone who needs a domain's settings.
 enum Waiter {
-    Open { client: ClientId, handle: u32, queue: String },
-    Letter { letter: Box<DeadLetter>, queue: String },
+    Open {
+        client: ClientId,
+        handle: u32,
+        queue: String,
+    },
+    Letter {
+        letter: Box<DeadLetter>,
+        queue: String,
+    },
     Reload(ClientId),
     Startup,
+    /// Someone who needs the settings of this domain's dead-letter domain, which follow from them.
+    DeadLetters(Box<Waiter>),
 }
 
 impl Dispatcher {
@@ -68,12 +78,12 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn resolve(&mut self, client: ClientId, handle: u32, uri: &Uri, has_space: bool) {
-        self.with_domain(uri.domain(), Waiter::Open { client, handle, queue: uri.queue().to_owned() }, has_space);
+    pub(super) fn resolve(&mut self, client: ClientId, handle: u32, uri: &Uri, space: Space) {
+        self.with_domain(uri.domain(), Waiter::Open { client, handle, queue: uri.queue().to_owned() }, space);
     }
 
-    pub(super) fn route_letter(&mut self, target: &Uri, letter: Box<DeadLetter>, has_space: bool) {
-        self.with_domain(target.domain(), Waiter::Letter { letter, queue: target.queue().to_owned() }, has_space);
+    pub(super) fn route_letter(&mut self, target: &Uri, letter: Box<DeadLetter>, space: Space) {
+        self.with_domain(target.domain(), Waiter::Letter { letter, queue: target.queue().to_owned() }, space);
     }
 
     pub(super) fn reload(&mut self, asker: ClientId, domain: &str) {
@@ -90,14 +100,20 @@ impl Dispatcher {
         };
     }
 
-    pub(super) fn domain_read(&mut self, name: String, found: Result<(String, Settings), Status>, has_space: bool) {
-        let domain = found.and_then(|(true_name, settings)| self.record_domain(true_name, settings));
+    pub(super) fn domain_read(&mut self, name: String, found: Result<(String, Settings), Status>, space: Space) {
         let waiters = self.registrar.reading.remove(&name).unwrap_or_default();
+        // A dead-letter domain may have a file of its own, and otherwise takes after the domain that it serves.
+        if found.as_ref().is_err_and(|status| status.code == NO_SUCH_DOMAIN)
+            && let Some(origin) = dead_letter_origin(&name)
+        {
+            return waiters.into_iter().for_each(|it| self.read_domain(&origin, Waiter::DeadLetters(Box::new(it))));
+        }
+        let domain = found.and_then(|(true_name, settings)| self.record_domain(true_name, settings));
         if let Ok(id) = domain {
             self.registrar.known.insert(name, id);
         }
         for waiter in waiters {
-            self.answer(waiter, domain.clone(), has_space);
+            self.answer(waiter, domain.clone(), space);
         }
     }
 
@@ -109,9 +125,9 @@ impl Dispatcher {
         }
     }
 
-    fn with_domain(&mut self, name: &str, waiter: Waiter, has_space: bool) {
+    fn with_domain(&mut self, name: &str, waiter: Waiter, space: Space) {
         match self.registrar.known.get(name) {
-            Some(&id) => self.answer(waiter, Ok(id), has_space),
+            Some(&id) => self.answer(waiter, Ok(id), space),
             None => self.read_domain(name, waiter),
         }
     }
@@ -124,14 +140,13 @@ impl Dispatcher {
         waiters.push(waiter);
     }
 
-    fn answer(&mut self, waiter: Waiter, domain: Result<DomainId, Status>, has_space: bool) {
+    fn answer(&mut self, waiter: Waiter, domain: Result<DomainId, Status>, space: Space) {
         let output = match (waiter, domain) {
             (Waiter::Open { client, handle, queue }, domain) => {
-                let outcome = domain.and_then(|domain| self.assign(domain, queue, has_space));
+                let outcome = domain.and_then(|domain| self.assign(domain, queue, space));
                 Output::Reply(client, Reply::Resolved { handle, outcome })
             }
-            (Waiter::Letter { letter, queue }, domain) => match domain.and_then(|it| self.assign(it, queue, has_space))
-            {
+            (Waiter::Letter { letter, queue }, domain) => match domain.and_then(|it| self.assign(it, queue, space)) {
                 Ok(to) => Output::Send(to.address.partition, PeerRequest::Deliver { declaration: to, letter }),
                 Err(status) => Output::Send(letter.source.partition, letter.answer(Err(status.message))),
             },
@@ -141,6 +156,10 @@ impl Dispatcher {
                     asker,
                     Reply::Answer(domain.map_or_else(|status| Answer::Refused(status.message), reloaded)),
                 )
+            }
+            (Waiter::DeadLetters(waiter), origin) => {
+                let domain = origin.and_then(|origin| self.record_dead_letter_domain(origin));
+                return self.answer(*waiter, domain, space);
             }
             (Waiter::Startup, Ok(_)) => return,
             (Waiter::Startup, Err(status)) => {
@@ -170,6 +189,14 @@ impl Dispatcher {
         Ok(id)
     }
 
+    fn record_dead_letter_domain(&mut self, origin: DomainId) -> Result<DomainId, Status> {
+        let origin = &self.store.catalog.domains[&origin].domain;
+        let (name, settings) = (dead_letter_domain(&origin.name), origin.settings.for_dead_letters());
+        let id = self.record_domain(name.clone(), settings)?;
+        self.registrar.known.insert(name, id);
+        Ok(id)
+    }
+
     fn announce_domain(&mut self, domain: &Arc<Domain>) {
         for partition in (0..self.config.partition_count).map(PartitionId) {
             self.after_commit(Output::Send(partition, PeerRequest::Define(Arc::clone(domain))));
@@ -177,7 +204,7 @@ impl Dispatcher {
     }
 
     /// Finds a queue's address, or gives it one.
-    fn assign(&mut self, id: DomainId, name: String, has_space: bool) -> Result<Arc<Declaration>, Status> {
+    fn assign(&mut self, id: DomainId, name: String, space: Space) -> Result<Arc<Declaration>, Status> {
         let listing = &self.store.catalog.domains[&id];
         let domain = Arc::clone(&listing.domain);
         if self.registrar.blocked.contains(&domain.name) {
@@ -196,8 +223,8 @@ impl Dispatcher {
             let text = format!("the domain {} already has its maxQueues of {limit}", domain.name);
             return Err(Status::new(StatusCategory::Refused, TOO_MANY_QUEUES, text));
         }
-        if !has_space {
-            let text = "the journal is full, so no queue can be made; consume messages or raise --journal-bytes";
+        if let Err(cause) = space {
+            let text = format!("no queue can be made, as {cause}");
             return Err(Status::new(StatusCategory::Refused, -1, text));
         }
         let address = self.store.catalog.next_address(self.config.partition_count);

@@ -137,9 +137,14 @@ impl Dispatcher {
         let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get_mut(&id)) else { return false };
         if queue.usage.messages > 0 || live.is_attached() {
             live.used_at = self.now;
-            return false;
         }
-        if self.now.since(live.used_at) < keepalive {
+        self.now.since(live.used_at) >= keepalive && self.delete_if_unused(id)
+    }
+
+    /// Deletes the queue if it is empty and has no client, whatever else it remembers. Returns whether it did.
+    pub(super) fn delete_if_unused(&mut self, id: QueueId) -> bool {
+        let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get(&id)) else { return false };
+        if queue.usage.messages > 0 || live.is_attached() {
             return false;
         }
         let address = QueueAddress { partition: self.config.partition, queue: id };

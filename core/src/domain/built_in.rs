@@ -24,7 +24,7 @@ pub fn built_in_domain(name: &str) -> Option<Settings> {
         durability,
         queue_limits: LIMITS,
         domain_limits: LIMITS,
-        ttl_seconds: 7 * 24 * 3600,
+        ttl_seconds: 0,
         attempts_max: 0,
         deduplication_ms: 300_000,
         producers_max: 0,

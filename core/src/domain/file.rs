@@ -150,6 +150,7 @@ struct Parameters {
     mode: ModeChoice,
     storage: Storage,
     consistency: Consistency,
+    #[serde(default)]
     message_ttl: UpTo<{ i64::MAX as u64 }>,
     #[serde(default)]
     max_delivery_attempts: UpTo<ATTEMPTS_MAX>,

@@ -1,6 +1,7 @@
 //! Domains: the settings that a family of queues shares.
 
 mod built_in;
+mod dead_letters;
 mod file;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::built_in::{BUILT_IN_DOMAINS, built_in_domain};
+pub use self::dead_letters::{dead_letter_domain, dead_letter_origin};
 pub use self::file::{DomainFile, DomainFileError, parse_domain_file};
 use crate::expression::Expression;
 use crate::id::DomainId;
@@ -42,7 +44,7 @@ pub struct Settings {
     pub queue_limits: Limits,
     /// The quota of all queues together.
     pub domain_limits: Limits,
-    /// The age, in whole seconds, beyond which a message expires.
+    /// The age, in whole seconds, beyond which a message expires; 0 for never.
     pub ttl_seconds: u64,
     /// The failed deliveries after which a message is poison; 0 for no limit.
     pub attempts_max: u8,
@@ -122,8 +124,8 @@ impl Settings {
     }
 
     /// The age at which a message has expired: the first at which its whole seconds exceed the TTL.
-    pub(crate) fn lifetime(&self) -> Duration {
-        Duration::from_secs(self.ttl_seconds.saturating_add(1))
+    pub(crate) fn lifetime(&self) -> Option<Duration> {
+        (self.ttl_seconds > 0).then(|| Duration::from_secs(self.ttl_seconds.saturating_add(1)))
     }
 
     pub(crate) fn confirm_timeout(&self) -> Option<Duration> {

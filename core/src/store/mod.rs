@@ -92,6 +92,11 @@ impl Store {
         self.domains.values().any(|share| !share.domain.settings.is_journaled() && share.usage.messages > 0)
     }
 
+    /// Whether any stored message has outlived its TTL at `now`.
+    pub fn would_expire(&self, now: Timestamp) -> bool {
+        self.queues.values().any(|queue| queue.expired_below(now).is_some())
+    }
+
     /// Frees the GUIDs that are past their time. It changes no decision, so each replica does it when it likes.
     pub fn forget_expired_guids(&mut self, now: Timestamp) {
         self.history.forget_expired(now);

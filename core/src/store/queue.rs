@@ -175,7 +175,8 @@ impl Queue {
 
     /// The sequence below which pending messages have expired by `now`, if any has.
     pub(crate) fn expired_below(&self, now: Timestamp) -> Option<Sequence> {
-        let has_expired = |run: &Run| run.arrival + self.settings().lifetime() <= now;
+        let lifetime = self.settings().lifetime()?;
+        let has_expired = |run: &Run| run.arrival + lifetime <= now;
         if !has_expired(self.runs.first()?) {
             return None;
         }

@@ -180,7 +180,6 @@ fn answer(message: ToHost) -> Option<FromHost<Socket>> {
             let found = Box::new(found.ok_or_else(|| Status::new(StatusCategory::Refused, -1, "no such domain")));
             FromHost::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found })
         }
-        ToHost::SaveLetter(letter) => FromHost::Answer(letter.source.partition, letter.answer(Ok(()))),
         ToHost::Command { session, text, .. } => FromHost::CommandDone(session, text),
         ToHost::Authenticate { session, user, .. } => {
             FromHost::Authenticated(session, (user == "a").then(|| Rights::all().into()).ok_or("unknown"))

@@ -117,6 +117,7 @@ impl Handle {
             read_count: readers.get() as i32,
             write_count: writers.get() as i32,
             admin_count: 0,
+            producer: None,
         }
     }
 }

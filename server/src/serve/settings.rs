@@ -90,6 +90,10 @@ pub(super) struct Settings {
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_flag")]
     deduplication_bytes: Option<ByteSize>,
+    /// Start although over 30 days seem to have passed since the last run, and let stored messages expire for that
+    #[arg(long)]
+    #[serde(skip)]
+    accept_clock: bool,
     /// Spin instead of sleeping. Give each shard a CPU of its own
     #[arg(long)]
     poll: bool,
@@ -151,6 +155,7 @@ impl Settings {
             write_interval: self.write_interval.or(fallback.write_interval),
             cache_bytes: self.cache_bytes.or(fallback.cache_bytes),
             deduplication_bytes: self.deduplication_bytes.or(fallback.deduplication_bytes),
+            accept_clock: self.accept_clock,
             poll: self.poll || fallback.poll,
             log_format: self.log_format.or(fallback.log_format),
             log_level: self.log_level.or(fallback.log_level),
@@ -191,6 +196,7 @@ impl Settings {
             write_interval_min: self.write_interval.map_or(Duration::ZERO, |span| span.0),
             cache_bytes: self.cache_bytes.unwrap_or(ByteSize::mib(128)).as_u64(),
             deduplication_bytes: self.deduplication_bytes.unwrap_or(ByteSize::mib(32)).as_u64(),
+            accept_clock: self.accept_clock,
             poll: self.poll,
             heartbeat_interval: self.heartbeat_interval.map_or(Duration::from_secs(3), |span| span.0),
             queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),

@@ -13,7 +13,7 @@ use tickspool_core::{
     ClientId, ClientRequest, Declaration, Domain, Mode, Profile, Reader, Reply, Request, Roles, Subscription, Ticket,
 };
 use tickspool_wire::control::{Status, StatusCategory};
-use tickspool_wire::{AckStatus, PutIter};
+use tickspool_wire::{AckCause, PutIter};
 
 use crate::peer::message::NodeId;
 
@@ -263,10 +263,7 @@ impl Client {
                 if unanswered.is_in_doubt
                     && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
             {
-                replies.push(Reply::Acked {
-                    batch: put.number,
-                    events: put.answer_all(self.profile.producer, AckStatus::Success),
-                });
+                replies.push(Reply::Acked { batch: put.number, events: put.answer_all(Ok(())) });
                 false
             }
             _ => true,
@@ -284,9 +281,9 @@ impl Client {
                 let declaration = Arc::clone(&attachment.declaration);
                 ClientRequest::Open { handle, declaration, profile: self.profile, roles: Box::new(roles) }
             };
-            requests.extend(attachment.is_writer.then(|| open(Roles { writer: true, reader: None })));
+            requests.extend(attachment.is_writer.then(|| open(Roles { writer: true, ..Roles::default() })));
             for (reader, subscriptions) in &attachment.readers {
-                requests.push(open(Roles { writer: false, reader: Some(reader.clone()) }));
+                requests.push(open(Roles { reader: Some(reader.clone()), ..Roles::default() }));
                 let configure =
                     |subscriptions| ClientRequest::Configure { handle, sub_id: reader.sub_id, subscriptions };
                 configures.extend(subscriptions.clone().map(configure));
@@ -307,10 +304,7 @@ impl Client {
             ClientRequest::Put(put) => {
                 let remembered_ms = self.handles.get(&put.handle)?.domain.settings.deduplication_ms;
                 let is_overdue = waited >= PUT_PATIENCE_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
-                is_overdue.then(|| Reply::Acked {
-                    batch: put.number,
-                    events: put.answer_all(self.profile.producer, AckStatus::Unknown),
-                })
+                is_overdue.then(|| Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) })
             }
             &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_PATIENCE_NANOS => {
                 let status =

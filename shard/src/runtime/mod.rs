@@ -11,7 +11,6 @@ mod doorbell;
 mod error;
 mod executor;
 mod host;
-mod letters;
 mod machine;
 pub mod offline;
 mod peers;
@@ -65,8 +64,10 @@ pub struct BrokerConfig {
     pub write_interval_min: Duration,
     /// Each partition's cache of messages.
     pub cache_bytes: u64,
-    /// Each partition's history of GUIDs. A small journal lowers it.
+    /// The room that is proposed for each domain's deduplication history on each partition. A small journal lowers it.
     pub deduplication_bytes: u64,
+    /// Whether to start although over 30 days seem to have passed, and stored messages would expire for that.
+    pub accept_clock: bool,
     /// Whether shards spin instead of sleeping.
     pub poll: bool,
     /// How long a connection may be silent before it is probed.

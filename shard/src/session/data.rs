@@ -140,7 +140,14 @@ impl Session {
         self.puts.unanswered_bytes += cost;
         let first_tick = self.puts.next_tick;
         self.puts.next_tick = first_tick.map(|tick| tick + count as u64);
-        let batch = PutBatch { handle, number, messages: body.slice(span), first_tick };
+        let batch = PutBatch {
+            handle,
+            number,
+            messages: body.slice(span),
+            first_tick,
+            producer: self.profile.producer,
+            tells_causes: self.profile.features.cause,
+        };
         self.send(partition, ClientRequest::Put(batch), context);
     }
 
@@ -168,7 +175,7 @@ impl Session {
     fn nack(&mut self, put: &Put<'_>, refusal: &Refusal, context: &mut Context) {
         let (guid, correlation_id) =
             if self.puts.next_tick.is_some() { (Guid::ZERO, put.correlation_id) } else { (put.guid, 0) };
-        let ack = Ack { status: AckStatus::Unknown, correlation_id, guid, queue_id: put.queue_id };
+        let ack = Ack { status: AckStatus::Unknown, correlation_id, guid, queue_id: put.queue_id, cause: None };
         self.outbox.write(|writer| writer.ack(&ack));
         if !std::mem::replace(&mut self.puts.has_logged_refusal, true) {
             let text =

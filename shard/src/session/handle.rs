@@ -77,7 +77,9 @@ impl Handle {
             return Err(invalid(-1, format!("queue id {queue_id} already stands for {}", known.canonical())));
         }
         let reader = if reads { self.check_reader(reader_of(parameters))? } else { None };
-        Ok((uri, Roles { writer: writes && self.writers == 0, reader }))
+        let (producer, keeps_queue) =
+            (parameters.producer.filter(|_| writes), flags & QueueHandleParameters::KEEP != 0);
+        Ok((uri, Roles { writer: writes && self.writers == 0, reader, producer, keeps_queue }))
     }
 
     /// Returns the reader if it is new.
@@ -117,7 +119,7 @@ impl Handle {
         if reader.is_none() && (writes == 0 || self.writers == 0) {
             return Err(unknown(format!("queue id {} is not open in that way", parameters.queue_id)));
         }
-        let mut ended = Roles { writer: (1..=writes).contains(&self.writers), reader: None };
+        let mut ended = Roles { writer: (1..=writes).contains(&self.writers), ..Roles::default() };
         self.writers = self.writers.saturating_sub(writes);
         match reader {
             Some(position) if self.readers[position].1 > reads => self.readers[position].1 -= reads,

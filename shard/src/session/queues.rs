@@ -120,6 +120,7 @@ impl Session {
                 handle.count_open(&open.handle_parameters);
                 Body::OpenQueueResponse(OpenQueueResponse {
                     original_request: open,
+                    progress: None,
                     routing_configuration: match domain.settings.mode {
                         Mode::Priority => RoutingConfiguration::PRIORITY,
                         Mode::Fanout => RoutingConfiguration::FANOUT,

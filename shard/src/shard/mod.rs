@@ -359,7 +359,6 @@ impl<Socket> Shard<Socket> {
             Output::Reply(client, reply) => self.send_to(client.shard, Payload::Reply(client.number, from, reply)),
             Output::Send(partition, request) => self.send_request(partition, Request::Peer(request)),
             Output::ReadDomain(name) => self.links.host.send(ToHost::ReadDomain(name)),
-            Output::SaveLetter(letter) => self.links.host.send(ToHost::SaveLetter(letter)),
             Output::Notice(notice) => self.notify(notice),
             Output::Load(_) => unreachable!("a partition does its own reads"),
         }

@@ -79,6 +79,7 @@ impl Session {
             read_count: reads.into(),
             write_count: writes.into(),
             admin_count: 0,
+            producer: None,
         }
     }
 

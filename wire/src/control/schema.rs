@@ -158,6 +158,14 @@ sequences! {
         1 "routingConfiguration" routing_configuration: RoutingConfiguration,
         2 "deduplicationTimeMs" deduplication_time_ms: i32 = 300_000,
         30 "durability" durability: Option<DurabilityLevel>,
+        29 "progress" progress: Option<Progress>,
+    }
+
+    /// How far a named producer has come in one queue, with the RESUME extension. The producer chooses both numbers,
+    /// and both are 0 until its first conditional post.
+    Progress {
+        0 "number" number: u64,
+        1 "digest" digest: u64,
     }
 
     /// How a queue delivers.
@@ -180,6 +188,7 @@ sequences! {
         4 "readCount" read_count: i32,
         5 "writeCount" write_count: i32,
         6 "adminCount" admin_count: i32,
+        30 "producer" producer: Option<u64>,
     }
 
     /// A fanout app, and the client's number for it.
@@ -257,6 +266,8 @@ sequences! {
     }
 }
 
+impl Copy for Progress {}
+
 impl Status {
     /// A status with these fields.
     pub fn new(category: StatusCategory, code: i32, message: impl Into<String>) -> Self {
@@ -275,6 +286,8 @@ impl QueueHandleParameters {
     pub const ACK: u64 = 8;
     /// The flag of a reader that keeps its app to itself, with the EXCLUSIVE extension.
     pub const EXCLUSIVE: u64 = 1 << 32;
+    /// The flag that has the queue kept however long it is empty and unused, with the RESUME extension.
+    pub const KEEP: u64 = 1 << 33;
 }
 
 impl RoutingConfiguration {

@@ -22,7 +22,7 @@ fn standard_events_have_the_official_layout() {
     let push = format!("00000054 44020000 20000013 00000208 00000000 {GUID_HEX} 00010000 04000002 00000001 {DATA_HEX}");
     assert_eq!(written(|writer| writer.push(&header, &data())), hex(&push));
 
-    let ack = Ack { status: AckStatus::LimitBytes, correlation_id: 0x010203, guid: GUID, queue_id: 9 };
+    let ack = Ack { status: AckStatus::LimitBytes, correlation_id: 0x010203, guid: GUID, queue_id: 9, cause: None };
     let expected = format!("00000024 45020000 16000000 02010203 {GUID_HEX} 00000009");
     assert_eq!(written(|writer| writer.ack(&ack)), hex(&expected));
 
@@ -38,8 +38,15 @@ fn standard_events_have_the_official_layout() {
 fn extended_events_have_the_documented_layout() {
     let stamp = Stamp { epoch: 0xe, sequence: 0x5, arrival_ns: 0xa, lost: 3, attempts: 2 };
     let format = Format { style: PropertyStyle::None, compression: Compression::Lz4 };
-    let header =
-        PushHeader { queue_id: 9, subscription_id: 1, guid: GUID, format, out_of_order: true, stamp: Some(stamp) };
+    let header = PushHeader {
+        queue_id: 9,
+        subscription_id: 1,
+        guid: GUID,
+        format,
+        out_of_order: true,
+        stamp: Some(stamp),
+        crc: None,
+    };
     let expected = format!(
         "00000050 44020000 40000012 000002ef 00000009 {GUID_HEX} 00000200
          000000000000000e 0000000000000005 000000000000000a 00000003 04000002 00000001 78030303"

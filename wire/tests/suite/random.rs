@@ -120,7 +120,7 @@ proptest! {
             let stamp = epoch.map(|epoch| Stamp { epoch, sequence: 1, arrival_ns: !epoch, lost: 3, attempts: 4 });
             let header = PushHeader { queue_id: *queue_id, stamp, ..PushHeader::default() };
             let confirm = Confirm { queue_id: *queue_id, guid: GUID, sub_id: 1, position: stamp.map(|s| s.position()) };
-            let ack = Ack { status: AckStatus::StorageFailure, correlation_id: queue_id >> 8, guid: GUID, queue_id: 1 };
+            let ack = Ack { status: AckStatus::StorageFailure, correlation_id: queue_id >> 8, guid: GUID, queue_id: 1, cause: None };
             match kind {
                 0 => writer.put(&Put::new(*queue_id, GUID, Format::PLAIN, data)),
                 1 => writer.push(&header, data),

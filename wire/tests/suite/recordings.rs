@@ -121,7 +121,7 @@ fn read(recorded: &Recorded) -> Json {
             ours
         })),
         EventType::Ack => Json::from_iter(AckIter::new(body).unwrap().map(|ack| {
-            let Ack { status, correlation_id, guid, queue_id } = ack;
+            let Ack { status, correlation_id, guid, queue_id, .. } = ack;
             let (status, guid) = (status as u8, to_hex(&guid.0));
             json!({"status": status, "correlationId": correlation_id, "guid": guid, "queueId": queue_id})
         })),

@@ -38,7 +38,7 @@ fn an_answer_that_comes_to_wait_for_an_appended_entry_asks_for_a_turn() {
     rig.post([(guid(1), 0)]);
     let idle_until = rig.dispatcher.deadline();
     let request = ClientRequest::Resolve { handle: 1, uri: Box::new("bmq://d/q".parse().unwrap()) };
-    rig.dispatcher.handle(Request::Client(ClientId { number: 1, ..ClientId::default() }, request), true);
+    rig.dispatcher.handle(Request::Client(ClientId { number: 1, ..ClientId::default() }, request), Ok(()));
     assert!(rig.dispatcher.awaits_disk() && rig.dispatcher.poll_output().is_none());
     assert!(rig.dispatcher.deadline() < idle_until);
 }

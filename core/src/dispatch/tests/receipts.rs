@@ -70,7 +70,7 @@ fn of_two_consumers_that_confirm_a_message_one_removes_it_and_both_wait_for_the_
 fn a_receipt_brings_no_write_forward() {
     let (mut rig, epoch) = holding_five(Some(Durability::Quorum));
     let client = ClientId { number: 1, ..ClientId::default() };
-    rig.dispatcher.handle(Request::Client(client, confirms(epoch, &[1])), true);
+    rig.dispatcher.handle(Request::Client(client, confirms(epoch, &[1])), Ok(()));
     assert!(rig.dispatcher.take_entry(false).is_none() && !rig.dispatcher.awaits_disk());
     rig.wait(Duration::from_millis(1));
     assert_eq!(take_runs(&mut rig), [(1, 1, Removed)]);

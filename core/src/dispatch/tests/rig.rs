@@ -63,7 +63,14 @@ pub(super) fn put(messages: impl IntoIterator<Item = (Guid, i64)>) -> ClientRequ
         data.resize(data.len() + 1 + kind as usize, b'x');
         writer.put(&Put::new(0, guid, Format { style, ..Format::PLAIN }, &data));
     }
-    ClientRequest::Put(PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None })
+    ClientRequest::Put(PutBatch {
+        handle: 0,
+        number: 0,
+        messages: body(&writer.take()),
+        first_tick: None,
+        producer: PRODUCER_ID,
+        tells_causes: true,
+    })
 }
 
 pub(super) fn place_of(entry: &Entry) -> Place {
@@ -106,7 +113,7 @@ impl Rig {
             closes: 0,
         };
         rig.ask(PRODUCER, ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().unwrap()) });
-        rig.open(PRODUCER, Roles { writer: true, reader: None });
+        rig.open(PRODUCER, Roles { writer: true, ..Roles::default() });
         rig
     }
 
@@ -124,7 +131,7 @@ impl Rig {
         self.now = self.now + Duration::from_millis(1);
         self.dispatcher = dispatcher(self.replay(Store::new(self.limits), 0), kept, self.now);
         (self.durable, self.committed) = (None, None);
-        self.open(PRODUCER, Roles { writer: true, reader: None });
+        self.open(PRODUCER, Roles { writer: true, ..Roles::default() });
     }
 
     /// Starts a term as a partition does, with an empty entry, on a machine whose wall clock is far behind the log.
@@ -148,8 +155,10 @@ impl Rig {
 
     /// Leaves the turns to the caller.
     pub(super) fn hand_in(&mut self, client: u64, request: ClientRequest) {
-        self.dispatcher
-            .handle(Request::Client(ClientId { ticket: Ticket(0), shard: ShardId(0), number: client }, request), true);
+        self.dispatcher.handle(
+            Request::Client(ClientId { ticket: Ticket(0), shard: ShardId(0), number: client }, request),
+            Ok(()),
+        );
     }
 
     pub(super) fn attach(&mut self, client: u64) {
@@ -157,7 +166,8 @@ impl Rig {
     }
 
     pub(super) fn reader() -> Roles {
-        Roles { writer: false, reader: Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false }) }
+        let reader = Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false };
+        Roles { reader: Some(reader), ..Roles::default() }
     }
 
     pub(super) fn configure(&mut self, client: u64, subscriptions: Vec<Subscription>) {
@@ -215,7 +225,7 @@ impl Rig {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Reply(client, reply) => self.take_reply(client, reply),
-            Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), true),
+            Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), Ok(())),
             Output::Load(address) => {
                 self.loads += 1;
                 let (entry, offset) =
@@ -224,9 +234,8 @@ impl Rig {
             }
             Output::ReadDomain(name) => {
                 let found = Box::new(Ok((name.clone(), self.settings.clone())));
-                self.dispatcher.handle(Request::Peer(PeerRequest::DomainRead { name, found }), true);
+                self.dispatcher.handle(Request::Peer(PeerRequest::DomainRead { name, found }), Ok(()));
             }
-            Output::SaveLetter(letter) => self.dispatcher.handle(Request::Peer(letter.answer(Ok(()))), true),
             Output::Notice(_) => {}
         }
     }
@@ -237,7 +246,11 @@ impl Rig {
             Reply::Opened { outcome, .. } => drop(outcome.unwrap()),
             Reply::Closed { .. } => self.closes += 1,
             Reply::Acked { events, .. } => {
-                self.acks.extend(AckIter::new(&body(&events)).unwrap().map(|ack| ack.status))
+                let mut rest = &events[..];
+                while let Some(event) = frame(rest).unwrap() {
+                    self.acks.extend(AckIter::new(event.body(rest)).unwrap().map(|ack| ack.status));
+                    rest = &rest[event.length..];
+                }
             }
             Reply::Receipts(events) => self.receipts.extend(ReceiptIter::new(&body(&events)).unwrap()),
             Reply::Pushes(events) => {
@@ -245,7 +258,7 @@ impl Rig {
                     let (subscription, stamp) = (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());
                     self.pushes.push(Got { client: client.number, subscription, guid: push.guid, stamp });
                 }
-                self.dispatcher.handle(Request::Client(client, ClientRequest::Credit(events.len())), true);
+                self.dispatcher.handle(Request::Client(client, ClientRequest::Credit(events.len())), Ok(()));
             }
             _ => {}
         }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tickspool_core::{ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Request, Store, Ticket};
+use tickspool_wire::AckCause;
 
 use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals, is_confirm};
 use super::steward::Steward;
@@ -195,16 +196,17 @@ impl Leader {
             Admission::Later => return Some(request),
             verdict => verdict == Admission::Now,
         };
+        let space = |has_space| if has_space { Ok(()) } else { Err(AckCause::JournalFull) };
         match self.dispatcher.journal_bytes(&request) {
             Some(bytes) => {
                 self.refusals.note(bytes, has_space, storage, site);
-                self.dispatcher.handle(request, has_space);
+                self.dispatcher.handle(request, space(has_space));
                 // The journal's room is only good for one entry, so entries must not pile up outside it.
                 if self.dispatcher.untaken_bytes() > ENTRY_BYTES_TARGET {
                     self.append_entries(false, storage, site);
                 }
             }
-            None => self.dispatcher.handle(request, !self.refusals.is_full || storage.journal.room() > 0),
+            None => self.dispatcher.handle(request, space(!self.refusals.is_full || storage.journal.room() > 0)),
         }
         None
     }

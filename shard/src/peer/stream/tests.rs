@@ -41,7 +41,14 @@ fn any_message(random: &mut Rng) -> PeerMessage {
         2 => PeerMessage::Change { node: NodeId(number as u16), is_member: random.bool() },
         3 => PeerMessage::Snapshot(Ticket(number), SnapshotPart::Slice(data)),
         4 => PeerMessage::Reply(ClientId::default(), Reply::Acked { batch: number, events: data }),
-        5 => request(ClientRequest::Put(PutBatch { handle: 1, number, messages: data, first_tick: Some(number) })),
+        5 => request(ClientRequest::Put(PutBatch {
+            handle: 1,
+            number,
+            messages: data,
+            first_tick: Some(number),
+            producer: [7; 6],
+            tells_causes: true,
+        })),
         6 => request(ClientRequest::Resolve { handle: 1, uri: Uri::parse("bmq://domain/queue?id=a").unwrap().into() }),
         7 => {
             let expression = Expression::compile("qty >= 1000 && (sym == \"VOD.L\" || !urgent)").unwrap();

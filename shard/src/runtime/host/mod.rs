@@ -29,7 +29,7 @@ use super::doorbell::Doorbells;
 use super::error::{BrokerError, Describe};
 use super::peers::{Arrival, PeerNetwork};
 use super::sockets::Sockets;
-use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, letters, machine};
+use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, machine};
 use crate::access::{Rights, Visitor};
 use crate::message::{FromHost, ToHost};
 use crate::wiring::{connect_members, connect_shards};
@@ -295,10 +295,6 @@ impl Broker {
             (ToHost::ReadDomain(name), _) => {
                 let found = Box::new(domains::find(self.config.domains.as_deref(), &name));
                 return Some(FromHost::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found }));
-            }
-            (ToHost::SaveLetter(letter), _) => {
-                let saved = letters::save(member.directory.path(), &letter).map_err(|error| error.to_string());
-                return Some(FromHost::Answer(letter.source.partition, letter.answer(saved)));
             }
             (ToHost::Command { session, text, rights }, _) => {
                 return self.operators.command((index, shard), session, text, rights);

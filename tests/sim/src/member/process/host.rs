@@ -153,7 +153,6 @@ impl Process {
                 let answer = PeerRequest::DomainRead { name, found: Box::new(Ok(domain.clone())) };
                 self.links[index].send(FromHost::Answer(PartitionId::CATALOG, answer));
             }
-            ToHost::SaveLetter(letter) => panic!("{} has a dead-letter queue, and did not use it", letter.origin),
         }
         None
     }

@@ -1,0 +1,1 @@
+//! No client can use up what the broker needs to go on.

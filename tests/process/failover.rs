@@ -1,0 +1,1 @@
+//! Our client leaves a node that cannot serve it.

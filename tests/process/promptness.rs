@@ -1,0 +1,1 @@
+//! What a program has posted or confirmed leaves while the program stays busy.

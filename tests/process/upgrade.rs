@@ -1,0 +1,1 @@
+//! What an earlier release has stored opens whole.
