@@ -1,6 +1,7 @@
 //! A session and its socket: moving bytes between the two without ever waiting.
 
 use std::io::{self, IoSlice};
+use std::time::Duration;
 
 use bytes::BytesMut;
 
@@ -34,6 +35,12 @@ pub trait Network {
     /// # Errors
     /// As for [`read`](Self::read).
     fn write(&mut self, socket: &Self::Socket, slices: &[IoSlice<'_>]) -> io::Result<usize>;
+
+    /// Whether the peer's machine has for `silence` answered nothing that TCP sent it. A peer that is alive and does not
+    /// read its socket still answers.
+    fn is_unreachable(&self, _socket: &Self::Socket, _silence: Duration) -> bool {
+        false
+    }
 }
 
 pub(crate) struct Connection<Socket> {

@@ -34,6 +34,7 @@ mod features;
 mod format;
 mod guid;
 mod message;
+mod printable;
 mod properties;
 mod push;
 mod put;
@@ -52,6 +53,7 @@ pub use features::Features;
 pub use format::{Compression, Format, PropertyStyle};
 pub use guid::Guid;
 pub use message::{DATA_BYTES_MAX, MessageError, crc32c};
+pub use printable::printable;
 pub use properties::{
     PROPERTIES_MAX, PROPERTY_NAME_BYTES_MAX, Properties, PropertyError, PropertyIter, Value, write_properties,
 };

@@ -3,8 +3,8 @@
 //! Every check runs inside a `Deserialize` implementation, because that is where the line and the key are known.
 
 use serde::Deserialize;
-use tickspool_wire::Uri;
 use tickspool_wire::control::DEFAULT_APP_ID;
+use tickspool_wire::{Uri, printable};
 
 use super::{App, Durability, Limits, Mode, Settings};
 use crate::expression::Expression;
@@ -73,14 +73,14 @@ fn invalid(path: &str, error: &serde_json::Error, text: &str) -> DomainFileError
         Some(line) if error.is_syntax() => {
             let start = line.floor_char_boundary(error.column().saturating_sub(1));
             let found: String = line[start..].chars().take(EXCERPT_CHARS_MAX).collect();
-            format!("this is not JSON: {cause}, before {found:?}")
+            format!("this is not JSON: {cause}, before `{}`", printable(found))
         }
         _ => cause.replace("missing field", "missing key"),
     };
     DomainFileError::Invalid {
         // A check of the whole file has no position of its own.
         line: if error.line() == 0 { text.lines().count() } else { error.line() },
-        key: if matches!(path, "." | "?") { "the top level".to_owned() } else { path.escape_debug().to_string() },
+        key: if matches!(path, "." | "?") { "the top level".to_owned() } else { printable(path) },
         cause,
     }
 }

@@ -23,7 +23,7 @@ pub enum DecodeError {
     #[error("bad BER in a control message: {0}")]
     Ber(&'static str),
     /// The JSON is malformed or does not fit the schema.
-    #[error("bad JSON in a control message: {0:?}")]
+    #[error("bad JSON in a control message: {}", crate::printable(.0))]
     Json(String),
 }
 
