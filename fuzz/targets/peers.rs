@@ -6,16 +6,24 @@ use std::io::{self, IoSlice};
 
 use bytes::BytesMut;
 use tickspool_shard::{Network, echo_peer_messages};
+use tickspool_wire::crc32c;
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some((&piece, bytes)) = input.split_first() else { return };
-    // The input is taken as a stream, and as one message whose length is right.
-    let framed = [&(bytes.len() as u32).to_le_bytes(), bytes].concat();
+    // The input is taken as a stream, and as the body of one frame, since the fuzzer cannot guess checksums.
+    let framed = [frame(&[0], u64::MAX), frame(bytes, 0)].concat();
     for stream in [bytes, &framed] {
-        let canonical = echo(stream, usize::from(piece) + 1);
+        let canonical = echo(&echo(stream, usize::from(piece) + 1), 4096);
         assert_eq!(echo(&canonical, 4096), canonical);
     }
 });
+
+/// A stream starts with a greeting, which is checksummed as if it lay at the greatest offset.
+fn frame(body: &[u8], offset: u64) -> Vec<u8> {
+    let fields = [(body.len() as u32).to_le_bytes(), crc32c(body).to_le_bytes()].concat();
+    let header_checksum = crc32c(&[&fields[..], &offset.to_le_bytes()].concat());
+    [&fields[..], &header_checksum.to_le_bytes(), body].concat()
+}
 
 fn echo(input: &[u8], piece: usize) -> Vec<u8> {
     let mut pipe = Pipe { input, piece, output: Vec::new() };

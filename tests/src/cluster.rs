@@ -1,5 +1,6 @@
 //! Brokers that are each other's peers.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::ops::{Index, IndexMut};
@@ -9,7 +10,7 @@ use serde_json::Value;
 use tickspool_client::Config;
 
 use crate::broker::private_address;
-use crate::{Broker, Domain, PATIENCE, Setup, host, wait_for, wait_until};
+use crate::{Broker, Domain, PATIENCE, Proxy, Setup, host, wait_for, wait_until};
 
 /// Nodes numbered from 1, by which it is indexed. Each has one core, and a file `secret` in its folder.
 ///
@@ -20,6 +21,8 @@ pub struct Cluster {
     peer_addresses: Vec<SocketAddr>,
     partitions: u16,
     domain: Domain,
+    /// By the higher and the lower of the nodes that each joins.
+    links: BTreeMap<(u16, u16), Proxy>,
 }
 
 /// What one broker says of its cluster.
@@ -35,10 +38,45 @@ impl Cluster {
         cluster
     }
 
+    /// The same, with a proxy on the [link](Self::link) between every two nodes.
+    #[track_caller]
+    pub fn start_with_proxies(nodes: u16, partitions: u16, domain: Domain) -> Self {
+        let mut cluster = Self::stopped(nodes, partitions, domain);
+        cluster.insert_proxies();
+        cluster.found();
+        cluster
+    }
+
+    /// Puts a proxy on the [link](Self::link) between every two nodes, from their next starts.
+    pub fn insert_proxies(&mut self) {
+        for from in self.ids() {
+            let mut addresses = self.peer_addresses.clone();
+            for (to, address) in (1..from).zip(&mut addresses) {
+                *address = self.links.entry((from, to)).or_insert(Proxy::to(*address)).address();
+            }
+            self[from].set_flags("--peer", peer_flags(&addresses));
+        }
+    }
+
+    /// The proxy between two nodes, given in either order.
+    pub fn link(&self, one: u16, other: u16) -> &Proxy {
+        &self.links[&(one.max(other), one.min(other))]
+    }
+
+    /// Cuts every link of a node. Its clients still reach it.
+    pub fn isolate(&self, node: u16) {
+        self.ids().filter(|&other| other != node).for_each(|other| self.link(node, other).cut());
+    }
+
+    /// Mends every link, which ends every connection between the nodes.
+    pub fn mend_links(&self) {
+        self.links.values().for_each(Proxy::mend);
+    }
+
     /// The nodes, none of them started.
     pub fn stopped(nodes: u16, partitions: u16, domain: Domain) -> Self {
         let peer_addresses = (0..nodes).map(|_| free_address()).collect();
-        let mut cluster = Self { nodes: Vec::new(), peer_addresses, partitions, domain };
+        let mut cluster = Self { nodes: Vec::new(), peer_addresses, partitions, domain, links: BTreeMap::new() };
         cluster.nodes = (1..=nodes).map(|node| cluster.prepare(node)).collect();
         cluster
     }
@@ -165,6 +203,11 @@ impl ClusterStatus {
     /// Each partition's term.
     pub fn terms(&self) -> Vec<u64> {
         self.partitions().map(|partition| partition["term"].as_u64().unwrap()).collect()
+    }
+
+    /// How many frames from other nodes have failed their checksums at this one.
+    pub fn bad_frames(&self) -> u64 {
+        self.partitions().filter_map(|partition| partition["bad_frames"].as_u64()).sum()
     }
 
     /// The nodes that vote in every partition.

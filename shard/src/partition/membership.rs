@@ -4,7 +4,7 @@
 //! | cluster id u128 | for each node: id u16, is removed u8, voter u64, learner u64 (0 for none) |
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::{Buf, BufMut, Bytes};
 
@@ -80,7 +80,9 @@ impl Membership {
             membership.seats.insert(node, Seat { voter: replica()?, learner: replica()?, is_removed });
         }
         let has_voter = membership.voters().next().is_some();
-        (has_voter && membership.seats.len() <= SEATS_MAX).then_some(membership)
+        let ids = BTreeSet::from_iter(membership.replicas().map(|(_, replica)| replica));
+        let are_ids_distinct = ids.len() == membership.replicas().count();
+        (has_voter && are_ids_distinct && membership.seats.len() <= SEATS_MAX).then_some(membership)
     }
 }
 

@@ -1,5 +1,6 @@
 //! One member's part in a partition: its replica, from recovery to close, and its way to whichever replica leads.
 
+mod availability;
 mod clock;
 mod consensus;
 mod error;
@@ -12,11 +13,13 @@ mod replica;
 mod report;
 mod roster;
 mod site;
+mod validate;
 
 use tickspool_core::admin::Answer;
 use tickspool_core::{Output, PartitionId, Place, QueueId, Request};
 use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 
+use self::availability::Availability;
 use self::consensus::TICK_NANOS;
 pub use self::error::PartitionError;
 pub use self::plan::PartitionPlan;
@@ -27,14 +30,16 @@ use self::replica::{Ending, Replica};
 pub use self::report::{NodeReport, Report, Standing};
 pub(crate) use self::site::Outgoing;
 use self::site::Site;
+use self::validate::Bounds;
 use crate::config::{Now, ShardConfig};
 use crate::message::ToHost;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, Status};
-
+use crate::peer::{Channel, Incoming};
 use crate::sample::PartitionSample;
 
 const STATUS_TICKS: u64 = 2;
 const REPORT_TICKS: u64 = 4;
+const PULSE_TICKS: u64 = 4;
 
 fn position_of(place: Place) -> Position {
     Position::from_bits(place.0).expect("a batch in the journal has a place")
@@ -53,6 +58,7 @@ pub(crate) struct Partition {
     stage: Stage,
     /// A member without peers needs none.
     relay: Option<Relay>,
+    availability: Availability,
     /// Without a relay: what other partitions sent before this one could act on it.
     early: Vec<Request>,
     disk_requests: usize,
@@ -68,6 +74,7 @@ impl Partition {
             stage: Stage::Recovering(Box::new(Recovering::new(&plan, config.has_peers))),
             plan,
             relay: config.has_peers.then(Relay::default),
+            availability: Availability::default(),
             early: Vec::new(),
             disk_requests: 0,
             ticks: 0,
@@ -137,6 +144,11 @@ impl Partition {
             Ok(())
         });
         self.site.roster.set_open(node, lane, is_open);
+        if is_open {
+            self.availability.lane_opened(node, lane);
+        } else {
+            self.availability.lane_closed(node, lane);
+        }
         match (lane, &mut self.relay) {
             (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status())),
             (Lane::Clients, Some(relay)) if !is_open => relay.link_lost(node),
@@ -144,14 +156,50 @@ impl Partition {
         }
     }
 
+    /// Takes what has come from another member.
+    pub(crate) fn receive(&mut self, from: NodeId, incoming: Incoming) {
+        match incoming {
+            Incoming::Message(message) => {
+                self.availability.hear(from, message.lane());
+                let bounds =
+                    Bounds { config: &self.site.config, partition: self.plan.id, replica: self.plan.replica() };
+                match bounds.check(&message) {
+                    Ok(()) => self.take_message(from, message),
+                    Err(fault) => self.site.complain(
+                        "BAD_PEER_MESSAGE",
+                        format_args!("dropped a message from node {from}, as it has {fault}"),
+                    ),
+                }
+            }
+            Incoming::Arriving(lane) => {
+                self.availability.hear(from, lane);
+                if let (Stage::Running(replica), Lane::Raft) = (&mut self.stage, lane) {
+                    replica.hear_bytes_from(from, &mut self.site);
+                }
+            }
+            Incoming::BadFrame => {
+                self.site.bad_frames += 1;
+                let text = format_args!(
+                    "got a frame from node {from} that fails its checksum, and has it sent again; if this recurs, \
+                     check the network between them"
+                );
+                self.site.complain("BAD_FRAME", text);
+            }
+            Incoming::Disconnected(lane, cause) => {
+                let channel = Channel { partition: self.plan.id, node: from, lane };
+                self.site.outgoing.push_back(Outgoing::Host(ToHost::PeerLost(channel, cause)));
+            }
+        }
+    }
+
     /// Takes a message from a replica, which may be this member's own.
-    pub(crate) fn receive(&mut self, from: NodeId, message: PeerMessage) {
+    fn take_message(&mut self, from: NodeId, message: PeerMessage) {
         let is_foreign =
             self.replica().and_then(Replica::cluster).is_some_and(|ours| self.site.roster.is_foreign(from, ours));
         let has_replica = self.replica().is_some();
         let Some(relay) = &mut self.relay else { return };
         match message {
-            PeerMessage::Ping => {}
+            PeerMessage::Pulse { silent_ticks } => self.availability.hear_pulse(from, silent_ticks),
             PeerMessage::Status(status) => {
                 if let (Stage::Running(replica), None) = (&mut self.stage, status.replica) {
                     replica.peer_gone(from, &self.site);
@@ -207,7 +255,7 @@ impl Partition {
     pub(crate) fn poll_output(&mut self) -> Option<Outgoing> {
         loop {
             match self.site.outgoing.pop_front()? {
-                Outgoing::Peer(node, message) if node == self.site.config.node => self.receive(node, message),
+                Outgoing::Peer(node, message) if node == self.site.config.node => self.take_message(node, message),
                 outgoing => return Some(outgoing),
             }
         }
@@ -289,6 +337,7 @@ impl Partition {
         self.ticks += 1;
         self.site.roster.tick();
         self.with_replica(Replica::tick);
+        self.watch_availability();
         if self.ticks.is_multiple_of(STATUS_TICKS) {
             self.announce_status();
         }
@@ -299,8 +348,37 @@ impl Partition {
         }
     }
 
+    /// The nodes that vote. A member that does not know them goes by those that it was started with.
+    fn voters(&self) -> Vec<NodeId> {
+        let membership = self.replica().and_then(|replica| replica.consensus().membership());
+        membership.map_or_else(|| self.plan.nodes.clone(), |it| it.voters().map(|(node, _)| node).collect())
+    }
+
+    fn watch_availability(&mut self) {
+        let voters = self.voters();
+        let (Some(relay), availability, site) = (&mut self.relay, &mut self.availability, &mut self.site) else {
+            return;
+        };
+        if availability.tick(site.config.node, relay.leader(), &voters) {
+            let is_served =
+                |node| availability.is_heard(node) && site.roster.status(node).is_some_and(|it| it.has_leader);
+            let is_led_elsewhere =
+                availability.may_be_cut_off(site.config.node, &voters) || site.roster.heard_from().any(is_served);
+            relay.tell_of_outage(is_led_elsewhere, site.now.monotonic);
+        }
+        if self.ticks.is_multiple_of(PULSE_TICKS) {
+            let pulse = |node| PeerMessage::Pulse { silent_ticks: availability.silent_ticks(node, Lane::Clients) };
+            site.outgoing.extend(site.roster.open_to(Lane::Clients).map(|node| Outgoing::Peer(node, pulse(node))));
+        }
+        self.pass_on_relayed();
+    }
+
     fn status(&self) -> Status {
-        Status { replica: self.replica().map(Replica::status), is_retiring: self.site.is_retiring }
+        Status {
+            replica: self.replica().map(Replica::status),
+            is_retiring: self.site.is_retiring,
+            has_leader: self.relay.as_ref().and_then(Relay::leader).is_some() && self.availability.is_served(),
+        }
     }
 
     fn announce_status(&mut self) {

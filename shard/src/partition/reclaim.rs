@@ -27,6 +27,8 @@ const LOG_TO_CHECKPOINT_RATIO: u64 = 16;
 const POSTPONED_LOG_BYTES_MAX: u64 = 2 << 30;
 /// A journal that is in no hurry gives back its garbage after this long.
 const LEISURE_NANOS: u64 = 30_000_000_000;
+/// The deduplication history shrinks by time alone, so a journal that is short of room looks at it this often.
+const ESTIMATE_NANOS: u64 = 1_000_000_000;
 /// A stop writes a checkpoint if the next start would otherwise replay more than this.
 const STOP_LOG_BYTES_MIN: u64 = 16 << 20;
 /// The most index entries that one turn looks at.
@@ -69,6 +71,9 @@ pub(super) struct Reclaimer {
     checkpoint_bytes: u64,
     /// The journal's byte count when `checkpoint_bytes` was last worked out.
     estimated_at_bytes: u64,
+    estimate_due: u64,
+    /// The published checkpoint is much larger than a new one would be.
+    is_checkpoint_oversized: bool,
     /// As things stood when the last cycle began.
     began: Beginning,
     /// Whether the last cycle freed more than it used, so that another might too.
@@ -112,6 +117,8 @@ impl Reclaimer {
             budget_bytes,
             checkpoint_bytes: 0,
             estimated_at_bytes: 0,
+            estimate_due: now + ESTIMATE_NANOS,
+            is_checkpoint_oversized: false,
             began: Beginning::of(journal, store, now, false),
             // Nothing is known of the garbage that the last run left, except whether there is room for any.
             was_fruitful: journal.segments().count() > 2,
@@ -184,7 +191,9 @@ impl Reclaimer {
         consensus: &Consensus,
         now: u64,
     ) -> Result<(), PartitionError> {
-        if journal.counters().bytes - self.estimated_at_bytes >= u64::from(journal.segment_bytes()) / 4 {
+        let has_grown = journal.counters().bytes - self.estimated_at_bytes >= u64::from(journal.segment_bytes()) / 4;
+        if has_grown || (now >= self.estimate_due && self.has_little_room(journal)) {
+            self.estimate_due = now + ESTIMATE_NANOS;
             self.estimate(journal, store);
         }
         match &mut self.step {
@@ -281,7 +290,7 @@ impl Reclaimer {
             .saturating_sub(taken as u64 * segment_bytes + self.began.cold_room);
         // A cycle that took on too much says nothing of one that takes on less.
         self.was_fruitful = gained >= segment_bytes / 8 || (self.is_cramped && !self.began.was_cramped);
-        self.step = Step::Idle;
+        (self.step, self.is_checkpoint_oversized) = (Step::Idle, false);
     }
 
     fn next_cycle_due(&self, journal: &Journal, store: &Store) -> Option<u64> {
@@ -306,7 +315,7 @@ impl Reclaimer {
     /// Whether a cycle could free a segment. Whatever was written since the last and is not live is garbage.
     fn has_prospects(&self, journal: &Journal, store: &Store) -> bool {
         let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(store.live_bytes());
-        self.was_fruitful || garbage >= u64::from(journal.segment_bytes()) / 2
+        self.was_fruitful || self.is_checkpoint_oversized || garbage >= u64::from(journal.segment_bytes()) / 2
     }
 
     /// The room also dips while a segment is being allocated or recycled, which is no reason to start copying.
@@ -368,6 +377,10 @@ impl Reclaimer {
     fn estimate(&mut self, journal: &mut Journal, store: &Store) {
         self.checkpoint_bytes = store.checkpoint_bytes();
         self.estimated_at_bytes = journal.counters().bytes;
+        let published = journal.segments().filter(|it| it.kind == SegmentKind::Checkpoint);
+        let published_bytes: u64 = published.map(|it| u64::from(it.used_bytes)).sum();
+        self.is_checkpoint_oversized = !journal.checkpoint_in_progress()
+            && published_bytes > self.checkpoint_bytes * 5 / 4 + u64::from(journal.segment_bytes());
         // The store grows more slowly than the log, so this much stays ahead of it until the next estimate.
         journal.set_checkpoint_estimate(self.checkpoint_bytes + u64::from(journal.segment_bytes()) / 4);
     }

@@ -21,6 +21,8 @@ use crate::peer::message::NodeId;
 const PUT_PATIENCE_NANOS_MIN: u64 = 5_000_000_000;
 /// Likewise for finding a queue. A session reads nothing until its first is found, not even the end of its stream.
 const RESOLVE_PATIENCE_NANOS: u64 = 30_000_000_000;
+/// A client is not told of an outage this soon after it came, since a node that has just started is still connecting.
+const NEWCOMER_NANOS: u64 = 200_000_000;
 /// What other partitions say is repeated by them, so beyond this the oldest is dropped.
 const UNSENT_MAX: usize = 16_384;
 
@@ -44,6 +46,8 @@ pub(super) struct Relay {
 
 #[derive(Default)]
 struct Client {
+    /// When its first request came.
+    since: u64,
     profile: Profile,
     /// As the leader has confirmed them.
     handles: BTreeMap<u32, Attachment>,
@@ -102,7 +106,7 @@ impl Relay {
         }
         let reply = match self.clients.get_mut(&id) {
             Some(client) => client.take_reply(reply),
-            None => Some(reply),
+            None => Some(reply).filter(|reply| !answers_a_request(reply)),
         };
         let is_resolved = matches!(reply, Some(Reply::Resolved { .. }));
         // A session says no goodbye to a catalog that it only asked the way.
@@ -138,6 +142,13 @@ impl Relay {
         self.leader.take_if(|leader| *leader == node);
     }
 
+    /// Tells every client that this member cannot serve it now.
+    pub(super) fn tell_of_outage(&mut self, is_led_elsewhere: bool, now: u64) {
+        let waiting =
+            self.clients.iter().filter(|(_, client)| now >= client.since + NEWCOMER_NANOS && !client.is_idle());
+        self.outputs.extend(waiting.map(|(&id, _)| Relayed::ToSession(id, Reply::NoLeader { is_led_elsewhere })));
+    }
+
     /// Answers what has waited too long for a leader.
     pub(super) fn give_up_on_overdue(&mut self, now: u64) {
         if self.leader.is_some() {
@@ -159,18 +170,22 @@ impl Relay {
         });
     }
 
+    fn client(&mut self, id: ClientId, now: u64) -> &mut Client {
+        self.clients.entry(id).or_insert_with(|| Client { since: now, ..Client::default() })
+    }
+
     fn remember(&mut self, id: ClientId, request: &ClientRequest, now: u64) {
         match request {
             // A purge that came twice, or long after its session gave up on it, would take newer messages.
             ClientRequest::Query(_) => {}
             ClientRequest::Credit(_) | ClientRequest::Quiesce => {}
             ClientRequest::Detach { orderly: false } => drop(self.clients.remove(&id)),
-            ClientRequest::Confirm(body) => self.clients.entry(id).or_default().unsettled.push_back(Ok(body.clone())),
-            ClientRequest::Reject(body) => self.clients.entry(id).or_default().unsettled.push_back(Err(body.len())),
+            ClientRequest::Confirm(body) => self.client(id, now).unsettled.push_back(Ok(body.clone())),
+            ClientRequest::Reject(body) => self.client(id, now).unsettled.push_back(Err(body.len())),
             _ => {
                 let unanswered =
                     Unanswered { request: request.clone(), since: now, is_in_doubt: self.leader.is_some() };
-                self.clients.entry(id).or_default().unanswered.push_back(unanswered);
+                self.client(id, now).unanswered.push_back(unanswered);
             }
         }
     }
@@ -197,10 +212,13 @@ impl Client {
             Reply::Acked { batch, .. } => {
                 drop(self.answered(|it| matches!(it, ClientRequest::Put(put) if put.number == *batch))?)
             }
-            &Reply::Settled(mut bytes) => {
-                while let Some(body) = self.unsettled.pop_front_if(|body| length(body) <= bytes) {
-                    bytes -= length(&body);
+            // The session is told only of bytes that it is really owed, whatever number the leader gives.
+            &Reply::Settled(claimed) => {
+                let mut settled = 0;
+                while let Some(body) = self.unsettled.pop_front_if(|body| length(body) <= claimed - settled) {
+                    settled += length(&body);
                 }
+                return Some(Reply::Settled(settled));
             }
             &(Reply::Resolved { handle, .. }
             | Reply::Opened { handle, .. }
@@ -208,7 +226,7 @@ impl Client {
             | Reply::Configured { handle }
             | Reply::Closed { handle }) => {
                 // A session has one such request at a time for each handle.
-                let request = self.answered(|request| handle_of(request) == Some(handle))?;
+                let request = self.answered(|request| handle_of(request) == Some(handle) && fits(request, &reply))?;
                 self.record(request, &reply);
             }
             _ => {}
@@ -318,6 +336,31 @@ impl Client {
 
 fn length(body: &Result<Bytes, usize>) -> usize {
     body.as_ref().map_or_else(|&bytes| bytes, Bytes::len)
+}
+
+/// Whether a session would take the reply for the answer to something that it has asked.
+fn answers_a_request(reply: &Reply) -> bool {
+    matches!(
+        reply,
+        Reply::Resolved { .. }
+            | Reply::Opened { .. }
+            | Reply::Retired { .. }
+            | Reply::Configured { .. }
+            | Reply::Closed { .. }
+            | Reply::Acked { .. }
+            | Reply::Settled(_)
+    )
+}
+
+/// Whether a reply about a handle is of the kind that the request calls for.
+fn fits(request: &ClientRequest, reply: &Reply) -> bool {
+    matches!(
+        (request, reply),
+        (ClientRequest::Resolve { .. }, Reply::Resolved { .. })
+            | (ClientRequest::Open { .. }, Reply::Opened { .. } | Reply::Retired { .. })
+            | (ClientRequest::Configure { .. }, Reply::Configured { .. })
+            | (ClientRequest::Close { .. }, Reply::Closed { .. })
+    )
 }
 
 fn handle_of(request: &ClientRequest) -> Option<u32> {

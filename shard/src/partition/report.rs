@@ -20,6 +20,9 @@ pub struct Report {
     pub committed: u64,
     /// In order.
     pub nodes: Vec<NodeReport>,
+    /// The frames from other nodes that have failed their checksums here, since this process started.
+    #[serde(default)]
+    pub bad_frames: u64,
 }
 
 /// One node's part in a partition.
@@ -80,6 +83,7 @@ impl Report {
             leader,
             committed: consensus.committed(),
             nodes: nodes.into_iter().map(report_on).collect(),
+            bad_frames: site.bad_frames,
         }
     }
 

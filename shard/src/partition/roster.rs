@@ -55,6 +55,10 @@ impl Roster {
         });
     }
 
+    pub(super) fn status(&self, node: NodeId) -> Option<&Status> {
+        self.heard.get(&node).map(|(status, _)| status)
+    }
+
     pub(super) fn replica(&self, node: NodeId) -> Option<&ReplicaStatus> {
         self.heard.get(&node)?.0.replica.as_ref()
     }

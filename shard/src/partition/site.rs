@@ -27,13 +27,29 @@ pub(super) struct Site {
     /// The member is about to stop, and so gives up the lead and does not take it again.
     pub(super) is_retiring: bool,
     pub(super) outgoing: VecDeque<Outgoing>,
+    /// The frames from peers that have failed their checksums.
+    pub(super) bad_frames: u64,
+    /// When a peer's bad frame or message may be logged again.
+    complaint_due: u64,
     serial: u32,
 }
 
 impl Site {
     pub(super) fn new(partition: PartitionId, config: ShardConfig, now: Now) -> Self {
         let (roster, outgoing) = Default::default();
-        Self { partition, config, now, clock: LeaderClock::new(now), roster, is_retiring: false, outgoing, serial: 0 }
+        let clock = LeaderClock::new(now);
+        Self {
+            partition,
+            config,
+            now,
+            clock,
+            roster,
+            is_retiring: false,
+            outgoing,
+            bad_frames: 0,
+            complaint_due: 0,
+            serial: 0,
+        }
     }
 
     pub(super) fn send(&mut self, node: NodeId, message: PeerMessage) {
@@ -51,6 +67,14 @@ impl Site {
             false => format!("partition {} {text}", self.partition),
         };
         self.outgoing.push_back(Outgoing::Local(Output::Notice(notice(code, text))));
+    }
+
+    /// Logs a warning about what a peer has sent, at most once a second.
+    pub(super) fn complain(&mut self, code: &'static str, text: impl Display) {
+        if self.now.monotonic >= self.complaint_due {
+            self.complaint_due = self.now.monotonic + 1_000_000_000;
+            self.notify(Notice::warning, code, text);
+        }
     }
 
     /// A number above all that this or any other leader has drawn, in this term or an earlier one.

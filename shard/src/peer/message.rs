@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tickspool_core::{BatchAddress, ClientId, Reply, Request, Ticket};
 
 /// The version of these messages. Nodes that differ in it do not connect.
-pub(crate) const PEER_PROTOCOL_VERSION: u16 = 1;
+pub(crate) const PEER_PROTOCOL_VERSION: u16 = 2;
 
 /// A member's place in its cluster, which outlasts its disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -51,10 +51,17 @@ impl Lane {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum PeerMessage {
-    /// Shows that a connection is alive.
-    Ping,
+    /// Shows that the lane for clients works. The sender has heard nothing on it for this many of its ticks, which
+    /// is how a lane that carries only one way is noticed.
+    Pulse {
+        silent_ticks: u64,
+    },
     Status(Status),
     Raft(RaftMessage),
+    /// To the leader of this term: its message is still arriving, so its heartbeats cannot be answered yet.
+    Receiving {
+        term: u64,
+    },
     /// To the leader, from an operator.
     Change {
         node: NodeId,
@@ -75,15 +82,17 @@ pub(crate) enum PeerMessage {
 impl PeerMessage {
     pub(crate) fn lane(&self) -> Lane {
         match self {
-            Self::Ping | Self::Status(_) | Self::Raft(_) | Self::Change { .. } => Lane::Raft,
-            Self::Welcome(_) | Self::Farewell(_) | Self::Request(..) | Self::Reply(..) => Lane::Clients,
+            Self::Status(_) | Self::Raft(_) | Self::Receiving { .. } | Self::Change { .. } => Lane::Raft,
+            Self::Pulse { .. } | Self::Welcome(_) | Self::Farewell(_) | Self::Request(..) | Self::Reply(..) => {
+                Lane::Clients
+            }
             Self::Snapshot(..) | Self::SnapshotAnswer(..) => Lane::Snapshot,
         }
     }
 
     /// Whether its sender repeats it, so that it may be dropped rather than queued for a peer that is not keeping up.
     pub(crate) fn may_be_dropped(&self) -> bool {
-        self.lane() == Lane::Raft
+        self.lane() == Lane::Raft || matches!(self, Self::Pulse { .. })
     }
 }
 
@@ -93,6 +102,8 @@ pub(crate) struct Status {
     /// `None` while its disk is recovering or has failed. It still serves clients then.
     pub(crate) replica: Option<ReplicaStatus>,
     pub(crate) is_retiring: bool,
+    /// Whether its own clients are being served.
+    pub(crate) has_leader: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -99,7 +99,7 @@ fn garbage_and_silent_strangers_disturb_nobody_and_keep_no_peer_out() {
         socket
     };
     // As node 3 would begin its connection for Raft.
-    let hello = [&b"TSPLPEER"[..], &[1, 0, 3, 0, 1, 0, 1, 0], &[0; 36]].concat();
+    let hello = [&b"TSPLPEER"[..], &[2, 0, 3, 0, 1, 0, 1, 0], &[0; 36]].concat();
     let mut random = fastrand::Rng::with_seed(5);
     for _ in 0..200 {
         let mut bytes = hello[..random.usize(..=HELLO_BYTES)].to_vec();

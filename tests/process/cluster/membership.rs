@@ -9,7 +9,7 @@ use crate::assert_mentions;
 
 /// Each row's node, role and state, and then the verdict.
 fn table(broker: &Broker) -> Vec<String> {
-    let text = command(broker, &["status"]).success();
+    let text = command(broker, &["status"]).text;
     let (rows, verdict) = text.split_once("\n\n").unwrap();
     let rows = rows.lines().skip(1).map(|row| Vec::from_iter(row.split_whitespace())[2..5].join(" "));
     rows.chain([verdict.split(':').next().unwrap().trim().to_owned()]).collect()

@@ -5,6 +5,7 @@ mod damage;
 mod drives;
 mod forwarding;
 mod handshake;
+mod links;
 mod membership;
 mod nodes;
 mod offline;

@@ -269,11 +269,34 @@ impl Consensus {
         }
     }
 
+    /// A large message is arriving from a replica. If that one leads, this counts as its heartbeat, and the result is true.
+    pub(super) fn hear_bytes_from(&mut self, replica: ReplicaId) -> bool {
+        let is_leader = self.leader() == Some(replica);
+        if is_leader {
+            self.node.raft.election_elapsed = 0;
+        }
+        is_leader
+    }
+
+    /// A follower is still receiving what was sent to it in this term, which counts as its answer to a heartbeat.
+    pub(super) fn hear_receiving(&mut self, replica: ReplicaId, term: u64) {
+        if term == self.term()
+            && let Some(progress) = self.node.raft.mut_prs().get_mut(replica.0)
+        {
+            progress.recent_active = true;
+        }
+    }
+
     /// # Errors
     /// The leader knows that this replica once had entries which it now lacks.
     pub(super) fn step(&mut self, message: RaftMessage) -> Result<(), PartitionError> {
         let log = &self.node.raft.raft_log;
         if message.to != self.identity.replica {
+            return Ok(());
+        }
+        let is_acknowledgement = message.kind == RaftKind::AppendResponse && !message.reject;
+        if is_acknowledgement && message.term == self.term() && message.index > log.last_index() {
+            // Nobody can have entries of this term that were never made, and Raft would believe it.
             return Ok(());
         }
         if message.kind == RaftKind::Heartbeat && message.term >= self.term() && message.commit > log.last_index() {

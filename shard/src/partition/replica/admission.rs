@@ -2,6 +2,7 @@
 
 use tickspool_core::{ClientRequest, Dispatcher, Notice, Request};
 use tickspool_journal::BLOCK_BYTES;
+use tickspool_wire::{AckCause, PutIter};
 
 use super::storage::{ENTRY_OVERHEAD_BYTES, Storage};
 use crate::partition::site::Site;
@@ -18,15 +19,15 @@ const UNCOMMITTED_BYTES_MAX: u64 = 8 << 20;
 pub(super) enum Admission {
     Now,
     Later,
-    Never,
+    Never(AckCause),
 }
 
 pub(super) fn judge(request: &Request, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
     let verdict = dispatcher
         .journal_bytes(request)
-        .map_or(Admission::Now, |bytes| judge_messages(bytes, dispatcher, storage, site));
+        .map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, site));
     // Past their own reserve, these small entries would take the space of the checkpoint that is to free them.
-    let waits = (is_confirm(request) || (verdict == Admission::Never && site.config.has_peers))
+    let waits = (is_confirm(request) || (matches!(verdict, Admission::Never(_)) && site.config.has_peers))
         && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64
         && storage.reclaimer.may_free(&storage.journal, dispatcher.store());
     if waits { Admission::Later } else { verdict }
@@ -36,13 +37,20 @@ pub(super) fn is_confirm(request: &Request) -> bool {
     matches!(request, Request::Client(_, ClientRequest::Confirm(_) | ClientRequest::Reject(_)))
 }
 
-fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
+fn judge_messages(
+    request: &Request,
+    bytes: usize,
+    dispatcher: &Dispatcher,
+    storage: &Storage,
+    site: &Site,
+) -> Admission {
     let Storage { journal, consensus, .. } = storage;
     let needed = (dispatcher.untaken_bytes() + bytes + ENTRY_OVERHEAD_BYTES) as u64;
-    if bytes > message_bytes_max(storage, site) {
-        Admission::Never
+    let bytes_max = message_bytes_max(storage, site);
+    if bytes > bytes_max {
+        Admission::Never(AckCause::TooLarge(data_bytes_max(request, bytes - bytes_max).unwrap_or(bytes_max) as u64))
     } else if journal.room() < needed {
-        if storage.may_free(dispatcher.store()) { Admission::Later } else { Admission::Never }
+        if storage.may_free(dispatcher.store()) { Admission::Later } else { Admission::Never(own_shortage(storage)) }
     } else if journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
         Admission::Later
     } else if !site.config.has_peers {
@@ -56,6 +64,7 @@ fn judge_messages(bytes: usize, dispatcher: &Dispatcher, storage: &Storage, site
 
 /// An entry that no majority can take would block the confirms behind it, which are what makes room.
 fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission {
+    const FULL: Admission = Admission::Never(AckCause::ReplicaFull);
     let consensus = &storage.consensus;
     let judge = |status: &ReplicaStatus| {
         // The end of its log may be one that this leader will replace, or so far back that a snapshot will.
@@ -68,7 +77,7 @@ fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission
         } else if status.room >= needed || status.may_free {
             Admission::Later
         } else {
-            Admission::Never
+            FULL
         }
     };
     let verdicts = consensus.voters().filter_map(|voter| site.roster.status_of(voter)).map(judge);
@@ -76,10 +85,10 @@ fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission
     let wanted = consensus.voters().count() / 2;
     if count(Admission::Now) >= wanted {
         Admission::Now
-    } else if count(Admission::Now) + count(Admission::Later) >= wanted || count(Admission::Never) == 0 {
+    } else if count(Admission::Now) + count(Admission::Later) >= wanted || count(FULL) == 0 {
         Admission::Later
     } else {
-        Admission::Never
+        FULL
     }
 }
 
@@ -91,6 +100,20 @@ fn message_bytes_max(storage: &Storage, site: &Site) -> usize {
     entry_bytes_max.saturating_sub(ENTRY_OVERHEAD_BYTES)
 }
 
+/// Why this replica has no room.
+pub(super) fn own_shortage(storage: &Storage) -> AckCause {
+    if storage.journal.is_disk_full() { AckCause::DiskFull } else { AckCause::JournalFull }
+}
+
+/// The most bytes of properties and payload that a PUT could have had, if it takes `excess` too much in the log. A
+/// message this large is alone in its batch.
+fn data_bytes_max(request: &Request, excess: usize) -> Option<usize> {
+    let Request::Client(_, ClientRequest::Put(batch)) = request else { return None };
+    // A PUT's data is followed by 1 to 4 bytes of padding, which end it on a multiple of 4.
+    let padded = (PutIter::new(&batch.messages).next()?.ok()?.data.len() + 1).next_multiple_of(4);
+    padded.checked_sub(excess.next_multiple_of(4) + 1)
+}
+
 /// Tells the operator of refusals, without repeating itself.
 #[derive(Default)]
 pub(super) struct Refusals {
@@ -100,42 +123,40 @@ pub(super) struct Refusals {
 }
 
 impl Refusals {
-    pub(super) fn note(&mut self, bytes: usize, has_space: bool, storage: &Storage, site: &mut Site) {
-        let journal = &storage.journal;
-        let segment = journal.entry_bytes_max() as u64;
-        if has_space {
-            // Not at the first PUT that fits, or a journal that hovers near full would raise the alarm again and again.
-            if self.is_full
-                && journal.room() >= segment
-                && judge_for_followers(segment, storage, site) == Admission::Now
-            {
-                self.is_full = false;
-                site.notify(Notice::info, "STORAGE_FREED", "takes messages again");
+    pub(super) fn note(&mut self, outcome: Result<(), AckCause>, storage: &Storage, site: &mut Site) {
+        let segment = storage.journal.entry_bytes_max() as u64;
+        match outcome {
+            Ok(()) => {
+                // Not at the first PUT that fits, or a journal that hovers near full would raise the alarm again and again.
+                if self.is_full
+                    && storage.journal.room() >= segment
+                    && judge_for_followers(segment, storage, site) == Admission::Now
+                {
+                    self.is_full = false;
+                    site.notify(Notice::info, "STORAGE_FREED", "takes messages again");
+                }
             }
-        } else if let limit = message_bytes_max(storage, site)
-            && bytes > limit
-        {
-            if site.now.monotonic >= self.oversize_due {
-                self.oversize_due = site.now.monotonic + 1_000_000_000;
-                let text = format_args!(
-                    "refused a message of about {bytes} bytes, as its segments hold only {limit}; a data directory \
-                     made with a larger --journal-bytes has larger segments"
-                );
-                site.notify(Notice::warning, "MESSAGE_TOO_LARGE", text);
+            Err(AckCause::TooLarge(limit)) => {
+                if site.now.monotonic >= self.oversize_due {
+                    self.oversize_due = site.now.monotonic + 1_000_000_000;
+                    let text = format_args!(
+                        "refused a message of over {limit} bytes, which is all that its segments hold; a data \
+                         directory made with a larger --journal-bytes has larger segments"
+                    );
+                    site.notify(Notice::warning, "MESSAGE_TOO_LARGE", text);
+                }
             }
-        } else if !std::mem::replace(&mut self.is_full, true) {
-            let (what, remedy) = if judge_for_followers(bytes as u64, storage, site) == Admission::Never {
-                ("another node's journal", "make room there")
-            } else if journal.is_disk_full() {
-                ("the file system", "free space on it")
-            } else {
-                ("its journal", "raise --journal-bytes")
-            };
-            site.notify(
-                Notice::alarm,
-                "STORAGE_FULL",
-                format_args!("refuses messages because {what} is full; consume some, or {remedy}"),
-            );
+            Err(_) if self.is_full => {}
+            Err(cause) => {
+                self.is_full = true;
+                let (what, remedy) = match cause {
+                    AckCause::ReplicaFull => ("another node's journal", "make room there"),
+                    AckCause::DiskFull => ("the file system", "free space on it"),
+                    _ => ("its journal", "raise --journal-bytes"),
+                };
+                let text = format_args!("refuses messages because {what} is full; consume some, or {remedy}");
+                site.notify(Notice::alarm, "STORAGE_FULL", text);
+            }
         }
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use tickspool_core::{ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Request, Store, Ticket};
-use tickspool_wire::AckCause;
 
 use super::admission::{self, Admission, ENTRY_BYTES_TARGET, Refusals, is_confirm};
 use super::steward::Steward;
@@ -192,21 +191,24 @@ impl Leader {
 
     /// Hands the request back if it has to wait.
     fn try_handle(&mut self, request: Request, storage: &mut Storage, site: &mut Site) -> Option<Request> {
-        let has_space = match admission::judge(&request, &self.dispatcher, storage, site) {
+        let space = match admission::judge(&request, &self.dispatcher, storage, site) {
+            Admission::Now => Ok(()),
             Admission::Later => return Some(request),
-            verdict => verdict == Admission::Now,
+            Admission::Never(cause) => Err(cause),
         };
-        let space = |has_space| if has_space { Ok(()) } else { Err(AckCause::JournalFull) };
         match self.dispatcher.journal_bytes(&request) {
-            Some(bytes) => {
-                self.refusals.note(bytes, has_space, storage, site);
-                self.dispatcher.handle(request, space(has_space));
+            Some(_) => {
+                self.refusals.note(space, storage, site);
+                self.dispatcher.handle(request, space);
                 // The journal's room is only good for one entry, so entries must not pile up outside it.
                 if self.dispatcher.untaken_bytes() > ENTRY_BYTES_TARGET {
                     self.append_entries(false, storage, site);
                 }
             }
-            None => self.dispatcher.handle(request, space(!self.refusals.is_full || storage.journal.room() > 0)),
+            None if self.refusals.is_full && storage.journal.room() == 0 => {
+                self.dispatcher.handle(request, Err(admission::own_shortage(storage)))
+            }
+            None => self.dispatcher.handle(request, Ok(())),
         }
         None
     }

@@ -91,6 +91,8 @@ pub(super) struct Replica {
     /// How far the disk had come at the last tick, and for how many it has owed more.
     stall: (WriteMark, u32),
     retires_by: u64,
+    /// The leader whose large message has been arriving since the last tick.
+    receiving_from: Option<NodeId>,
 }
 
 impl Replica {
@@ -118,6 +120,7 @@ impl Replica {
             lacks_room_since: None,
             is_full: false,
             retires_by: 0,
+            receiving_from: None,
         })
     }
 
@@ -233,6 +236,9 @@ impl Replica {
     pub(super) fn tick(&mut self, site: &mut Site) -> Result<(), PartitionError> {
         if !self.takes_part() {
             return Ok(());
+        }
+        if let Some(leader) = self.receiving_from.take() {
+            site.send(leader, PeerMessage::Receiving { term: self.storage.consensus.term() });
         }
         self.flush(site);
         let (journal, may_campaign) = (&self.storage.journal, self.may_campaign(site));

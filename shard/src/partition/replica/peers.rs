@@ -38,6 +38,9 @@ impl Replica {
     ) -> Result<(), PartitionError> {
         match (message, &mut self.role) {
             (PeerMessage::Raft(message), _) => return self.step(from, message, site),
+            (PeerMessage::Receiving { term }, _) => {
+                site.roster.replica(from).into_iter().for_each(|it| self.storage.consensus.hear_receiving(it.id, term));
+            }
             (PeerMessage::Request(ticket, request), _) => self.handle_relayed(from, ticket, request, site),
             (PeerMessage::Change { node, is_member }, Role::Leading(leader)) => leader.steward.wish(node, is_member),
             (PeerMessage::Snapshot(id, part), _) => self.take_snapshot_part(from, id, part, site),
@@ -59,6 +62,16 @@ impl Replica {
                 self.end_receiving("its connection broke", site);
             }
             _ => {}
+        }
+    }
+
+    /// A large message is arriving from a peer, and its heartbeats and statuses wait behind it.
+    pub(in crate::partition) fn hear_bytes_from(&mut self, node: NodeId, site: &mut Site) {
+        if let Some(replica) = site.roster.replica(node).map(|status| status.id)
+            && site.roster.vouch(node, replica)
+            && self.storage.consensus.hear_bytes_from(replica)
+        {
+            self.receiving_from = Some(node);
         }
     }
 

@@ -1,7 +1,7 @@
 //! When a replica sends a snapshot or takes one, and how blank replicas found a cluster.
 
 use tickspool_core::{Notice, Store, Ticket};
-use tickspool_journal::{CheckpointMeta, Entry};
+use tickspool_journal::Entry;
 
 use super::snapshot::{Installation, Receiver, Sender};
 use super::{Ending, Phase, Replica};
@@ -102,11 +102,9 @@ impl Replica {
     /// Starts to take a snapshot, or returns what to say instead.
     fn consider(&mut self, from: NodeId, id: Ticket, head: SnapshotHead, site: &mut Site) -> Option<SnapshotAnswer> {
         let (journal, consensus) = (&mut self.storage.journal, &self.storage.consensus);
-        let is_sound = head.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX
-            && Membership::decode(&head.membership).is_some();
         let is_current =
             head.to == consensus.replica() && head.leader_term == consensus.term() && !consensus.is_leader();
-        if !(is_sound && is_current && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
+        if !(is_current && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
             return Some(SnapshotAnswer::Refused);
         }
         if !self.is_hollow && consensus.covers(head.index, head.term) {

@@ -1,5 +1,7 @@
 //! The admin commands about the cluster, which the host answers from its partitions' reports.
 
+use std::collections::BTreeMap;
+
 use super::Broker;
 use super::member::State;
 use crate::message::FromHost;
@@ -41,7 +43,8 @@ impl Broker {
     pub(in crate::runtime) fn run_cluster_command(&mut self, command: ClusterCommand) -> String {
         match command {
             ClusterCommand::Status { is_json: true } => {
-                serde_json::json!({ "healthy": self.is_healthy(), "partitions": Vec::from_iter(self.reports()) })
+                let (problems, partitions) = (self.problems(), Vec::from_iter(self.reports()));
+                serde_json::json!({ "healthy": problems.is_empty(), "problems": problems, "partitions": partitions })
                     .to_string()
             }
             ClusterCommand::Status { is_json: false } => self.status_table(),
@@ -49,16 +52,37 @@ impl Broker {
         }
     }
 
-    /// Whether any one member could be stopped now. A node that does not vote itself may not know who the members are.
+    /// Whether any one member could be stopped now.
     pub(in crate::runtime) fn is_healthy(&self) -> bool {
-        self.reports().enumerate().all(|(partition, report)| {
-            let is_well = |node: &NodeReport| match node.standing {
-                Standing::Voter => self.milestones.keeps_up(partition, report, node),
-                Standing::Outsider => !self.members.iter().all(|member| member.node() == node.node),
-                Standing::Learner | Standing::Leaving => false,
-            };
-            report.leader.is_some() && report.nodes.iter().all(is_well)
-        })
+        self.problems().is_empty()
+    }
+
+    /// What keeps the cluster from being healthy, as a sentence for each member and cause.
+    fn problems(&self) -> Vec<String> {
+        let mut partitions_by_problem = BTreeMap::<String, Vec<String>>::new();
+        for (partition, report) in self.reports().enumerate() {
+            let of_leader = report.leader.is_none().then(|| "no leader is within this node's reach".to_owned());
+            let of_node =
+                |known: &NodeReport| Some(format!("node {} {}", known.node, self.problem(partition, report, known)?));
+            for problem in of_leader.into_iter().chain(report.nodes.iter().filter_map(of_node)) {
+                partitions_by_problem.entry(problem).or_default().push(partition.to_string());
+            }
+        }
+        let describe = |(problem, partitions): (_, Vec<_>)| format!("{problem} (partition {})", partitions.join(", "));
+        partitions_by_problem.into_iter().map(describe).collect()
+    }
+
+    fn problem(&self, partition: usize, report: &Report, known: &NodeReport) -> Option<&'static str> {
+        let is_own = self.members.iter().all(|member| member.node() == known.node);
+        match known.standing {
+            // A node that does not vote itself may not know who the members are.
+            Standing::Outsider => is_own.then_some("is this one, and is not a member"),
+            _ if known.last_entry.is_none() => Some("is down or out of reach"),
+            Standing::Leaving => Some("is being removed"),
+            Standing::Learner => Some("is catching up, and does not vote yet"),
+            Standing::Voter if known.needs_snapshot => Some("needs a snapshot"),
+            Standing::Voter => (!self.milestones.keeps_up(partition, report, known)).then_some("is behind its leader"),
+        }
     }
 
     fn status_table(&self) -> String {
@@ -86,9 +110,9 @@ impl Broker {
             }
         }
         let verdict = match self.reports().position(|report| report.leader.is_none()) {
-            Some(partition) => format!("unavailable: partition {partition} has no leader within this node's reach"),
+            Some(_) => format!("unavailable: {}", self.problems().join("; ")),
             None if self.is_healthy() => "healthy".to_owned(),
-            None => "degraded: a member is down or catching up, or this node is not one".to_owned(),
+            None => format!("degraded: {}", self.problems().join("; ")),
         };
         table(["PARTITION", "TERM", "NODE", "ROLE", "STATE", "LAST ENTRY"], rows) + "\n" + &verdict + "\n"
     }

@@ -20,8 +20,8 @@ use crate::runtime::executor::ShardThread;
 use crate::runtime::{BrokerConfig, BrokerError, machine};
 use crate::wiring::{HostLink, ShardLinks};
 
-/// A checkpoint holds the GUID history, and two must fit the journal's reserve.
-const HISTORY_SHARE_OF_BUDGET: u64 = 64;
+/// A checkpoint holds the deduplication history, and two checkpoints must fit the journal beside the messages.
+const HISTORY_SHARE_OF_BUDGET: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {

@@ -116,7 +116,7 @@ fn listen(listener: &TcpListener, exchange: &Arc<Exchange>) {
         if in_progress.len() >= HANDSHAKES_MAX
             && let Some(oldest) = in_progress.pop_front().and_then(|oldest| oldest.upgrade())
         {
-            let _ = oldest.shutdown(Shutdown::Both);
+            end_handshake(oldest);
         }
         let (exchange, socket) = (Arc::clone(exchange), Arc::new(socket));
         in_progress.push_back(Arc::downgrade(&socket));
@@ -133,6 +133,18 @@ fn listen(listener: &TcpListener, exchange: &Arc<Exchange>) {
         };
         // Without a thread the socket closes, and its peer dials again.
         let _ = Builder::new().name("peer-handshake".to_owned()).spawn(take);
+    }
+}
+
+/// Waits until the handshake's thread has closed the socket, so that a burst of strangers holds no more descriptors
+/// than are kept for handshakes. The thread only ever waits for that socket, so it ends at once.
+fn end_handshake(socket: Arc<TcpStream>) {
+    let _ = socket.shutdown(Shutdown::Both);
+    let closed = Arc::downgrade(&socket);
+    drop(socket);
+    while closed.strong_count() > 0 {
+        #[expect(clippy::disallowed_methods, reason = "this thread is for blocking")]
+        std::thread::sleep(Duration::from_millis(1));
     }
 }
 

@@ -1,0 +1,103 @@
+//! Links between nodes that alter bytes, lose them or carry them slowly.
+
+use tickspool_tests::{Cluster, Domain, Proxy, QUEUE, wait_until};
+
+const PRICE: &str = "PRICE=101.25";
+
+/// Three nodes with proxies between them, of which node 1 leads.
+fn three(domain: Domain) -> Cluster {
+    Cluster::start_with_proxies(3, 1, domain)
+}
+
+/// Flipping these bits of this byte makes the price 901.25.
+const DIGIT: usize = "PRICE=".len();
+const ONE_TO_NINE: u8 = b'1' ^ b'9';
+
+#[track_caller]
+fn assert_one_bad_frame_at(cluster: &Cluster, node: u16) {
+    cluster[node].wait_for_log("BAD_FRAME");
+    wait_until("the bad frame to be counted", || cluster[node].status().bad_frames() == 1);
+}
+
+#[test]
+fn a_put_or_a_push_that_is_altered_between_nodes_arrives_intact_and_once_in_every_mode() {
+    for domain in [Domain::priority().set("maxDeliveryAttempts", 1), Domain::broadcast()] {
+        let cluster = three(domain);
+        let (mut near, mut far) = (cluster[1].producer(QUEUE), cluster[2].producer(QUEUE));
+        let mut consumer = cluster[2].consumer(QUEUE);
+        // It stays unconfirmed throughout, so it would come again if the consumer had to be attached again.
+        near.post("held");
+        consumer.expect(["held"]);
+        for (producer, receiving_node) in [(&mut far, 1), (&mut near, 2)] {
+            cluster.link(1, 2).flip_once(Proxy::CLIENTS, PRICE, DIGIT, ONE_TO_NINE);
+            producer.post_all([PRICE, "next"]);
+            consumer.expect([PRICE, "next"]);
+            assert_one_bad_frame_at(&cluster, receiving_node);
+        }
+        consumer.expect_nothing();
+    }
+}
+
+#[test]
+fn a_confirm_that_is_altered_on_its_way_to_the_leader_still_takes_effect() {
+    let cluster = three(Domain::priority());
+    cluster[1].producer(QUEUE).post_all(["first", "second"]);
+    let mut consumer = cluster[2].consumer(QUEUE);
+    let first = consumer.expect(["first", "second"]).remove(0);
+    cluster.link(1, 2).flip_once(Proxy::CLIENTS, first.guid.0, 3, 1);
+    consumer.confirm(&[first]);
+    consumer.close();
+    assert_one_bad_frame_at(&cluster, 1);
+    cluster[3].consumer(QUEUE).expect(["second"]);
+}
+
+#[test]
+fn a_range_of_confirms_that_is_altered_on_its_way_to_a_follower_removes_nothing_more() {
+    let mut cluster = three(Domain::priority());
+    cluster[1].producer(QUEUE).post_all(0..1000);
+    let mut consumer = cluster[1].consumer(QUEUE);
+    let deliveries = consumer.expect(0..1000);
+    // The range from sequence 1 up to 78 would reach 590.
+    cluster.link(1, 2).flip_once(Proxy::RAFT, [1u64, 78].map(u64::to_le_bytes).concat(), 9, 2);
+    consumer.confirm(&deliveries[..77]);
+    consumer.close();
+    fail_over_to_node_2(&mut cluster);
+    cluster[2].consumer(QUEUE).expect(77..1000);
+    assert_one_bad_frame_at(&cluster, 2);
+}
+
+#[test]
+fn a_payload_that_is_altered_on_its_way_to_a_follower_is_never_stored_there() {
+    let mut cluster = three(Domain::priority());
+    cluster.link(1, 2).flip_once(Proxy::RAFT, PRICE, DIGIT, ONE_TO_NINE);
+    cluster[1].producer(QUEUE).post(PRICE);
+    fail_over_to_node_2(&mut cluster);
+    cluster[2].consumer(QUEUE).expect([PRICE]);
+    assert_one_bad_frame_at(&cluster, 2);
+    cluster[2].stop();
+    cluster[2].data().inspect(&[]).success();
+}
+
+/// Kills the leader once node 2 has an entry that node 3 lacks, so that only node 2 can follow it.
+fn fail_over_to_node_2(cluster: &mut Cluster) {
+    wait_until("the flip", || cluster.link(1, 2).has_flipped());
+    cluster[3].kill();
+    cluster[1].producer("bmq://test/other").post("only nodes 1 and 2 have this");
+    cluster[1].kill();
+    cluster[3].start();
+    assert_eq!(cluster.leader(0), 2);
+}
+
+#[test]
+fn a_large_message_on_slow_links_causes_no_election_and_sends_no_client_away() {
+    let cluster = three(Domain::priority());
+    let (mut producer, mut consumer) = (cluster[2].producer(QUEUE), cluster[3].consumer(QUEUE));
+    let terms = cluster[1].status().terms();
+    // Each of its three crossings takes over a second.
+    [2, 3].into_iter().for_each(|node| cluster.link(1, node).slow_down(1 << 20));
+    let payload = "x".repeat(1400 << 10);
+    producer.post(payload.as_str());
+    assert!(consumer.receive().text() == payload);
+    assert_eq!(cluster[1].status().terms(), terms);
+    assert!(!cluster[1].log().contains("LEAD_LOST"));
+}
