@@ -34,8 +34,8 @@ pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, QueueAddress, RECORD_VERSION};
 pub use request::{
-    BatchAddress, ClientRequest, DeadLetter, Declaration, Output, PeerRequest, Profile, PutBatch, Reader, Reply,
-    Request, Roles, Subscription,
+    BatchAddress, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PeerRequest, Profile, PutBatch,
+    Reader, Reply, Request, Roles, Subscription,
 };
 pub use store::checkpoint::Checkpoint;
 pub use store::queue::Usage;

@@ -78,7 +78,7 @@ pub enum PeerRequest {
     /// From the catalog: a dead letter for this queue.
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
     /// To a letter's source: it is durable at its destination, or else why it is not.
-    LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), String> },
+    LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), LetterRefusal> },
 }
 
 /// A partition's answer to a session.
@@ -283,12 +283,27 @@ pub struct DeadLetter {
     pub source: QueueAddress,
     /// Rises with each letter of that queue.
     pub number: u64,
-    /// The URI of that queue.
-    pub origin: String,
-    /// The message's GUID.
+    /// Its own GUID. The message's is among its properties.
     pub guid: Guid,
     /// How to read `data`.
     pub format: Format,
+    /// The CRC-32C of `data`.
+    pub crc: u32,
     /// Properties and payload.
     pub data: Bytes,
+}
+
+/// Why a dead letter's destination has not taken it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct LetterRefusal {
+    /// For the log.
+    pub reason: String,
+    /// Whether a letter of that size could never be taken there.
+    pub is_too_large: bool,
+}
+
+impl From<String> for LetterRefusal {
+    fn from(reason: String) -> Self {
+        Self { reason, is_too_large: false }
+    }
 }

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use tickspool_core::dead_letter_origin;
 
 /// The domains in which a client has each right. A pattern is a name, or the start of one and `*`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,10 +27,15 @@ impl Rights {
     }
 }
 
+/// A dead-letter domain holds its origin's messages, so it has its origin's rights, or can be named in full. A pattern
+/// such as `orders.*` would match its name, and must not open the messages of `orders` for that.
 pub(crate) fn covers(patterns: &[String], domain: &str) -> bool {
-    patterns
-        .iter()
-        .any(|pattern| pattern.strip_suffix('*').map_or(pattern == domain, |start| domain.starts_with(start)))
+    let has_start = |pattern: &String| pattern.strip_suffix('*').is_some_and(|start| domain.starts_with(start));
+    patterns.iter().any(|pattern| pattern == domain)
+        || match dead_letter_origin(domain) {
+            Some(origin) => covers(patterns, &origin),
+            None => patterns.iter().any(has_start),
+        }
 }
 
 /// Bytes that are never printed.

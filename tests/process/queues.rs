@@ -1,6 +1,6 @@
 //! How queues are named, made, closed and collected.
 
-use tickspool_tests::{Broker, Dialect, Domain, QUEUE, Role, Setup, Want, wait_for};
+use tickspool_tests::{Broker, Dialect, Domain, Handle, QUEUE, Role, Setup, Want, run, tickspool, wait_for};
 use tickspool_wire::AckStatus;
 
 use crate::assert_mentions;
@@ -69,7 +69,8 @@ fn closing_one_role_leaves_the_other_and_a_closed_queue_opens_again() {
 // QUE-4, DOM-7
 #[test]
 fn only_an_empty_unattached_queue_is_collected_which_frees_its_slot() {
-    let mut broker = Setup::with(Domain::priority().set("maxQueues", 3)).flag("--queue-keepalive", "200ms").start();
+    let domain = Domain::priority().set("maxQueues", 3).set("deduplicationTimeMs", 1);
+    let mut broker = Setup::with(domain).flag("--queue-keepalive", "200ms").start();
     let mut attached = broker.producer("bmq://test/attached");
     let mut holding = broker.producer("bmq://test/holding");
     holding.post("kept");
@@ -96,4 +97,48 @@ fn only_an_empty_unattached_queue_is_collected_which_frees_its_slot() {
     assert_eq!(new.sequence, old.sequence);
     assert_ne!(new.epoch, old.epoch);
     broker.consumer("bmq://test/holding").expect(["kept"]);
+}
+
+#[test]
+fn a_queue_whose_reader_keeps_its_place_by_sequence_is_never_collected() {
+    let brief = || Domain::priority().set("deduplicationTimeMs", 0);
+    let setup = Setup::with(brief()).domain("exposed", brief().set("exposeSequence", true));
+    let mut broker = setup.flag("--queue-keepalive", "0s").flag("--partitions", 1).cores(1).start();
+    let mut session = broker.session(Dialect::Native);
+    let reader = session.handle(QUEUE, Role::Reader);
+    let id = session.start_open(&Handle { flags: reader.flags | Handle::KEEP, ..reader });
+    session.outcome(id).unwrap();
+    session.disconnect();
+    let mut epochs = Vec::new();
+    for end in [Broker::kill, Broker::stop, Broker::kill] {
+        for uri in [QUEUE, "bmq://exposed/q"] {
+            broker.producer(uri).post("tick");
+            let mut consumer = broker.native_consumer(uri);
+            let deliveries = consumer.expect(["tick"]);
+            consumer.confirm(&deliveries);
+            epochs.push(deliveries[0].stamp.unwrap().epoch);
+        }
+        end(&mut broker);
+        broker.start();
+        broker.producer("bmq://test/witness").close();
+        broker.wait_for_log("QUEUE_COLLECTED");
+    }
+    assert_eq!(epochs, epochs[..2].repeat(3));
+}
+
+#[test]
+fn a_consumer_that_has_never_confirmed_is_described_as_such() {
+    let broker = Broker::with(Domain::priority());
+    broker.producer(QUEUE).post_all(0..3);
+    let mut consumer = broker.subscriber(QUEUE, &[Want::all().window(1)]);
+    let held = consumer.expect([0]);
+    let describe = || {
+        let output =
+            run(tickspool().args(["queue", "describe", QUEUE, "--broker", &broker.address().to_string()]), b"");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    assert_mentions(&describe(), &["has confirmed none"]);
+    consumer.confirm(&held);
+    consumer.expect([1]);
+    assert_mentions(&describe(), &["last confirmed one"]);
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use tickspool_wire::{AckStatus, Guid};
+use tickspool_wire::{AckCause, AckStatus, Guid};
 
 use crate::{Delivery, Draft, Handle, Role, Session, Want, texts};
 
@@ -37,6 +37,13 @@ impl Endpoint {
     pub fn offer(&mut self, draft: impl Into<Draft>) -> AckStatus {
         self.session.post(&self.handle, draft);
         self.session.ack().status
+    }
+
+    /// Posts one message, and returns why it was not stored. Only a native session is told.
+    #[track_caller]
+    pub fn cause_of(&mut self, draft: impl Into<Draft>) -> Option<AckCause> {
+        self.session.post(&self.handle, draft);
+        self.session.ack().cause
     }
 
     /// Posts messages in one event, and returns the status of each. Their GUIDs must differ.

@@ -1,7 +1,7 @@
 //! Messages as a raw session sends and receives them.
 
 use tickspool_wire::{
-    Compression, Compressor, Confirm, Format, Guid, Properties, PropertyStyle, Stamp, Transcoder, Value,
+    Compression, Compressor, Confirm, Format, Guid, Properties, PropertyStyle, Stamp, Step, Transcoder, Value,
     write_properties,
 };
 
@@ -18,6 +18,8 @@ pub struct Draft {
     pub wants_ack: bool,
     /// A CRC to state in place of the true one.
     pub crc: Option<u32>,
+    /// The condition on which it is stored.
+    pub step: Option<Step>,
 }
 
 impl Draft {
@@ -52,7 +54,7 @@ impl Draft {
 
     /// Any bytes, said to be in `format`.
     pub fn raw(format: Format, data: impl Into<Vec<u8>>) -> Self {
-        Self { format, data: data.into(), guid: None, wants_ack: true, crc: None }
+        Self { format, data: data.into(), guid: None, wants_ack: true, crc: None, step: None }
     }
 
     /// Gives it a GUID.

@@ -1,21 +1,18 @@
-//! Decides the fate of each posted message: a duplicate, unwanted, refused, or stored.
-
-use std::ops::Range;
+//! Takes posted messages into a queue: it has each judged, logs those that are kept, and answers when they are durable.
 
 use bytes::BytesMut;
-use tickspool_wire::{AckCause, AckStatus};
+use tickspool_wire::{AckCause, Step};
 
+use super::batch_builder::BatchBuilder;
 use super::log::Deferred;
 use super::quota::{Headroom, Scope};
 use super::{Dispatcher, Space};
-use crate::domain::{App, Durability, Settings};
+use crate::domain::{Durability, Settings};
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
 use crate::record::batch::{
     BATCH_MESSAGES_MAX, BatchWriter, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, ProducerId, Stamp,
 };
-use crate::record::{AppSlot, Change, NewChange};
 use crate::request::{ClientRequest, Output, PeerRequest, PutBatch, Reply, Request};
-use crate::store::queue::only;
 
 /// Batches that bypass the journal are cut from buffers of up to this size.
 const BUFFER_BYTES_MAX: usize = 64 << 10;
@@ -59,6 +56,7 @@ impl Dispatcher {
 
     pub(super) fn put(&mut self, client: ClientId, batch: &PutBatch, space: Space) {
         let attached = self.clients.key_of(client).map(|key| &self.clients[key]);
+        let takes_steps = attached.is_some_and(|client| client.profile.features.resume);
         let handle = attached.and_then(|client| client.handles.get(&batch.handle)).filter(|handle| handle.is_writer);
         let queue = handle.map(|handle| handle.queue);
 
@@ -66,7 +64,11 @@ impl Dispatcher {
             Some(queue) => {
                 let offer = Offer { queue, producer: Some(batch.producer), bytes: batch.messages.len(), space };
                 let messages = batch.puts().map(|(put, ack_to)| {
-                    (Message { guid: ack_to.guid, format: put.format, crc: put.crc, data: put.data }, ack_to)
+                    (
+                        Message { guid: ack_to.guid, format: put.format, crc: put.crc, data: put.data },
+                        put.step.filter(|_| takes_steps),
+                        ack_to,
+                    )
                 });
                 let mut acks = std::mem::take(&mut self.acks);
                 let outcome = self.admit(&offer, messages, |ack_to, outcome| ack_to.answer(outcome, &mut acks));
@@ -85,70 +87,49 @@ impl Dispatcher {
         self.after(awaits, Deferred::Publish { queue, end: stored_up_to, acks, since: self.now });
     }
 
-    /// Stores those of `messages` that may be stored, as one batch, and tells `answer` the status of each.
+    /// Stores those of `messages` that may be stored, as one batch, and tells `answer` the outcome of each.
     pub(super) fn admit<'a, Tag>(
         &mut self,
         offer: &Offer,
-        messages: impl Iterator<Item = (Message<'a>, Tag)>,
+        messages: impl Iterator<Item = (Message<'a>, Option<Step>, Tag)>,
         mut answer: impl FnMut(Tag, Result<(), AckCause>),
     ) -> Outcome {
         let queue = &self.store.queues[&offer.queue];
-        let (settings, mut headroom) = (queue.settings(), self.headroom(queue));
+        let (domain, durability, mut headroom) = (queue.domain.id, queue.settings().durability, self.headroom(queue));
         let live = self.queues.get_mut(&offer.queue).expect("every stored queue is live");
-        let (durability, is_broadcast) = (settings.durability, live.feed.is_some());
+        let (is_broadcast, is_committed_first) = (live.feed.is_some(), durability == Some(Durability::Quorum));
         let remembers = offer.producer.is_some() && !is_broadcast;
-        let is_committed_first = durability == Some(Durability::Quorum);
         let stamp = Stamp {
             queue: offer.queue,
             first: live.feed.as_ref().map_or(queue.next, |feed| feed.next),
             epoch: Epoch::following(queue.latest_epoch(), live.began, self.log.term_start, is_committed_first),
             arrival: self.now,
             producer: offer.producer.unwrap_or_default(),
-            remembered_ms: if remembers { settings.deduplication_ms } else { 0 },
+            remembered_ms: if remembers { queue.settings().deduplication_ms } else { 0 },
         };
         if is_broadcast {
             headroom = Headroom::UNLIMITED;
         }
-        let is_selective = settings.apps.is_empty() || settings.apps.iter().any(|app| !app.subscriptions.is_empty());
+        let (settings, history) = self.store.deduplicator(&stamp).expect("every stored queue has a domain");
         let space = if durability.is_some() { offer.space } else { Ok(()) };
-        let mut writer = BatchWriter::new(match durability {
-            Some(_) => {
-                self.log.draft(if space.is_ok() { logged_bytes_max(settings, offer.bytes) } else { 0 }, self.now)
-            }
+        let writer = BatchWriter::new(match durability {
+            Some(_) => self.log.draft(space.map_or(0, |()| logged_bytes_max(settings, offer.bytes)), self.now),
             None => with_room(&mut live.buffer, HEADER_BYTES + offer.bytes),
         });
+        let mut builder = BatchBuilder::new(stamp.first, writer, &settings.apps, history, headroom, space);
 
-        let (mut has_duplicate, mut refused_by, before) = (false, None, live.counters);
-        let (mut declined, mut history) = (Declined::default(), self.store.history.intake(stamp));
-        for (message, tag) in messages {
-            let outcome = if remembers && history.contains(message.guid) {
-                has_duplicate = true;
-                Err(AckCause::Duplicate)
-            } else if is_selective && !declined.ask(&settings.apps, &message) {
-                Ok(())
-            } else if let Err(cause) = headroom.check(message.data.len()) {
-                refused_by = refused_by.max(Scope::of(cause));
-                Err(cause)
-            } else if space.is_err() {
-                space
-            } else {
-                if is_selective {
-                    declined.record(stamp.first + writer.count());
-                }
-                headroom.take(message.data.len());
-                writer.push(&message);
-                history.remember(message.guid);
-                Ok(())
-            };
+        let (mut refusals, before) = (Refusals::default(), live.counters);
+        for (message, step, tag) in messages {
+            let outcome = builder.offer(&message, step.as_ref());
             live.counters.puts += 1;
             live.counters.put_bytes += message.data.len() as u64;
-            live.counters.nacks += u64::from(outcome.is_err_and(|cause| cause.status() != AckStatus::Success));
+            outcome.unwrap_or_else(|cause| refusals.note(cause));
             answer(tag, outcome);
         }
-        drop(history);
+        live.counters.nacks += refusals.count;
+        let acks = live.counters.puts - before.puts - refusals.count;
 
-        let nacks = live.counters.nacks - before.nacks;
-        let acks = live.counters.puts - before.puts - nacks;
+        let (writer, changes) = builder.finish();
         let batch = writer.finish(stamp, durability.is_some());
         let stored_up_to = batch.map(|batch| batch.sequences().end);
         if let Some(batch) = batch.filter(|_| !is_broadcast) {
@@ -162,83 +143,56 @@ impl Dispatcher {
             }
         }
         if !is_broadcast {
-            self.confirm_declined(offer.queue, &declined, durability.is_some());
+            // They go in the entry that stores the batch, so that a crash keeps both or neither.
+            for change in changes.iter() {
+                if durability.is_some() {
+                    change.encode(offer.queue, self.log.same_entry());
+                }
+                self.store.change(offer.queue, &change);
+            }
             self.usage_changed(offer.queue);
         }
-        if let Some(scope) = refused_by {
+        if let Some(scope) = refusals.quota {
             self.quota_refused(offer.queue, scope);
         }
+        if refusals.count > 0 {
+            self.watch_history_room(domain);
+        }
         // Its successor may have stored what this leader refuses.
-        let must_prove_lead = nacks > 0 && is_committed_first && self.config.is_replicated;
+        let must_prove_lead = refusals.count > 0 && is_committed_first && self.config.is_replicated;
         if must_prove_lead {
             self.prove_lead(offer.queue);
         }
         // The original of a duplicate may not be durable yet.
-        Outcome {
-            awaits: durability.filter(|_| has_duplicate || must_prove_lead || stored_up_to.is_some()),
-            stored_up_to,
-            acks,
-        }
-    }
-
-    /// Confirms messages for the apps whose subscriptions declined them. This goes in the entry that stores them, or
-    /// a crash between the two would deliver them after all.
-    fn confirm_declined(&mut self, queue: QueueId, declined: &Declined, is_journaled: bool) {
-        for (app, ranges) in declined.ranges.iter().enumerate().filter(|(_, ranges)| !ranges.is_empty()) {
-            let change: NewChange<'_> = Change::Confirm(app as AppSlot, ranges);
-            if is_journaled {
-                change.encode(queue, self.log.same_entry());
-            }
-            self.store.change(queue, &change);
-        }
+        let must_wait = refusals.has_duplicate || must_prove_lead || stored_up_to.is_some() || changes.has_progress();
+        Outcome { awaits: durability.filter(|_| must_wait), stored_up_to, acks }
     }
 }
 
-/// The most that an offer of `bytes` can put in the log: its batch, a dead letter's receipt, and for each app with
+/// What became of the messages of an offer that were not stored.
+#[derive(Default)]
+struct Refusals {
+    /// Duplicates are not counted, as they are answered with success.
+    count: u64,
+    has_duplicate: bool,
+    /// The widest quota that refused one.
+    quota: Option<Scope>,
+}
+
+impl Refusals {
+    fn note(&mut self, cause: AckCause) {
+        self.count += u64::from(cause != AckCause::Duplicate);
+        self.has_duplicate |= cause == AckCause::Duplicate;
+        self.quota = self.quota.max(Scope::of(cause));
+    }
+}
+
+/// The most that an offer of `bytes` can put in the log: its batch, a dead letter's receipt or a producer's progress, and for each app with
 /// subscriptions a confirm of every other message.
 fn logged_bytes_max(settings: &Settings, bytes: usize) -> usize {
     let messages = (bytes / MESSAGE_HEADER_BYTES).min(BATCH_MESSAGES_MAX);
     let selective_apps = settings.apps.iter().filter(|app| !app.subscriptions.is_empty()).count();
     2 * HEADER_BYTES + bytes + selective_apps * (40 + 8 * messages)
-}
-
-/// The messages of a batch that each app's subscriptions decline.
-#[derive(Default)]
-struct Declined {
-    ranges: Vec<Vec<Range<Sequence>>>,
-    /// The apps that declined the message last asked about.
-    latest: Vec<usize>,
-}
-
-impl Declined {
-    /// Returns whether any app wants the message.
-    fn ask(&mut self, apps: &[App], message: &Message<'_>) -> bool {
-        let properties = message.properties();
-        let wants =
-            |app: &App| app.subscriptions.is_empty() || app.subscriptions.iter().any(|it| it.matches(&properties));
-        self.latest.clear();
-        self.latest.extend((0..apps.len()).filter(|&slot| !wants(&apps[slot])));
-        self.latest.len() < apps.len()
-    }
-
-    /// The message last asked about is stored as `sequence`.
-    fn record(&mut self, sequence: Sequence) {
-        for &app in &self.latest {
-            if self.ranges.len() <= app {
-                self.ranges.resize_with(app + 1, Vec::new);
-            }
-            extend(&mut self.ranges[app], sequence);
-        }
-    }
-}
-
-/// Adds `sequence` to a list of ranges, joining it to the last where it can.
-#[inline]
-pub(super) fn extend(ranges: &mut Vec<Range<Sequence>>, sequence: Sequence) {
-    match ranges.last_mut() {
-        Some(last) if last.end == sequence => last.end += 1,
-        _ => ranges.push(only(sequence)),
-    }
 }
 
 /// One message that outlives its neighbours keeps their buffer, so the buffer's size follows the messages'.

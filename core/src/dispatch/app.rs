@@ -37,6 +37,8 @@ pub(super) struct App {
     pub(super) deliveries: Deliveries,
     /// When a message was last confirmed, or the app went from holding none to holding some.
     pub(super) progress_at: Timestamp,
+    /// When this leader last had a confirm from the app.
+    pub(super) confirmed_at: Option<Timestamp>,
     pub(super) is_stuck: bool,
     /// By falling priority, without those that no message can reach.
     groups: Vec<Group>,
@@ -125,6 +127,7 @@ impl App {
             consumers: Slab::new(),
             deliveries: Deliveries::default(),
             progress_at: now,
+            confirmed_at: None,
             is_stuck: false,
             groups: Vec::new(),
             cursor: Sequence::FIRST,

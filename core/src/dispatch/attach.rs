@@ -11,7 +11,7 @@ use super::live::LiveQueue;
 use crate::domain::{Domain, Mode};
 use crate::id::{ClientId, PartitionId, QueueId};
 use crate::notice::Notice;
-use crate::record::{Failure, Structure};
+use crate::record::{Change, Failure, Structure};
 use crate::request::{Declaration, Output, PeerRequest, Profile, Reader, Reply, Roles, Subscription};
 use crate::store::queue::Queue;
 
@@ -88,7 +88,19 @@ impl Dispatcher {
                 attached.readers.push(Seat { sub_id: *sub_id, app, consumer });
             }
         }
-        self.reply(client, Reply::Opened { handle, outcome, progress: None });
+        let progress = roles.producer.map(|producer| queue.history.progress(producer).unwrap_or_default());
+        if outcome.is_ok() && roles.keeps_queue && !queue.is_kept && queue.settings().is_journaled() {
+            self.change(id, &Change::Keep);
+        }
+        let opened = Reply::Opened { handle, outcome, progress };
+        match progress {
+            None => self.reply(client, opened),
+            // The producer will pass over what this covers, so neither a crash nor a newer leader may take it back.
+            Some(_) => {
+                self.prove_lead(id);
+                self.after_commit(Output::Reply(client, opened));
+            }
+        }
     }
 
     pub(super) fn configure(&mut self, client: ClientId, handle: u32, sub_id: u32, subscriptions: Vec<Subscription>) {

@@ -1,4 +1,4 @@
-//! Poison messages: into the queue's outbox, and from there to the dead-letter queue or a file.
+//! Poison messages: into the queue's outbox, and from there to the dead-letter queue.
 //!
 //! The move crosses partitions, so no one entry can make it. A letter is committed at its source before it is sent,
 //! and is sent again until its destination has committed it too. Each queue sends its letters in order, one at a
@@ -7,7 +7,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use tickspool_wire::{Features, Uri, Value, crc32c};
+use tickspool_wire::{AckCause, Features, Guid, Uri, Value, crc32c};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::admit::Offer;
 use super::loader::{Bookmark, Cursor};
@@ -18,7 +19,8 @@ use crate::id::{PartitionId, QueueId, Sequence, Timestamp};
 use crate::notice::Notice;
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
 use crate::record::{Change, Failure, NewChange, QueueAddress};
-use crate::request::{DeadLetter, Declaration, Output, PeerRequest};
+use crate::request::{DeadLetter, Declaration, LetterRefusal, Output, PeerRequest};
+use crate::store::queue::Queue;
 
 const RESEND_UNANSWERED: Duration = Duration::from_secs(5);
 const RESEND_REFUSED: Duration = Duration::from_secs(1);
@@ -29,14 +31,29 @@ pub(super) struct Postman {
     pub(super) committed: u64,
     send_at: Timestamp,
     is_refused: bool,
+    /// The oldest letter does not fit its destination with the properties that say where it comes from.
+    is_too_large: bool,
     /// Messages given up on since the last report.
     pub(super) poisoned: u64,
 }
 
 impl Postman {
     pub(super) fn new(committed: u64) -> Self {
-        Self { committed, send_at: Timestamp(0), is_refused: false, poisoned: 0 }
+        Self { committed, send_at: Timestamp(0), is_refused: false, is_too_large: false, poisoned: 0 }
     }
+}
+
+/// The URI of the queue that takes this queue's dead letters.
+fn destination(queue: &Queue) -> String {
+    // A dead-letter queue in the domain that it serves would otherwise pass its own poison to itself for ever.
+    let named = queue.settings().dead_letter_queue.clone().filter(|target| *target != queue.uri());
+    named.unwrap_or_else(|| format!("bmq://{}/{}", dead_letter_domain(&queue.domain.name), queue.name))
+}
+
+/// Two apps can give up on one message, and a stock SDK confirms by GUID, so each letter needs a GUID of its own.
+fn letter_guid(source: QueueAddress, number: u64, original: Guid) -> Guid {
+    let place = [source.partition.0.into(), source.queue.0, number].map(u64::to_le_bytes);
+    Guid(xxh3_128(&[place.as_flattened(), &original.0].concat()).max(1).to_be_bytes())
 }
 
 impl Dispatcher {
@@ -51,7 +68,7 @@ impl Dispatcher {
         let level = queue.settings().durability.map(|_| Durability::Quorum);
         if live.postman.poisoned == 1 {
             let (uri, app, reason) = (queue.uri(), &live.apps[app].name, failure.name());
-            let target = queue.settings().dead_letter_queue.as_deref().unwrap_or("a file in the data directory");
+            let target = destination(queue);
             let text = format!("{uri}: the app {app:?} gave up on message {sequence} ({reason}); it goes to {target}");
             self.notify(Notice::alarm("POISON_PILL", text));
         }
@@ -68,27 +85,30 @@ impl Dispatcher {
         if live.postman.send_at <= self.now {
             let mut cursor = Cursor::new(queue, &self.store.payloads, Bookmark::default());
             let Some((message, _)) = cursor.read(letter.sequence, &mut self.loader, &mut self.outputs) else { return };
-            let origin = queue.uri();
-            let cause = [
+            let (origin, original_guid) = (queue.uri(), message.guid.to_string());
+            let labels = [
                 ("tickspool.origin", Value::String(origin.as_bytes())),
                 ("tickspool.origin.app", Value::String(letter.app.as_bytes())),
+                ("tickspool.origin.guid", Value::String(original_guid.as_bytes())),
                 ("tickspool.origin.sequence", Value::Int64(letter.sequence.0 as i64)),
                 ("tickspool.reason", Value::String(letter.failure.name().as_bytes())),
                 ("tickspool.attempts", Value::Int32(letter.attempts.into())),
             ];
-            let labelled = self.clients.transcoder.rewrite(message.format, message.data, &Features::ALL, &cause);
-            let (format, data) = labelled.unwrap_or((message.format, message.data));
-            let target = queue.settings().dead_letter_queue.as_deref().and_then(|uri| Uri::parse(uri).ok());
-            // A dead-letter queue in the domain that it serves would otherwise pass its own poison to itself for ever.
-            let target = target.filter(|target| target.canonical() != origin);
-            let source = QueueAddress { partition: self.config.partition, queue: id };
-            let (number, guid, data) = (letter.number, message.guid, Bytes::copy_from_slice(data));
-            let letter = Box::new(DeadLetter { source, number, origin, guid, format, data });
-            let own = || Uri::parse(&format!("bmq://{}/{}", dead_letter_domain(&queue.domain.name), queue.name)).ok();
-            if let Some(target) = target.or_else(own) {
-                let request = PeerRequest::Route { target: target.into(), letter };
-                self.outputs.push_back(Output::Send(PartitionId::CATALOG, request));
-            }
+            // Labels need a new CRC, which must not come to vouch for data that the producer's does not.
+            let may_label = !live.postman.is_too_large && crc32c(message.data) == message.crc;
+            let transcoder = &mut self.clients.transcoder;
+            let labelled =
+                may_label.then(|| transcoder.rewrite(message.format, message.data, &Features::ALL, &labels).ok());
+            let labelled = labelled.flatten().map(|(format, data)| (format, crc32c(data), data));
+            let (format, crc, data) = labelled.unwrap_or((message.format, message.crc, message.data));
+            let (source, number) = (QueueAddress { partition: self.config.partition, queue: id }, letter.number);
+            let (guid, data) = (letter_guid(source, number, message.guid), Bytes::copy_from_slice(data));
+            let letter = Box::new(DeadLetter { source, number, guid, format, crc, data });
+            let (to, request) = match destination(queue).parse::<Uri>() {
+                Ok(target) => (PartitionId::CATALOG, PeerRequest::Route { target: target.into(), letter }),
+                Err(error) => (source.partition, letter.answer(Err(error.to_string().into()))),
+            };
+            self.outputs.push_back(Output::Send(to, request));
             live.postman.send_at = self.now + RESEND_UNANSWERED;
         }
         let due = live.postman.send_at;
@@ -98,9 +118,9 @@ impl Dispatcher {
     pub(super) fn receive_letter(&mut self, declaration: &Declaration, letter: &DeadLetter, space: Space) {
         let (id, source, number) = (declaration.address.queue, letter.source, letter.number);
         let outcome = if declaration.domain.settings.mode == Mode::Broadcast {
-            Err("a broadcast queue would not keep it".to_owned())
+            Err("a broadcast queue would not keep it".to_owned().into())
         } else if !self.declare(declaration) {
-            Err("the queue has just been collected".to_owned())
+            Err("the queue has just been collected".to_owned().into())
         } else if self.store.queues[&id].letters_received.get(&source).is_some_and(|&last| last >= number) {
             Ok(())
         } else {
@@ -109,14 +129,20 @@ impl Dispatcher {
         self.after_commit(Output::Send(source.partition, letter.answer(outcome)));
     }
 
-    fn store_letter(&mut self, id: QueueId, letter: &DeadLetter, space: Space) -> Result<(), String> {
-        let message =
-            Message { guid: letter.guid, format: letter.format, crc: crc32c(&letter.data), data: &letter.data };
+    fn store_letter(&mut self, id: QueueId, letter: &DeadLetter, space: Space) -> Result<(), LetterRefusal> {
+        let message = Message { guid: letter.guid, format: letter.format, crc: letter.crc, data: &letter.data };
         let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + letter.data.len(), space };
         let mut verdict = Ok(());
-        let outcome = self.admit(&offer, [(message, ())].into_iter(), |(), decided| verdict = decided);
-        verdict.map_err(|cause| cause.to_string())?;
-        outcome.stored_up_to.ok_or("no app of that queue takes it")?;
+        let outcome = self.admit(&offer, [(message, None, ())].into_iter(), |(), decided| verdict = decided);
+        verdict.map_err(|cause| {
+            let is_too_large = match cause {
+                AckCause::TooLarge(_) => true,
+                AckCause::QueueBytes(limit) | AckCause::DomainBytes(limit) => letter.data.len() as u64 > limit,
+                _ => false,
+            };
+            LetterRefusal { reason: cause.to_string(), is_too_large }
+        })?;
+        outcome.stored_up_to.ok_or_else(|| "no app of that queue takes it".to_owned())?;
         let receipt: NewChange<'_> = Change::LetterReceived { source: letter.source, number: letter.number };
         if outcome.awaits.is_some() {
             receipt.encode(id, self.log.same_entry());
@@ -126,17 +152,23 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(super) fn letter_answered(&mut self, id: QueueId, number: u64, outcome: Result<(), String>) {
+    pub(super) fn letter_answered(&mut self, id: QueueId, number: u64, outcome: Result<(), LetterRefusal>) {
         let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get_mut(&id)) else { return };
         if queue.outbox.front().is_none_or(|letter| letter.number != number) {
             return;
+        }
+        let was_too_large = live.postman.is_too_large;
+        live.postman.is_too_large = outcome.as_ref().is_err_and(|refusal| refusal.is_too_large || was_too_large);
+        if live.postman.is_too_large && !was_too_large {
+            live.postman.send_at = self.now;
+            return self.mark_ready(id);
         }
         let was_refused = std::mem::replace(&mut live.postman.is_refused, outcome.is_err());
         live.postman.send_at = if outcome.is_ok() { self.now } else { self.now + RESEND_REFUSED };
         match outcome {
             Ok(()) => self.change(id, &Change::LetterSent),
             Err(_) if was_refused => {}
-            Err(reason) => {
+            Err(LetterRefusal { reason, .. }) => {
                 let text = format!("{} keeps a poison message until its destination takes it: {reason}", queue.uri());
                 self.notify(Notice::alarm("DEAD_LETTER_REFUSED", text));
             }
@@ -147,7 +179,7 @@ impl Dispatcher {
 
 impl DeadLetter {
     /// The answer for the partition that sent it.
-    pub fn answer(&self, outcome: Result<(), String>) -> PeerRequest {
+    pub fn answer(&self, outcome: Result<(), LetterRefusal>) -> PeerRequest {
         PeerRequest::LetterAnswered { queue: self.source.queue, number: self.number, outcome }
     }
 }

@@ -152,6 +152,9 @@ impl Dispatcher {
         // An empty queue's index is left alone, as reaching it costs several cache misses among many queues.
         let Some(queue) = self.store.queues.get(&id).filter(|queue| queue.usage.messages > 0) else { return };
         let Some(below) = queue.expired_below(self.now) else { return };
+        if self.unconfirmed_domains.contains(&queue.domain.id) {
+            return;
+        }
         let before = queue.usage.messages;
         self.change(id, &Change::Expire(below));
         if let Some(live) = self.queues.get_mut(&id) {

@@ -6,10 +6,12 @@ mod admin;
 mod admit;
 mod app;
 mod attach;
+mod batch_builder;
 mod clients;
 mod consumer;
 mod deliveries;
 mod feed;
+mod history_room;
 mod letters;
 mod live;
 mod loader;
@@ -23,7 +25,7 @@ mod sweep;
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::{BTreeSet, BinaryHeap, VecDeque};
 use std::ops::Range;
 use std::time::Duration;
 
@@ -34,6 +36,7 @@ use tickspool_wire::{AckCause, EventWriter};
 use self::admin::Peek;
 use self::clients::Clients;
 pub use self::clients::PUSH_CREDIT_BYTES;
+use self::history_room::HistoryAlarms;
 use self::live::LiveQueue;
 use self::loader::Loader;
 use self::log::{Deferred, Log};
@@ -43,7 +46,7 @@ use self::quota::DomainQuotas;
 use self::registrar::Registrar;
 use self::sweep::Sweep;
 use crate::domain::Durability;
-use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Sequence, Ticket, Timestamp};
+use crate::id::{ClientId, DomainId, LogIndex, PartitionId, Place, QueueId, Sequence, Ticket, Timestamp};
 use crate::meter::{Latencies, Meter};
 use crate::notice::Notice;
 use crate::record::codec::Malformed;
@@ -99,6 +102,10 @@ pub struct Dispatcher {
     loader: Loader,
     pace: Pace,
     quotas: DomainQuotas,
+    history_alarms: HistoryAlarms,
+    /// Domains whose settings the catalog has not confirmed to this leader. Nothing in them expires yet, because their
+    /// TTL may have been raised while the broker was down.
+    unconfirmed_domains: BTreeSet<DomainId>,
     registrar: Registrar,
     sweep: Sweep,
     peeks: Vec<Peek>,
@@ -119,7 +126,8 @@ impl Dispatcher {
         let mut dispatcher = Self {
             config,
             queues: store.queues.values().map(|queue| (queue.id, LiveQueue::new(queue, now))).collect(),
-            sweep: Sweep::new(now, &store),
+            sweep: Sweep::new(now),
+            unconfirmed_domains: store.domains.keys().copied().collect(),
             store,
             log: Log::new(last_index, config.entry_bytes_target),
             now,
@@ -129,6 +137,7 @@ impl Dispatcher {
             loader: Loader::default(),
             pace: Pace::default(),
             quotas: DomainQuotas::default(),
+            history_alarms: HistoryAlarms::default(),
             registrar: Registrar::default(),
             peeks: Vec::new(),
             latencies: Latencies::default(),
@@ -213,7 +222,11 @@ impl Dispatcher {
     fn handle_peer(&mut self, request: PeerRequest, space: Space) {
         match request {
             PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, space),
-            PeerRequest::Define(domain) => self.define(&domain),
+            PeerRequest::Define(domain) => {
+                self.define(&domain);
+                self.propose_history_room(domain.id);
+                self.unconfirmed_domains.remove(&domain.id);
+            }
             PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
             PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
@@ -299,7 +312,10 @@ impl Dispatcher {
             return self.now;
         }
         let timer = self.timers.peek().map(|&Reverse((due, _))| due);
-        [timer, self.log.deadline(), self.quotas.share_due].into_iter().flatten().fold(self.sweep.due, Timestamp::min)
+        [timer, self.log.deadline(), self.quotas.share_due, self.store.forgetting_due()]
+            .into_iter()
+            .flatten()
+            .fold(self.sweep.due, Timestamp::min)
     }
 
     fn run_timers(&mut self) {
@@ -314,6 +330,7 @@ impl Dispatcher {
         if self.quotas.share_due.is_some_and(|due| due <= self.now) {
             self.share_usage(false);
         }
+        self.store.forget_expired_guids(self.now);
         if self.sweep.due <= self.now {
             self.sweep_some();
         }

@@ -26,6 +26,8 @@ pub(super) struct Registrar {
     /// The names, aliases included, whose files have been read in this term. A failure is not remembered, so that
     /// a file can be mended without a restart.
     known: BTreeMap<String, DomainId>,
+    /// The domains that those names lead to. Only their settings are announced as current.
+    current: BTreeSet<DomainId>,
     /// The domains that an operator is removing.
     blocked: BTreeSet<String>,
     reading: BTreeMap<String, Vec<Waiter>>,
@@ -62,8 +64,9 @@ impl Dispatcher {
     /// Repeats all that the catalog holds for one partition.
     pub(super) fn remind(&mut self, partition: PartitionId) {
         for listing in Rc::clone(&self.store.catalog).domains.values() {
-            let domain = Arc::clone(&listing.domain);
-            self.after_commit(Output::Send(partition, PeerRequest::Define(domain)));
+            if self.registrar.current.contains(&listing.domain.id) {
+                self.after_commit(Output::Send(partition, PeerRequest::Define(Arc::clone(&listing.domain))));
+            }
             for (name, &address) in listing.queues.iter().filter(|(_, address)| address.partition == partition) {
                 let declaration = Declaration { address, name: name.clone(), domain: Arc::clone(&listing.domain) };
                 self.after_commit(Output::Send(partition, PeerRequest::Declare(declaration.into())));
@@ -73,8 +76,8 @@ impl Dispatcher {
 
     /// Repeats every domain's settings, which a broken link between two members could have kept from a partition.
     pub(super) fn repeat_settings(&mut self) {
-        for listing in Rc::clone(&self.store.catalog).domains.values() {
-            self.announce_domain(&listing.domain);
+        for id in self.registrar.current.clone() {
+            self.announce_domain(id);
         }
     }
 
@@ -148,7 +151,7 @@ impl Dispatcher {
             }
             (Waiter::Letter { letter, queue }, domain) => match domain.and_then(|it| self.assign(it, queue, space)) {
                 Ok(to) => Output::Send(to.address.partition, PeerRequest::Deliver { declaration: to, letter }),
-                Err(status) => Output::Send(letter.source.partition, letter.answer(Err(status.message))),
+                Err(status) => Output::Send(letter.source.partition, letter.answer(Err(status.message.into()))),
             },
             (Waiter::Reload(asker), domain) => {
                 let reloaded = |id| Answer::Domains(vec![Arc::clone(&self.store.catalog.domains[&id].domain)]);
@@ -174,7 +177,13 @@ impl Dispatcher {
     fn record_domain(&mut self, name: String, settings: Settings) -> Result<DomainId, Status> {
         let (id, revision) = match self.store.catalog.by_name(&name) {
             None => (self.store.catalog.next_domain_id(), 1),
-            Some(listing) if listing.domain.settings == settings => return Ok(listing.domain.id),
+            Some(listing) if listing.domain.settings == settings => {
+                let id = listing.domain.id;
+                if self.registrar.current.insert(id) {
+                    self.announce_domain(id);
+                }
+                return Ok(id);
+            }
             Some(listing) if listing.queues.is_empty() || listing.domain.settings.can_become(&settings) => {
                 (listing.domain.id, listing.domain.revision + 1)
             }
@@ -183,9 +192,9 @@ impl Dispatcher {
                 return Err(Status::new(StatusCategory::Refused, INVALID_DOMAIN, text));
             }
         };
-        let domain = Arc::new(Domain { id, revision, name, settings });
-        self.restructure(Structure::CatalogDefine(Arc::clone(&domain)));
-        self.announce_domain(&domain);
+        self.restructure(Structure::CatalogDefine(Arc::new(Domain { id, revision, name, settings })));
+        self.registrar.current.insert(id);
+        self.announce_domain(id);
         Ok(id)
     }
 
@@ -197,9 +206,10 @@ impl Dispatcher {
         Ok(id)
     }
 
-    fn announce_domain(&mut self, domain: &Arc<Domain>) {
+    fn announce_domain(&mut self, id: DomainId) {
+        let domain = Arc::clone(&self.store.catalog.domains[&id].domain);
         for partition in (0..self.config.partition_count).map(PartitionId) {
-            self.after_commit(Output::Send(partition, PeerRequest::Define(Arc::clone(domain))));
+            self.after_commit(Output::Send(partition, PeerRequest::Define(Arc::clone(&domain))));
         }
     }
 

@@ -5,13 +5,12 @@ use std::ops::Range;
 use tickspool_wire::{Confirm, ConfirmIter, ConfirmOutcome, EventWriter, Position, Receipt};
 
 use super::Dispatcher;
-use super::admit::extend;
 use super::clients::Seat;
 use crate::id::{ClientId, Epoch, QueueId, Sequence};
 use crate::meter::Meter;
 use crate::record::{Change, Failure, RANGES_MAX};
 use crate::request::{Output, Reply};
-use crate::store::queue::{Queue, clip};
+use crate::store::queue::{Queue, clip, extend};
 
 /// The session hears of worked-through confirms in amounts of this size, so that each does not cost a reply.
 const SETTLED_REPORT_BYTES: usize = 64 << 10;
@@ -106,6 +105,7 @@ impl Dispatcher {
         }
         if !ranges.is_empty() {
             app.progress_at = self.now;
+            app.confirmed_at = if is_reject { app.confirmed_at } else { Some(self.now) };
             match app.slot {
                 Some(_) if is_reject => self.count_failures(id, seat.app, &ranges, Failure::Rejected),
                 Some(slot) => self.change(id, &Change::Confirm(slot, &ranges)),

@@ -7,35 +7,21 @@ use crate::id::{PartitionId, QueueId, Timestamp};
 use crate::notice::Notice;
 use crate::record::{QueueAddress, Structure};
 use crate::request::{Output, PeerRequest};
-use crate::store::Store;
 use crate::store::queue::count_of;
 
 const ROUND: Duration = Duration::from_secs(1);
 const QUEUES_PER_STEP: usize = 128;
-/// A busy partition lives at the cap of its history, so that is no news each second.
-const HISTORY_NOTICE_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct Sweep {
     pub(super) due: Timestamp,
     pub(super) ignored_confirms: u64,
-    /// The count of GUIDs forgotten early at the last notice. What recovery forgot again was reported in its time.
-    forgotten_reported: u64,
-    history_notice_due: Timestamp,
     unvisited: Vec<QueueId>,
     step: Duration,
 }
 
 impl Sweep {
-    /// The first round waits, so that a TTL that was raised while the broker was down is read before it acts.
-    pub(super) fn new(now: Timestamp, store: &Store) -> Self {
-        Self {
-            due: now + ROUND,
-            ignored_confirms: 0,
-            forgotten_reported: store.history.forgotten_early,
-            history_notice_due: now,
-            unvisited: Vec::new(),
-            step: ROUND,
-        }
+    pub(super) fn new(now: Timestamp) -> Self {
+        Self { due: now + ROUND, ignored_confirms: 0, unvisited: Vec::new(), step: ROUND }
     }
 }
 
@@ -57,8 +43,7 @@ impl Dispatcher {
     fn begin_round(&mut self) {
         self.sweep.unvisited.extend(self.queues.keys());
         self.sweep.step = ROUND / self.queues.len().div_ceil(QUEUES_PER_STEP).max(1) as u32;
-        self.store.forget_expired_guids(self.now);
-        self.report_history();
+        Vec::from_iter(self.store.domains.keys().copied()).into_iter().for_each(|id| self.watch_history_room(id));
         if self.config.is_replicated {
             self.share_usage(true);
             self.repeat_settings();
@@ -71,29 +56,13 @@ impl Dispatcher {
         }
     }
 
-    fn report_history(&mut self) {
-        let count = self.store.history.forgotten_early - self.sweep.forgotten_reported;
-        if count > 0 && self.sweep.history_notice_due <= self.now {
-            self.sweep.forgotten_reported += count;
-            self.sweep.history_notice_due = self.now + HISTORY_NOTICE_INTERVAL;
-            let text = format!(
-                "partition {} forgot {count} GUIDs before their deduplicationTimeMs, and would store those again; \
-                 to remember more, raise --deduplication-bytes, which gets at most a 64th of --journal-bytes",
-                self.config.partition
-            );
-            self.notify(Notice::warning("DEDUPLICATION_FULL", text));
-        }
-    }
-
     /// Logs what would be too much to log as it happens.
     fn report(&mut self, id: QueueId) {
         let Some((queue, live)) = self.store.queues.get(&id).zip(self.queues.get_mut(&id)) else { return };
         let mut notify = |notice| self.outputs.push_back(Output::Notice(notice));
         if let count @ 1.. = std::mem::take(&mut live.expired) {
-            notify(Notice::warning(
-                "MESSAGES_EXPIRED",
-                format!("{}: {count} messages outlived their TTL", queue.uri()),
-            ));
+            let text = format!("{}: {count} messages outlived their TTL before they were confirmed", queue.uri());
+            notify(Notice::alarm("MESSAGES_EXPIRED", text));
         }
         if let count @ 2.. = std::mem::take(&mut live.postman.poisoned) {
             notify(Notice::alarm("POISON_PILL", format!("{}: gave up on {} more messages", queue.uri(), count - 1)));
@@ -138,7 +107,7 @@ impl Dispatcher {
         if queue.usage.messages > 0 || live.is_attached() {
             live.used_at = self.now;
         }
-        self.now.since(live.used_at) >= keepalive && self.delete_if_unused(id)
+        self.now.since(live.used_at) >= keepalive && queue.is_replaceable() && self.delete_if_unused(id)
     }
 
     /// Deletes the queue if it is empty and has no client, whatever else it remembers. Returns whether it did.

@@ -81,9 +81,17 @@ fn an_unknown_key_draws_a_warning_with_the_nearest_known_one() {
 
 // DOM-5
 #[test]
+fn a_ttl_that_is_left_out_or_zero_means_never_and_no_built_in_domain_has_one() {
+    for ttl in ["", "\"messageTtl\": 0,"] {
+        let (file, _) = parse_domain_file(edited("\"messageTtl\": 28800,", ttl).as_bytes()).unwrap();
+        assert!(matches!(file, DomainFile::Definition(settings) if settings.lifetime().is_none()));
+    }
+    assert!(BUILT_IN_DOMAINS.iter().all(|name| built_in_domain(name).unwrap().lifetime().is_none()));
+}
+
+#[test]
 fn a_refusal_names_the_line_and_the_key() {
     for (from, to, line, words) in [
-        ("\"messageTtl\": 28800,", "", 11, "missing key `messageTtl`"),
         ("\"consistency\": { \"strong\": {} },", "", 11, "missing key `consistency`"),
         ("\"config\": { \"fileBacked\": {} },", "", 6, "storage: missing key `config`"),
         ("\"bytes\": 1073741824", "\"bytes\": -1", 6, "queueLimits.bytes: -1 is not a whole number"),
@@ -94,8 +102,8 @@ fn a_refusal_names_the_line_and_the_key() {
         ("\"audit\"", "\"risk\"", 2, "appIDs: the app \"risk\" is listed twice"),
         ("\"maxProducers\": 2", "\"deadLetterQueue\": \"dlq\"", 9, "deadLetterQueue: "),
         ("28800,", "28800", 8, "expected `,`"),
-        ("28800,", "\u{a0}28800,", 8, r#"not JSON: expected value, before "\u{a0}28800,"#),
-        ("28800,", "28800, // eight hours", 8, r#"before "// eight hours"#),
+        ("28800,", "\u{a0}28800,", 8, r"not JSON: expected value, before `\u{a0}28800,"),
+        ("28800,", "28800, // eight hours", 8, "before `// eight hours"),
     ] {
         let message = parse_domain_file(edited(from, to).as_bytes()).unwrap_err().to_string();
         assert!(message.starts_with(&format!("line {line}, at ")) && message.contains(words), "{message}");

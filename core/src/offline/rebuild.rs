@@ -1,6 +1,6 @@
 //! The last pass of a salvage: copies the kept messages into new log entries, and makes the store that indexes them.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 
 use super::proof::{Candidate, is_intact};
-use super::remains::{Facts, Remains, Source};
+use super::remains::{Facts, Source};
 use super::survey::bare_store;
 use crate::domain::Domain;
 use crate::id::{Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
@@ -17,7 +17,6 @@ use crate::record::codec::Malformed;
 use crate::record::{Change, Structure};
 use crate::store::Store;
 use crate::store::catalog::Catalog;
-use crate::store::dedup::History;
 use crate::store::queue::{Sequences, clip};
 
 /// Small enough to leave little unused at the end of the smallest segment.
@@ -32,16 +31,14 @@ const CHANGED: Malformed = Malformed("a batch that was intact when it was last r
 pub struct Rebuild {
     partition: PartitionId,
     store: Store,
-    history: History,
     /// Each queue, and whether its next message starts a new epoch.
     queues: Vec<(QueueId, Facts, bool)>,
     uncopied: VecDeque<(Source, Range<Sequence>)>,
 }
 
 impl Rebuild {
-    pub(super) fn new(time: Timestamp) -> Self {
-        let (store, history) = (Store { time, ..bare_store() }, History::new(0));
-        Self { partition: PartitionId::CATALOG, store, history, queues: Vec::new(), uncopied: VecDeque::new() }
+    pub(super) fn new(partition: PartitionId, time: Timestamp) -> Self {
+        Self { partition, store: Store { time, ..bare_store() }, queues: Vec::new(), uncopied: VecDeque::new() }
     }
 
     pub(super) fn add_queue(
@@ -62,21 +59,6 @@ impl Rebuild {
             self.uncopied.extend(wanted.overlapping(range).map(|part| (source, clip(part, range))));
         }
         self.queues.push((queue, facts, has_new_epoch));
-    }
-
-    /// Keeps the GUIDs of intact messages, and the checkpoint's too, except in `lossy` queues: there a lost message
-    /// that its producer posts again would be taken for a duplicate.
-    pub(super) fn remember(&mut self, remains: Remains, lossy: &BTreeSet<QueueId>) {
-        (self.partition, self.history) = (remains.partition, remains.history);
-        let older = remains.base.history;
-        for (&key, ring) in older.rings.iter().filter(|((queue, _), _)| !lossy.contains(queue)) {
-            ring.iter().for_each(|&seen| self.history.add_all_seen(key, &[seen]));
-        }
-        for chosen in older.chosen.iter().filter(|chosen| !lossy.contains(&chosen.queue)) {
-            if !self.history.contains(chosen.queue, chosen.guid, self.store.time) {
-                self.history.add_chosen(*chosen);
-            }
-        }
     }
 
     pub(super) fn agree_with(&mut self, catalog: &Rc<Catalog>) {
@@ -133,8 +115,9 @@ impl Rebuild {
 
     /// The store, once every entry has been appended.
     pub fn finish(self) -> Store {
-        let mut store = Store { history: self.history, ..self.store };
+        let mut store = self.store;
         for (id, facts, has_new_epoch) in self.queues {
+            store.update(id, |queue, _| (queue.history, queue.is_kept) = (facts.history, facts.is_kept));
             let queue = Rc::make_mut(store.queues.get_mut(&id).expect("it was created"));
             // The letters go first, or the confirms would free their messages.
             let letters = facts.outbox.into_iter().filter(|letter| facts.sources.contains_key(&letter.sequence));

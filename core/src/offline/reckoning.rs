@@ -15,6 +15,7 @@ use crate::domain::{Domain, Settings, built_in_domain};
 use crate::id::{QueueId, Sequence};
 use crate::record::QueueAddress;
 use crate::store::catalog::Catalog;
+use crate::store::history::History;
 use crate::store::queue::{Sequences, clip, only};
 
 /// The domain that takes a queue whose own name or domain is lost.
@@ -73,7 +74,7 @@ pub fn reckon(survey: &Survey, mut partitions: Vec<Remains>) -> (Vec<Rebuild>, V
 
     let (mut rebuilds, mut fates) = (Vec::new(), Vec::new());
     for mut remains in partitions {
-        let (mut rebuild, mut lossy) = (Rebuild::new(time), BTreeSet::new());
+        let mut rebuild = Rebuild::new(remains.partition, time);
         for (queue, mut facts) in std::mem::take(&mut remains.queues) {
             let address = QueueAddress { partition: remains.partition, queue };
             let home = homes.remove(&address);
@@ -86,7 +87,11 @@ pub fn reckon(survey: &Survey, mut partitions: Vec<Remains>) -> (Vec<Rebuild>, V
             let uri = format!("bmq://{}/{name}", domain.name);
             let fate = QueueFate { is_renamed, ..fate(address, uri, &facts, &wanted, &remains, &domain.settings) };
             let has_losses = !fate.lost.is_empty() || !fate.unaccounted.is_empty();
-            lossy.extend((has_losses || fate.unknown_from.is_some()).then_some(queue));
+            // A lost message that its producer posts again must not be taken for a duplicate.
+            if has_losses || fate.unknown_from.is_some() {
+                facts.history = History::default();
+            }
+            facts.history.absorb_guids(&facts.intact_guids);
             let stays = !is_renamed || fate.kept > 0;
             if stays {
                 catalog.define(Arc::clone(&domain));
@@ -95,7 +100,6 @@ pub fn reckon(survey: &Survey, mut partitions: Vec<Remains>) -> (Vec<Rebuild>, V
             }
             fates.extend((stays || has_losses).then_some(fate));
         }
-        rebuild.remember(remains, &lossy);
         rebuilds.push(rebuild);
     }
     let catalog = Rc::new(catalog);
@@ -124,9 +128,9 @@ fn homes(survey: &Survey, partitions: &[Remains]) -> BTreeMap<QueueAddress, (Arc
 
 fn salvaged_domain(catalog: &Catalog) -> Arc<Domain> {
     let new = || {
-        let roomy = built_in_domain("local.priority").expect("it is built in");
+        let settings = built_in_domain("local.priority").expect("it is built in");
         let (id, name) = (catalog.next_domain_id(), SALVAGED_DOMAIN.to_owned());
-        Arc::new(Domain { id, revision: 1, name, settings: Settings { ttl_seconds: u32::MAX.into(), ..roomy } })
+        Arc::new(Domain { id, revision: 1, name, settings })
     };
     catalog.by_name(SALVAGED_DOMAIN).map_or_else(new, |listing| Arc::clone(&listing.domain))
 }

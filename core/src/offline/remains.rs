@@ -17,9 +17,9 @@ use crate::domain::{Domain, Mode};
 use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
 use crate::record::codec::Malformed;
 use crate::record::{self, AppSlot, Change, QueueAddress, Record, Structure};
-use crate::store::dedup::History;
+use crate::store::Store;
+use crate::store::history::History;
 use crate::store::queue::{Letter, Queue, Sequences, clip, only};
-use crate::store::{Store, StoreLimits};
 
 /// Where a batch lies in the damaged journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,11 @@ pub(super) struct Facts {
     pub(super) outbox: VecDeque<Letter>,
     pub(super) last_letter: u64,
     pub(super) letters_received: BTreeMap<QueueAddress, u64>,
+    pub(super) is_kept: bool,
+    /// The GUIDs of the intact messages.
+    pub(super) intact_guids: History,
+    /// The checkpoint's history, with the progress that named producers have made since.
+    pub(super) history: History,
     /// From here on it is known which messages were stored. `None` if the checkpoint's account of the queue is lost,
     /// until the log gives it a batch.
     pub(super) known_from: Option<Sequence>,
@@ -73,14 +78,12 @@ pub struct Remains {
     pub(super) has_damaged_data: bool,
     /// The settings that the partition last took on, and the holes that the log had by then.
     settings: BTreeMap<DomainId, (Arc<Domain>, u64)>,
-    /// The GUIDs of the intact messages.
-    pub(super) history: History,
     pub(super) time: Timestamp,
 }
 
 impl Remains {
     /// Starts from what is left of the partition's checkpoint.
-    pub fn new(partition: PartitionId, mut snapshot: Snapshot, survey: &Survey, limits: StoreLimits) -> Self {
+    pub fn new(partition: PartitionId, mut snapshot: Snapshot, survey: &Survey) -> Self {
         let is_base_whole = snapshot.is_whole();
         if !is_base_whole {
             snapshot.note_gap();
@@ -96,7 +99,6 @@ impl Remains {
             holes: 0,
             has_damaged_data: false,
             settings: base.domains.iter().map(|(&id, share)| (id, (Arc::clone(&share.domain), 0))).collect(),
-            history: History::new(limits.history_bytes_max),
             time: base.time,
             base,
         };
@@ -184,17 +186,19 @@ impl Remains {
     fn add_batch(&mut self, Candidate { batch, bytes }: Candidate<'_>, place: Place, is_framed: bool) {
         let (stamp, source) = (batch.stamp(), Source { place, length: bytes.len() as u32 });
         self.time = self.time.max(stamp.arrival);
-        let is_remembered = stamp.arrival.millis() + u64::from(stamp.remembered_ms) >= self.time.millis();
+        let is_remembered =
+            stamp.remembered_ms > 0 && stamp.arrival.millis() + u64::from(stamp.remembered_ms) >= self.time.millis();
         let (mut intact, mut damaged) = (Sequences::from([batch.sequences()]), Vec::new());
+        let facts = self.facts(stamp.queue);
+        let mut guids = facts.intact_guids.intake(&stamp);
         for (sequence, message) in (stamp.first.0..).map(Sequence).zip(batch.messages()) {
             if !is_intact(&message) {
                 intact.remove(only(sequence));
                 damaged.push((sequence, message.guid));
-            } else if is_remembered && !self.history.contains(stamp.queue, message.guid, stamp.arrival) {
-                self.history.remember(&stamp, message.guid);
+            } else if is_remembered {
+                guids.remember(message.guid);
             }
         }
-        let facts = self.facts(stamp.queue);
         if batch.sequences().end > facts.last + 1 {
             facts.epoch = Some(stamp.epoch);
         }
@@ -252,7 +256,9 @@ impl Remains {
                 let last = facts.letters_received.entry(source).or_default();
                 *last = number.max(*last);
             }
+            Change::Keep => facts.is_kept = true,
             _ if !is_recent => {}
+            Change::Progress { producer, progress } => facts.history.set_progress(producer, progress),
             Change::Attempt(slot, ranges) => {
                 let Some(app) = name_of(slot).map(|app| facts.apps.entry(app).or_default()) else { return };
                 ranges.iter().for_each(|range| app.count_attempt(range));
@@ -318,6 +324,8 @@ impl Facts {
             outbox: queue.outbox.clone(),
             last_letter: queue.last_letter,
             letters_received: queue.letters_received.clone(),
+            is_kept: queue.is_kept,
+            history: queue.history.clone(),
             known_from: is_whole.then_some(Sequence::FIRST),
             ..Self::default()
         }

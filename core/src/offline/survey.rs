@@ -9,7 +9,7 @@ use crate::record::codec::{Malformed, frames};
 use crate::record::{self, QueueAddress, Record, Structure};
 use crate::store::{Store, StoreLimits};
 
-/// A store that caches nothing and remembers next to no GUIDs.
+/// A store that caches nothing.
 pub(super) fn bare_store() -> Store {
     Store::new(StoreLimits { cache_bytes_max: 0, history_bytes_max: 1 << 20 })
 }
@@ -37,7 +37,7 @@ impl Survey {
                     self.note_queue(QueueAddress { partition, queue }, domain, name);
                 }
                 Structure::CatalogAssign { domain, name, address } => self.note_queue(address, domain, name),
-                Structure::Retire(_) | Structure::CatalogRelease { .. } => {}
+                Structure::Retire(_) | Structure::HistoryRoom { .. } | Structure::CatalogRelease { .. } => {}
             }
         }
         Ok(())

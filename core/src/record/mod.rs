@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
+use tickspool_wire::Progress;
 
 use self::batch::Batch;
 use self::codec::{Decoder, Encode, Malformed, framed};
@@ -18,7 +19,7 @@ use crate::domain::Domain;
 use crate::id::{DomainId, PartitionId, QueueId, Sequence};
 
 /// The version of the records that this build writes, which each entry states.
-pub const RECORD_VERSION: u8 = 1;
+pub const RECORD_VERSION: u8 = 2;
 
 /// The most ranges in one record, so that no record outgrows an entry.
 pub(crate) const RANGES_MAX: usize = 4096;
@@ -39,6 +40,9 @@ const LETTER_RECEIVED: u32 = 10;
 const CATALOG_DEFINE: u32 = 11;
 const CATALOG_ASSIGN: u32 = 12;
 const CATALOG_RELEASE: u32 = 13;
+const HISTORY_ROOM: u32 = 14;
+const KEEP: u32 = 15;
+const PROGRESS: u32 = 16;
 
 /// A record as it is read from an entry.
 pub(crate) enum Record<'a> {
@@ -64,6 +68,10 @@ pub(crate) enum Change<Ranges> {
     LetterSent,
     /// The queue has taken the letters of `source` up to this number.
     LetterReceived { source: QueueAddress, number: u64 },
+    /// The queue is never to be collected for being idle.
+    Keep,
+    /// A named producer has come this far.
+    Progress { producer: u64, progress: Progress },
 }
 
 /// A change that the leader has just decided on, whose ranges it still owns.
@@ -81,6 +89,11 @@ pub(crate) enum Structure {
     },
     /// The queue is deleted, and its id may never be used again.
     Retire(QueueId),
+    /// The memory that the domain's deduplication history may take on this partition.
+    HistoryRoom {
+        domain: DomainId,
+        bytes: u64,
+    },
     CatalogDefine(Arc<Domain>),
     CatalogAssign {
         domain: DomainId,
@@ -142,6 +155,8 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
             Self::DeadLetter { .. } => DEAD_LETTER,
             Self::LetterSent => LETTER_SENT,
             Self::LetterReceived { .. } => LETTER_RECEIVED,
+            Self::Keep => KEEP,
+            Self::Progress { .. } => PROGRESS,
         };
         framed(out, kind, |out| {
             out.put_u64_le(queue.0);
@@ -157,7 +172,10 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
                     out.put_u64_le(*number);
                     out.put_u8(*failure as u8);
                 }
-                Self::LetterSent => {}
+                Self::LetterSent | Self::Keep => {}
+                Self::Progress { producer, progress } => {
+                    [*producer, progress.number, progress.digest].into_iter().for_each(|field| out.put_u64_le(field));
+                }
                 Self::LetterReceived { source, number } => {
                     out.put_address(*source);
                     out.put_u64_le(*number);
@@ -177,6 +195,10 @@ impl Structure {
                 out.put_text(name);
             }),
             Self::Retire(queue) => framed(out, RETIRE, |out| out.put_u64_le(queue.0)),
+            Self::HistoryRoom { domain, bytes } => framed(out, HISTORY_ROOM, |out| {
+                out.put_u32_le(domain.0);
+                out.put_u64_le(*bytes);
+            }),
             Self::CatalogDefine(domain) => framed(out, CATALOG_DEFINE, |out| out.put_domain(domain)),
             Self::CatalogAssign { domain, name, address } => framed(out, CATALOG_ASSIGN, |out| {
                 out.put_u32_le(domain.0);
@@ -211,6 +233,7 @@ fn decode(kind: u32, mut from: Decoder<'_>) -> Result<Record<'static>, Malformed
         SETTINGS => Structure::Settings(from.domain()?),
         CREATE => Structure::Create { queue: QueueId(from.u64()?), domain: DomainId(from.u32()?), name: from.text()? },
         RETIRE => Structure::Retire(QueueId(from.u64()?)),
+        HISTORY_ROOM => Structure::HistoryRoom { domain: DomainId(from.u32()?), bytes: from.u64()? },
         CATALOG_DEFINE => Structure::CatalogDefine(from.domain()?),
         CATALOG_ASSIGN => {
             Structure::CatalogAssign { domain: DomainId(from.u32()?), name: from.text()?, address: from.address()? }
@@ -234,6 +257,10 @@ fn decode_change(kind: u32, mut from: Decoder<'_>) -> Result<Change<Vec<Range<Se
         },
         LETTER_SENT => Change::LetterSent,
         LETTER_RECEIVED => Change::LetterReceived { source: from.address()?, number: from.u64()? },
+        KEEP => Change::Keep,
+        PROGRESS => {
+            Change::Progress { producer: from.u64()?, progress: Progress { number: from.u64()?, digest: from.u64()? } }
+        }
         _ => return Err(Malformed("a record of an unknown kind")),
     })
 }

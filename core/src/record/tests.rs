@@ -62,12 +62,15 @@ fn changes_have_their_golden_bytes() {
     let (ranges, source) =
         (vec![Sequence(1)..Sequence(3)], QueueAddress { partition: PartitionId(1), queue: QueueId(2) });
     let dead_letter = Change::DeadLetter { app: 1, sequence: Sequence(2), number: 3, failure: Failure::Rejected };
+    let progress = Change::Progress { producer: 1, progress: Progress { number: 2, digest: 3 } };
     for (change, head, body) in [
         (Change::Confirm(1, ranges.clone()), "02000000 22000000", "0100 0100000000000000 0300000000000000"),
         (Change::Attempt(1, ranges), "03000000 22000000", "0100 0100000000000000 0300000000000000"),
         (Change::Expire(Sequence(9)), "04000000 18000000", "0900000000000000"),
         (dead_letter, "08000000 23000000", "0100 0200000000000000 0300000000000000 02"),
         (Change::LetterSent, "09000000 10000000", ""),
+        (Change::Keep, "0f000000 10000000", ""),
+        (progress, "10000000 28000000", "0100000000000000 0200000000000000 0300000000000000"),
         (Change::LetterReceived { source, number: 3 }, "0a000000 22000000", "0100 0200000000000000 0300000000000000"),
     ] {
         let mut out = BytesMut::new();
@@ -82,7 +85,7 @@ fn structures_have_their_golden_bytes() {
     let limits = r#"{"messages":4294967296,"bytes":1099511627776,"messages_watermark":0.8,"bytes_watermark":0.8}"#;
     let json = format!(
         r#"{{"mode":"priority","apps":[{{"name":"__default","subscriptions":[]}}],"durability":"quorum",
-        "queue_limits":{limits},"domain_limits":{limits},"ttl_seconds":604800,"attempts_max":0,"deduplication_ms":300000,
+        "queue_limits":{limits},"domain_limits":{limits},"ttl_seconds":0,"attempts_max":0,"deduplication_ms":300000,
         "producers_max":0,"consumers_max":0,"queues_max":0,"idle_seconds_max":0,"confirm_timeout_ms":0,
         "dead_letter_queue":null,"expose_sequence":false}}"#
     )
@@ -98,6 +101,7 @@ fn structures_have_their_golden_bytes() {
         (Structure::Settings(domain()), 5, &*settings),
         (Structure::Create { queue: QueueId(7), domain: id, name: name() }, 6, "0700000000000000 02000000 01000000 71"),
         (Structure::Retire(QueueId(7)), 7, "0700000000000000"),
+        (Structure::HistoryRoom { domain: id, bytes: 9 }, 14, "02000000 0900000000000000"),
         (Structure::CatalogDefine(domain()), 11, &settings),
         (
             Structure::CatalogAssign { domain: id, name: name(), address },

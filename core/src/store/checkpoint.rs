@@ -8,9 +8,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
-use tickspool_wire::Guid;
 
-use super::dedup::{Chosen, Seen};
+use super::history::{HISTORY_PARTS, restore_format_1_guids};
 use super::queue::{Letter, Queue, Usage};
 use super::run::{Run, Sizes};
 use super::{DomainShare, Store};
@@ -20,7 +19,7 @@ use crate::record::{Failure, Structure};
 
 /// A slice ends with the frame that takes it past this size.
 const SLICE_BYTES_TARGET: usize = 64 << 10;
-const ITEMS_PER_FRAME: usize = 1024;
+pub(super) const ITEMS_PER_FRAME: usize = 1024;
 
 const TIME: u32 = 101;
 const RETIRED: u32 = 102;
@@ -35,11 +34,11 @@ const ATTEMPTS: u32 = 110;
 const RUNS: u32 = 111;
 const OUTBOX: u32 = 112;
 const LETTERS_RECEIVED: u32 = 113;
-const SEEN: u32 = 114;
-const CHOSEN: u32 = 115;
+const HISTORY_ROOM: u32 = 116;
+const KEPT: u32 = 117;
 
 /// Writes some frames when its turn comes.
-type Step = Box<dyn FnOnce(&mut BytesMut)>;
+pub(super) type Step = Box<dyn FnOnce(&mut BytesMut)>;
 
 /// A store as it was at one point in its log.
 pub struct Checkpoint {
@@ -61,12 +60,12 @@ impl Checkpoint {
     }
 }
 
-fn step(write: impl FnOnce(&mut BytesMut) + 'static) -> Step {
+pub(super) fn step(write: impl FnOnce(&mut BytesMut) + 'static) -> Step {
     Box::new(write)
 }
 
 /// Writes `items` as frames of one kind that each begin with `head`.
-fn put_list<T>(
+pub(super) fn put_list<T>(
     out: &mut BytesMut,
     (kind, head): (u32, &[u8]),
     items: impl IntoIterator<Item = T>,
@@ -82,16 +81,20 @@ fn put_list<T>(
 }
 
 impl Store {
-    /// Freezes the store, for the price of a reference to each queue and to each chunk of its GUID history.
+    /// Freezes the store, for the price of a reference to each queue.
     pub fn freeze(&self) -> Checkpoint {
         let (time, retired, catalog) = (self.time, self.retired.clone(), Rc::clone(&self.catalog));
-        let domains: Vec<_> = self.domains.values().map(|share| Arc::clone(&share.domain)).collect();
+        let domains: Vec<_> =
+            self.domains.values().map(|share| (Arc::clone(&share.domain), share.history_bytes)).collect();
         let head = step(move |out| {
             framed(out, TIME, |out| out.put_u64_le(time.0));
             put_list(out, (RETIRED, &[]), retired, |out, ids| {
                 out.put_range(&(Sequence(ids.start.0)..Sequence(ids.end.0)))
             });
-            domains.iter().for_each(|domain| framed(out, DOMAIN, |out| out.put_domain(domain)));
+            for (domain, history_bytes) in domains {
+                framed(out, DOMAIN, |out| out.put_domain(&domain));
+                put_list(out, (HISTORY_ROOM, &domain.id.0.to_le_bytes()), history_bytes, BytesMut::put_u64_le);
+            }
             for (id, listing) in &catalog.domains {
                 framed(out, CATALOG_DOMAIN, |out| out.put_domain(&listing.domain));
                 put_list(out, (CATALOG_QUEUES, &id.0.to_le_bytes()), &listing.queues, |out, (name, &address)| {
@@ -106,29 +109,7 @@ impl Store {
         });
 
         let queues: Vec<_> = self.queues.values().cloned().collect();
-        let is_journaled = |id: &QueueId| self.queues.get(id).is_some_and(|queue| queue.settings().is_journaled());
-        let rings = self.history.rings.iter().filter(|((queue, _), _)| is_journaled(queue));
-        let rings: Vec<_> = rings.map(|(&key, ring)| (key, ring.clone())).collect();
-        let seen = rings.into_iter().flat_map(|((queue, producer), ring)| {
-            ring.into_chunks().map(move |chunk| {
-                let head = [&queue.0.to_le_bytes()[..], &producer].concat();
-                step(move |out| put_list(out, (SEEN, &head), chunk.iter(), |out, seen| out.put_u128_le(seen.0)))
-            })
-        });
-        let in_memory = self.queues.keys().copied().filter(|id| !is_journaled(id));
-        let in_memory: Rc<rustc_hash::FxHashSet<_>> = Rc::new(in_memory.collect());
-        let chosen = self.history.chosen.clone().into_chunks().map(move |chunk| {
-            let in_memory = Rc::clone(&in_memory);
-            step(move |out| {
-                let kept = chunk.iter().filter(|chosen| !in_memory.contains(&chosen.queue));
-                put_list(out, (CHOSEN, &[]), kept, |out, chosen| {
-                    out.put_u64_le(chosen.queue.0);
-                    out.put_slice(&chosen.guid.0);
-                    out.put_u64_le(chosen.expiry_ms);
-                });
-            })
-        });
-        let steps = once(head).chain(queues.into_iter().flat_map(queue_steps)).chain(seen).chain(chosen);
+        let steps = once(head).chain(queues.into_iter().flat_map(queue_steps));
         Checkpoint { steps: Box::new(steps), written: BytesMut::new() }
     }
 
@@ -143,12 +124,13 @@ impl Store {
             let apps = queue.apps.iter().map(|app| 40 + 17 * app.pending.len() + 18 * app.attempts.len());
             let letters = queue.outbox.front().map_or(0, |letter| 32 + letter.app.len()) * queue.outbox.len();
             let marks = 17 * queue.epochs.len() + 19 * queue.letters_received.len();
-            256 + apps.sum::<usize>() + letters + marks + (queue.index_bytes + queue.index_bytes / 64) as usize
+            let large = queue.index_bytes + queue.index_bytes / 64 + queue.history.size().checkpoint_bytes();
+            320 + apps.sum::<usize>() + letters + marks + large as usize
         };
         let listings = self.catalog.domains.values().map(|it| settings(&it.domain) + 80 * it.queues.len());
         let domains = self.domains.values().map(|share| settings(&share.domain));
         let rest = listings.chain(domains).chain(self.queues.values().map(queue)).sum::<usize>();
-        (1024 + 17 * self.retired.len() + rest) as u64 + self.history.checkpoint_bytes()
+        (1024 + 17 * self.retired.len() + rest) as u64
     }
 
     /// Adds the next slice of a checkpoint to a store that began empty.
@@ -184,7 +166,7 @@ impl Store {
             }
             QUEUE => {
                 let (id, domain, name) = (QueueId(from.u64()?), DomainId(from.u32()?), from.text()?);
-                let DomainShare { domain, usage } = self.domains.get_mut(&domain).ok_or(OUT_OF_PLACE)?;
+                let DomainShare { domain, usage, .. } = self.domains.get_mut(&domain).ok_or(OUT_OF_PLACE)?;
                 let mut queue = Queue::new(id, name, Arc::clone(domain));
                 queue.next = Sequence(from.u64()?);
                 queue.usage = Usage { messages: from.u64()?, bytes: from.u64()? };
@@ -192,20 +174,14 @@ impl Store {
                 *usage += queue.usage;
                 self.queues.insert(id, Rc::new(queue));
             }
-            SEEN => {
-                let key = (QueueId(from.u64()?), from.array()?);
-                let seen = from.until_end(|from| from.array().map(u128::from_le_bytes).map(Seen))?;
-                self.history.add_all_seen(key, &seen);
+            HISTORY_ROOM => {
+                self.restructure(Structure::HistoryRoom { domain: DomainId(from.u32()?), bytes: from.u64()? })
             }
-            CHOSEN => {
-                let chosen = |from: &mut Decoder<'_>| {
-                    Ok(Chosen { queue: QueueId(from.u64()?), guid: Guid(from.array()?), expiry_ms: from.u64()? })
-                };
-                from.until_end(chosen)?.into_iter().for_each(|chosen| self.history.add_chosen(chosen));
-            }
+            _ if restore_format_1_guids(self, kind, from)? => {}
             _ => {
-                let queue = self.queues.get_mut(&QueueId(from.u64()?)).ok_or(OUT_OF_PLACE)?;
-                restore_part(Rc::make_mut(queue), kind, from)?;
+                let mut outcome = Err(OUT_OF_PLACE);
+                self.update(QueueId(from.u64()?), |queue, _| outcome = restore_part(queue, kind, from));
+                outcome?;
             }
         }
         Ok(())
@@ -223,7 +199,8 @@ fn queue_steps(queue: Rc<Queue>) -> impl Iterator<Item = Step> {
     let id = queue.id.0.to_le_bytes();
     let runs = queue.runs.clone().into_chunks();
     let runs = runs.map(move |chunk| step(move |out| put_list(out, (RUNS, &id), chunk.iter(), put_run)));
-    once(step(move |out| put_queue(out, &queue))).chain(runs)
+    let history = queue.history.clone().into_steps(queue.id);
+    once(step(move |out| put_queue(out, &queue))).chain(runs).chain(history)
 }
 
 fn put_queue(out: &mut BytesMut, queue: &Queue) {
@@ -236,6 +213,9 @@ fn put_queue(out: &mut BytesMut, queue: &Queue) {
             out.put_u64_le(field);
         }
     });
+    if queue.is_kept {
+        framed(out, KEPT, |out| out.put_slice(&id));
+    }
     put_list(out, (EPOCHS, &id), &queue.epochs, |out, (first, epoch)| {
         out.put_u64_le(first.0);
         out.put_u64_le(epoch.0);
@@ -311,6 +291,8 @@ fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<
             from.until_end(letter)?.into_iter().for_each(|letter| queue.post_letter(letter));
         }
         LETTERS_RECEIVED => queue.letters_received.extend(from.until_end(|from| Ok((from.address()?, from.u64()?)))?),
+        KEPT => queue.is_kept = true,
+        _ if HISTORY_PARTS.contains(&kind) => queue.history.restore(kind, from)?,
         _ => return Err(Malformed("a part of a checkpoint of an unknown kind")),
     }
     Ok(())

@@ -60,17 +60,6 @@ impl<T: Clone, const N: usize> Chunks<T, N> {
         self.len += 1;
     }
 
-    pub(crate) fn extend_from_slice(&mut self, mut items: &[T]) {
-        while let Some((first, rest)) = items.split_first() {
-            self.push(first.clone());
-            let chunk = Rc::make_mut(self.chunks.back_mut().expect("it has just taken an item"));
-            let fitting;
-            (fitting, items) = rest.split_at(rest.len().min(N.saturating_sub(chunk.len())));
-            chunk.extend(fitting.iter().cloned());
-            self.len += fitting.len();
-        }
-    }
-
     /// The slot of the first item for which `is_before` is false.
     pub(crate) fn seek(&self, is_before: impl Fn(&T) -> bool) -> Slot {
         let chunk = self.chunks.partition_point(|chunk| chunk.back().is_none_or(&is_before));

@@ -6,7 +6,9 @@
 pub(crate) mod catalog;
 pub(crate) mod checkpoint;
 pub(crate) mod chunks;
-pub(crate) mod dedup;
+mod deduplicator;
+mod forgetting;
+pub(crate) mod history;
 pub(crate) mod payloads;
 pub(crate) mod queue;
 pub(crate) mod relocate;
@@ -19,15 +21,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use rangemap::RangeSet;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use self::catalog::Catalog;
-use self::dedup::History;
+pub(crate) use self::deduplicator::Deduplicator;
+use self::forgetting::Schedule;
+use self::history::{HistorySize, Room};
 use self::payloads::Payloads;
 use self::queue::{Queue, Usage};
-use crate::domain::Domain;
+use crate::domain::{Domain, Settings};
 use crate::id::{DomainId, LogIndex, Place, QueueId, Sequence, Timestamp};
-use crate::record::batch::{Batch, MESSAGE_HEADER_BYTES};
+use crate::record::batch::{Batch, MESSAGE_HEADER_BYTES, Stamp};
 use crate::record::codec::Malformed;
 use crate::record::{self, Change, Record, Structure};
 
@@ -36,7 +40,7 @@ use crate::record::{self, Change, Record, Structure};
 pub struct StoreLimits {
     /// For messages that the journal also holds.
     pub cache_bytes_max: u64,
-    /// For the GUIDs that SDKs made, at 16 bytes each. Those that applications chose get as much again, at 128 each.
+    /// What this replica proposes for each domain's deduplication history when it leads. The log has the room in force.
     pub history_bytes_max: u64,
 }
 
@@ -49,7 +53,9 @@ pub struct Store {
     pub(crate) domains: BTreeMap<DomainId, DomainShare>,
     /// Ids are given out in order, so this has at most one range more than there are queues.
     pub(crate) retired: RangeSet<QueueId>,
-    pub(crate) history: History,
+    pub(crate) forgetting: Schedule,
+    /// See [`StoreLimits::history_bytes_max`].
+    pub(crate) history_bytes_proposed: u64,
     pub(crate) payloads: Payloads,
     /// The leader's time at the last entry.
     pub(crate) time: Timestamp,
@@ -60,6 +66,20 @@ pub struct Store {
 pub(crate) struct DomainShare {
     pub(crate) domain: Arc<Domain>,
     pub(crate) usage: Usage,
+    pub(crate) history: HistorySize,
+    /// The room for that history, once a leader has proposed it.
+    pub(crate) history_bytes: Option<u64>,
+}
+
+impl DomainShare {
+    fn new(domain: Arc<Domain>) -> Self {
+        Self { domain, usage: Usage::default(), history: HistorySize::default(), history_bytes: None }
+    }
+
+    /// A log of format 1 records no room, so this replica's own stands in until a leader has proposed one.
+    fn room(&self, proposed_bytes: u64) -> Room {
+        Room::of(self.history_bytes.unwrap_or(proposed_bytes))
+    }
 }
 
 impl Store {
@@ -70,7 +90,8 @@ impl Store {
             catalog: Rc::default(),
             domains: BTreeMap::new(),
             retired: RangeSet::new(),
-            history: History::new(limits.history_bytes_max),
+            forgetting: Schedule::default(),
+            history_bytes_proposed: limits.history_bytes_max,
             payloads: Payloads::new(limits.cache_bytes_max),
             time: Timestamp(0),
         }
@@ -97,19 +118,13 @@ impl Store {
         self.queues.values().any(|queue| queue.expired_below(now).is_some())
     }
 
-    /// Frees the GUIDs that are past their time. It changes no decision, so each replica does it when it likes.
-    pub fn forget_expired_guids(&mut self, now: Timestamp) {
-        self.history.forget_expired(now);
-    }
-
     /// Leaves the store as its log alone would have made it.
     pub(crate) fn forget_unjournaled(&mut self) {
         let in_memory = self.queues.values().filter(|queue| !queue.settings().is_journaled());
-        let in_memory: FxHashSet<_> = in_memory.map(|queue| queue.id).collect();
-        for &id in &in_memory {
+        for id in Vec::from_iter(in_memory.map(|queue| queue.id)) {
             self.update(id, |queue, _| *queue = Queue::new(id, queue.name.clone(), Arc::clone(&queue.domain)));
         }
-        self.history.forget_queues(&in_memory);
+        self.forgetting.retain(|id| self.queues.get(&id).is_some_and(|queue| queue.history.size().has_guids()));
         self.payloads.clear();
     }
 
@@ -119,13 +134,15 @@ impl Store {
     /// The entry holds something that this build cannot read. The store is then of no further use.
     pub fn apply(&mut self, entry: &[u8], time: Timestamp, place: Place) -> Result<(), Malformed> {
         self.time = self.time.max(time);
+        // A recovery replays hours of log without a turn in between.
+        self.forget_expired_guids(self.time);
         for record in record::records(entry) {
             match record? {
                 (span, Record::Put(batch)) => {
                     let stamp = batch.stamp();
-                    let mut intake = self.history.intake(stamp);
-                    batch.messages().for_each(|message| intake.remember(message.guid));
-                    drop(intake);
+                    if let Some((_, mut history)) = self.deduplicator(&stamp) {
+                        batch.messages().for_each(|message| history.remember(message.guid));
+                    }
                     self.append(&batch);
                     self.set_place(stamp.queue, stamp.first, Place(place.0 + span.start as u64));
                 }
@@ -149,6 +166,18 @@ impl Store {
         }
     }
 
+    /// The settings of the batch's queue, and its history.
+    pub(crate) fn deduplicator(&mut self, stamp: &Stamp) -> Option<(&Settings, Deduplicator<'_>)> {
+        let Queue { domain, history, .. } = Rc::make_mut(self.queues.get_mut(&stamp.queue)?);
+        let share = self.domains.get_mut(&domain.id)?;
+        let room = share.room(self.history_bytes_proposed);
+        Some((&domain.settings, Deduplicator::new(stamp, history, &mut share.history, room, &mut self.forgetting)))
+    }
+
+    pub(crate) fn room_of(&self, share: &DomainShare) -> Room {
+        share.room(self.history_bytes_proposed)
+    }
+
     pub(crate) fn append(&mut self, batch: &Batch<'_>) {
         self.update(batch.stamp().queue, |queue, _| queue.append(batch));
     }
@@ -163,8 +192,11 @@ impl Store {
                 for queue in self.queues_of(domain.id) {
                     self.update(queue, |queue, payloads| queue.follow(Arc::clone(&domain), payloads));
                 }
-                let usage = self.domains.get(&domain.id).map_or_else(Usage::default, |share| share.usage);
-                self.domains.insert(domain.id, DomainShare { domain, usage });
+                let new = || DomainShare::new(Arc::clone(&domain));
+                self.domains.entry(domain.id).or_insert_with(new).domain = Arc::clone(&domain);
+            }
+            Structure::HistoryRoom { domain, bytes } => {
+                self.domains.entry(domain).and_modify(|share| share.history_bytes = Some(bytes));
             }
             Structure::Create { queue, domain, name } => {
                 if let Some(share) = self.domains.get(&domain) {
@@ -174,6 +206,7 @@ impl Store {
                 }
             }
             Structure::Retire(queue) => {
+                self.update(queue, |queue, _| queue.history = Default::default());
                 self.queues.remove(&queue);
                 self.retired.insert(queue..QueueId(queue.0 + 1));
             }
@@ -196,13 +229,16 @@ impl Store {
     }
 
     /// Changes a queue, and keeps its domain's account in step.
-    fn update(&mut self, queue: QueueId, change: impl FnOnce(&mut Queue, &mut Payloads)) {
+    pub(crate) fn update(&mut self, queue: QueueId, change: impl FnOnce(&mut Queue, &mut Payloads)) {
         let Some(queue) = self.queues.get_mut(&queue).map(Rc::make_mut) else { return };
-        let before = queue.usage;
+        let (usage_before, history_before) = (queue.usage, queue.history.size());
         change(queue, &mut self.payloads);
+        self.forgetting.note_change(queue.id, history_before, queue.history.size());
         if let Some(share) = self.domains.get_mut(&queue.domain.id) {
             share.usage += queue.usage;
-            share.usage -= before;
+            share.usage -= usage_before;
+            share.history += queue.history.size();
+            share.history -= history_before;
         }
     }
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rangemap::{RangeMap, RangeSet};
 
 use super::chunks::Chunks;
+use super::history::History;
 use super::payloads::Payloads;
 use super::run::Run;
 use crate::domain::{Domain, Settings};
@@ -63,6 +64,9 @@ pub(crate) struct Queue {
     pub(crate) last_letter: u64,
     /// For each queue that sends its dead letters here, the number of the last one taken.
     pub(crate) letters_received: BTreeMap<QueueAddress, u64>,
+    pub(crate) history: History,
+    /// A reader keeps its place by the queue's sequence numbers, so the queue is not collected for being idle.
+    pub(crate) is_kept: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -116,6 +120,15 @@ pub(crate) fn only(sequence: Sequence) -> Range<Sequence> {
     sequence..sequence + 1
 }
 
+/// Adds `sequence` to a list of ranges, joining it to the last where it can.
+#[inline]
+pub(crate) fn extend(ranges: &mut Vec<Range<Sequence>>, sequence: Sequence) {
+    match ranges.last_mut() {
+        Some(last) if last.end == sequence => last.end += 1,
+        _ => ranges.push(only(sequence)),
+    }
+}
+
 impl Queue {
     pub(crate) fn new(id: QueueId, name: String, domain: Arc<Domain>) -> Self {
         Self {
@@ -132,6 +145,8 @@ impl Queue {
             in_outbox: BTreeMap::new(),
             last_letter: 0,
             letters_received: BTreeMap::new(),
+            history: History::default(),
+            is_kept: false,
         }
     }
 
@@ -145,6 +160,14 @@ impl Queue {
 
     pub(crate) fn slot_of(&self, app: &str) -> Option<AppSlot> {
         self.settings().apps.iter().position(|known| known.name == app).map(|slot| slot as AppSlot)
+    }
+
+    /// Whether a new queue in its place would do as well once it is empty: it would store no post twice, and no reader
+    /// would lose its place. Readers of exposed sequence numbers use stock SDKs, and so cannot ask for it to be kept.
+    pub(crate) fn is_replaceable(&self) -> bool {
+        let settings = self.settings();
+        let has_exposed_sequences = settings.expose_sequence && settings.is_journaled() && self.next > Sequence::FIRST;
+        !self.is_kept && !has_exposed_sequences && self.history.size() == Default::default()
     }
 
     /// The runs that hold `sequence` or a later one.
@@ -228,6 +251,8 @@ impl Queue {
                 self.free_unwanted(only(sequence), payloads);
             }
             Change::LetterReceived { source, number } => drop(self.letters_received.insert(source, number)),
+            Change::Keep => self.is_kept = true,
+            Change::Progress { producer, progress } => self.history.set_progress(producer, progress),
         }
     }
 

@@ -44,10 +44,22 @@ impl Session {
         session
     }
 
+    /// Connects and negotiates, with a client id of the test's choosing.
+    #[track_caller]
+    pub fn connect_as(address: SocketAddr, dialect: Dialect, client_id: [u8; 6]) -> Self {
+        let mut session = Self::start_connect_as(address, dialect, client_id);
+        session.greeting();
+        session
+    }
+
     /// Connects. The identity leaves with whatever follows it.
     pub fn start_connect(address: SocketAddr, dialect: Dialect) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let [_, _, client_id @ ..] = NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes();
+        Self::start_connect_as(address, dialect, client_id)
+    }
+
+    fn start_connect_as(address: SocketAddr, dialect: Dialect, client_id: [u8; 6]) -> Self {
         let mut output = EventWriter::new();
         output.control(&Negotiation::ClientIdentity(dialect.identity(client_id)), dialect.encoding());
         Self {
@@ -108,6 +120,7 @@ impl Session {
         });
         let mut put = Put::new(handle.queue_id, guid, draft.format, &draft.data);
         (put.ack_requested, put.crc) = (draft.wants_ack, draft.crc.unwrap_or(put.crc));
+        put.step = draft.step;
         self.traps.posted(handle.queue_id, guid, draft.wants_ack);
         self.output.put(&put);
         guid
@@ -204,12 +217,14 @@ impl Session {
             EventType::Ack => {
                 for ack in AckIter::new(body).unwrap() {
                     self.traps.acked(&ack, if is_java { correlation_key(ack.correlation_id) } else { ack.guid });
+                    assert!(ack.cause.is_none() || self.dialect.features().cause, "extensions are for those who ask");
                     self.acks.push_back(ack);
                 }
             }
             EventType::Push => self.read_pushes(body),
             EventType::HeartbeatRequest if !is_java => self.output.heartbeat_response(),
             EventType::HeartbeatResponse if !is_java => {}
+            EventType::NoLeader if self.dialect == Dialect::Native => {}
             other => panic!("a {:?} client cannot take an event of type {other:?}", self.dialect),
         }
         true
@@ -218,6 +233,7 @@ impl Session {
     fn read_pushes(&mut self, body: &[u8]) {
         let features = self.dialect.features();
         for push in PushIter::new(body).map(Result::unwrap) {
+            assert_eq!(push.crc.is_some(), features.checksum, "extensions are for those who ask");
             for (sub_id, subscription) in self.traps.pushed(&push, &features) {
                 self.deliveries.push_back(Delivery {
                     queue_id: push.queue_id,

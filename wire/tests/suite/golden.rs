@@ -53,6 +53,39 @@ fn extended_events_have_the_documented_layout() {
     );
     assert_eq!(written(|writer| writer.push(&header, b"x")), hex(&expected));
 
+    let expected = format!(
+        "00000054 44020000 40000013 000002f0 00000009 {GUID_HEX} 00000200
+         000000000000000e 0000000000000005 000000000000000a 00000003 c1c2c3c4 04000002 00000001 78030303"
+    );
+    let checked = written(|writer| writer.push(&PushHeader { crc: Some(0xc1c2_c3c4), ..header }, b"x"));
+    assert_eq!(checked, hex(&expected));
+    let push = PushIter::new(&checked[8..]).next().unwrap().unwrap();
+    assert_eq!(push.validate(), Err(MessageError::Crc { stated: 0xc1c2_c3c4, actual: crc32c(b"x") }));
+
+    let cause = AckCause::TooLarge(0x123);
+    let ack = Ack { status: cause.status(), correlation_id: 0, guid: GUID, queue_id: 9, cause: Some(cause) };
+    let expected = format!("00000030 45020000 19000000 06000000 {GUID_HEX} 00000009 00000006 0000000000000123");
+    assert_eq!(written(|writer| writer.ack(&ack)), hex(&expected));
+    for code in 1..=21 {
+        let mut event = hex(&expected);
+        event[39] = code;
+        let ack = AckIter::new(&event[8..]).unwrap().next().unwrap();
+        assert_eq!(ack.cause.is_some(), code <= 20);
+        assert!(ack.cause.is_none() || written(|writer| writer.ack(&ack))[39] == code);
+    }
+
+    let mut put = Put::new(9, GUID, Format::PLAIN, b"x");
+    let step = Step { producer: 1, after: 2, reaches: Progress { number: 3, digest: 4 } };
+    (put.crc, put.is_numbered, put.step) = (0xc1c2_c3c4, true, Some(step));
+    let expected = hex(&format!(
+        "00000050 42020000 10000012 00000011 00000009 {GUID_HEX} c1c2c3c4 00000003
+         0000000000000001 0000000000000002 0000000000000003 0000000000000004 78030303"
+    ));
+    assert_eq!(written(|writer| writer.put(&put)), expected);
+    let read = PutIter::new(&expected[8..]).next().unwrap().unwrap();
+    assert_eq!((read.is_numbered, read.step, read.data), (true, Some(step), &b"x"[..]));
+    assert_eq!(written(EventWriter::no_leader), hex("00000008 71020000"));
+
     let reject = Confirm { queue_id: 9, guid: GUID, sub_id: 1, position: Some(stamp.position()) };
     let expected = format!("00000034 4d020000 1a000000 00000009 {GUID_HEX} 00000001 000000000000000e 0000000000000005");
     assert_eq!(written(|writer| writer.reject(&reject)), hex(&expected));

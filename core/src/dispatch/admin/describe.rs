@@ -115,8 +115,11 @@ impl Dispatcher {
         } else if served().all(|(_, window)| window.subscription.is_paused()) {
             "its consumers of the highest priority are paused".to_owned()
         } else if served().all(|(_, window)| window.is_full) {
-            let idle = self.now.since(app.progress_at).as_secs();
-            format!("its windows are full: consumers hold {} messages, and last confirmed one {idle} s ago", app.held())
+            let confirms = match app.confirmed_at {
+                Some(at) => format!("last confirmed one {} s ago", self.now.since(at).as_secs()),
+                None => format!("has confirmed none in {} s", self.now.since(app.progress_at).as_secs()),
+            };
+            format!("its windows are full: it holds {} messages, and {confirms}", app.held())
         } else if served().all(|(has_credit, window)| window.is_full || !has_credit) {
             "its consumers are not reading their sockets".to_owned()
         } else if unmatched > 0 {

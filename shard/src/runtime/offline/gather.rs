@@ -126,7 +126,7 @@ pub(super) fn remains(
     outline: &mut Outline,
 ) -> Result<Remains, BrokerError> {
     let snapshot = std::mem::replace(&mut outline.snapshot, Snapshot::new(0, limits(member)));
-    let remains = Remains::new(files.partition, snapshot, survey, limits(member));
+    let remains = Remains::new(files.partition, snapshot, survey);
     let mut log = Log { remains, survey, last_index: None, last_segment: SegmentId(0), lost_through: 0, cut: None };
     files.scan(Scan::salvage(member, files.partition.0.into()), |event| {
         match event {
