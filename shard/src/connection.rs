@@ -53,6 +53,7 @@ pub(crate) struct Connection<Socket> {
     /// Whether the shard has it in its list for the next reads, and for the next writes.
     pub(crate) is_listed_to_read: bool,
     pub(crate) is_listed_to_write: bool,
+    pub(crate) is_listed_to_pulse: bool,
 }
 
 impl<Socket> Connection<Socket> {
@@ -65,6 +66,7 @@ impl<Socket> Connection<Socket> {
             has_hung_up: false,
             is_listed_to_read: false,
             is_listed_to_write: false,
+            is_listed_to_pulse: false,
         }
     }
 
@@ -72,12 +74,15 @@ impl<Socket> Connection<Socket> {
         self.session.wants_input() && (self.is_readable || self.session.has_unparsed_event())
     }
 
-    /// Acts on the events that had to wait, then reads once. Returns how many bytes that gave.
+    /// Acts on the events that had to wait, then reads once. Returns how many bytes were read or expanded.
     pub(crate) fn read(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
         self.session.parse_input(context);
-        if !self.is_readable || !self.session.wants_input() {
-            return 0;
-        }
+        let may_read = self.is_readable && self.session.wants_input() && !self.session.has_unparsed_event();
+        let read_bytes = if may_read { self.read_socket(network, context) } else { 0 };
+        read_bytes + self.session.take_expanded_bytes()
+    }
+
+    fn read_socket(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
         let (buffer, limit) = self.session.input_buffer();
         match network.read(&self.socket, buffer, limit) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,

@@ -42,7 +42,7 @@ def wait_for_health(nodes):
     deadline = time.monotonic() + PATIENCE
     for node in nodes:
         command = [node.program, "cluster", "status", "--json", "--broker", node.address]
-        while not json.loads(subprocess.check_output(command))["healthy"]:
+        while not json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)["healthy"]:
             assert time.monotonic() < deadline, "the cluster has not become healthy"
             time.sleep(0.05)
 

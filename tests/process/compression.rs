@@ -4,7 +4,7 @@ use std::io::Write;
 
 use tickspool_client::{Error, Post, QueueOptions};
 use tickspool_tests::{Broker, Dialect, Domain, Draft, PATIENCE, QUEUE, Setup, Want, host};
-use tickspool_wire::{AckStatus, Compression, DATA_BYTES_MAX, Format, PropertyStyle, Value};
+use tickspool_wire::{AckCause, AckStatus, Compression, DATA_BYTES_MAX, Format, PropertyStyle, Value};
 
 fn text() -> String {
     "VOD.L 300 @ 101.25; ".repeat(200)
@@ -67,63 +67,55 @@ fn lz4_is_expanded_for_a_consumer_that_lacks_it() {
 
 // MSG-3, MSG-4
 #[test]
-fn old_style_data_that_is_corrupt_or_expands_too_far_is_nacked_in_bounded_memory() {
+fn data_that_is_corrupt_or_expands_too_far_is_refused_with_its_cause_in_bounded_memory() {
     let broker = Broker::with(Domain::priority());
-    let (mut producer, mut consumer) = (broker.producer(QUEUE), broker.consumer(QUEUE));
-    let before = host::memory_mib(broker.pid(), "VmHWM");
-    for bad in [corrupt(PropertyStyle::Old, Compression::Zlib), zlib_bomb(PropertyStyle::Old)] {
-        let statuses = producer.offer_all(["before".into(), bad, "after".into()]);
-        assert_eq!(statuses, [AckStatus::Success, AckStatus::Unknown, AckStatus::Success]);
+    let (mut producer, mut consumer) = (broker.session(Dialect::Native).into_producer(QUEUE), broker.consumer(QUEUE));
+    let (before, too_far) = (host::memory_mib(broker.pid(), "VmHWM"), AckCause::ExpandsTooFar(DATA_BYTES_MAX as u64));
+    for (bad, cause) in [
+        (corrupt(PropertyStyle::Old, Compression::Zlib), AckCause::CorruptCompression),
+        (corrupt(PropertyStyle::New, Compression::Zlib), AckCause::CorruptCompression),
+        (corrupt(PropertyStyle::New, Compression::Lz4), AckCause::CorruptCompression),
+        (zlib_bomb(PropertyStyle::Old), too_far),
+        (zlib_bomb(PropertyStyle::None), too_far),
+        (lz4_bomb(), too_far),
+    ] {
+        let statuses = producer.offer_all(["before".into(), bad.clone(), "after".into()]);
+        assert_eq!(statuses, [AckStatus::Success, cause.status(), AckStatus::Success]);
         consumer.expect(["before", "after"]);
+        assert_eq!(producer.cause_of(bad), Some(cause));
     }
     let growth = host::memory_mib(broker.pid(), "VmHWM") - before;
     assert!(growth < 200, "512 MiB of zeroes grew the broker by {growth} MiB");
 }
 
 #[test]
-fn one_small_event_of_messages_that_each_expand_within_the_limit_is_bounded_too() {
+fn one_small_event_of_messages_that_each_expand_a_thousandfold_is_taken_in_bounded_memory() {
     let broker = Broker::with(Domain::broadcast());
     let mut producer = broker.producer(QUEUE);
     let zeroes = Draft::encoded(vec![0; 4 << 20], &[("n", Value::Int32(1))], PropertyStyle::Old, Compression::Zlib);
     let before = host::memory_mib(broker.pid(), "VmHWM");
-    let statuses = producer.offer_all(vec![zeroes.clone(); 200]);
+    producer.post_all(vec![zeroes; 100]);
     let growth = host::memory_mib(broker.pid(), "VmHWM") - before;
-    assert!(growth < 400, "800 MiB of zeroes grew the broker by {growth} MiB");
-    assert_eq!(statuses, [&[AckStatus::Success; 32][..], &[AckStatus::Unknown; 168]].concat());
-    broker.wait_for_log("128 MiB of expanded messages");
-    producer.post(zeroes);
+    assert!(growth < 200, "400 MiB of zeroes grew the broker by {growth} MiB");
 }
 
 #[test]
-fn lz4_that_the_broker_cannot_expand_for_a_consumer_becomes_a_dead_letter() {
-    let source = Domain::priority().set("deadLetterQueue", "bmq://dead/letters");
-    let broker = Setup::with(source).domain("dead", Domain::priority()).start();
-    let mut producer = broker.session(Dialect::Native).into_producer(QUEUE);
-    let (mut consumer, mut letters) = (broker.consumer(QUEUE), broker.native_consumer("bmq://dead/letters"));
-    for bad in [corrupt(PropertyStyle::New, Compression::Lz4), lz4_bomb()] {
-        producer.post_all(["before".into(), bad, "after".into()]);
-        consumer.expect(["before", "after"]);
-        assert_eq!(letters.receive().property("tickspool.reason").as_str(), Some("undeliverable"));
-    }
-}
-
-#[test]
-fn the_rust_client_reports_a_payload_that_will_not_expand_and_goes_on() {
-    let broker = Broker::with(Domain::priority());
-    let mut producer = broker.session(Dialect::Native).into_producer(QUEUE);
-    let mut client = broker.client();
-    client.open(QUEUE, QueueOptions::reader()).unwrap();
-    let corrupt = [Compression::Zlib, Compression::Lz4].map(|compression| corrupt(PropertyStyle::New, compression));
-    for bad in corrupt.into_iter().chain([zlib_bomb(PropertyStyle::None), lz4_bomb()]) {
-        producer.post_all([bad, "after".into()]);
-        let Err(Error::Unreadable { delivery, .. }) = client.receive_timeout(PATIENCE) else { panic!("it was read") };
-        client.confirm(delivery).unwrap();
-        let after = client.receive_timeout(PATIENCE).unwrap().unwrap();
-        assert_eq!(after.payload(), b"after");
-        client.confirm(&after).unwrap();
-    }
-    client.close().unwrap();
-    broker.consumer(QUEUE).expect_nothing();
+fn other_clients_are_served_between_the_messages_of_such_an_event() {
+    let broker = Setup::with(Domain::priority()).flag("--partitions", 1).cores(1).start();
+    let (mut flood, mut other, mut consumer) = (broker.producer(QUEUE), broker.producer(QUEUE), broker.consumer(QUEUE));
+    let zeroes = Draft::encoded(vec![0; 4 << 20], &[], PropertyStyle::None, Compression::Zlib);
+    // All of the event is in the broker's socket, and all but its end has been read, before the broker sees either.
+    (0..40).for_each(|_| _ = flood.session.post(&flood.handle, zeroes.clone()));
+    let event = flood.session.take_output();
+    flood.session.send(&event[..event.len() - 1]);
+    (0..20).for_each(|_| consumer.expect_nothing());
+    broker.freeze();
+    flood.session.send(&event[event.len() - 1..]);
+    other.session.post(&other.handle, "between");
+    other.session.flush();
+    broker.thaw();
+    let place = (0..=40).position(|_| consumer.receive().data == b"between");
+    assert!(place < Some(40), "it came at {place:?}");
 }
 
 // SDK-8, SDK-9, QUO-1

@@ -2,9 +2,13 @@
 
 use std::collections::HashSet;
 
-use tickspool_tests::{Broker, Dialect, Domain, Draft, Load, QUEUE, Role, Setup, Want};
-use tickspool_wire::control::{Body, ClientType};
-use tickspool_wire::{AckStatus, Compression, EventType, EventWriter, PropertyStyle, Value};
+use tickspool_tests::{
+    Broker, Connection, Dialect, Domain, Draft, Endpoint, Handle, Load, QUEUE, Role, Session, Setup, Want, wait_for,
+};
+use tickspool_wire::control::{Body, ClientIdentity, ClientType, Control, Negotiation, OpenQueue, SubQueueIdInfo};
+use tickspool_wire::{
+    AckStatus, Compression, Encoding, EventType, EventWriter, Format, Guid, PropertyStyle, Put, Value,
+};
 
 const PROPERTIES: [(&str, Value<'_>); 3] =
     [("sym", Value::String(b"VOD.L")), ("qty", Value::Int32(300)), ("note", Value::String(b""))];
@@ -195,4 +199,66 @@ fn a_silent_consumer_is_probed_and_dropped_but_an_idle_java_client_is_left_alone
 
     java.post("later");
     assert_eq!(broker.native_consumer(QUEUE).expect(["held", "later"])[0].stamp.unwrap().attempts, 1);
+}
+
+#[test]
+fn a_java_client_that_posts_while_it_negotiates_hears_nothing_more_until_its_first_request() {
+    let broker = Broker::with(Domain::priority());
+    let mut session = Session::start_connect(broker.address(), Dialect::Java);
+    let handle = session.handle(QUEUE, Role::Writer);
+    session.post(&handle, "too early");
+    session.greeting();
+    broker.wait_for_log("PUT_REFUSED");
+    // The SDK never asks this. It is answered in order, so it shows what has been sent before it.
+    let mut connection = session.into_connection();
+    let mut writer = EventWriter::new();
+    writer.heartbeat_request();
+    connection.send(&writer.take());
+    assert_eq!(connection.receive().unwrap().header.event_type, EventType::HeartbeatResponse);
+
+    writer.control(&Control::new(1, Body::OpenQueue(OpenQueue { handle_parameters: handle })), Encoding::Json);
+    connection.send(&writer.take());
+    let events = [(); 2].map(|()| connection.receive().unwrap().header.event_type);
+    assert_eq!(events, [EventType::Ack, EventType::Control]);
+}
+
+#[test]
+fn a_java_client_is_closed_and_never_refused_where_it_should_try_again() {
+    let broker = Setup::with(Domain::priority()).flag("--max-connections", 1).start();
+    let mut writer = EventWriter::new();
+    writer.put(&Put::new(0, Guid::ZERO, Format::PLAIN, b"ahead of the identity"));
+    let mut early = Connection::open(broker.address());
+    early.send(&writer.take());
+    assert!(early.receive().is_none());
+
+    let _holder = wait_for("the one place", || tickspool_client::Client::connect(broker.config()).ok());
+    assert!(Session::start_connect(broker.address(), Dialect::Java).into_connection().receive().is_none());
+}
+
+#[test]
+fn a_writer_may_spell_out_the_default_app() {
+    let broker = Broker::with(Domain::priority());
+    let mut session = broker.session(Dialect::Java);
+    let handle = Handle { sub_id_info: Some(SubQueueIdInfo::default()), ..session.handle(QUEUE, Role::Writer) };
+    let id = session.start_open(&handle);
+    session.outcome(id).unwrap();
+    let mut producer = Endpoint { session, handle };
+    producer.post("hello");
+    producer.close();
+    broker.consumer(QUEUE).expect(["hello"]);
+}
+
+#[test]
+fn of_a_clients_command_line_only_the_programs_name_is_shown() {
+    let broker = Broker::with(Domain::priority());
+    let process_name = "/srv/desk/gateway.jar --password hunter2".into();
+    let mut writer = EventWriter::new();
+    let identity = ClientIdentity { process_name, ..Dialect::Java.identity([0; 6]) };
+    writer.control(&Negotiation::ClientIdentity(identity), Encoding::Json);
+    writer.put(&Put::new(0, Guid::ZERO, Format::PLAIN, b"to have its name logged"));
+    let mut connection = Connection::open(broker.address());
+    connection.send(&writer.take());
+    for shown in [broker.wait_for_log("PUT_REFUSED"), broker.get("/metrics").1] {
+        assert!(shown.contains("\"gateway.jar") && !shown.contains("hunter2"), "{shown}");
+    }
 }

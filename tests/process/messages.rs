@@ -27,7 +27,7 @@ fn the_largest_message_survives_a_restart_and_one_byte_more_is_refused() {
     let mut payload = Vec::from_iter(0..=250).repeat(DATA_BYTES_MAX / 250);
     payload.truncate(DATA_BYTES_MAX + 1);
     let mut producer = broker.producer(QUEUE);
-    assert_eq!(producer.offer(Draft::raw(Format::PLAIN, &*payload)), AckStatus::Unknown);
+    assert_eq!(producer.offer(Draft::raw(Format::PLAIN, &*payload)), AckStatus::StorageFailure);
     payload.pop();
     producer.post(Draft::raw(Format::PLAIN, &*payload));
     producer.post("small");

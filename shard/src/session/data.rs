@@ -5,7 +5,10 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use tickspool_core::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, ClientRequest, Notice, PartitionId, PutBatch};
-use tickspool_wire::{Ack, AckStatus, ConfirmIter, EventWriter, Guid, MessageError, Put, PutIter};
+use tickspool_wire::{
+    Ack, AckCause, Compression, ConfirmIter, DATA_BYTES_MAX, EventWriter, ExpandError, Format, Guid, MessageError, Put,
+    PutIter, Transcoder,
+};
 
 use super::expansions::EXPANDED_BYTES_MAX;
 use super::{Context, Session};
@@ -14,6 +17,11 @@ use super::{Context, Session};
 const PUT_CREDIT_BYTES: usize = 4 << 20;
 /// What keeping track of a batch costs, counted against the credit so that tiny ones are bounded too.
 const BATCH_OVERHEAD_BYTES: usize = 256;
+/// A client's PUTs wait for the next turn once this much has been expanded for them, so that a small event which expands
+/// a thousandfold holds up the other clients no longer than a large one would.
+const TURN_EXPANDED_BYTES_MAX: usize = 1 << 20;
+/// Beyond this, NACKs that were to wait for a client's first request are sent after all.
+const WITHHELD_BYTES_MAX: usize = 1 << 20;
 
 /// The batches that partitions have yet to answer.
 #[derive(Default)]
@@ -25,11 +33,43 @@ pub(super) struct Puts {
     /// For a client that makes no GUIDs: the tick of the next that we make for it.
     next_tick: Option<u64>,
     has_logged_refusal: bool,
+    /// What has been expanded for the client in this turn.
+    pub(super) expanded_bytes: usize,
+    /// The rest of an event, which waits for the next turn.
+    pub(super) unread: Option<Bytes>,
+    /// NACKs that wait for the client's first request.
+    withheld: Option<Box<EventWriter>>,
 }
 
 impl Puts {
     pub(super) fn make_guids(&mut self) {
         self.next_tick = Some(1);
+    }
+
+    /// The Java SDK sends PUTs while it still negotiates, and stops for good if their NACKs come before it has finished.
+    /// Its first request shows that it has.
+    pub(super) fn withhold_nacks(&mut self) {
+        self.withheld = Some(Box::default());
+    }
+
+    #[inline]
+    pub(super) fn has_had_its_turn(&self) -> bool {
+        self.expanded_bytes >= TURN_EXPANDED_BYTES_MAX
+    }
+
+    fn expand<'a>(
+        &mut self,
+        put: &Put<'_>,
+        transcoder: &'a mut Transcoder,
+    ) -> Result<(Format, &'a [u8]), MessageError> {
+        let expanded = transcoder.expand(put.format, put.data);
+        // How far a failed one got is not known, so it ends the client's turn.
+        self.expanded_bytes += expanded.map_or(TURN_EXPANDED_BYTES_MAX, |(_, data)| data.len());
+        expanded
+    }
+
+    pub(super) fn needs_guids(&self) -> bool {
+        self.next_tick.is_some()
     }
 
     pub(super) fn has_credit(&self) -> bool {
@@ -52,6 +92,8 @@ impl Puts {
 struct Stretch {
     handle: u32,
     partition: PartitionId,
+    /// The client id of the GUIDs that count as their producer's own series.
+    producer: [u8; 6],
     span: Range<usize>,
     count: usize,
 }
@@ -69,10 +111,30 @@ enum Refusal {
     Malformed(#[from] MessageError),
 }
 
+impl Refusal {
+    fn cause(&self) -> AckCause {
+        match self {
+            Self::NotAWriter => AckCause::NotOpen,
+            Self::NoRoomToExpand => AckCause::ExpansionsFull(EXPANDED_BYTES_MAX as u64),
+            Self::Malformed(MessageError::Crc { .. }) => AckCause::Checksum,
+            Self::Malformed(MessageError::TooLarge(_)) => AckCause::TooLarge(DATA_BYTES_MAX as u64),
+            Self::Malformed(MessageError::Expand(ExpandError::TooLarge)) => {
+                AckCause::ExpandsTooFar(DATA_BYTES_MAX as u64)
+            }
+            Self::Malformed(MessageError::Expand(_)) => AckCause::CorruptCompression,
+            Self::NoGuid | Self::Malformed(_) => AckCause::Malformed,
+        }
+    }
+}
+
 impl Session {
     pub(super) fn take_puts(&mut self, body: &Bytes, context: &mut Context) {
         let (mut stretch, mut offset) = (None::<Stretch>, 0);
         for put in PutIter::new(body) {
+            if self.puts.has_had_its_turn() {
+                self.puts.unread = Some(body.slice(offset..));
+                break;
+            }
             let put = match put {
                 Ok(put) => put,
                 Err(error) => {
@@ -82,11 +144,11 @@ impl Session {
             };
             let span = offset..offset + put.raw.len();
             offset = span.end;
-            let is_good = self.check(&put);
+            let (is_good, producer) = (self.check(&put, context), self.producer_of(&put));
             if let Some(stretch) = &mut stretch
                 && (is_good.is_ok() && !put.format.hides_properties())
-                && (stretch.handle == put.queue_id && stretch.count < BATCH_MESSAGES_MAX)
-                && span.end - stretch.span.start <= BATCH_BYTES_MAX
+                && (stretch.handle == put.queue_id && stretch.producer == producer)
+                && (stretch.count < BATCH_MESSAGES_MAX && span.end - stretch.span.start <= BATCH_BYTES_MAX)
             {
                 stretch.span.end = span.end;
                 stretch.count += 1;
@@ -94,9 +156,10 @@ impl Session {
             }
             self.send_stretch(stretch.take(), body, context);
             let partition = is_good.and_then(|()| self.writer_partition(put.queue_id).ok_or(Refusal::NotAWriter));
-            match partition {
-                Ok(partition) if put.format.hides_properties() => self.send_expanded(&put, partition, context),
-                Ok(partition) => stretch = Some(Stretch { handle: put.queue_id, partition, span, count: 1 }),
+            let alone = |partition| Stretch { handle: put.queue_id, partition, producer, span, count: 1 };
+            match partition.map(alone) {
+                Ok(alone) if put.format.hides_properties() => self.send_expanded(&put, alone, context),
+                Ok(alone) => stretch = Some(alone),
                 Err(refusal) => self.nack(&put, &refusal, context),
             }
         }
@@ -122,10 +185,20 @@ impl Session {
         }
     }
 
+    /// A compressed payload is expanded once here, so that no message is ACKed which a consumer could not read.
     #[inline]
-    fn check(&self, put: &Put<'_>) -> Result<(), Refusal> {
+    fn check(&mut self, put: &Put<'_>, context: &mut Context) -> Result<(), Refusal> {
         put.validate()?;
-        if put.guid.is_zero() && self.puts.next_tick.is_none() { Err(Refusal::NoGuid) } else { Ok(()) }
+        if put.format.compression != Compression::None && !put.format.hides_properties() {
+            self.puts.expand(put, &mut context.transcoder)?;
+        }
+        if put.guid.is_zero() && !self.puts.needs_guids() { Err(Refusal::NoGuid) } else { Ok(()) }
+    }
+
+    #[inline]
+    fn producer_of(&self, put: &Put<'_>) -> [u8; 6] {
+        let is_numbered = put.is_numbered && self.profile.features.resume && !self.puts.needs_guids();
+        if is_numbered { put.guid.client_id() } else { self.profile.producer }
     }
 
     fn writer_partition(&self, handle: u32) -> Option<PartitionId> {
@@ -133,7 +206,7 @@ impl Session {
     }
 
     fn send_stretch(&mut self, stretch: Option<Stretch>, body: &Bytes, context: &mut Context) {
-        let Some(Stretch { handle, partition, span, count }) = stretch else { return };
+        let Some(Stretch { handle, partition, producer, span, count }) = stretch else { return };
         let (number, cost) = (self.puts.next_number, span.len() + BATCH_OVERHEAD_BYTES);
         self.puts.next_number += 1;
         self.puts.unanswered.push_back((number, cost));
@@ -145,7 +218,7 @@ impl Session {
             number,
             messages: body.slice(span),
             first_tick,
-            producer: self.profile.producer,
+            producer,
             tells_causes: self.profile.features.cause,
         };
         self.send(partition, ClientRequest::Put(batch), context);
@@ -153,30 +226,44 @@ impl Session {
 
     /// The old style compresses the properties too, and subscriptions have to read those.
     #[cold]
-    fn send_expanded(&mut self, put: &Put<'_>, partition: PartitionId, context: &mut Context) {
+    fn send_expanded(&mut self, put: &Put<'_>, alone: Stretch, context: &mut Context) {
         if !context.expansions.has_room() {
             return self.nack(put, &Refusal::NoRoomToExpand, context);
         }
-        let (format, data) = match context.transcoder.expand(put.format, put.data) {
+        let (format, data) = match self.puts.expand(put, &mut context.transcoder) {
             Ok(expanded) => expanded,
             Err(error) => return self.nack(put, &error.into(), context),
         };
         let mut expanded = Put::new(put.queue_id, put.guid, format, data);
-        expanded.ack_requested = put.ack_requested;
+        (expanded.ack_requested, expanded.step) = (put.ack_requested, put.step);
         let mut writer = EventWriter::new();
         writer.put(&expanded);
         let event = context.expansions.count(writer.take());
         let header = tickspool_wire::frame(&event).ok().flatten().expect("the writer makes whole events");
         let span = header.header_length..header.length;
-        self.send_stretch(Some(Stretch { handle: put.queue_id, partition, span, count: 1 }), &event, context);
+        self.send_stretch(Some(Stretch { span, ..alone }), &event, context);
+    }
+
+    /// Sends the NACKs that were waiting for the client's first request.
+    pub(super) fn release_withheld(&mut self) {
+        if let Some(mut withheld) = self.puts.withheld.take() {
+            self.outbox.add_answers(withheld.take());
+        }
     }
 
     #[cold]
     fn nack(&mut self, put: &Put<'_>, refusal: &Refusal, context: &mut Context) {
         let (guid, correlation_id) =
-            if self.puts.next_tick.is_some() { (Guid::ZERO, put.correlation_id) } else { (put.guid, 0) };
-        let ack = Ack { status: AckStatus::Unknown, correlation_id, guid, queue_id: put.queue_id, cause: None };
-        self.outbox.write(|writer| writer.ack(&ack));
+            if self.puts.needs_guids() { (Guid::ZERO, put.correlation_id) } else { (put.guid, 0) };
+        let (status, cause) = (refusal.cause().status(), self.profile.features.cause.then(|| refusal.cause()));
+        let ack = Ack { status, correlation_id, guid, queue_id: put.queue_id, cause };
+        match &mut self.puts.withheld {
+            Some(withheld) if withheld.len() < WITHHELD_BYTES_MAX => withheld.ack(&ack),
+            _ => {
+                self.release_withheld();
+                self.outbox.write(|writer| writer.ack(&ack));
+            }
+        }
         if !std::mem::replace(&mut self.puts.has_logged_refusal, true) {
             let text =
                 format!("{}: a PUT was refused, and later ones will be without a word here: {refusal}", self.name);

@@ -70,7 +70,7 @@ impl Handle {
         if queue_id >= RESERVED_QUEUE_IDS {
             return Err(invalid(0, format!("queue ids from {RESERVED_QUEUE_IDS} up are reserved")));
         }
-        if writes && parameters.sub_id_info.is_some() {
+        if writes && parameters.sub_id_info.as_ref().is_some_and(|info| info.app_id != DEFAULT_APP_ID) {
             return Err(invalid(0, "a writer posts to the queue and not to an app; remove ?id="));
         }
         if let Some((known, _)) = self.queue.as_ref().filter(|(known, _)| known.canonical() != uri.canonical()) {

@@ -7,6 +7,7 @@ mod admin;
 mod authentication;
 mod data;
 mod expansions;
+mod failover;
 mod greeting;
 mod handle;
 mod outbox;
@@ -27,6 +28,8 @@ use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
 use self::data::Puts;
 use self::expansions::Expansions;
+use self::failover::Outage;
+pub(crate) use self::failover::{EXCUSE, PULSE_INTERVAL};
 use self::handle::Handle;
 use self::outbox::Outbox;
 use self::subscribed::Subscribed;
@@ -57,6 +60,10 @@ pub(crate) struct Context {
     pub(crate) sessions: BTreeMap<String, u64>,
     /// The broker is stopping.
     pub(crate) is_draining: bool,
+    /// The start of this turn, in monotonic nanoseconds.
+    pub(crate) now: u64,
+    /// The shard has been frozen, and a connection that ends before this time was probably ended for that.
+    pub(crate) excuses_until: u64,
     transcoder: Transcoder,
     expansions: Expansions,
 }
@@ -64,7 +71,18 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(config: ShardConfig) -> Self {
         let (requests, notices, for_host, sessions, transcoder, expansions) = Default::default();
-        Self { config, requests, notices, for_host, sessions, is_draining: false, transcoder, expansions }
+        Self {
+            config,
+            requests,
+            notices,
+            for_host,
+            sessions,
+            is_draining: false,
+            now: 0,
+            excuses_until: 0,
+            transcoder,
+            expansions,
+        }
     }
 }
 
@@ -124,6 +142,9 @@ pub(crate) struct Session {
     /// False for the Java SDK, which a heartbeat would hang.
     takes_heartbeats: bool,
     silent_intervals: u16,
+    outage: Option<Outage>,
+    /// Whether the socket has taken anything since the last pulse.
+    has_sent: bool,
     input: BytesMut,
     read_bytes: usize,
     outbox: Outbox,
@@ -150,6 +171,8 @@ impl Session {
             encoding: Encoding::Ber,
             takes_heartbeats: false,
             silent_intervals: 0,
+            outage: None,
+            has_sent: false,
             input: BytesMut::new(),
             read_bytes: READ_BYTES_MIN,
             outbox: Outbox::default(),
@@ -197,7 +220,12 @@ impl Session {
     }
 
     pub(crate) fn has_unparsed_event(&self) -> bool {
-        !matches!(frame(&self.input), Ok(None))
+        self.puts.unread.is_some() || !matches!(frame(&self.input), Ok(None))
+    }
+
+    /// Ends the session's share of this turn, and returns how many bytes were expanded in it.
+    pub(crate) fn take_expanded_bytes(&mut self) -> usize {
+        std::mem::take(&mut self.puts.expanded_bytes)
     }
 
     /// Where to read into, and how much. The buffer grows with the bytes that arrive, whatever a header announces.
@@ -219,7 +247,11 @@ impl Session {
     }
 
     pub(crate) fn parse_input(&mut self, context: &mut Context) {
-        while self.wants_input() {
+        while self.wants_input() && !self.puts.has_had_its_turn() {
+            if let Some(rest) = self.puts.unread.take() {
+                self.take_puts(&rest, context);
+                continue;
+            }
             match frame(&self.input) {
                 Ok(None) => return,
                 Ok(Some(header)) => {
@@ -242,7 +274,7 @@ impl Session {
                 self.authenticate(&body, header.encoding, context);
             }
             (Phase::Greeting, EventType::Control) => self.greet(&body, header.encoding, context),
-            (Phase::Greeting, _) => self.refuse("the first event must be the client's identity", context),
+            (Phase::Greeting, _) => self.close_before_identity("an event came before the client's identity", context),
             (Phase::Client | Phase::Admin { .. }, EventType::Control) => {
                 match Control::decode(&body, header.encoding) {
                     Ok(Control { id: Some(id), body }) => self.take_request(id, body, context),
@@ -256,6 +288,7 @@ impl Session {
     }
 
     fn take_request(&mut self, id: i32, body: Body, context: &mut Context) {
+        self.release_withheld();
         match (&self.phase, body) {
             (Phase::Admin { .. }, Body::AdminCommand(command)) => self.run_command(id, command.command, context),
             (Phase::Client, Body::Disconnect(_)) => {
@@ -287,6 +320,7 @@ impl Session {
                 self.connection_lost(context);
             }
             (Phase::Client, Reply::Holding(count)) => self.routes.entry(from).or_default().is_drained = count == 0,
+            (Phase::Client, Reply::NoLeader { is_led_elsewhere }) => self.hear_no_leader(is_led_elsewhere, context),
             (Phase::Client, reply) => self.take_queue_reply(reply, context),
             (Phase::Leaving { partitions, .. }, Reply::Detached) => {
                 *partitions -= 1;
@@ -310,6 +344,7 @@ impl Session {
     }
 
     pub(crate) fn sent(&mut self, bytes: usize, context: &mut Context) {
+        self.has_sent |= bytes > 0;
         self.outbox.advance(bytes, |partition, bytes| {
             let Some(route) = self.routes.get_mut(&partition) else { return };
             route.credit_owed += bytes;
@@ -326,7 +361,7 @@ impl Session {
     }
 
     pub(crate) fn connection_lost(&mut self, context: &mut Context) {
-        self.detach(false, context);
+        self.detach(self.is_excused(context), context);
         self.phase = Phase::Over;
         self.output_lost();
     }
@@ -343,18 +378,25 @@ impl Session {
         if self.has_unparsed_event() { 0 } else { self.input.len() }
     }
 
-    /// Call once in each heartbeat interval.
-    pub(crate) fn check_heartbeat(&mut self, context: &mut Context) {
+    /// Call once in each heartbeat interval. `is_unreachable` asks TCP whether the client's machine has answered nothing
+    /// for so long, which is all that can be known of a client that takes no heartbeats.
+    pub(crate) fn check_heartbeat(&mut self, is_unreachable: impl FnOnce(Duration) -> bool, context: &mut Context) {
         self.release_buffers();
         context.transcoder.release();
         if matches!(self.phase, Phase::Greeting) && !self.awaits_broker() {
             self.silent_intervals = self.silent_intervals.saturating_add(1);
             if context.config.heartbeat_interval * (self.silent_intervals - 1).into() >= HANDSHAKE_TIME_MAX {
-                self.turn_away(format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is"), context);
+                let reason = format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is");
+                context.notices.push_back(Notice::warning("LIMIT_REACHED", format!("{}: {reason}", self.name)));
+                self.connection_lost(context);
             }
             return;
         }
         let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin { .. }) && !self.takes_heartbeats;
+        let silence = context.config.heartbeat_interval * MISSED_HEARTBEATS_MAX.into();
+        if is_unwatched && is_unreachable(silence) {
+            return self.drop_as_silent(silence, context);
+        }
         if is_unwatched || self.awaits_broker() {
             self.silent_intervals = 0;
             return;
@@ -362,13 +404,16 @@ impl Session {
         // The interval in which the client was last heard counts too, so the first probe goes out at two.
         self.silent_intervals += 1;
         if self.silent_intervals > u16::from(MISSED_HEARTBEATS_MAX) + 1 {
-            let silence = context.config.heartbeat_interval * MISSED_HEARTBEATS_MAX.into();
-            let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
-            context.notices.push_back(Notice::warning("CLIENT_SILENT", text));
-            self.connection_lost(context);
+            self.drop_as_silent(silence, context);
         } else if self.silent_intervals > 1 && matches!(self.phase, Phase::Client) {
             self.outbox.write(|writer| writer.heartbeat_request());
         }
+    }
+
+    fn drop_as_silent(&mut self, silence: Duration, context: &mut Context) {
+        let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
+        context.notices.push_back(Notice::warning("CLIENT_SILENT", text));
+        self.connection_lost(context);
     }
 
     fn release_buffers(&mut self) {
@@ -392,7 +437,7 @@ impl Session {
     /// Leaves every queue, and returns how many partitions were told.
     fn detach(&mut self, orderly: bool, context: &mut Context) -> usize {
         self.handles.clear();
-        self.requests_waiting = 0;
+        (self.requests_waiting, self.puts.unread) = (0, None);
         let routes = std::mem::take(&mut self.routes);
         routes.keys().for_each(|&partition| self.send(partition, ClientRequest::Detach { orderly }, context));
         routes.len()
@@ -423,6 +468,7 @@ impl Session {
         if matches!(self.phase, Phase::Greeting) {
             return self.refuse_identity(status, context);
         }
+        self.release_withheld();
         self.detach(false, context);
         self.phase = Phase::Refused(Some(status));
         self.finish_refusing();

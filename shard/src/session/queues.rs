@@ -6,11 +6,11 @@
 use std::sync::Arc;
 
 use tickspool_core::{ClientRequest, Declaration, Domain, Durability, Mode, PartitionId, Reply};
-use tickspool_wire::Uri;
 use tickspool_wire::control::{
     Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, OpenQueueResponse,
     QueueHandleParameters, RoutingConfiguration, Status, StatusCategory,
 };
+use tickspool_wire::{Progress, Uri};
 
 use super::handle::{Handle, unknown};
 use super::{Context, Home, Session};
@@ -58,7 +58,9 @@ impl Session {
                 }
                 self.finish_request(number, Err(status));
             }
-            Reply::Opened { outcome: Ok(domain), .. } => self.finish_request(number, Ok(Some(&domain))),
+            Reply::Opened { outcome: Ok(domain), progress, .. } => {
+                self.finish_request(number, Ok(Some((&domain, progress))))
+            }
             _ => self.finish_request(number, Ok(None)),
         }
         if self.moving_to().is_none() {
@@ -109,18 +111,18 @@ impl Session {
         }
     }
 
-    /// Answers a handle's first request. A successful open comes with its domain.
-    fn finish_request(&mut self, number: u32, outcome: Result<Option<&Domain>, Status>) {
+    /// Answers a handle's first request. A successful open comes with its domain, and any progress that it asked for.
+    fn finish_request(&mut self, number: u32, outcome: Result<Option<(&Domain, Option<Progress>)>, Status>) {
         let Some(handle) = self.handles.get_mut(&number) else { return };
         let Some((id, request)) = handle.requests.pop_front() else { return };
         self.requests_waiting -= 1;
         let response = match (request, outcome) {
             (_, Err(status)) => Body::Status(status),
-            (Body::OpenQueue(open), Ok(Some(domain))) => {
+            (Body::OpenQueue(open), Ok(Some((domain, progress)))) => {
                 handle.count_open(&open.handle_parameters);
                 Body::OpenQueueResponse(OpenQueueResponse {
                     original_request: open,
-                    progress: None,
+                    progress,
                     routing_configuration: match domain.settings.mode {
                         Mode::Priority => RoutingConfiguration::PRIORITY,
                         Mode::Fanout => RoutingConfiguration::FANOUT,
@@ -160,6 +162,9 @@ fn next_step(
         Body::OpenQueue(open) => {
             let (uri, mut roles) = handle.check_open(&open.handle_parameters)?;
             roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
+            if !profile.features.resume {
+                (roles.producer, roles.keeps_queue) = (None, false);
+            }
             check_rights(rights, open.handle_parameters.flags, uri.domain())?;
             let Some((_, declaration)) = &handle.queue else {
                 return Ok((PartitionId::CATALOG, ClientRequest::Resolve { handle: number, uri: Box::new(uri) }));

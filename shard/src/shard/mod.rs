@@ -1,6 +1,7 @@
 //! A shard's turn: take what has come, let sessions and partitions act, and pass on what they give.
 
 mod hoard;
+mod liveness;
 mod orders;
 
 use std::collections::VecDeque;
@@ -67,6 +68,8 @@ pub struct Shard<Socket> {
     to_read: VecDeque<u64>,
     /// Those with PUSHes are in front. Each write takes microseconds, and a delivery matters more than its ACK.
     to_write: VecDeque<u64>,
+    to_pulse: VecDeque<u64>,
+    pulse_due: Option<u64>,
     hoard: Hoard,
     heartbeat_due: u64,
     drain_due: Option<u64>,
@@ -90,6 +93,8 @@ impl<Socket> Shard<Socket> {
             next_connection: 0,
             to_read: VecDeque::new(),
             to_write: VecDeque::new(),
+            to_pulse: VecDeque::new(),
+            pulse_due: None,
             hoard: Hoard::default(),
             heartbeat_due: now.monotonic,
             drain_due: None,
@@ -120,14 +125,18 @@ impl<Socket> Shard<Socket> {
 
     /// The first half of a turn: reads links and sockets, and logs what the partitions decide.
     pub fn take_input(&mut self, network: &mut impl Network<Socket = Socket>, now: Now) {
-        self.now = now;
+        self.notice_freeze(now);
+        (self.now, self.context.now) = (now, now.monotonic);
         self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
         self.receive_from_host(network);
         self.receive_from_siblings(network);
         self.receive_from_peers(network);
         self.read_sockets(network);
         if now.monotonic >= self.heartbeat_due {
-            self.check_heartbeats();
+            self.check_heartbeats(network);
+        }
+        if self.pulse_due.is_some_and(|due| due <= now.monotonic) {
+            self.send_pulses();
         }
         if self.drain_due.is_some_and(|due| due <= now.monotonic) {
             self.drain();
@@ -192,6 +201,7 @@ impl<Socket> Shard<Socket> {
             .map(Partition::deadline)
             .chain(retry)
             .chain(self.drain_due)
+            .chain(self.pulse_due)
             .chain(self.peers.deadline())
             .fold(self.heartbeat_due, u64::min)
     }
@@ -267,6 +277,7 @@ impl<Socket> Shard<Socket> {
             &mut self.context,
         );
         self.connections.insert(number, Connection::new(socket, session));
+        self.list_to_pulse(number, false);
         self.list(number);
     }
 
@@ -276,8 +287,10 @@ impl<Socket> Shard<Socket> {
             let Some(number) = self.to_read.pop_front() else { break };
             let Some(connection) = self.connections.get_mut(&number) else { continue };
             connection.is_listed_to_read = false;
-            bytes += connection.read(network, &mut self.context);
+            let read_bytes = connection.read(network, &mut self.context);
+            bytes += read_bytes;
             self.hoard.note(number, connection.session.unfinished_bytes(), self.now.monotonic);
+            self.list_to_pulse(number, read_bytes > 0);
             self.list(number);
             while let Some(slowest) = self.hoard.take_excess() {
                 self.with_session(slowest, |session, context| session.turn_away(hoard::refusal(), context));
@@ -310,16 +323,6 @@ impl<Socket> Shard<Socket> {
         }
         if self.to_write.is_empty() {
             self.to_write = numbers;
-        }
-    }
-
-    fn check_heartbeats(&mut self) {
-        self.heartbeat_due = self.now.monotonic + self.context.config.heartbeat_interval.as_nanos() as u64;
-        for number in self.connections.keys().copied().collect::<Vec<_>>() {
-            if let Some(connection) = self.connections.get_mut(&number) {
-                connection.session.check_heartbeat(&mut self.context);
-            }
-            self.list(number);
         }
     }
 
