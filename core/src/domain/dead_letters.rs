@@ -26,7 +26,7 @@ pub fn dead_letter_origin(domain: &str) -> Option<String> {
 impl Settings {
     /// The settings of the domain that takes this one's dead letters. It has a quota of the same size, and gives up on
     /// nothing: a dead letter neither expires nor becomes one again.
-    pub(crate) fn for_dead_letters(&self) -> Self {
+    pub fn for_dead_letters(&self) -> Self {
         Self {
             mode: Mode::Priority,
             apps: vec![App { name: DEFAULT_APP_ID.to_owned(), subscriptions: Vec::new() }],
