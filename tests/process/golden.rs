@@ -1,6 +1,6 @@
 //! A data directory that an earlier build wrote must still be read. `tests/golden/README.md` says how to make one.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tickspool_tests::{Broker, Data, Dialect, Want, run};
@@ -10,10 +10,16 @@ use crate::sample::{self, ORDERS, READERS, REJECTED, SEQUENCES};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/golden");
 
-/// Unpacks the directory of the current format as `data` in `folder`.
+/// Unpacks the sample's directory as `data` in `folder`.
 pub(crate) fn unpack(folder: &Path) -> Data {
-    tar(Command::new("tar").arg("-xzf").arg(Path::new(FOLDER).join("format-1.tar.gz")).arg("-C").arg(folder));
-    Data(folder.join("data"))
+    Data(extract("format-1.tar.gz", folder).join("data"))
+}
+
+/// Unpacks one of the archives in `folder`, which it makes and returns.
+pub(crate) fn extract(archive: &str, folder: &Path) -> PathBuf {
+    std::fs::create_dir_all(folder).unwrap();
+    tar(Command::new("tar").arg("-xzf").arg(Path::new(FOLDER).join(archive)).arg("-C").arg(folder));
+    folder.to_owned()
 }
 
 fn tar(command: &mut Command) {
