@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::Cores;
+use crate::{Cores, Mode};
 
 /// Why a benchmark could not be run. A run that loses messages is no error: see [`faults`](crate::Outcome::faults).
 #[derive(Debug, thiserror::Error)]
@@ -19,6 +19,14 @@ pub enum Error {
         core: usize,
         /// The cores to choose from.
         allowed: Cores,
+    },
+    /// A running broker's domain is not of the workload's mode.
+    #[error("the domain {domain} is not in {} mode; give its own with --mode, or another --domain", mode.name())]
+    OtherMode {
+        /// The domain.
+        domain: String,
+        /// The workload's mode.
+        mode: Mode,
     },
     /// A folder is held in memory, where a sync costs nothing.
     #[error("{0:?} is held in memory, where a sync costs nothing; name a folder on a disk with --dir")]

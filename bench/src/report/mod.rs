@@ -7,9 +7,10 @@ mod rate_plot;
 mod text;
 pub mod units;
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
+use tickspool_wire::printable;
 
 pub use self::plot::{Curve, percentile_plot};
 pub use self::rate_plot::{RateCurve, rate_plot};
@@ -20,6 +21,9 @@ use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Wor
 /// The percentiles in tables and in JSON.
 const PERCENTILES: [(&str, f64); 6] =
     [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p99.9", 99.9), ("p99.99", 99.99), ("max", 100.0)];
+
+/// A generator that posts most of its messages later than this has not held the rate, even if it catches up in the end.
+const MEDIAN_LATENESS_MAX: Duration = Duration::from_millis(100);
 
 /// Where a run took place.
 #[derive(Debug, Clone, Default, Serialize)]
@@ -81,6 +85,23 @@ impl Report {
             relay: None,
             synced_write: None,
             elections: None,
+        }
+    }
+
+    /// Why the run has failed: its [faults](Outcome::faults), or else a rate that was not held.
+    pub fn failures(&self) -> Vec<String> {
+        let (faults, unsent) = (self.outcome.faults(), self.outcome.counts.unsent);
+        let lateness = self.outcome.lateness.percentile(50.0);
+        // A fault ends the posting early, and is then the cause of what was left unsent.
+        if !faults.is_empty() {
+            faults
+        } else if unsent > 0 {
+            vec![format!("the rate was not held: {} that were due were never sent", plural(unsent as usize, "message"))]
+        } else if lateness > MEDIAN_LATENESS_MAX {
+            let lateness = units::time(lateness.as_nanos() as f64);
+            vec![format!("the rate was not held: half of the messages were sent {lateness} late or more")]
+        } else {
+            Vec::new()
         }
     }
 
@@ -159,7 +180,7 @@ impl Report {
         let Setup { brokers, domain, broker_cores, generator_core, .. } = &self.setup;
         let broker = match broker_cores {
             Some(cores) => format!("on core{} {cores}", if cores.as_slice().len() == 1 { "" } else { "s" }),
-            None => format!("at {} (domain {})", brokers.join(", ").escape_debug(), domain.escape_debug()),
+            None => format!("at {} (domain {})", printable(brokers.join(", ")), printable(domain)),
         };
         format!("broker {broker}, generator on core {generator_core}; {}, Linux {}", self.host.cpu, self.host.kernel)
     }
@@ -169,16 +190,11 @@ impl Report {
         let Setup { broker_cores, generator_core, .. } = &self.setup;
         let shares_core = broker_cores.as_ref().is_some_and(|cores| cores.as_slice().contains(generator_core));
         let compresses = self.workload.compression_name() != "none";
-        let unsent = format!(
-            "the rate was not sustained: {} that were due were never sent",
-            plural(self.outcome.counts.unsent as usize, "message")
-        );
         let stolen = self.outcome.stolen;
         let steal = format!("the hypervisor withheld {stolen:?} of CPU time, which shows in the latencies");
         // Below this share it cannot move the 99th percentile.
         let steal_matters = stolen > (self.workload.warmup + self.workload.duration) / 100;
         let caveats = [
-            (self.outcome.counts.unsent > 0 && self.outcome.faults().is_empty(), unsent.as_str()),
             (steal_matters, steal.as_str()),
             (shares_core, "the generator shared a core with the broker"),
             (compresses && self.workload.size < 1024, "payloads under 1 KiB are never compressed"),

@@ -106,9 +106,11 @@ impl Report {
             add(&palette.strong, "broker CPU", format!("{} a message, {:.0}% of a core", time(ns), cores * 100.0));
         }
         let mut generator = format!("{:.0}% busy", outcome.generator_busy * 100.0);
-        if self.workload.rate != Rate::Max {
+        if outcome.lateness.count() > 0 {
             let late = |at| time(outcome.lateness.percentile(at).as_nanos() as f64);
             generator += &format!(", behind schedule by {} at p50 and {} at p99", late(50.0), late(99.0));
+        } else if self.workload.rate != Rate::Max {
+            generator += ", and sent none of the messages that were to be measured";
         }
         add(&palette.strong, "generator", generator);
         if let Some(elections) = self.elections {
@@ -118,7 +120,7 @@ impl Report {
         let [sent, acked, received, expected] =
             [counts.sent, counts.acked, counts.received, counts.expected].map(grouped);
         add(&palette.strong, "messages", format!("{sent} sent, {acked} ACKed, {received} of {expected} received"));
-        match &outcome.faults()[..] {
+        match &self.failures()[..] {
             [] => add(&palette.good, "passed", "nothing lost, duplicated or out of order".into()),
             faults => add(&palette.bad, "FAILED", faults.join(", ")),
         }

@@ -108,6 +108,16 @@ fn a_running_broker_is_measured_through_its_own_domains() {
 }
 
 #[test]
+fn a_rate_that_is_not_held_fails_the_run() {
+    let broker = Broker::start();
+    let flags =
+        "bench --no-floors --mode broadcast --size 16 --rate 1000M --warmup 100ms --duration 100ms --timeout 1m";
+    let ended = Process::start(&[&Vec::from_iter(flags.split(' '))[..], &["--broker", &broker.address]].concat()).end();
+    ended.assert_failure("the rate was not held");
+    assert!(ended.output.contains("FAILED") && !ended.output.contains("behind schedule by 0"), "{ended:?}");
+}
+
+#[test]
 fn refused_messages_fail_the_run_but_not_the_report() {
     let ended = Broker::with_quota(10).command(&["bench", "--no-floors", "--rate", "max"]).end();
     ended.assert_failure("message quota");

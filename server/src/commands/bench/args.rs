@@ -19,7 +19,8 @@ const RESULTS: &str = "Results";
 /// Measure latency and throughput under an open-loop load
 ///
 /// Messages are sent on a fixed schedule and timed from when they were due. Without --broker, it starts a broker of its
-/// own in a temporary folder. The run fails unless every message is ACKed, and delivered once and in order.
+/// own in a temporary folder. The run fails unless the rate is held, and every message is ACKed, and delivered
+/// once and in order.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tickspool bench

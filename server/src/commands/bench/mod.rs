@@ -10,7 +10,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tickspool_bench::{
     Clients, Control, Cores, Error, LocalBroker, LocalCluster, Outcome, Replicas, Report, ServeOptions, Setup,
     Workload, on_core, relay_floor, scratch_folder, synced_write_floor,
@@ -28,7 +28,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     }
     let report = measure(&args)?;
     publish(&args, &report)?;
-    let faults = report.outcome.faults();
+    let faults = report.failures();
     ensure!(faults.is_empty(), "the run failed: {}", faults.join(", "));
     Ok(())
 }
@@ -82,7 +82,7 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
 /// A signal only sets a flag, so that every way out passes the destructors of the broker and its folder.
 fn control_by_signals() -> anyhow::Result<Control> {
     let control = Control::default();
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
         signal_hook::flag::register(signal, control.stop.clone()).context("cannot handle signals")?;
     }
     Ok(control)
