@@ -16,7 +16,9 @@ use crate::store::queue::Usage;
 /// The most queues in one [`Answer::Queues`], so that a long list takes many short turns.
 pub const QUEUES_PER_PAGE: usize = 128;
 /// The most messages in one [`Answer::Messages`].
-pub const PEEK_MESSAGES_MAX: u64 = 100_000;
+pub const PEEK_MESSAGES_MAX: usize = 100_000;
+/// The most bytes of their contents, unless there is only one message.
+pub const PEEK_BYTES_MAX: usize = 16 << 20;
 
 /// A question or an order. A domain is named by its own name, not by one that redirects to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,12 +36,23 @@ pub enum Query {
     Queues { domain: Option<String>, after: QueueId },
     /// A queue's consumers and windows.
     Describe { domain: String, queue: String },
-    /// Stored messages, without consuming them. A negative offset counts from the newest.
-    Peek { domain: String, queue: String, app: Option<String>, offset: i64, count: u64, with_data: bool },
+    /// Stored messages, without consuming them.
+    Peek { domain: String, queue: String, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
     /// Drop the backlog of one queue or all, for one app or all. Answered with the number of messages.
     Purge { domain: String, queue: Option<String>, app: Option<String> },
-    /// Collect the queues that are empty and unattached, without waiting. Answered with their number.
-    Collect { domain: Option<String> },
+    /// Collect now the queues that would be collected after their idle time. Answered with their number.
+    Collect,
+    /// Delete one queue or all, if empty and unattached, even those that are kept. Answered with their number.
+    Delete { domain: String, queue: Option<String> },
+}
+
+/// The first message of a [`Query::Peek`].
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum PeekStart {
+    /// The one after this many. A negative number counts from the newest.
+    Offset(i64),
+    /// The first with this sequence or a later one.
+    Sequence(u64),
 }
 
 /// The outcome of a [`Query`]. One that changes something comes once that is committed.
@@ -51,7 +64,11 @@ pub enum Answer {
     Domains(Vec<Arc<Domain>>),
     Queues(Vec<QueueSummary>),
     Queue(Box<QueueDetail>),
-    Messages(Vec<StoredMessage>),
+    /// If a limit ended the answer early, `next` is the sequence from which to ask for the rest.
+    Messages {
+        messages: Vec<StoredMessage>,
+        next: Option<u64>,
+    },
     /// The queue is on another partition, if anywhere.
     NoSuchQueue,
     /// Nobody was asked, so it is safe to ask again.
@@ -157,6 +174,6 @@ pub struct StoredMessage {
     pub arrival_ns: u64,
     /// Of its properties and payload, as sent.
     pub bytes: u32,
-    /// Those bytes, if they were asked for and the answer had room.
+    /// Those bytes, if they were asked for.
     pub data: Option<(Format, Bytes)>,
 }

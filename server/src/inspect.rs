@@ -12,7 +12,7 @@ use serde_json::{Map, Value as Json, json};
 use tickspool_core::Timestamp;
 use tickspool_core::offline::{QueueSummary, StoredMessage};
 use tickspool_shard::runtime::offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
-use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
+use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
 
 use crate::salvage::hollow_note;
 
@@ -202,14 +202,14 @@ fn write_message(
     writeln!(out)?;
     let Some(contents) = contents else { return Ok(()) };
     for (name, value) in contents.properties {
-        write!(out, "  {} = ", name.escape_ascii())?;
+        write!(out, "  {} = ", printable(name))?;
         match value {
-            Value::String(bytes) | Value::Binary(bytes) => writeln!(out, "\"{}\"", bytes.escape_ascii())?,
+            Value::String(bytes) | Value::Binary(bytes) => writeln!(out, "\"{}\"", printable(bytes))?,
             other => writeln!(out, "{}", property_json(other))?,
         }
     }
     let label = if contents.is_still_compressed { "payload, which does not expand" } else { "payload" };
-    writeln!(out, "  {label}: \"{}\"", contents.payload.escape_ascii())
+    writeln!(out, "  {label}: \"{}\"", printable(contents.payload))
 }
 
 fn write_message_json(

@@ -11,6 +11,7 @@ mod inspect;
 mod salvage;
 mod serve;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -59,7 +60,8 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("tickspool: {error:#}");
+            // Unlike `eprintln!`, this does not panic when standard error is closed.
+            let _ = writeln!(std::io::stderr(), "tickspool: {error:#}");
             ExitCode::FAILURE
         }
     }

@@ -142,7 +142,7 @@ fn caveats(plan: &Plan) -> Vec<String> {
     if plan.queues.iter().any(|queue| queue.is_renamed && queue.kept > 0) {
         caveats.push(format!(
             "to consume a queue in the domain {SALVAGED_DOMAIN}, add {SALVAGED_DOMAIN}.json to --domains, in priority \
-             mode and with a long messageTtl; `tickspool inspect --dump` needs no such file"
+             mode and without a messageTtl; `tickspool inspect --dump` needs no such file"
         ));
     }
     if plan.is_member_deduced {

@@ -123,6 +123,32 @@ fn access_settings_that_are_unsafe_or_could_never_match_are_refused() {
 }
 
 #[test]
+fn a_listener_beyond_loopback_needs_access_settings_and_the_lines_that_are_printed_will_do() {
+    for flag in ["--listen", "--admin-listen"] {
+        let setup = Setup::default();
+        let config = setup.path("config.toml");
+        // Both commands refuse the address before anything is bound, and only `check` is run once it would be taken.
+        let attempt = |command: &str| {
+            let mut program = tickspool();
+            program.args([command, flag, "0.0.0.0:0", "--config"]).arg(&config).current_dir(setup.path(""));
+            let Output { status, stdout, stderr } = run(&mut program, b"");
+            (status.success(), String::from_utf8(if command == "check" { stdout } else { stderr }).unwrap())
+        };
+        std::fs::write(&config, "").unwrap();
+        let (is_taken, verdict) = attempt("check");
+        assert!(!is_taken, "{verdict}");
+        let (is_served, refusal) = attempt("serve");
+        assert!(!is_served && !setup.path("tickspool-data").exists());
+        assert_mentions(&refusal, &[&format!("{flag} 0.0.0.0:0 is not loopback")]);
+
+        let lines = &refusal[refusal.find("\n[access").unwrap()..];
+        assert_mentions(&verdict, &[lines]);
+        std::fs::write(&config, lines).unwrap();
+        assert!(attempt("check").0);
+    }
+}
+
+#[test]
 fn data_files_are_private_to_their_owner() {
     use std::os::unix::fs::PermissionsExt;
     let broker = Broker::with(Domain::priority());

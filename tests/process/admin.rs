@@ -4,6 +4,7 @@ use std::process::Output;
 
 use serde_json::{Value, json};
 use tickspool_tests::{Broker, Domain, Draft, QUEUE, Role, Setup, Want, host, run, tickspool, wait_until};
+use tickspool_wire::{Compression, PropertyStyle};
 
 use crate::assert_mentions;
 
@@ -65,7 +66,7 @@ fn describing_a_queue_says_why_it_is_stuck() {
     assert_mentions(&describe(), &["at its quota", "3 messages waiting, and it has no consumer"]);
 
     let mut consumer = broker.subscriber(QUEUE, &[Want::matching("qty > 5 || note == \"\u{1b}[2J\"")]);
-    assert_mentions(&describe(), &["3 match no subscription", "127.", "\\u{1b}[2J"]);
+    assert_mentions(&describe(), &["3 match no subscription", "127.", r#"note == "\u{1b}[2J""#]);
     consumer.configure(&[Want::all().window(0)]);
     assert_mentions(&describe(), &["paused"]);
     consumer.configure(&[Want::all().window(1)]);
@@ -96,9 +97,111 @@ fn a_peek_reads_from_the_journal_and_consumes_nothing() {
     let last = peek(" --offset -1");
     assert_eq!((&last[0]["guid"], &last[0]["payload"]), (&json!(guid.to_string()), &json!({ "base64": "G/8=" })));
     assert_eq!(peek(" --offset 5000"), json!([]));
-    assert_mentions(&cli(&broker, &format!("queue peek {QUEUE} --offset -1")), &["3001", "\\x1b\\xff"]);
+    assert_mentions(&cli(&broker, &format!("queue peek {QUEUE} --offset -1")), &["3001", "\\u{1b}\\xff"]);
     assert_eq!(broker.admin("DOMAINS DOMAIN test QUEUE q LIST b 0 UNLIMITED").lines().count(), 3002);
     assert_eq!(broker.consumer("bmq://test/q?id=b").receive().text(), "m1");
+}
+
+#[test]
+fn a_peek_beyond_one_answer_shows_every_message_whole_and_a_bare_command_says_where_it_ends() {
+    let broker = Setup::with(Domain::priority()).small_journal("512MiB").start();
+    // The first page ends at the partition's limit, a later one once messages are expanded, and one message exceeds it.
+    let payload = |number: usize| format!("{number:02}{}", "x".repeat(if number == 21 { 17 << 20 } else { 1 << 20 }));
+    let mut producer = broker.producer(QUEUE);
+    for number in 1..=22 {
+        let compression = if number > 17 { Compression::Lz4 } else { Compression::None };
+        producer.post(Draft::encoded(payload(number), &[], PropertyStyle::New, compression));
+    }
+
+    let entries = json_of(&broker, &format!("queue peek {QUEUE} --count 100"));
+    assert_eq!(entries.as_array().unwrap().len(), 22);
+    for (entry, number) in entries.as_array().unwrap().iter().zip(1..) {
+        assert!(entry["payload"] == payload(number) && entry["continue_from"].is_null(), "message {number}");
+    }
+    let table = cli(&broker, &format!("queue peek {QUEUE} --offset 1 --count 17"));
+    let previews = Vec::from_iter(table.lines().skip(1).map(|row| &row.rsplit(' ').next().unwrap()[..3]));
+    assert_eq!(previews, Vec::from_iter((2..=18).map(|number| format!("{number:02}x"))));
+    assert_mentions(&broker.admin("DOMAINS DOMAIN test QUEUE q PEEK @19 UNLIMITED"), &["19x", "20x", "with @21"]);
+}
+
+#[test]
+fn quotes_are_shown_as_they_were_typed() {
+    let broker = Broker::with(Domain::fanout(&["a"]).subscriptions(&[("a", r#"sym != "O'X""#)]));
+    broker.producer(QUEUE).post(Draft::new(r#"{"note": "it's 5 €"}"#, &[("sym", "AMZN".into())]));
+    let _consumer = broker.subscriber("bmq://test/q?id=a", &[Want::matching(r#"sym == "AMZN""#)]);
+    assert_mentions(&cli(&broker, &format!("queue describe {QUEUE}")), &[r#"sym == "AMZN""#]);
+    assert_mentions(&cli(&broker, "domain describe test"), &[r#"sym != "O'X""#]);
+    assert_mentions(&cli(&broker, &format!("queue peek {QUEUE}")), &[r#"{"note": "it's 5 €"}"#]);
+}
+
+#[test]
+fn every_command_finds_the_broker_that_the_environment_names() {
+    let broker = Broker::with(Domain::priority());
+    for (arguments, expected) in [
+        (format!("post {QUEUE}"), ""),
+        (format!("queue peek {QUEUE}"), "hello"),
+        ("domain list".to_owned(), "test"),
+        ("cluster status".to_owned(), "healthy"),
+        ("admin QUEUES LIST".to_owned(), QUEUE),
+        (format!("queue purge {QUEUE}"), "Purged 1"),
+    ] {
+        let mut command = tickspool();
+        command.args(arguments.split(' ')).env("BMQ_BROKER_URI", format!("tcp://{}", broker.address()));
+        let output = run(&mut command, b"hello\n");
+        assert!(output.status.success(), "{arguments}: {}", String::from_utf8_lossy(&output.stderr));
+        assert_mentions(&String::from_utf8_lossy(&output.stdout), &[expected]);
+    }
+}
+
+/// Leaves the queue empty and without clients, but kept for its exactly-once reader.
+fn keep(broker: &Broker, uri: &str) {
+    broker.producer(uri).post("read once");
+    let output = broker.path(uri.rsplit('/').next().unwrap());
+    cli(broker, &format!("consume {uri} --exactly-once --count 1 --output {}", output.display()));
+    wait_until("its clients to be gone", || {
+        let summary = &json_of(broker, &format!("queue describe {uri}"))["summary"];
+        summary["producers"] == 0 && summary["consumers"] == 0
+    });
+}
+
+#[test]
+fn a_kept_queue_outlasts_a_collection_and_goes_when_it_or_its_domain_is_deleted() {
+    let broker = Broker::with(Domain::priority());
+    let mut producer = broker.producer("bmq://test/busy");
+    assert_mentions(&refusal(&broker, "queue delete bmq://test/busy"), &["is open"]);
+    producer.post("unread");
+    producer.close();
+    assert_mentions(&refusal(&broker, "queue delete bmq://test/busy"), &["holds 1 message"]);
+    assert_mentions(&refusal(&broker, "queue delete bmq://test/none"), &["no queue"]);
+
+    [QUEUE, "bmq://test/r"].iter().for_each(|uri| keep(&broker, uri));
+    assert_eq!(cli(&broker, "admin CLUSTERS CLUSTER local FORCE_GC_QUEUES").trim(), "Collected 0 queue(s)");
+    assert_eq!(json_of(&broker, &format!("queue delete {QUEUE}")), json!({ "deleted": QUEUE }));
+    assert_eq!(json_of(&broker, "queue list").as_array().unwrap().len(), 2);
+    cli(&broker, "domain remove test");
+    assert_eq!(json_of(&broker, "queue list"), json!([]));
+}
+
+#[test]
+fn the_commands_take_a_domain_of_dead_letters_that_has_no_file() {
+    let domain = Domain::priority().set("maxDeliveryAttempts", 1);
+    let broker = Setup::default().domain("test.~eu", domain).domain("alias", r#"{"redirect": "test.~eu"}"#).start();
+    let (source, letters) = ("bmq://test.~eu/q", "bmq://test.dead-letters.~eu/q");
+    assert_eq!(json_of(&broker, "queue list test.dead-letters.~eu"), json!([]));
+    assert_eq!(json_of(&broker, "domain describe alias.dead-letters")["name"], "test.dead-letters.~eu");
+    assert_mentions(&refusal(&broker, "domain describe other.dead-letters"), &["no domain"]);
+
+    broker.producer(source).post("poison");
+    let mut consumer = broker.native_consumer(source);
+    let held = consumer.receive();
+    consumer.reject(&held);
+    wait_until("the letter", || {
+        String::from_utf8_lossy(&try_cli(&broker, &format!("queue peek {letters}")).stdout).contains("poison")
+    });
+    assert_mentions(&cli(&broker, "domain list"), &["test.dead-letters.~eu"]);
+    assert_eq!(cli(&broker, "domain reload test.dead-letters.~eu").trim(), "SUCCESS");
+    assert_eq!(json_of(&broker, &format!("queue purge {letters}")), json!({ "purged": 1 }));
+    cli(&broker, &format!("queue delete {letters}"));
 }
 
 // F29

@@ -27,8 +27,8 @@ fn a_client_that_never_says_who_it_is_is_dropped() {
     let broker = Setup::with(Domain::priority()).flag("--heartbeat-interval", "500ms").start();
     let mut connection = Connection::open(broker.address());
     connection.send(&[0, 0, 1]);
-    assert_mentions(&String::from_utf8_lossy(connection.receive().unwrap().body()), &["10s", "who it is"]);
-    connection.wait_for_close();
+    assert!(connection.receive().is_none(), "the Java SDK would take a refusal as final");
+    assert_mentions(&broker.wait_for_log("who it is"), &["10s"]);
 }
 
 #[test]
@@ -132,10 +132,28 @@ fn an_idle_broker_with_many_queues_writes_nothing() {
 fn a_client_name_stays_text_in_the_metrics() {
     use tickspool_wire::control::{ClientIdentity, Negotiation};
     let broker = Broker::with(Domain::priority());
-    let identity = ClientIdentity { process_name: "a\"} 1\nb\\".into(), ..Dialect::Cpp.identity([1; 6]) };
+    let identity = ClientIdentity { process_name: "a\"}{b".into(), ..Dialect::Cpp.identity([1; 6]) };
     let mut writer = tickspool_wire::EventWriter::new();
     writer.control(&Negotiation::ClientIdentity(identity), tickspool_wire::Encoding::Ber);
     let mut socket = TcpStream::connect(broker.address()).unwrap();
     socket.write_all(&writer.take()).unwrap();
-    wait_until("its name", || broker.metrics().0.contains(r#"client="a\"} 1\nb\\@127."#));
+    wait_until("its name", || broker.metrics().0.contains(r#"client="a\"}{b@127."#));
+}
+
+#[test]
+fn a_file_system_without_fallocate_gets_files_without_holes_and_keeps_messages() {
+    use std::os::unix::fs::MetadataExt;
+    let mut broker = Setup::with(Domain::priority()).small_journal("24MiB").stopped();
+    broker.start_with(host::deny_fallocate);
+    let payloads = (0..10).map(|number| number.to_string() + &" ".repeat(400_000));
+    let mut producer = broker.producer(QUEUE);
+    payloads.clone().for_each(|payload| _ = producer.post(payload));
+    broker.kill();
+    broker.start_with(host::deny_fallocate);
+    broker.consumer(QUEUE).expect(payloads);
+    broker.stop();
+    for name in broker.data().names() {
+        let file = broker.data().path(&name).metadata().unwrap();
+        assert!(!name.starts_with("partition") || file.blocks() * 512 >= file.len(), "{name} has holes");
+    }
 }

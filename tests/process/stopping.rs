@@ -45,3 +45,33 @@ fn a_stop_does_not_wait_for_ever_and_counts_no_attempt() {
     broker.start();
     assert_eq!(broker.native_consumer(QUEUE).expect(["held"])[0].stamp.unwrap().attempts, 0);
 }
+
+#[test]
+fn a_hang_up_and_the_user_signals_are_logged_and_change_nothing() {
+    let mut broker = Setup::with(Domain::priority()).start();
+    let (mut producer, mut consumer) = (broker.producer(QUEUE), broker.consumer(QUEUE));
+    for (signal, name) in [(libc::SIGHUP, "SIGHUP"), (libc::SIGUSR1, "SIGUSR1"), (libc::SIGUSR2, "SIGUSR2")] {
+        broker.signal(signal);
+        assert_mentions(&broker.wait_for_log(name), &["SIGNAL_IGNORED"]);
+        producer.post(name);
+        consumer.consume([name]);
+    }
+    assert!(broker.end(libc::SIGQUIT).success());
+}
+
+#[test]
+fn a_broker_whose_output_and_log_have_no_reader_serves_and_stops_in_good_order() {
+    let mut broker = Setup::with(Domain::priority()).start();
+    broker.stop();
+    let closed_pipe = || std::io::pipe().unwrap().1;
+    broker.begin_start_with(|command| _ = command.stdout(closed_pipe()).stderr(closed_pipe()));
+    wait_until("it to listen", || TcpStream::connect(broker.address()).is_ok());
+    broker.producer(QUEUE).post("before");
+    broker.signal(libc::SIGHUP);
+    broker.consumer(QUEUE).consume(["before"]);
+    broker.stop();
+
+    broker.set_flags("--journal-bytes", ["1MiB"]);
+    broker.begin_start_with(|command| _ = command.stderr(closed_pipe()));
+    assert_eq!(broker.wait_for_end().code(), Some(1));
+}

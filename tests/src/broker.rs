@@ -178,6 +178,11 @@ impl Broker {
         self.wait_for_end()
     }
 
+    /// Sends a signal, and does not wait.
+    pub fn signal(&self, signal: i32) {
+        host::signal(self.pid(), signal);
+    }
+
     /// Sends SIGTERM, and does not wait.
     pub fn begin_stop(&self) {
         host::signal(self.pid(), libc::SIGTERM);
@@ -194,12 +199,23 @@ impl Broker {
     /// Starts it again, on the same address and data.
     #[track_caller]
     pub fn start(&mut self) {
-        self.launch(|_| {}).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
+        self.start_with(|_| {});
+    }
+
+    /// Likewise, once `prepare` has seen its command.
+    #[track_caller]
+    pub fn start_with(&mut self, prepare: impl FnOnce(&mut Command)) {
+        self.launch(prepare).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
     }
 
     /// Starts it again, and does not wait for it to listen.
     pub fn begin_start(&mut self) {
         self.spawn(|_| {});
+    }
+
+    /// Likewise, once `prepare` has seen its command.
+    pub fn begin_start_with(&mut self, prepare: impl FnOnce(&mut Command)) {
+        self.spawn(prepare);
     }
 
     /// Tries to start it again, and returns the one line with which it refuses.

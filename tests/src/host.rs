@@ -1,6 +1,8 @@
 //! What the kernel says of a process, and limits to start one under. Each limit binds that child alone.
 
 use std::collections::BTreeMap;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -60,13 +62,68 @@ pub fn limit_locked_memory(command: &mut Command, bytes: u64) {
     };
 }
 
+/// Limits the command's open files, as `ulimit -n` does.
+pub fn limit_open_files(command: &mut Command, count: u64) {
+    let limit = libc::rlimit { rlim_cur: count, rlim_max: count };
+    // SAFETY: the closure makes one system call, with a pointer to its own limit.
+    unsafe { command.pre_exec(move || check(libc::setrlimit(libc::RLIMIT_NOFILE, &limit))) };
+}
+
+/// For a test that opens more connections than the usual soft limit allows.
+pub fn raise_own_open_files_limit() {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: each call takes a pointer to the one limit, which outlives it.
+    unsafe {
+        check(libc::getrlimit(libc::RLIMIT_NOFILE, &raw mut limit)).unwrap();
+        limit.rlim_cur = limit.rlim_max;
+        check(libc::setrlimit(libc::RLIMIT_NOFILE, &raw const limit)).unwrap();
+    }
+}
+
+/// A second handle on each of this process's connections to `address`, of which there must be one.
+pub fn connections_to(address: SocketAddr) -> Vec<TcpStream> {
+    let copy = |number: u32| {
+        // SAFETY: the call takes no pointer, and fails if the number has been closed meanwhile.
+        let copy = unsafe { libc::fcntl(number as i32, libc::F_DUPFD_CLOEXEC, 0) };
+        // SAFETY: a descriptor that the call returned is new, and nothing else owns it.
+        (copy >= 0).then(|| unsafe { TcpStream::from_raw_fd(copy) })
+    };
+    let sockets = descriptors(std::process::id())
+        .into_iter()
+        .filter(|(_, (path, _))| path.to_string_lossy().starts_with("socket:"));
+    let found = Vec::from_iter(
+        sockets.filter_map(|(number, _)| copy(number)).filter(|it| it.peer_addr().is_ok_and(|it| it == address)),
+    );
+    assert!(!found.is_empty(), "there is no connection to {address}");
+    found
+}
+
+/// Has a socket drop every packet that reaches it, so that to its peer its machine seems to have died.
+pub fn cut_off(socket: &TcpStream) {
+    let mut filter = [libc::sock_filter { code: (libc::BPF_RET | libc::BPF_K) as u16, jt: 0, jf: 0, k: 0 }];
+    let program = libc::sock_fprog { len: 1, filter: filter.as_mut_ptr() };
+    let (value, length) = ((&raw const program).cast(), size_of_val(&program) as libc::socklen_t);
+    // SAFETY: the pointer and the length are those of the program, which outlives the call, as its filter does.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, value, length) })
+        .unwrap();
+}
+
 /// Makes `io_uring_setup` fail with `EPERM` for the command, as Docker's default seccomp profile does.
 pub fn deny_io_uring(command: &mut Command) {
+    fail_system_call(command, libc::SYS_io_uring_setup, libc::EPERM);
+}
+
+/// Makes `fallocate` fail for the command, as it does on ext3.
+pub fn deny_fallocate(command: &mut Command) {
+    fail_system_call(command, libc::SYS_fallocate, libc::EOPNOTSUPP);
+}
+
+fn fail_system_call(command: &mut Command, call: libc::c_long, error: i32) {
     let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut filter = [
         step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, std::mem::offset_of!(libc::seccomp_data, nr) as u32),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, libc::SYS_io_uring_setup as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | error as u32),
         step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
     ];
     // SAFETY: the closure makes only system calls, and the program that it points to outlives them.
@@ -145,7 +202,6 @@ fn field<'a>(text: &'a str, name: &str) -> &'a str {
 /// Runs a command whose standard input is a terminal, on which `typed` is waiting.
 pub fn run_on_terminal(command: &mut Command, typed: &str) -> std::process::Output {
     use std::io::Write;
-    use std::os::fd::FromRawFd;
     let (mut master, mut slave, none) = (0, 0, std::ptr::null_mut::<u8>());
     // SAFETY: the first two pointers are to live integers, and each of the others may be null.
     assert_eq!(unsafe { libc::openpty(&mut master, &mut slave, none.cast(), none.cast(), none.cast()) }, 0);

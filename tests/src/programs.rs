@@ -20,7 +20,7 @@ static PROGRAMS: LazyLock<Result<Programs, String>> = LazyLock::new(build);
 /// The `tickspool` command.
 pub fn tickspool() -> Command {
     let mut command = Command::new(&programs().tickspool);
-    host::end_with_this_thread(&mut command);
+    host::end_with_this_thread(command.env_remove("BMQ_BROKER_URI"));
     command
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
 
 use super::session::{self, Session};
 use crate::serve::node_id;
@@ -22,7 +22,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Show each partition's leader and replicas, as one node sees them
+    /// Show each partition's leader and replicas, as one node sees them. The status is 1 unless all are healthy
     #[command(after_help = "Example:\n  tickspool cluster status --json")]
     Status {
         /// Print JSON
@@ -48,8 +48,7 @@ enum Action {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let mut session = args.session.connect()?;
     let text = match args.action {
-        Action::Status { json: false } => session.run("CLUSTERS CLUSTER local STATUS")?,
-        Action::Status { json: true } => session.run("ENCODING JSON_COMPACT CLUSTERS CLUSTER local STATUS")?,
+        Action::Status { json } => return status(&mut session, json),
         Action::Add { node } => {
             change(&mut session, "ADD", node)?;
             format!("node {node} is a member, and votes once it has caught up")
@@ -60,6 +59,19 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         }
     };
     super::print(&text)
+}
+
+fn status(session: &mut Session, json: bool) -> anyhow::Result<()> {
+    let encoding = if json { "JSON_COMPACT" } else { "TEXT" };
+    let answer = session.run(&format!("ENCODING {encoding} CLUSTERS CLUSTER local STATUS"))?;
+    super::print(&answer)?;
+    // The verdict is taken from the answer that was printed, since a second one could differ from it.
+    let is_healthy = match json {
+        true => serde_json::from_str::<serde_json::Value>(&answer)?["healthy"] == true,
+        false => answer.lines().last() == Some("healthy"),
+    };
+    ensure!(is_healthy, "the cluster is not healthy");
+    Ok(())
 }
 
 fn change(session: &mut Session, verb: &str, node: u16) -> anyhow::Result<()> {

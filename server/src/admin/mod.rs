@@ -3,6 +3,7 @@
 pub(crate) mod cluster;
 pub(crate) mod domain;
 pub(crate) mod password;
+mod peek;
 pub(crate) mod queue;
 pub(crate) mod raw;
 mod session;
@@ -44,7 +45,7 @@ impl Consent {
         if self.yes || !std::io::stdin().is_terminal() {
             return Ok(());
         }
-        eprint!("{question} This cannot be undone. [y/N] ");
+        write!(std::io::stderr(), "{question} This cannot be undone. [y/N] ")?;
         let mut answer = String::new();
         std::io::stdin().read_line(&mut answer)?;
         ensure!(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"), "nothing was changed");
@@ -62,9 +63,10 @@ fn domain_name(text: &str) -> anyhow::Result<String> {
 }
 
 fn print(text: &str) -> anyhow::Result<()> {
-    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
-        // Whoever reads it has seen enough.
-        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+    writeln!(std::io::stdout(), "{}", text.trim_end()).or_else(unless_reader_left)
+}
+
+/// A reader that has closed its pipe has seen enough, which is no failure.
+fn unless_reader_left(error: std::io::Error) -> anyhow::Result<()> {
+    if error.kind() == std::io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error.into()) }
 }

@@ -1,10 +1,11 @@
-//! `tickspool queue`: lists queues, looks into one, and purges it.
+//! `tickspool queue`: lists queues, looks into one, and purges or deletes it.
 
+use anyhow::ensure;
 use tickspool_wire::Uri;
 
-use super::{Asking, Consent, domain_name};
+use super::{Asking, Consent, domain_name, peek};
 
-/// List queues, see why one is stuck, peek at its messages or purge it
+/// List queues, see why one is stuck, peek at its messages, or purge or delete it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tickspool queue describe bmq://local.priority/trades")]
 pub(crate) struct Args {
@@ -39,7 +40,7 @@ enum Action {
         /// How many to pass over. A negative number counts from the newest
         #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
         offset: i64,
-        /// How many to show, up to 100000
+        /// How many to show
         #[arg(long, default_value_t = 10)]
         count: u64,
     },
@@ -47,6 +48,15 @@ enum Action {
     #[command(after_help = "Example:\n  tickspool queue purge 'bmq://local.fanout/trades?id=a'")]
     Purge {
         /// The queue. With ?id=APP, only for that app
+        #[arg(value_parser = Uri::parse)]
+        uri: Uri,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Delete a queue that is empty and has no client, even one that is kept for its readers or producers
+    #[command(after_help = "Example:\n  tickspool queue delete bmq://local.priority/trades")]
+    Delete {
+        /// The queue
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
         #[command(flatten)]
@@ -60,7 +70,13 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         Action::List { domain } => format!("QUEUES LIST {}", domain.unwrap_or_default()),
         Action::Describe { uri } => format!("{} INTERNALS", about(&uri)),
         Action::Peek { uri, offset, count } => {
-            format!("{} PEEK {} {offset} {count}", about(&uri), uri.app_id().unwrap_or("*"))
+            return peek::run(&mut args.asking.session.connect()?, &uri, offset, count, args.asking.json);
+        }
+        Action::Delete { uri, consent } => {
+            ensure!(uri.app_id().is_none(), "a queue is deleted for all of its apps; leave out ?id=");
+            consent
+                .ask(&format!("Delete {uri}, and forget what its producers have posted and its readers have read?"))?;
+            format!("{} DELETE", about(&uri))
         }
         Action::Purge { uri, consent } => {
             consent.ask(&format!("Drop every message of {uri}?"))?;

@@ -17,8 +17,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let command = args.words.join(" ");
-    if command.split_whitespace().any(|word| word.eq_ignore_ascii_case("PURGE") || word.eq_ignore_ascii_case("REMOVE"))
-    {
+    let destroys = |word: &str| ["PURGE", "REMOVE", "DELETE"].iter().any(|verb| word.eq_ignore_ascii_case(verb));
+    if command.split_whitespace().any(destroys) {
         args.consent.ask(&format!("Run {command}?"))?;
     }
     args.asking.print(&command)

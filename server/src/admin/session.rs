@@ -5,11 +5,12 @@ use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail, ensure};
+use tickspool_client::Config;
 use tickspool_wire::control::{
     AdminCommand, Authentication, AuthenticationRequest, Blob, Body, ClientIdentity, ClientType, Control, Negotiation,
     PROTOCOL_VERSION, StatusCategory,
 };
-use tickspool_wire::{Encoding, EventWriter};
+use tickspool_wire::{Encoding, EventWriter, printable};
 
 use super::password::Login;
 
@@ -22,8 +23,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
-    /// The broker; repeat it to name several, which are tried in turn
-    #[arg(long = "broker", value_name = "HOST:PORT", default_value = "localhost:30114", global = true)]
+    /// The broker; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
+    #[arg(long = "broker", value_name = "HOST:PORT", global = true)]
     brokers: Vec<String>,
     #[command(flatten)]
     login: Login,
@@ -37,7 +38,9 @@ impl Args {
     pub(super) fn connect(&self) -> anyhow::Result<Session> {
         let mut outcome = Err(anyhow!("no broker was named"));
         let credentials = self.login.credentials()?.map(|(user, password)| [user.as_bytes(), b":", &password].concat());
-        for broker in &self.brokers {
+        // As in `post` and `consume`, so that every command reaches the same broker.
+        let config = if self.brokers.is_empty() { Config::from_env() } else { Config::with_brokers(&self.brokers) };
+        for broker in config.brokers() {
             outcome = outcome.or_else(|_| {
                 Session::connect(broker, credentials.as_deref())
                     .with_context(|| format!("cannot use a broker at {broker}"))
@@ -53,16 +56,16 @@ impl Session {
         let answer = self.exchange(|writer| writer.control(&request, Encoding::Ber))?;
         match Control::decode(&answer, Encoding::Ber)?.body {
             Body::AdminCommandResponse(response) => {
-                failure_in(&response.text).map_or(Ok(response.text), |it| Err(anyhow!(it)))
+                failure_in(&response.text).map_or(Ok(response.text), |it| Err(anyhow!(printable(it))))
             }
-            Body::Status(status) => bail!("{}", status.message),
+            Body::Status(status) => bail!(printable(status.message)),
             _ => bail!("the broker's answer is not one to a command"),
         }
     }
 
     fn connect(broker: &str, credentials: Option<&[u8]>) -> anyhow::Result<Self> {
         let mut socket = Err(std::io::Error::other("the name has no address"));
-        for address in broker.trim_start_matches("tcp://").to_socket_addrs()? {
+        for address in broker.to_socket_addrs()? {
             socket = socket.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
         }
         let mut session = Self { socket: socket.map_err(|error| anyhow!("{error}; start one, or give --broker"))? };
@@ -79,7 +82,7 @@ impl Session {
         let Negotiation::BrokerResponse(response) = Negotiation::decode(&answer, Encoding::Ber)? else {
             bail!("it is not a broker")
         };
-        ensure!(response.result.category == StatusCategory::Success, "{}", response.result.message);
+        ensure!(response.result.category == StatusCategory::Success, printable(response.result.message));
         session.socket.set_read_timeout(Some(ANSWER_TIMEOUT))?;
         Ok(session)
     }
@@ -90,7 +93,7 @@ impl Session {
         let Authentication::Response(response) = Authentication::decode(&answer, Encoding::Ber)? else {
             bail!("it is not a broker")
         };
-        ensure!(response.status.category == StatusCategory::Success, "{}", response.status.message);
+        ensure!(response.status.category == StatusCategory::Success, printable(response.status.message));
         Ok(())
     }
 

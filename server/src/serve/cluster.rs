@@ -11,7 +11,7 @@ use tickspool_shard::runtime::{ClusterConfig, Secret};
 
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(super) struct Peer(NodeId, String);
 
 impl FromStr for Peer {

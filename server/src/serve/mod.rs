@@ -1,20 +1,20 @@
 //! `tickspool serve`: runs the broker until a signal stops it.
 
+mod access;
 mod cluster;
 mod log;
 mod notify;
 mod settings;
+mod signals;
+mod values;
 
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
-use signal_hook::iterator::Signals;
 use tickspool_shard::runtime::{Broker, BrokerConfig};
 
+pub(crate) use self::access::AccessMissing;
 pub(crate) use self::cluster::node_id;
-pub(crate) use self::log::printable;
 use self::log::{Format, Log};
 use self::notify::notify;
 use self::settings::Settings;
@@ -33,6 +33,11 @@ pub(crate) struct Args {
 impl Args {
     pub(crate) fn into_config(self) -> anyhow::Result<BrokerConfig> {
         self.into_settings()?.into_config()
+    }
+
+    /// Whether no flag at all was given.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.config.is_none() && self.settings == Settings::default()
     }
 
     fn into_settings(self) -> anyhow::Result<Settings> {
@@ -66,17 +71,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn serve(config: BrokerConfig) -> anyhow::Result<()> {
+    let stopper = signals::watch(config.cores.clone())?;
     let broker = Broker::start(config)?;
-    let (stopper, mut signals) = (broker.stopper(), Signals::new([SIGINT, SIGTERM])?);
+    stopper.get_or_init(|| broker.stopper());
     let address = broker.address()?;
     notify(&format!("READY=1\nSTATUS=listening on {address}"));
-    let watch_signals = move || {
-        for _ in signals.forever() {
-            notify("STOPPING=1");
-            stopper.stop();
-        }
-    };
-    std::thread::Builder::new().name("signals".to_owned()).spawn(watch_signals).context("cannot start a thread")?;
     // Whoever started us may not be reading, and that is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "listening on {address}");
     Ok(broker.run()?)

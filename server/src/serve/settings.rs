@@ -1,26 +1,24 @@
 //! The broker's settings, which have the same names and forms as flags and in the TOML file.
 
-use std::fmt::Display;
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
-use std::str::FromStr;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 use tickspool_bench::Cores;
-use tickspool_shard::Rights;
 use tickspool_shard::runtime::{Access, BrokerConfig, allowed_cores};
 
 use super::cluster::{self, Peer};
-use super::log;
+use super::values::{Address, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};
+use super::{access, log};
 
 const DEFAULT_SHARDS_MAX: usize = 4;
 const REPLICAS_MAX: usize = 9;
 
-#[derive(Debug, Default, clap::Args, Deserialize)]
+#[derive(Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
 pub(super) struct Settings {
     /// Where clients connect [default: 127.0.0.1:30114]
@@ -44,8 +42,8 @@ pub(super) struct Settings {
     access: Option<Access>,
     /// Where messages are stored; made if missing. Give three for three replicas [default: ./tickspool-data]
     #[arg(long, value_name = "DIR")]
-    #[serde(deserialize_with = "as_flags")]
-    data_dir: Vec<PathBuf>,
+    #[serde(deserialize_with = "as_some_flags")]
+    data_dir: Vec<Location>,
     /// This node's number in its cluster
     #[arg(long, value_name = "N", value_parser = cluster::node_id, help_heading = "Cluster")]
     node_id: Option<u16>,
@@ -55,14 +53,16 @@ pub(super) struct Settings {
     peer: Vec<Peer>,
     /// A file with at least 16 bytes that only the cluster's nodes know
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
-    cluster_secret_file: Option<PathBuf>,
+    #[serde(deserialize_with = "as_flag")]
+    cluster_secret_file: Option<Location>,
     /// The most bytes a second that are sent to rebuild other replicas [default: 128MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Cluster")]
     #[serde(deserialize_with = "as_flag")]
     repair_rate: Option<ByteSize>,
     /// A folder of <domain>.json files [default: the domains local.priority, local.fanout and local.broadcast]
     #[arg(long, value_name = "DIR")]
-    domains: Option<PathBuf>,
+    #[serde(deserialize_with = "as_flag")]
+    domains: Option<Location>,
     /// The CPUs to run a shard on, such as 2,3 or 2-5 [default: up to four of those allowed]
     #[arg(long, value_name = "LIST")]
     #[serde(deserialize_with = "as_flag")]
@@ -86,7 +86,7 @@ pub(super) struct Settings {
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_flag")]
     cache_bytes: Option<ByteSize>,
-    /// Each partition's memory for recent GUIDs, at 16 bytes each; at most 1/64 of its journal [default: 32MiB]
+    /// Each domain's room for deduplication on each partition; at most 1/8 of that one's journal [default: 256MiB]
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_flag")]
     deduplication_bytes: Option<ByteSize>,
@@ -107,7 +107,7 @@ pub(super) struct Settings {
     #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "as_flag")]
     heartbeat_interval: Option<Span<10, 3_600_000>>,
-    /// A queue with no message and no client is deleted after this long [default: 30m]
+    /// A queue with no message and no client is deleted after this long, unless it is kept [default: 30m]
     #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "as_flag")]
     queue_keepalive: Option<Span<0, { u64::MAX }>>,
@@ -126,7 +126,7 @@ impl Settings {
             anyhow!("line {line}: {}{hint}", error.message().replace('\n', "; "))
         };
         let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
-        for relative in
+        for Location(relative) in
             settings.data_dir.iter_mut().chain(&mut settings.domains).chain(&mut settings.cluster_secret_file)
         {
             *relative = path.parent().unwrap_or(Path::new("")).join(&relative);
@@ -165,121 +165,45 @@ impl Settings {
     }
 
     pub(super) fn into_config(self) -> anyhow::Result<BrokerConfig> {
-        let cluster = cluster::config(self.node_id, self.peer, self.cluster_secret_file.as_deref())?;
-        let data_dirs = if self.data_dir.is_empty() { vec!["tickspool-data".into()] } else { self.data_dir };
+        let cluster = cluster::config(self.node_id, self.peer, self.cluster_secret_file.as_ref().map(|it| &*it.0))?;
+        let given = Vec::from_iter(self.data_dir.into_iter().map(|path| path.0));
+        let data_dirs = if given.is_empty() { vec!["tickspool-data".into()] } else { given };
         ensure!(
             cluster.is_none() || data_dirs.len() == 1,
             "a node of a cluster has one --data-dir; run a process for each"
         );
         ensure!(data_dirs.len() <= REPLICAS_MAX, "the limit is {REPLICAS_MAX} of --data-dir");
         ensure!(self.repair_rate.is_none_or(|rate| rate >= ByteSize::kib(1)), "--repair-rate must be at least 1KiB");
+        let deduplication_bytes = self.deduplication_bytes.unwrap_or(ByteSize::mib(256));
+        ensure!(deduplication_bytes >= ByteSize::kib(1), "--deduplication-bytes must be at least 1KiB");
         // The highest, since the lowest CPUs are where a machine puts its interrupts and its own work.
         let default_cores = || {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
         };
         let listen = self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0);
+        let admin_listen = self.admin_listen.map(|address| address.0);
         Ok(BrokerConfig {
             listen,
-            admin_listen: self.admin_listen.map(|address| address.0),
-            access: access_on(listen, self.access)?,
+            admin_listen,
+            access: access::resolve(listen, admin_listen, self.access)?,
             connections_max: self.max_connections.map_or(32_768, |count| count.get() as usize),
             shutdown_timeout: self.shutdown_timeout.map_or(Duration::from_secs(20), |span| span.0),
             data_dirs,
             cluster,
             repair_rate: self.repair_rate.unwrap_or(ByteSize::mib(128)).as_u64(),
-            domains: self.domains,
+            domains: self.domains.map(|path| path.0),
             cores: self.cores.map_or_else(default_cores, |cores| cores.as_slice().to_vec()),
             partitions: self.partitions.map(|count| count.0),
             journal_bytes: self.journal_bytes.unwrap_or(ByteSize::gib(16)).as_u64(),
             preallocate: self.preallocate,
             write_interval_min: self.write_interval.map_or(Duration::ZERO, |span| span.0),
             cache_bytes: self.cache_bytes.unwrap_or(ByteSize::mib(128)).as_u64(),
-            deduplication_bytes: self.deduplication_bytes.unwrap_or(ByteSize::mib(32)).as_u64(),
+            deduplication_bytes: deduplication_bytes.as_u64(),
             accept_clock: self.accept_clock,
             poll: self.poll,
             heartbeat_interval: self.heartbeat_interval.map_or(Duration::from_secs(3), |span| span.0),
             queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),
         })
-    }
-}
-
-/// Without settings, anyone may read and write, and whoever is on this machine may administer.
-fn access_on(listen: SocketAddr, access: Option<Access>) -> anyhow::Result<Access> {
-    let is_loopback = listen.ip().to_canonical().is_loopback();
-    let Some(access) = access else {
-        let anonymous = if is_loopback { Rights::all() } else { Rights { admin: Vec::new(), ..Rights::all() } };
-        return Ok(Access { anonymous, ..Access::default() });
-    };
-    ensure!(
-        is_loopback || access.anonymous.admin.is_empty(),
-        "anonymous clients cannot be admins on {listen}, which is not loopback; give a user that right"
-    );
-    access.check().map_err(anyhow::Error::msg).context("in the [access] settings")?;
-    Ok(access)
-}
-
-/// Reads a value in the file as the flag's text. A number or a list of them may go without quotes.
-fn as_flag<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Option<T>, D::Error> {
-    fn text_of(value: &toml::Value) -> String {
-        match value {
-            toml::Value::String(text) => text.clone(),
-            toml::Value::Array(items) => items.iter().map(text_of).collect::<Vec<_>>().join(","),
-            other => other.to_string(),
-        }
-    }
-    text_of(&toml::Value::deserialize(from)?).parse().map(Some).map_err(serde::de::Error::custom)
-}
-
-/// Reads a list, or a value alone, as a flag that is given once for each.
-fn as_flags<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Vec<T>, D::Error> {
-    let items = match toml::Value::deserialize(from)? {
-        toml::Value::Array(items) => items,
-        only => vec![only],
-    };
-    items
-        .into_iter()
-        .filter_map(|item| as_flag(item).map_err(|it| serde::de::Error::custom(it.message())).transpose())
-        .collect()
-}
-
-#[derive(Clone, Debug)]
-struct Address(SocketAddr);
-
-impl FromStr for Address {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let found = text.to_socket_addrs().map_err(|error| format!("{error}; write HOST:PORT"))?.next();
-        found.map(Self).ok_or_else(|| "the name has no address".to_owned())
-    }
-}
-
-#[derive(Clone, Debug)]
-struct PartitionCount(u16);
-
-impl FromStr for PartitionCount {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        text.parse().ok().filter(|count| (1..=256).contains(count)).map(Self).ok_or("give a number from 1 to 256")
-    }
-}
-
-/// A time such as `250us` or `30m`, within limits in milliseconds.
-#[derive(Clone, Debug)]
-struct Span<const MIN: u64, const MAX: u64>(Duration);
-
-impl<const MIN: u64, const MAX: u64> FromStr for Span<MIN, MAX> {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let span = humantime::parse_duration(text).map_err(|error| error.to_string())?;
-        let limits = Duration::from_millis(MIN)..=Duration::from_millis(MAX);
-        if limits.contains(&span) {
-            Ok(Self(span))
-        } else {
-            Err(format!("give {:?} to {:?}", limits.start(), limits.end()))
-        }
     }
 }

@@ -4,13 +4,15 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use bytes::Bytes;
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
+use rustix::fs::{Advice, FallocateFlags};
+use rustix::io::{Errno, retry_on_intr};
 use tickspool_journal::{DiskOp, DiskReply, FileName};
 
 use super::ring::Transfer;
@@ -78,8 +80,8 @@ impl Disk {
                 return Ok(Progress::Ready(Transfer::zeros(self.open_for_zeros(file).await?, offset, length)));
             }
             DiskOp::Create { file, size } => {
-                let file = self.open(file, true).await?;
-                file.pre_allocate(size, false).await.map_err(os_error)?;
+                let (path, file) = (self.path.join(file.to_string()), self.open(file, true).await?);
+                glommio::executor().spawn_blocking(move || allocate(&path, size)).await?;
                 file.fdatasync().await.map_err(os_error)?;
             }
             DiskOp::Sync { file } => self.open(file, false).await?.fdatasync().await.map_err(os_error)?,
@@ -151,6 +153,23 @@ impl Disk {
         file.close_rc().await.map_err(os_error)?;
         Ok(kept)
     }
+}
+
+/// Gives a file its blocks up to `size`, and keeps what it holds. This blocks.
+fn allocate(path: &Path, size: u64) -> io::Result<()> {
+    let file = std::fs::OpenOptions::new().append(true).open(path)?;
+    match retry_on_intr(|| rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, size)) {
+        Err(Errno::OPNOTSUPP | Errno::NOSYS) => {}
+        allocated => return Ok(allocated?),
+    }
+    // A file system such as ext3 allocates only what is written. Setting the length alone would leave holes, and a full
+    // disk would then fail a write of the log in place of this call, after which the journal can go on.
+    let mut zeros = io::repeat(0).take(size.saturating_sub(file.metadata()?.len()));
+    let mut writer = io::BufWriter::with_capacity(1 << 20, &file);
+    io::copy(&mut zeros, &mut writer).and_then(|_| writer.flush())?;
+    file.sync_data()?;
+    // Nothing will read these pages, since the journal uses O_DIRECT.
+    Ok(rustix::fs::fadvise(&file, 0, None, Advice::DontNeed)?)
 }
 
 /// The journal's files in a directory, with their sizes.

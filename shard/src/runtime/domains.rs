@@ -6,18 +6,23 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use tickspool_core::{BUILT_IN_DOMAINS, DomainFile, Settings, built_in_domain, parse_domain_file};
+use tickspool_core::{
+    BUILT_IN_DOMAINS, DomainFile, Settings, built_in_domain, dead_letter_domain, dead_letter_origin, parse_domain_file,
+};
 use tickspool_wire::control::{Status, StatusCategory};
 
 /// A domain's settings must fit one entry of the smallest journal.
 const FILE_BYTES_MAX: u64 = 128 << 10;
+
+/// The code with which a domain that has no file is refused.
+const NO_SUCH_DOMAIN: i32 = -1;
 
 /// The settings of `name`, with the name that a redirect leads to.
 pub(super) fn find(folder: Option<&Path>, name: &str) -> Result<(String, Settings), Status> {
     let Some(folder) = folder else {
         let known = BUILT_IN_DOMAINS.join(", ");
         let text = format!("there is no domain {name}; use one of {known}, or start the broker with --domains");
-        return built_in_domain(name).map(|settings| (name.to_owned(), settings)).ok_or(unknown(-1, text));
+        return built_in_domain(name).map(|settings| (name.to_owned(), settings)).ok_or(unknown(NO_SUCH_DOMAIN, text));
     };
     match read(folder, name)? {
         DomainFile::Definition(settings) => Ok((name.to_owned(), *settings)),
@@ -28,6 +33,20 @@ pub(super) fn find(folder: Option<&Path>, name: &str) -> Result<(String, Setting
             }
         },
     }
+}
+
+/// The true name and the settings that an open in the domain `name` would get. It follows a redirect, and derives a
+/// domain of dead letters that has no file from the one that it serves, as the catalog does.
+///
+/// # Errors
+/// Why such an open would be refused.
+pub fn resolve_domain(folder: Option<&Path>, name: &str) -> Result<(String, Settings), Status> {
+    find(folder, name).or_else(|status| match dead_letter_origin(name) {
+        Some(origin) if status.code == NO_SUCH_DOMAIN => {
+            find(folder, &origin).map(|(origin, settings)| (dead_letter_domain(&origin), settings.for_dead_letters()))
+        }
+        _ => Err(status),
+    })
 }
 
 /// The names that have a file, or the built-in ones.
@@ -61,7 +80,10 @@ pub fn read_domain_file(path: &Path) -> Result<(DomainFile, Vec<String>), String
 fn read(folder: &Path, name: &str) -> Result<DomainFile, Status> {
     let file = format!("{name}.json");
     let Some(path) = domain_file_path(folder, name) else {
-        return Err(unknown(-1, format!("there is no domain {name}; add {file} to the broker's --domains folder")));
+        return Err(unknown(
+            NO_SUCH_DOMAIN,
+            format!("there is no domain {name}; add {file} to the broker's --domains folder"),
+        ));
     };
     match read_domain_file(&path) {
         Ok((domain, warnings)) => {
@@ -69,7 +91,7 @@ fn read(folder: &Path, name: &str) -> Result<DomainFile, Status> {
             Ok(domain)
         }
         Err(cause) => {
-            tracing::error!("DOMAIN_FILE: {path:?} is refused: {}", cause.replace(char::is_control, " "));
+            tracing::error!("DOMAIN_FILE: {path:?} is refused: {}", tickspool_wire::printable(&cause));
             Err(Status::new(StatusCategory::Refused, -10, format!("the domain file {file} is refused: {cause}")))
         }
     }

@@ -18,12 +18,14 @@ pub fn allowed_cores() -> Vec<usize> {
     core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
 }
 
-/// Finds what would stop a shard before any is started, while the cause can still be named.
-pub(super) fn check(cores: &[usize]) -> Result<(), BrokerError> {
+pub(super) fn check_cores(cores: &[usize]) -> Result<(), BrokerError> {
     let allowed = allowed_cores();
-    if let Some(&core) = cores.iter().find(|core| !allowed.contains(core)) {
-        return Err(BrokerError::Core { core, allowed });
-    }
+    let forbidden = cores.iter().find(|core| !allowed.contains(core));
+    forbidden.map_or(Ok(()), |&core| Err(BrokerError::Core { core, allowed }))
+}
+
+/// Finds what would stop a shard's rings before any is made, while the cause can still be named.
+pub(super) fn check_io_uring() -> Result<(), BrokerError> {
     if let Some(bytes) = getrlimit(Resource::Memlock).current.filter(|&bytes| bytes < MEMLOCK_BYTES_MIN) {
         return Err(BrokerError::Memlock(bytes >> 10));
     }

@@ -4,6 +4,7 @@
 //! connections, reads domain files and logs, so that no shard ever blocks.
 
 mod admin;
+mod descriptors;
 mod directory;
 mod disk;
 mod domains;
@@ -11,19 +12,22 @@ mod doorbell;
 mod error;
 mod executor;
 mod host;
+mod keepalive;
+mod lobby;
 mod machine;
 pub mod offline;
 mod peers;
 mod ring;
 mod sockets;
+mod validate;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use self::admin::{Access, User, hash_password};
-pub use self::domains::{domain_file_path, read_domain_file};
+pub use self::admin::{Access, User, hash_password, preview};
+pub use self::domains::{domain_file_path, read_domain_file, resolve_domain};
 pub use self::error::BrokerError;
 pub use self::host::{Broker, Stopper};
 pub use self::machine::{MEMLOCK_BYTES_MIN, allowed_cores, avoid_cores, probe_io_uring};
@@ -42,7 +46,7 @@ pub struct BrokerConfig {
     pub admin_listen: Option<SocketAddr>,
     /// Who may do what.
     pub access: Access,
-    /// The most clients at once.
+    /// The most clients at once. The limit on open files may lower it.
     pub connections_max: usize,
     /// How long a stop waits for consumers to confirm what they hold.
     pub shutdown_timeout: Duration,

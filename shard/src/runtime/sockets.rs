@@ -6,6 +6,7 @@
 use std::io::{self, IoSlice};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use bytes::BytesMut;
 use rustix::buffer::spare_capacity;
@@ -16,6 +17,7 @@ use rustix::time::{
     Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
 };
 
+use super::keepalive;
 use crate::connection::Network;
 
 const EVENTS_MAX: usize = 256;
@@ -102,6 +104,10 @@ impl Network for Sockets {
     fn unwatch(&mut self, socket: &TcpStream) {
         // It can fail only for a socket that is not watched.
         let _ = epoll::delete(&self.epoll, socket);
+    }
+
+    fn is_unreachable(&self, socket: &TcpStream, silence: Duration) -> bool {
+        keepalive::is_unreachable(socket, silence)
     }
 
     fn read(&mut self, socket: &TcpStream, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {

@@ -1,6 +1,6 @@
 //! Every admin command, through a node in each state.
 
-use tickspool_tests::{Broker, Cluster, Domain, QUEUE, Traffic, wait_until};
+use tickspool_tests::{Broker, Cluster, Domain, QUEUE, Report, Traffic, run, tickspool, wait_until};
 
 use crate::assert_mentions;
 
@@ -53,6 +53,22 @@ fn each_command_is_done_or_refused_by_a_leader_a_follower_and_a_node_being_rebui
     traffic.audit(&cluster[3]);
     assert!(!cluster[3].admin("QUEUES LIST").contains("scratch"));
     assert_eq!(cluster[3].admin("DOMAINS DOMAIN test QUEUE q PURGE late"), "Purged 20 message(s)");
+}
+
+#[test]
+fn the_status_of_a_degraded_cluster_fails_and_names_the_member_and_the_cause() {
+    let mut cluster = Cluster::start(3, 1, Domain::priority());
+    let address = cluster[1].address().to_string();
+    let status = |flags: &[&str]| {
+        Report::of(run(tickspool().args(["cluster", "status", "--broker", &address]).args(flags), b""))
+    };
+    wait_until("health", || status(&[]).failure.is_none());
+    cluster[2].kill();
+    wait_until("the loss", || status(&[]).text.contains("node 2 is down"));
+    for report in [status(&[]), status(&["--json"])] {
+        assert_mentions(&report.text, &["node 2 is down"]);
+        assert_mentions(&report.cause(), &["not healthy"]);
+    }
 }
 
 /// Node 1 leads the one partition. Node 3 has lost its disk, and its snapshot would take hours.

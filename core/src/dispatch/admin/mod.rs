@@ -33,9 +33,9 @@ impl Dispatcher {
             Query::Describe { domain, queue } => {
                 self.find(&domain, &queue).map_or(Answer::NoSuchQueue, |id| Answer::Queue(Box::new(self.describe(id))))
             }
-            Query::Peek { domain, queue, app, offset, count, with_data } => {
+            Query::Peek { domain, queue, app, start, count, with_data } => {
                 let Some(id) = self.find(&domain, &queue) else { return self.answer_query(asker, Answer::NoSuchQueue) };
-                match Peek::new(asker, &self.store.queues[&id], app.as_deref(), (offset, count), with_data) {
+                match Peek::new(asker, &self.store.queues[&id], app.as_deref(), (start, count), with_data) {
                     Ok(peek) => return self.peeks.push(peek),
                     Err(refusal) => Answer::Refused(refusal),
                 }
@@ -48,11 +48,18 @@ impl Dispatcher {
                 let queues = Vec::from_iter(self.queues_in(Some(&domain)).map(|queue| queue.id));
                 Answer::Count(queues.into_iter().filter_map(|id| self.purge(id, None).ok()).sum())
             }
-            Query::Collect { domain } => {
-                let queues = Vec::from_iter(self.queues_in(domain.as_deref()).map(|queue| queue.id));
+            Query::Collect => {
+                let queues = Vec::from_iter(self.queues_in(None).map(|queue| queue.id));
                 Answer::Count(
                     queues.into_iter().filter(|&id| self.collect_if_unused_for(id, Default::default())).count() as u64,
                 )
+            }
+            Query::Delete { domain, queue: Some(queue) } => {
+                self.find(&domain, &queue).map_or(Answer::NoSuchQueue, |id| self.delete(id))
+            }
+            Query::Delete { domain, queue: None } => {
+                let queues = Vec::from_iter(self.queues_in(Some(&domain)).map(|queue| queue.id));
+                Answer::Count(queues.into_iter().filter(|&id| self.delete_if_unused(id)).count() as u64)
             }
         };
         self.answer_query(asker, answer);
@@ -60,6 +67,16 @@ impl Dispatcher {
 
     pub(super) fn answer_query(&mut self, asker: ClientId, answer: Answer) {
         self.after_commit(Output::Reply(asker, Reply::Answer(answer)));
+    }
+
+    fn delete(&mut self, id: QueueId) -> Answer {
+        let queue = &self.store.queues[&id];
+        let (uri, messages) = (queue.uri(), queue.usage.messages);
+        match messages {
+            _ if self.delete_if_unused(id) => Answer::Count(1),
+            0 => Answer::Refused(format!("{uri} is open; stop its clients first")),
+            _ => Answer::Refused(format!("{uri} holds {messages} message(s); consume or purge them first")),
+        }
     }
 
     fn queues_in(&self, domain: Option<&str>) -> impl Iterator<Item = &Queue> {

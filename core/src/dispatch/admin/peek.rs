@@ -6,13 +6,11 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::purge::backlog_of;
-use crate::admin::{Answer, PEEK_MESSAGES_MAX, StoredMessage};
+use crate::admin::{Answer, PEEK_BYTES_MAX, PEEK_MESSAGES_MAX, PeekStart, StoredMessage};
 use crate::dispatch::loader::{Bookmark, Cursor};
 use crate::dispatch::{APP_STEPS_MAX, Dispatcher};
 use crate::id::{ClientId, QueueId, Sequence};
 use crate::store::queue::{Queue, count_of};
-
-const DATA_BYTES_MAX: usize = 16 << 20;
 
 pub(crate) struct Peek {
     asker: ClientId,
@@ -20,7 +18,8 @@ pub(crate) struct Peek {
     wanted: VecDeque<Range<Sequence>>,
     bookmark: Bookmark,
     found: Vec<StoredMessage>,
-    data_bytes_left: usize,
+    /// The contents that have been found so far, or `None` if they are not wanted.
+    data_bytes: Option<usize>,
 }
 
 impl Peek {
@@ -28,21 +27,26 @@ impl Peek {
         asker: ClientId,
         queue: &Queue,
         app: Option<&str>,
-        (offset, count): (i64, u64),
+        (start, count): (PeekStart, u64),
         with_data: bool,
     ) -> Result<Self, String> {
         let (_, backlog) = backlog_of(queue, app)?;
-        let mut to_skip =
-            u64::try_from(offset).unwrap_or_else(|_| count_of(&backlog).saturating_sub(offset.unsigned_abs()));
-        let (mut to_take, mut wanted) = (count.min(PEEK_MESSAGES_MAX), VecDeque::new());
+        let mut to_skip = match start {
+            PeekStart::Offset(offset @ 0..) => offset.unsigned_abs(),
+            PeekStart::Offset(offset) => count_of(&backlog).saturating_sub(offset.unsigned_abs()),
+            PeekStart::Sequence(first) => {
+                backlog.iter().map(|range| range.end.0.min(first).saturating_sub(range.start.0)).sum()
+            }
+        };
+        let (mut to_take, mut wanted) = (count, VecDeque::new());
         for range in backlog {
             let skipped = to_skip.min(range.end - range.start);
             let taken = to_take.min(range.end - range.start - skipped);
             wanted.extend((taken > 0).then_some(range.start + skipped..range.start + skipped + taken));
             (to_skip, to_take) = (to_skip - skipped, to_take - taken);
         }
-        let data_bytes_left = if with_data { DATA_BYTES_MAX } else { 0 };
-        Ok(Self { asker, queue: queue.id, wanted, bookmark: Bookmark::default(), found: Vec::new(), data_bytes_left })
+        let data_bytes = with_data.then_some(0);
+        Ok(Self { asker, queue: queue.id, wanted, bookmark: Bookmark::default(), found: Vec::new(), data_bytes })
     }
 }
 
@@ -50,16 +54,20 @@ impl Dispatcher {
     pub(in crate::dispatch) fn advance_peeks(&mut self) {
         for mut peek in std::mem::take(&mut self.peeks) {
             if self.advance_peek(&mut peek) {
-                self.answer_query(peek.asker, Answer::Messages(peek.found));
+                let next = peek.wanted.front().map(|rest| rest.start.0);
+                self.answer_query(peek.asker, Answer::Messages { messages: peek.found, next });
             } else {
                 self.peeks.push(peek);
             }
         }
     }
 
-    /// Returns whether it is done. If not, a read is in flight or the queue has asked for another turn.
+    /// Returns whether it has found all, or as much as one answer holds. If not, a read is in flight or the queue has asked for another turn.
     fn advance_peek(&mut self, peek: &mut Peek) -> bool {
-        let Some(queue) = self.store.queues.get(&peek.queue) else { return true };
+        let Some(queue) = self.store.queues.get(&peek.queue) else {
+            peek.wanted.clear();
+            return true;
+        };
         let mut cursor = Cursor::new(queue, &self.store.payloads, peek.bookmark);
         for _ in 0..APP_STEPS_MAX {
             let Some(range) = peek.wanted.front_mut() else { return true };
@@ -71,15 +79,20 @@ impl Dispatcher {
             let Some((message, batch)) = cursor.read(sequence, &mut self.loader, &mut self.outputs) else {
                 return false;
             };
-            let left = peek.data_bytes_left.checked_sub(message.data.len());
+            let data_bytes = peek.data_bytes.map(|bytes| bytes + message.data.len());
+            // The first message always goes, however large, or no peek could get past it.
+            let is_full = peek.found.len() == PEEK_MESSAGES_MAX || data_bytes > Some(PEEK_BYTES_MAX);
+            if is_full && !peek.found.is_empty() {
+                return true;
+            }
             peek.found.push(StoredMessage {
                 sequence: sequence.0,
                 guid: message.guid,
                 arrival_ns: batch.stamp.arrival.0,
                 bytes: message.data.len() as u32,
-                data: left.map(|_| (message.format, Bytes::copy_from_slice(message.data))),
+                data: data_bytes.map(|_| (message.format, Bytes::copy_from_slice(message.data))),
             });
-            (peek.data_bytes_left, peek.bookmark) = (left.unwrap_or(peek.data_bytes_left), cursor.bookmark);
+            (peek.data_bytes, peek.bookmark) = (data_bytes, cursor.bookmark);
             range.start = sequence + 1;
         }
         self.mark_ready(peek.queue);

@@ -49,8 +49,15 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (sender, samples) = mpsc::sync_channel(1);
     std::thread::Builder::new().spawn(move || watch(&args, session, &sender)).context("cannot start a thread")?;
     let stop = stop_flag()?;
-    let shown = ratatui::try_init().and_then(|mut terminal| show(&mut terminal, screen, &samples, &stop));
-    ratatui::restore();
+    let shown = ratatui::try_init().and_then(|mut terminal| {
+        let shown = show(&mut terminal, screen, &samples, &stop);
+        // Its destructor would try this again, and panic as it reported the failure to a terminal that has closed.
+        if terminal.show_cursor().is_err() {
+            std::mem::forget(terminal);
+        }
+        shown
+    });
+    let _ = ratatui::try_restore();
     shown.context("cannot use the terminal")
 }
 
@@ -60,11 +67,14 @@ fn show(
     samples: &Receiver<anyhow::Result<Sample>>,
     stop: &AtomicBool,
 ) -> std::io::Result<()> {
+    // Keys are read on another thread, since that read never returns once the terminal has closed.
+    let (sender, events) = mpsc::sync_channel(1);
+    std::thread::Builder::new().spawn(move || while sender.send(event::read()).is_ok() {})?;
     while !stop.load(Relaxed) {
         samples.try_iter().for_each(|sample| screen.update(sample));
         terminal.draw(|frame| screen.draw(frame, Instant::now()))?;
-        if event::poll(SIGNAL_CHECK_INTERVAL)?
-            && let Some(key) = event::read()?.as_key_press_event()
+        if let Ok(event) = events.recv_timeout(SIGNAL_CHECK_INTERVAL)
+            && let Some(key) = event?.as_key_press_event()
         {
             match key.code {
                 KeyCode::Char('q') | KeyCode::Esc => break,

@@ -13,7 +13,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Block, RenderDirection, Row, Sparkline, Table};
 
 use super::figures::{Figures, LATENCIES, QueueRow, Sample, percentile};
-use crate::serve::printable;
+use tickspool_wire::printable;
 
 /// A quarter of the widest terminal.
 const HISTORY_MAX: usize = 256;
@@ -44,7 +44,7 @@ pub(super) struct Screen {
 
 impl Screen {
     pub(super) fn update(&mut self, sample: anyhow::Result<Sample>) {
-        self.trouble = sample.as_ref().err().map(|error| printable(&format!("{error:#}")));
+        self.trouble = sample.as_ref().err().map(|error| printable(format!("{error:#}")));
         let Ok(sample) = sample else { return };
         self.figures = Figures::between(self.latest.as_ref().unwrap_or(&sample), &sample);
         self.latest = Some(sample);
@@ -178,7 +178,7 @@ fn queue_cells(QueueRow { summary, puts, pushes, nacks }: &QueueRow) -> Row<'sta
     let (stored, limit) = (summary.stored, summary.limit);
     let quota = share(stored.messages, limit.messages).max(share(stored.bytes, limit.bytes));
     let cells = row([
-        printable(&format!("{}/{}", summary.domain, summary.name)),
+        printable(format!("{}/{}", summary.domain, summary.name)),
         count(*puts),
         count(*pushes),
         count(*nacks),

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use serde::Serialize;
+use tickspool_wire::printable;
 use tracing::Level;
 
 use super::Format;
@@ -55,19 +56,6 @@ impl Line {
             }
         }
     }
-}
-
-/// Escapes whatever could end a line, steer a terminal or reorder what it shows.
-pub(crate) fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            shown.extend(character.escape_default());
-        } else {
-            shown.push(character);
-        }
-    }
-    shown
 }
 
 #[cfg(test)]

@@ -19,7 +19,6 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use self::line::Line;
-pub(crate) use self::line::printable;
 use self::repeats::Repeats;
 
 const QUEUED_LINES_MAX: usize = 4096;
@@ -35,7 +34,7 @@ pub(super) enum Format {
     Json,
 }
 
-#[derive(Clone, Copy, Debug, Default, clap::ValueEnum, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub(super) enum Level {
     Error,

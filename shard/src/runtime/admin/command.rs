@@ -1,5 +1,6 @@
 //! The admin commands' grammar: BlazingMQ's, and a few more in its style. Keywords ignore case.
 
+use tickspool_core::admin::PeekStart;
 use tickspool_wire::{Uri, is_valid_domain};
 
 use crate::peer::message::NodeId;
@@ -16,15 +17,17 @@ DOMAINS DOMAIN <d> PURGE                            drops every queue's backlog
 DOMAINS DOMAIN <d> QUEUE <q> INTERNALS              consumers, windows, and why it is stuck
 DOMAINS DOMAIN <d> QUEUE <q> LIST [<app>] <offset> <count|UNLIMITED>
 DOMAINS DOMAIN <d> QUEUE <q> PEEK [<app>] <offset> <count|UNLIMITED>
-                                                    messages, not consumed; PEEK adds their contents
+                                                    messages, not consumed; PEEK adds their contents.
+                                                    An offset of @N starts at the sequence N
 DOMAINS DOMAIN <d> QUEUE <q> PURGE <app|*>          drops the backlog of one app, or of all
+DOMAINS DOMAIN <d> QUEUE <q> DELETE                 deletes it, if it is empty and has no client
 DOMAINS RECONFIGURE <d>                             reads the domain's file again
 DOMAINS REMOVE <d> [FINALIZE]                       purges and blocks it; delete its file, then FINALIZE
 QUEUES LIST [<d>]
 CLUSTERS LIST
 CLUSTERS CLUSTER <c> STATUS                         each partition's leader and replicas
 CLUSTERS CLUSTER <c> ADD|REMOVE <node>              repeat it until it answers SUCCESS
-CLUSTERS CLUSTER <c> FORCE_GC_QUEUES                collects unused queues now
+CLUSTERS CLUSTER <c> FORCE_GC_QUEUES                collects unused queues now, except kept ones
 CLUSTERS CLUSTER <c> STORAGE SUMMARY
 CLUSTERS CLUSTER <c> STORAGE DOMAIN <d> QUEUE_STATUS
 ";
@@ -65,7 +68,8 @@ pub(super) enum DomainCommand {
     Remove,
     Finalize,
     Describe { queue: String },
-    Peek { queue: String, app: Option<String>, offset: i64, count: u64, with_data: bool },
+    Peek { queue: String, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
+    Delete { queue: String },
     PurgeQueue { queue: String, app: Option<String> },
 }
 
@@ -128,14 +132,19 @@ fn queue_command(queue: String, keys: &[&str], words: &[&str]) -> Result<DomainC
     let app = || Some(words[1].to_owned()).filter(|app| app != "*");
     let (verb, app, offset, count) = match *keys {
         ["INTERNALS"] => return Ok(DomainCommand::Describe { queue }),
+        ["DELETE"] => return Ok(DomainCommand::Delete { queue }),
         ["PURGE", _] => return Ok(DomainCommand::PurgeQueue { queue, app: app() }),
         [verb @ ("LIST" | "PEEK"), offset, count] => (verb, None, offset, count),
         [verb @ ("LIST" | "PEEK"), _, offset, count] => (verb, app(), offset, count),
         _ => return Err(unknown()),
     };
     let count = if count == "UNLIMITED" { Ok(u64::MAX) } else { count.parse() };
-    let (offset, count) = offset.parse().ok().zip(count.ok()).ok_or("give a whole offset, and a count or UNLIMITED")?;
-    Ok(DomainCommand::Peek { queue, app, offset, count, with_data: verb == "PEEK" })
+    let start = match offset.strip_prefix('@') {
+        Some(sequence) => sequence.parse().map(PeekStart::Sequence),
+        None => offset.parse().map(PeekStart::Offset),
+    };
+    let (start, count) = start.ok().zip(count.ok()).ok_or("give a whole offset, and a count or UNLIMITED")?;
+    Ok(DomainCommand::Peek { queue, app, start, count, with_data: verb == "PEEK" })
 }
 
 fn unknown() -> String {
@@ -149,7 +158,9 @@ mod tests {
     #[test]
     fn no_row_of_its_own_words_makes_the_parser_panic() {
         let words = Vec::from_iter(
-            HELP.split(|it: char| it.is_whitespace() || it == '|').filter(|it| !it.is_empty()).chain(["-1", "7", "é"]),
+            HELP.split(|it: char| it.is_whitespace() || it == '|')
+                .filter(|it| !it.is_empty())
+                .chain(["-1", "7", "@7", "é"]),
         );
         let (mut state, mut parsed) = (0x71c5_u64, 0);
         for line in HELP.lines().cycle().take(20_000) {

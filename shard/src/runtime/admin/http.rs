@@ -1,82 +1,149 @@
 //! The read-only HTTP listener: `/metrics`, `/healthz` and `/readyz`, one request to a connection.
+//!
+//! No thread waits for a request: connections stay in a [`Lobby`] until theirs is whole. Scrapes, whose answers are
+//! large and may be read slowly, have threads of their own, so that they never delay a health check.
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Desk, Workers, metrics};
+use rustix::time::ClockId;
 
+use super::{Desk, Workers, metrics};
+use crate::runtime::lobby::{Lobby, REQUEST_BYTES_MAX};
+use crate::runtime::machine;
+use crate::runtime::sockets::Sockets;
+
+const UNFINISHED_REQUESTS_MAX: usize = 64;
+/// Scrapes have this many threads and places to wait, and health checks as many again.
 const THREADS: usize = 4;
-const WAITING_MAX: usize = 64;
-/// A request must come within this many reads, each of which waits this long. So a slow one holds a thread briefly.
-const READS_MAX: usize = 4;
-const READ_PATIENCE: Duration = Duration::from_secs(1);
+const WAITING_MAX: usize = 16;
+/// The most descriptors that HTTP clients hold, with one that has just been accepted.
+pub(crate) const HTTP_CONNECTIONS_MAX: usize = UNFINISHED_REQUESTS_MAX + 2 * (THREADS + WAITING_MAX) + 1;
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+const REQUEST_PATIENCE: Duration = Duration::from_secs(4);
+/// For the whole of an answer.
 const WRITE_PATIENCE: Duration = Duration::from_secs(10);
-const REQUEST_BYTES_MAX: usize = 8 << 10;
+/// How soon to try again when `accept` has failed.
+const RETRY_NANOS: u64 = 100_000_000;
+
+struct Server {
+    desk: Desk,
+    scrapes: Workers,
+    health_checks: Workers,
+}
+
+/// A status line and a body.
+type Answer = (&'static str, String);
 
 pub(crate) fn serve_http(listener: TcpListener, desk: Desk) -> io::Result<()> {
-    let workers = Workers::start("http", THREADS, WAITING_MAX)?;
-    let accept = move || {
-        for socket in listener.incoming() {
-            let desk = desk.clone();
-            match socket {
-                // A connection that finds no room, or breaks, concerns only its client.
-                Ok(socket) => _ = workers.offer(move || drop(answer(&socket, &desk))),
-                #[expect(clippy::disallowed_methods, reason = "this thread is for blocking")]
-                Err(_) => std::thread::sleep(READ_PATIENCE),
-            }
-        }
+    let scrapes = Workers::start("http-metrics", THREADS, WAITING_MAX)?;
+    let server = Server { desk, scrapes, health_checks: Workers::start("http-health", THREADS, WAITING_MAX)? };
+    rustix::net::listen(&listener, BACKLOG)?;
+    listener.set_nonblocking(true)?;
+    let serve = move || {
+        let Err(error) = server.listen(&listener);
+        tracing::error!("NO_METRICS: the HTTP listener has stopped: {error}");
     };
-    std::thread::Builder::new().name("http-listener".to_owned()).spawn(accept).map(drop)
+    std::thread::Builder::new().name("http-listener".to_owned()).spawn(serve).map(drop)
 }
 
-fn answer(mut socket: &TcpStream, desk: &Desk) -> io::Result<()> {
-    socket.set_read_timeout(Some(READ_PATIENCE))?;
-    socket.set_write_timeout(Some(WRITE_PATIENCE))?;
-    let request = read_request(socket)?;
-    let (status, body) =
-        match request.as_ref().map(|(method, path)| (method.as_str(), path.split('?').next().unwrap_or(""))) {
-            Some(("GET" | "HEAD", path)) => route(path, desk),
-            Some(_) => ("405 Method Not Allowed", "this listener is read-only\n".to_owned()),
-            None => ("400 Bad Request", format!("give an HTTP request of up to {REQUEST_BYTES_MAX} bytes\n")),
-        };
-    let kind = "text/plain; version=0.0.4; charset=utf-8";
-    let head = format!(
-        "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
-        body.len()
-    );
-    socket.write_all(head.as_bytes())?;
-    if request.is_some_and(|(method, _)| method == "HEAD") { Ok(()) } else { socket.write_all(body.as_bytes()) }
-}
-
-/// The method and the path.
-fn read_request(mut socket: &TcpStream) -> io::Result<Option<(String, String)>> {
-    let (mut bytes, mut length) = ([0; REQUEST_BYTES_MAX], 0);
-    for _ in 0..READS_MAX {
-        length += socket.read(&mut bytes[length..])?;
-        let mut headers = [httparse::EMPTY_HEADER; 64];
-        let mut request = httparse::Request::new(&mut headers);
-        match request.parse(&bytes[..length]) {
-            Ok(httparse::Status::Partial) => {}
-            Ok(httparse::Status::Complete(_)) => {
-                return Ok(request.method.map(Into::into).zip(request.path.map(Into::into)));
+impl Server {
+    fn listen(&self, listener: &TcpListener) -> io::Result<std::convert::Infallible> {
+        let mut sockets = Sockets::new()?;
+        sockets.wake_on(listener)?;
+        let is_whole = |bytes: &[u8]| !matches!(parse(bytes), Ok(None));
+        let mut lobby = Lobby::new(UNFINISHED_REQUESTS_MAX, REQUEST_PATIENCE, is_whole);
+        loop {
+            let now = machine::nanos(ClockId::Monotonic);
+            // Under a flood of connections this goes on and on, and each is served as the next ones push it out.
+            let retry = loop {
+                match listener.accept() {
+                    Ok(client) if client.0.set_nonblocking(true).is_ok() => {
+                        let oldest = lobby.admit(client, &mut sockets, machine::nanos(ClockId::Monotonic));
+                        oldest.into_iter().for_each(|(socket, _)| self.dispatch(socket));
+                    }
+                    Ok(_) => {}
+                    Err(error) => break (error.kind() != io::ErrorKind::WouldBlock).then_some(now + RETRY_NANOS),
+                }
+            };
+            lobby.take_ready(&mut sockets, now).into_iter().for_each(|(socket, _)| self.dispatch(socket));
+            if let Some(due) = retry.into_iter().chain(lobby.deadline()).min() {
+                sockets.wake_by(due, now)?;
             }
-            Err(_) => break,
+            sockets.changes(true)?.for_each(drop);
         }
     }
-    Ok(None)
+
+    /// Answers a request that has arrived, or gives it to a thread if that could mean waiting.
+    fn dispatch(&self, socket: TcpStream) {
+        let mut bytes = [0; REQUEST_BYTES_MAX];
+        let Ok(length) = (&socket).read(&mut bytes) else { return };
+        let request = parse(&bytes[..length]).ok().flatten();
+        let (socket, wants_body) = (Arc::new(socket), request.is_none_or(|(method, _)| method != "HEAD"));
+        let defer = |workers: &Workers, find: fn(&Desk) -> Result<String, String>| {
+            let (socket, desk) = (Arc::clone(&socket), self.desk.clone());
+            let is_taken = workers.offer(move || {
+                let answer = find(&desk).map_or_else(unavailable, |body| ("200 OK", body));
+                // A connection that breaks concerns only its client.
+                let _ = socket.set_nonblocking(false).and_then(|()| send(&socket, &answer, wants_body));
+            });
+            (!is_taken).then(|| unavailable(format!("the limit is {WAITING_MAX} such requests waiting")))
+        };
+        let at_once = match request.map(|(method, target)| (method, target.split('?').next().unwrap_or(""))) {
+            Some(("GET" | "HEAD", "/metrics")) => defer(&self.scrapes, metrics::scrape),
+            Some(("GET" | "HEAD", "/healthz")) => defer(&self.health_checks, liveness),
+            Some(("GET" | "HEAD", "/readyz")) => defer(&self.health_checks, readiness),
+            Some(("GET" | "HEAD", _)) => Some(("404 Not Found", "there are /metrics, /healthz and /readyz\n".into())),
+            Some(_) => Some(("405 Method Not Allowed", "this listener is read-only\n".into())),
+            None => Some(("400 Bad Request", format!("give an HTTP request of up to {REQUEST_BYTES_MAX} bytes\n"))),
+        };
+        // The socket does not block, and so short an answer always fits its empty buffer.
+        let _ = at_once.map(|answer| send(&socket, &answer, wants_body));
+    }
 }
 
-fn route(path: &str, desk: &Desk) -> (&'static str, String) {
-    let ok = |()| "ok\n".to_owned();
-    let outcome = match path {
-        "/metrics" => metrics::scrape(desk),
-        "/healthz" => desk
-            .samples()
-            .and_then(|(_, silent)| if silent == 0 { Ok(()) } else { Err(format!("{silent} shards do not answer")) })
-            .map(ok),
-        "/readyz" => desk.ask_host(|broker| broker.readiness()).flatten().map(ok),
-        _ => return ("404 Not Found", "there are /metrics, /healthz and /readyz\n".to_owned()),
-    };
-    outcome.map_or_else(|reason| ("503 Service Unavailable", reason + "\n"), |body| ("200 OK", body))
+/// The method and the target, or `None` if the request has not ended yet.
+fn parse(bytes: &[u8]) -> Result<Option<(&str, &str)>, httparse::Error> {
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut request = httparse::Request::new(&mut headers);
+    let is_complete = request.parse(bytes)?.is_complete();
+    Ok(request.method.zip(request.path).filter(|_| is_complete))
+}
+
+fn liveness(desk: &Desk) -> Result<String, String> {
+    match desk.samples()? {
+        (_, 0) => Ok("ok\n".to_owned()),
+        (_, silent) => Err(format!("{silent} shards do not answer")),
+    }
+}
+
+fn readiness(desk: &Desk) -> Result<String, String> {
+    desk.ask_host(|broker| broker.readiness()).flatten().map(|()| "ok\n".to_owned())
+}
+
+fn unavailable(reason: String) -> Answer {
+    ("503 Service Unavailable", reason + "\n")
+}
+
+fn send(mut socket: &TcpStream, (status, body): &Answer, wants_body: bool) -> io::Result<()> {
+    let (kind, length) = ("text/plain; version=0.0.4; charset=utf-8", body.len());
+    let head =
+        format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
+    let deadline = machine::nanos(ClockId::Monotonic) + WRITE_PATIENCE.as_nanos() as u64;
+    for mut rest in [head.as_bytes(), if wants_body { body.as_bytes() } else { &[] }] {
+        while !rest.is_empty() {
+            // Once no time is left this fails, since a timeout cannot be zero.
+            let left = Duration::from_nanos(deadline.saturating_sub(machine::nanos(ClockId::Monotonic)));
+            socket.set_write_timeout(Some(left))?;
+            match socket.write(rest) {
+                Ok(count) => rest = &rest[count..],
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(())
 }

@@ -70,7 +70,9 @@ const LEADERS: [Family<LeaderSample, Histogram>; 6] = [
     ("wait_time_seconds", "From a message's arrival to a PUSH.", |it| it.latencies.queue),
     ("confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| it.latencies.confirm),
 ];
-const GROUPS: [Family<Report, f64>; 2] = [
+#[rustfmt::skip]
+const GROUPS: [Family<Report, f64>; 3] = [
+    ("peer_bad_frames_total", "Frames from other nodes that failed their checksums.", |it| it.bad_frames as f64),
     ("partition_has_leader", "1 if a leader is within reach.", |it| u8::from(it.leader.is_some()).into()),
     ("partition_term", "It rises with each election.", |it| it.term as f64),
 ];

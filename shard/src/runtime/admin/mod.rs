@@ -6,15 +6,17 @@ mod desk;
 mod http;
 mod metrics;
 mod passwords;
+mod peek;
 mod perform;
 mod render;
 mod workers;
 
 pub(super) use self::command::ClusterCommand;
 pub(super) use self::desk::{Desk, Errand};
-pub(super) use self::http::serve_http;
+pub(super) use self::http::{HTTP_CONNECTIONS_MAX, serve_http};
 pub(super) use self::passwords::Passwords;
 pub use self::passwords::{Access, User, hash_password};
+pub use self::peek::preview;
 pub(super) use self::perform::run_command;
 pub(super) use self::render::table;
 pub(super) use self::workers::Workers;

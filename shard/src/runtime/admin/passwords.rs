@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use argon2::password_hash::SaltString;
-use argon2::{Argon2, PasswordHash, PasswordHasher, PasswordVerifier};
+use argon2::{Algorithm, Argon2, Params, PasswordHash, PasswordHasher, PasswordVerifier};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
@@ -12,7 +12,7 @@ use crate::access::Rights;
 use crate::runtime::{BrokerError, machine};
 
 /// Who may do what.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Access {
     /// The rights of a client that has not authenticated.
@@ -22,7 +22,7 @@ pub struct Access {
 }
 
 /// One user.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct User {
     /// From [`hash_password`].
@@ -46,9 +46,11 @@ impl Access {
             if name.is_empty() || name.contains(':') {
                 return Err(format!("the user {name:?} needs a name, without a colon"));
             }
-            if !PasswordHash::new(&user.password)
-                .is_ok_and(|it| it.algorithm.as_str().starts_with("argon2") && it.hash.is_some())
-            {
+            let is_usable = |hash: PasswordHash<'_>| {
+                let has_parts = hash.hash.is_some() && hash.salt.is_some();
+                has_parts && Algorithm::try_from(hash.algorithm).is_ok() && Params::try_from(&hash).is_ok()
+            };
+            if !PasswordHash::new(&user.password).is_ok_and(is_usable) {
                 return Err(format!(
                     "the password of {name:?} is not an Argon2 hash; make one with `tickspool hash-password`"
                 ));

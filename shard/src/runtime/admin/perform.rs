@@ -6,9 +6,9 @@ use serde_json::json;
 use tickspool_core::PartitionId;
 use tickspool_core::admin::{Answer, Query, QueueSummary};
 
-use super::Desk;
 use super::command::{self, Command, DomainCommand, HELP, Style};
 use super::render::{self, DomainView, Output};
+use super::{Desk, peek};
 use crate::access::{Rights, covers};
 use crate::runtime::domains;
 
@@ -47,7 +47,7 @@ fn perform(command: Command, rights: &Rights, desk: &Desk) -> Result<Output, Str
             Output { json: serde_json::from_str(&text).unwrap_or_else(|_| json!({ "result": text })), text }
         }
         Command::Collect => {
-            let count = total(desk.ask_every_leader(&Query::Collect { domain: None })?);
+            let count = total(desk.ask_every_leader(&Query::Collect)?);
             Output::new(format!("Collected {count} queue(s)"), &json!({ "collected": count }))
         }
         Command::Queues => {
@@ -58,7 +58,8 @@ fn perform(command: Command, rights: &Rights, desk: &Desk) -> Result<Output, Str
         }
         Command::InDomain(name, command) => {
             // A domain whose file is gone or broken still has its queues.
-            let domain = domains::find(desk.config.domains.as_deref(), &name).map_or(name, |(true_name, _)| true_name);
+            let domain =
+                domains::resolve_domain(desk.config.domains.as_deref(), &name).map_or(name, |(true_name, _)| true_name);
             require(&domain)?;
             perform_in_domain(domain, command, desk)?
         }
@@ -95,8 +96,13 @@ fn perform_in_domain(domain: String, command: DomainCommand, desk: &Desk) -> Res
         }
         DomainCommand::Reconfigure => desk.ask_leader(PartitionId::CATALOG, &Query::Reload { domain })?,
         DomainCommand::Describe { queue } => ask_holder(&queue, Query::Describe { domain, queue: queue.clone() })?,
-        DomainCommand::Peek { queue, app, offset, count, with_data } => {
-            ask_holder(&queue, Query::Peek { domain, queue: queue.clone(), app, offset, count, with_data })?
+        DomainCommand::Peek { queue, app, start, count, with_data } => {
+            ask_holder(&queue, Query::Peek { domain, queue: queue.clone(), app, start, count, with_data })?
+        }
+        DomainCommand::Delete { queue } => {
+            let uri = format!("bmq://{domain}/{queue}");
+            ask_holder(&queue, Query::Delete { domain, queue: Some(queue.clone()) })?;
+            return Ok(Output::new(format!("Deleted {uri}"), &json!({ "deleted": uri })));
         }
         DomainCommand::PurgeQueue { queue, app } => {
             ask_holder(&queue, Query::Purge { domain, queue: Some(queue.clone()), app })?
@@ -105,7 +111,7 @@ fn perform_in_domain(domain: String, command: DomainCommand, desk: &Desk) -> Res
     Ok(match answer {
         Answer::Count(count) => purged(count),
         Answer::Queue(detail) => render::queue(&detail),
-        Answer::Messages(messages) => render::messages(&messages),
+        Answer::Messages { messages, next } => peek::answer(&messages, next),
         Answer::Domains(reloaded) => {
             reloaded.into_iter().try_for_each(|domain| desk.ask_every_leader(&Query::Define(domain)).map(drop))?;
             success()
@@ -126,7 +132,7 @@ fn remove(domain: &str, desk: &Desk) -> Result<u64, String> {
     });
     checked.or_else(|reason| block(false).and(Err(reason)))?;
     let purged = total(desk.ask_every_leader(&Query::Purge { domain: domain.to_owned(), queue: None, app: None })?);
-    desk.ask_every_leader(&Query::Collect { domain: Some(domain.to_owned()) })?;
+    desk.ask_every_leader(&Query::Delete { domain: domain.to_owned(), queue: None })?;
     Ok(purged)
 }
 
@@ -134,7 +140,7 @@ fn remove(domain: &str, desk: &Desk) -> Result<u64, String> {
 fn survey(only: Option<&str>, desk: &Desk) -> Result<Vec<DomainView>, String> {
     let folder = desk.config.domains.as_deref();
     let names = only.map_or_else(|| domains::names(folder), |name| vec![name.to_owned()]);
-    let mut settings = BTreeMap::from_iter(names.iter().filter_map(|name| domains::find(folder, name).ok()));
+    let mut settings = BTreeMap::from_iter(names.iter().filter_map(|name| domains::resolve_domain(folder, name).ok()));
     if let Answer::Domains(in_use) = desk.ask_leader(PartitionId::CATALOG, &Query::Domains)? {
         let wanted = in_use.iter().filter(|domain| only.is_none_or(|name| name == domain.name));
         settings.extend(wanted.map(|domain| (domain.name.clone(), domain.settings.clone())));

@@ -1,22 +1,16 @@
-//! Turns answers into tables for people and JSON for scripts. Text from clients is escaped, so a terminal shows it.
+//! Turns answers into tables for people and JSON for scripts. Control characters from clients are escaped.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use bytesize::ByteSize;
 use serde::Serialize;
-use serde_json::{Map, Value as Json, json};
-use tickspool_core::admin::{QueueDetail, QueueSummary, StoredMessage};
+use serde_json::{Value as Json, json};
+use tickspool_core::admin::{QueueDetail, QueueSummary};
 use tickspool_core::{Settings, Usage};
-use tickspool_wire::{Properties, Transcoder, Value};
+use tickspool_wire::printable;
 
 use crate::runtime::BrokerConfig;
 use crate::sample::ShardSample;
-
-const PREVIEW_BYTES: usize = 60;
-/// The most of messages' contents in one answer, once expanded.
-const CONTENTS_BYTES_MAX: usize = 16 << 20;
 
 pub(super) struct Output {
     pub(super) text: String,
@@ -67,6 +61,19 @@ fn age(millis: Option<u64>) -> String {
     millis.map_or("-".to_owned(), |millis| humantime::format_duration(Duration::from_secs(millis / 1000)).to_string())
 }
 
+/// A setting as JSON would have it, but with its text as it was typed, since subscriptions often have quotes in them.
+fn plain(value: &Json) -> String {
+    match value {
+        Json::String(text) => printable(text),
+        Json::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(plain)).join(", ")),
+        Json::Object(fields) => {
+            let fields = fields.iter().map(|(name, value)| format!("{}: {}", printable(name), plain(value)));
+            format!("{{{}}}", Vec::from_iter(fields).join(", "))
+        }
+        other => other.to_string(),
+    }
+}
+
 fn word(value: &impl Serialize) -> String {
     json!(value).as_str().unwrap_or("none").to_owned()
 }
@@ -83,7 +90,7 @@ pub(super) fn config(config: &BrokerConfig) -> Output {
         "peer": config.cluster.as_ref().map(|it| &it.peers), "anonymous": config.access.anonymous,
         "users": Vec::from_iter(config.access.users.keys()),
     });
-    let rows = json.as_object().into_iter().flatten().map(|(name, value)| row![name, value]);
+    let rows = json.as_object().into_iter().flatten().map(|(name, value)| row![name, plain(value)]);
     Output { text: table(["SETTING", "VALUE"], rows), json }
 }
 
@@ -137,7 +144,7 @@ pub(super) fn domains(domains: &[DomainView]) -> Output {
 
 pub(super) fn domain(domain: &DomainView) -> Output {
     let (mut json, stored, limits) = (domain.json(), domain.stored(), domain.settings.domain_limits);
-    let settings = json["settings"].as_object().into_iter().flatten().map(|(name, value)| row![name, value]);
+    let settings = json["settings"].as_object().into_iter().flatten().map(|(name, value)| row![name, plain(value)]);
     let (bytes, bytes_max) = (ByteSize(stored.bytes), ByteSize(limits.bytes));
     let use_ = format!(
         "{} holds {} of {} messages, and {bytes} of {bytes_max}\n",
@@ -178,7 +185,7 @@ pub(super) fn queue(detail: &QueueDetail) -> Output {
                 .into_iter()
                 .find(|it| it.0);
             let window = format!("{} of {}", it.used.messages, it.window.messages);
-            row![it.priority, window, state.map_or("", |it| it.1), it.expression.escape_debug()]
+            row![it.priority, window, state.map_or("", |it| it.1), printable(&it.expression)]
         });
         let none = consumer.subscriptions.is_empty().then(|| row!["-", "-", "not configured", ""]);
         windows.chain(none).map(move |[priority, window, state, text]| {
@@ -193,45 +200,4 @@ pub(super) fn queue(detail: &QueueDetail) -> Output {
     notes.extend(detail.findings.iter().chain(&letters).map(|finding| format!("! {finding}\n")));
     parts.extend((!notes.is_empty()).then_some(notes));
     Output::new(parts.join("\n"), detail)
-}
-
-pub(super) fn messages(messages: &[StoredMessage]) -> Output {
-    let (mut transcoder, mut bytes_left) = (Transcoder::new(), CONTENTS_BYTES_MAX);
-    let (rows, json): (Vec<_>, Vec<_>) = messages
-        .iter()
-        .map(|message| {
-            let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns)).to_string();
-            let mut json = json!({ "sequence": message.sequence, "guid": message.guid.to_string(), "arrival": arrival, "bytes": message.bytes });
-            let mut preview = String::new();
-            if let Some((format, data)) = message.data.as_ref().filter(|_| bytes_left > 0)
-                && let Ok((format, data)) = transcoder.expand(*format, data)
-                && let Ok(properties) = Properties::parse(data, format.style)
-            {
-                let payload = &data[properties.area_len()..];
-                preview = payload[..payload.len().min(PREVIEW_BYTES)].escape_ascii().to_string();
-                if data.len() <= bytes_left {
-                    let name_of = |name| String::from_utf8_lossy(name).into_owned();
-                    json["properties"] = Map::from_iter(properties.into_iter().map(|(name, value)| (name_of(name), property(&value)))).into();
-                    json["payload"] = text_or_base64(payload);
-                }
-                bytes_left = bytes_left.saturating_sub(data.len());
-            }
-            (row![message.sequence, message.guid, arrival, message.bytes, preview], json)
-        })
-        .unzip();
-    let last = if rows.iter().any(|row| !row[4].is_empty()) { "PAYLOAD" } else { "" };
-    Output { text: table(["SEQUENCE", "GUID", "ARRIVAL", "BYTES", last], rows), json: json.into() }
-}
-
-fn property(value: &Value<'_>) -> Json {
-    match value {
-        Value::Bool(value) => json!(value),
-        Value::String(bytes) => text_or_base64(bytes),
-        Value::Binary(bytes) => json!({ "base64": BASE64.encode(bytes) }),
-        integer => json!(integer.as_i64()),
-    }
-}
-
-fn text_or_base64(bytes: &[u8]) -> Json {
-    str::from_utf8(bytes).map_or_else(|_| json!({ "base64": BASE64.encode(bytes) }), |text| json!(text))
 }

@@ -29,16 +29,13 @@ use super::doorbell::Doorbells;
 use super::error::{BrokerError, Describe};
 use super::peers::{Arrival, PeerNetwork};
 use super::sockets::Sockets;
-use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, machine};
-use crate::access::{Rights, Visitor};
+use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, machine, validate};
 use crate::message::{FromHost, ToHost};
 use crate::wiring::{connect_members, connect_shards};
 
 const RING_SLOTS: usize = 1024;
-/// How soon to try again when a ring is full or `accept` has failed.
+/// How soon to try again when a ring is full.
 const RETRY_NANOS: u64 = 10_000_000;
-/// This many connections beyond the limit are kept until they can be told of it.
-const REFUSALS_MAX: usize = 256;
 const CHECK_NANOS: u64 = 1_000_000_000;
 
 /// A broker whose shards have recovered and are ready for clients.
@@ -50,8 +47,6 @@ pub struct Broker {
     members: Vec<Member>,
     stopper: Stopper,
     operators: Operators,
-    /// Each connection holds a reference.
-    anonymous: Arc<Rights>,
     clients_accepted: usize,
     /// The shards that have yet to say that their clients hold nothing, and when to stop waiting for them.
     draining: Option<(usize, u64)>,
@@ -69,12 +64,10 @@ impl Broker {
     /// # Errors
     /// The machine, the settings or a data directory do not allow a start.
     pub fn start(config: BrokerConfig) -> Result<Self, BrokerError> {
-        machine::check(&config.cores)?;
         machine::raise_open_files_limit();
-        if let Some(path) = &config.domains {
-            path.read_dir().map_err(|cause| BrokerError::Domains { path: path.clone(), cause })?;
-        }
-        let listener = Listener::bind(config.listen)?;
+        let client_limit = validate::client_limit(&config)?;
+        machine::check_io_uring()?;
+        let listener = Listener::bind(&config, client_limit)?;
         let peer_listener = config.cluster.as_ref().map(super::ClusterConfig::bind).transpose()?;
         let address = config.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
         let http = match TcpListener::bind(address).map_err(|cause| BrokerError::AdminListen { address, cause }) {
@@ -95,7 +88,6 @@ impl Broker {
         });
         let mut broker = Self {
             operators,
-            anonymous: Arc::new(config.access.anonymous.clone()),
             draining: None,
             config,
             listener,
@@ -116,6 +108,9 @@ impl Broker {
         match http {
             Ok(address) => tracing::info!("metrics are at http://{address}/metrics"),
             Err(error) => tracing::warn!("NO_METRICS: {error}"),
+        }
+        if client_limit.open_files.is_some() {
+            tracing::info!("{}", client_limit.explanation());
         }
         Ok(broker)
     }
@@ -193,7 +188,7 @@ impl Broker {
         loop {
             let now = machine::nanos(ClockId::Monotonic);
             if accepts {
-                self.accept();
+                self.accept(now);
             }
             self.take_peers();
             if self.check_due.is_some_and(|due| due <= now) {
@@ -215,12 +210,11 @@ impl Broker {
             if is_done(self) {
                 return Ok(());
             }
-            let must_retry = self.listener.has_failed || self.shards().any(|shard| shard.link.overflow_len() > 0);
-            if let Some(due) =
-                [must_retry.then_some(now + RETRY_NANOS), self.check_due, self.draining.map(|(_, until)| until)]
-                    .into_iter()
-                    .flatten()
-                    .min()
+            let retry = self.shards().any(|shard| shard.link.overflow_len() > 0).then_some(now + RETRY_NANOS);
+            if let Some(due) = [retry, self.listener.deadline(), self.check_due, self.draining.map(|(_, until)| until)]
+                .into_iter()
+                .flatten()
+                .min()
             {
                 self.sockets.wake_by(due, now).doing("cannot set a timer")?;
             }
@@ -232,21 +226,8 @@ impl Broker {
         }
     }
 
-    fn accept(&mut self) {
-        while let Some((socket, address)) = self.listener.accept() {
-            let (others, limit) = (Arc::strong_count(&self.anonymous) - 1, self.config.connections_max);
-            if others >= limit + REFUSALS_MAX {
-                self.troubles.log(
-                    "LIMIT_REACHED",
-                    format!("clients beyond --max-connections {limit} are closed without a word"),
-                );
-                continue;
-            }
-            let visitor = Visitor {
-                address,
-                anonymous: Arc::clone(&self.anonymous),
-                is_beyond: (others >= limit).then_some(limit),
-            };
+    fn accept(&mut self, now: u64) {
+        for (socket, visitor) in self.listener.accept(&mut self.sockets, &mut self.troubles, now) {
             self.clients_accepted += 1;
             let member = self.member_for_client();
             let shards = &mut self.members[member].shards;

@@ -72,6 +72,7 @@ impl Broker {
     }
 
     pub(super) fn stop_shards(&mut self) -> Result<(), BrokerError> {
+        self.listener.close();
         self.members.iter_mut().for_each(|member| member.enter(State::Retired, || FromHost::Stop));
         self.serve_until(false, |broker| broker.shards().all(|shard| shard.thread.is_none()))
     }
