@@ -98,7 +98,7 @@ impl Bounds<'_> {
             PeerRequest::Deliver { declaration, letter, .. } => self
                 .check_own_queue(declaration)
                 .and(self.check_partition(letter.source.partition))
-                .and(counts(&[letter.number])),
+                .and(require(letter.number <= TIME_MAX, "a dead letter whose number is no time")),
             _ => Ok(()),
         }
     }
