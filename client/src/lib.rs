@@ -20,9 +20,9 @@
 //!
 //! | Driver | For | Threads |
 //! |---|---|---|
-//! | [`Client`] | ordinary blocking code | one that only sends signs of life |
+//! | [`Client`] | ordinary blocking code | one that writes while your code is busy |
 //! | [`PollClient`] | busy loops, and many connections on one thread | none |
-//! | `AsyncClient` | Tokio, with the `tokio` feature | one that only sends signs of life |
+//! | `AsyncClient` | Tokio, with the `tokio` feature | one that writes while your code is busy |
 //! | [`protocol::Protocol`] | your own I/O, or a simulator | none, and no socket or clock either |
 //!
 //! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and rides out a

@@ -13,7 +13,8 @@ use super::engine::Engine;
 use super::{shared_methods, steps};
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
-/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread.
+/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread. That thread is no part of the
+/// runtime, so posts and confirms leave even while a task blocks the runtime's only thread.
 ///
 /// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
 /// `timeout`. Any other call that is cancelled still takes effect, and leaves its result to
@@ -60,16 +61,28 @@ impl AsyncClient {
 
     /// Posts one message and waits for its ACK. Any result but success is [`Error::PostFailed`].
     pub async fn send<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Guid, Error> {
-        let token = self.post(queue, Post { wants_ack: true, ..post.into() }).await?;
+        let token = self.enqueue(queue, Post { wants_ack: true, ..post.into() }).await?;
         self.run(steps::acknowledged(token)).await
     }
 
-    /// Adds a message to the current batch, as [`Client::post`](crate::Client::post) does.
+    /// Posts a message without waiting for its ACK, as [`Client::post`](crate::Client::post) does.
     pub async fn post<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Token, Error> {
-        let mut posted = steps::posted(queue, post.into());
-        if self.engine.should_write() {
-            self.cooperative_turn().await;
+        let post = post.into();
+        if let Some(result) = self.engine.post_in_burst(queue, &post) {
+            return result;
         }
+        // Nothing is awaited once the message is posted, so a call that was cancelled has posted nothing.
+        tokio::task::coop::consume_budget().await;
+        let token = self.enqueue(queue, post).await?;
+        if self.engine.should_write() {
+            self.turn();
+        }
+        Ok(token)
+    }
+
+    /// Adds a post to the protocol's output, once there is room.
+    async fn enqueue(&mut self, queue: Queue, post: Post<'_>) -> Result<Token, Error> {
+        let mut posted = steps::posted(queue, post);
         if let Some(result) = posted(&mut self.engine) {
             return result;
         }
@@ -105,11 +118,12 @@ impl AsyncClient {
 
     /// Tells the broker that a message is done with, as [`Client::confirm`](crate::Client::confirm) does.
     pub fn confirm(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
-        self.engine.protocol.confirm(delivery)?;
-        if !self.engine.protocol.has_messages() || self.engine.is_overdue() {
+        let delivery = delivery.into();
+        self.engine.confirm_in_burst(delivery).unwrap_or_else(|| {
+            self.engine.protocol.confirm(delivery)?;
             self.turn();
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Gives a message back for redelivery, which counts as a failed attempt. It needs a Tickspool broker.

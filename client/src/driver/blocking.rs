@@ -7,9 +7,11 @@ use super::{shared_methods, steps};
 use crate::protocol::Protocol;
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
-/// A blocking client. All its I/O happens in its calls, on the caller's thread.
+/// A blocking client. Its I/O happens in its calls, on the caller's thread.
 ///
-/// A second thread only sends signs of life while the caller is busy elsewhere, so a slow handler keeps its connection.
+/// While the caller is busy elsewhere, a second thread, the keeper, writes what was posted or confirmed and sends signs
+/// of life. A program that leaves that thread no CPU must call [`flush`](Self::flush) after each burst.
+///
 /// End with [`close`](Self::close): to the broker, a client that is merely dropped has crashed.
 ///
 /// For throughput, post many messages and then wait once:
@@ -49,19 +51,31 @@ impl Client {
 
     /// Posts one message and waits for its ACK. Any result but success is [`Error::PostFailed`].
     pub fn send<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Guid, Error> {
-        let token = self.post(queue, Post { wants_ack: true, ..post.into() })?;
+        let token = self.enqueue(queue, Post { wants_ack: true, ..post.into() })?;
         self.engine.block_on(steps::acknowledged(token))
     }
 
-    /// Adds a message to the current batch, which leaves when it is full, on [`flush`](Self::flush), or when any call
-    /// waits. Take the result with [`next_ack`](Self::next_ack) or [`wait_for_acks`](Self::wait_for_acks).
+    /// Posts a message without waiting for its ACK. Take that with [`next_ack`](Self::next_ack) or
+    /// [`wait_for_acks`](Self::wait_for_acks).
+    ///
+    /// An idle client writes it at once. The posts that follow within a millisecond share a write, which needs no
+    /// further call.
     ///
     /// With the buffer full, it waits for [`Config::post_timeout`] and then gives [`Error::Full`].
     pub fn post<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Token, Error> {
-        if self.engine.should_write() {
-            self.engine.resolving_turn();
-        }
-        let mut posted = steps::posted(queue, post.into());
+        let post = post.into();
+        self.engine.post_in_burst(queue, &post).unwrap_or_else(|| {
+            let token = self.enqueue(queue, post)?;
+            if self.engine.should_write() {
+                self.engine.resolving_turn();
+            }
+            Ok(token)
+        })
+    }
+
+    /// Adds a post to the protocol's output, once there is room.
+    fn enqueue(&mut self, queue: Queue, post: Post<'_>) -> Result<Token, Error> {
+        let mut posted = steps::posted(queue, post);
         posted(&mut self.engine).unwrap_or_else(|| {
             let deadline = self.engine.deadline_after(self.engine.protocol.config().post_timeout);
             self.engine.block_until(deadline, posted)?.ok_or(Error::Full)
@@ -100,14 +114,15 @@ impl Client {
 
     /// Tells the broker that a message is done with.
     ///
-    /// While more messages wait to be taken, the confirms of up to a millisecond share a write, which a later call
-    /// makes. [`flush`](Self::flush) makes it now.
+    /// While more messages wait to be taken, the confirms of up to a millisecond share a write, which needs no
+    /// further call.
     pub fn confirm(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
-        self.engine.protocol.confirm(delivery)?;
-        if !self.engine.protocol.has_messages() || self.engine.is_overdue() {
+        let delivery = delivery.into();
+        self.engine.confirm_in_burst(delivery).unwrap_or_else(|| {
+            self.engine.protocol.confirm(delivery)?;
             self.engine.resolving_turn();
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     /// Gives a message back for redelivery, which counts as a failed attempt. It needs a Tickspool broker.
@@ -166,13 +181,17 @@ impl Client {
         mut step: impl FnMut(&mut Protocol) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         self.catch_up();
-        if let Some(value) = step(&mut self.engine.protocol)? {
-            return Ok(Some(value));
+        let mut outcome = step(&mut self.engine.protocol);
+        if let Ok(None) = outcome {
+            let deadline = self.engine.deadline_after(timeout);
+            outcome = self.engine.block_until(deadline, |engine| step(&mut engine.protocol).transpose());
         }
-        self.engine.block_until(self.engine.deadline_after(timeout), |engine| step(&mut engine.protocol).transpose())
+        // The last step may have found confirms due, and they must not wait for whatever the caller does next.
+        self.write();
+        outcome
     }
 
-    /// Writes what is buffered, as far as the socket takes it.
+    /// Writes what is buffered, and leaves to the keeper what the socket does not take.
     #[inline]
     pub(crate) fn write(&mut self) {
         if self.engine.protocol.has_output() {

@@ -9,20 +9,17 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 
-use super::outlet::{Baton, Keeper, Outlet};
+use super::sender::Sender;
 use crate::protocol::{Action, Identity, Protocol};
-use crate::{Config, Error, Queue, Subscription};
+use crate::{Config, Delivery, Error, Post, Queue, Subscription, Token};
 
-/// How long a post or confirm may wait in the buffer of a client that is kept busy with messages already received.
-const LINGER: Duration = Duration::from_millis(1);
+/// A client that has had no turn for this long is idle, so its next post or confirm is written at once.
+const TURN_INTERVAL: Duration = Duration::from_millis(1);
 
 struct Connection {
     socket: Arc<TcpStream>,
     established: bool,
-    baton: Baton,
-    /// Whether the outlet still held bytes when we last had it.
-    backlog: bool,
-    keeper: Option<Keeper>,
+    sender: Sender,
 }
 
 pub(super) struct Engine {
@@ -63,7 +60,7 @@ impl Engine {
     }
 
     pub(super) fn wants_write(&self) -> bool {
-        self.connection.as_ref().is_some_and(|c| !c.established || c.backlog || self.protocol.has_output())
+        self.connection.as_ref().is_some_and(|c| !c.established || c.sender.has_backlog() || self.protocol.has_output())
     }
 
     pub(super) fn is_flushed(&self) -> bool {
@@ -73,12 +70,31 @@ impl Engine {
 
     /// Whether a driver that has no need to wait should take a turn all the same.
     pub(super) fn is_overdue(&self) -> bool {
-        self.now() >= self.last_turn + LINGER
+        self.now() >= self.last_turn + TURN_INTERVAL
     }
 
-    /// Whether a full batch of posts is ready, and worth a write.
+    /// Whether a post that was just added calls for a turn. Without a connection, the turns only serve to get one.
     pub(super) fn should_write(&self) -> bool {
-        self.protocol.has_full_batch() && (self.connection.as_ref().is_some_and(|c| !c.backlog) || self.is_overdue())
+        self.protocol.is_connected() || self.is_overdue()
+    }
+
+    /// Adds a post to a burst that the keeper will write. `None` means that the caller must post it and take a turn.
+    #[inline]
+    pub(super) fn post_in_burst(&mut self, queue: Queue, post: &Post<'_>) -> Option<Result<Token, Error>> {
+        let Self { connection, protocol, started, last_turn, .. } = self;
+        // Only the first post of a burst reads the clock.
+        let is_idle = || started.elapsed() >= *last_turn + TURN_INTERVAL;
+        connection.as_mut()?.sender.join_burst(is_idle, |pending| protocol.post_into(pending, queue, post))
+    }
+
+    /// Like [`post_in_burst`](Self::post_in_burst). A confirm waits for others only while more messages do.
+    #[inline]
+    pub(super) fn confirm_in_burst(&mut self, delivery: Delivery) -> Option<Result<(), Error>> {
+        if !self.protocol.has_messages() || self.is_overdue() {
+            return None;
+        }
+        let Self { connection, protocol, .. } = self;
+        connection.as_mut()?.sender.join_burst(|| false, |pending| protocol.confirm_into(pending, delivery))
     }
 
     /// How long to wait for the socket: until the protocol's next deadline, or the caller's.
@@ -101,11 +117,11 @@ impl Engine {
         progress |= self.write(now);
         progress |= self.read(now);
         self.protocol.handle_time(now);
+        self.start_keeper();
         progress |= self.follow_actions();
         if self.protocol.has_output() {
             progress |= self.write(now);
         }
-        self.start_keeper();
         progress
     }
 
@@ -113,7 +129,7 @@ impl Engine {
         let mut acted = false;
         while let Some(action) = self.protocol.poll_action() {
             acted = true;
-            self.connection = None;
+            self.hang_up();
             self.unresolved = if let Action::Connect(broker) = action { Some(broker) } else { None };
         }
         acted
@@ -133,13 +149,12 @@ impl Engine {
 
     /// Tries the next address. With none left, `error` is why the broker cannot be reached.
     fn dial(&mut self, mut error: io::Error) {
-        self.connection = None;
+        self.hang_up();
         while let Some(address) = self.addresses.pop() {
             match start_connecting(address).map(Arc::new) {
                 Ok(socket) => {
-                    let baton = Outlet::baton(socket.clone());
-                    self.connection =
-                        Some(Connection { socket, established: false, baton, backlog: false, keeper: None });
+                    let sender = Sender::new(socket.clone());
+                    self.connection = Some(Connection { socket, established: false, sender });
                     return;
                 }
                 Err(next) => error = next,
@@ -168,15 +183,7 @@ impl Engine {
 
     pub(super) fn write(&mut self, now: Duration) -> bool {
         let Some(connection) = self.connection.as_mut().filter(|c| c.established) else { return false };
-        if !connection.backlog && !self.protocol.has_output() {
-            return false;
-        }
-        // The keeper has it for the length of one write, so the caller should come straight back.
-        let Some(mut outlet) = connection.baton.take() else { return true };
-        let wrote = outlet.write(|| self.protocol.poll_output(now));
-        connection.backlog = !outlet.is_empty();
-        connection.baton.store(Some(outlet));
-        wrote
+        connection.sender.write(&mut self.protocol, now)
     }
 
     fn read(&mut self, now: Duration) -> bool {
@@ -195,20 +202,24 @@ impl Engine {
                 return true;
             }
         };
-        self.connection = None;
+        self.hang_up();
         self.protocol.handle_closed(now, &cause);
         true
     }
 
+    fn hang_up(&mut self) {
+        if let Some(connection) = self.connection.take() {
+            connection.sender.close(&mut self.protocol);
+        }
+    }
+
     fn start_keeper(&mut self) {
         if self.wants_keeper
-            && let Some(connection) = self.connection.as_mut().filter(|c| c.keeper.is_none())
+            && let Some(connection) = self.connection.as_mut().filter(|c| !c.sender.has_keeper())
             && let Some(interval) = self.protocol.heartbeat_interval()
+            && let Err(error) = connection.sender.start_keeper(connection.socket.clone(), interval)
         {
-            match Keeper::start(connection.baton.clone(), interval) {
-                Ok(keeper) => connection.keeper = Some(keeper),
-                Err(error) => self.protocol.finish(Err(Error::System(format!("start the keeper thread: {error}")))),
-            }
+            self.protocol.finish(Err(Error::System(format!("start the keeper thread: {error}"))));
         }
     }
 
@@ -291,6 +302,9 @@ impl Engine {
 /// catches a message that makes its handler panic or fail.
 impl Drop for Engine {
     fn drop(&mut self) {
+        if let Some(connection) = &mut self.connection {
+            connection.sender.stop_keeper();
+        }
         self.write(self.now());
         self.protocol.finish(Ok(()));
     }

@@ -4,8 +4,10 @@
 mod asynchronous;
 mod blocking;
 mod engine;
+mod keeper;
 mod outlet;
 mod polling;
+mod sender;
 mod steps;
 
 #[cfg(feature = "tokio")]

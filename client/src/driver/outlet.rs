@@ -1,109 +1,123 @@
-//! The sending half of a connection, and the keeper that uses it while the application is busy.
+//! The sending half of a socket, and the bytes that are on their way into it.
 //!
-//! The outlet is a baton: whoever swaps it out of its cell may write, and nobody ever waits for it. It holds whole
-//! events and the tail of one begun, so the keeper's heartbeat cannot land inside a message.
+//! The outlet holds whole events and the tail of one that was begun, so whichever thread writes next cannot put its
+//! bytes inside a message.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 use std::net::TcpStream;
 use std::sync::Arc;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use bytes::{Buf, Bytes};
-use crossbeam_utils::atomic::AtomicCell;
+use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 use tickspool_wire::EventWriter;
+
+use crate::protocol::{Chunk, Pending};
 
 /// The most buffers in one write.
 const BUFFERS_MAX: usize = 16;
 
-pub(super) type Baton = Arc<AtomicCell<Option<Box<Outlet>>>>;
-
-const _: () = assert!(AtomicCell::<Option<Box<Outlet>>>::is_lock_free());
-
 pub(super) struct Outlet {
     socket: Arc<TcpStream>,
-    unsent: VecDeque<Bytes>,
+    /// The buffers of the write that is under way. Their posts count as sent.
+    writing: VecDeque<Bytes>,
+    /// What comes after them. The protocol still counts it toward its limits on posts and confirms.
+    waiting: VecDeque<Chunk>,
+    /// The bytes in `waiting` that are not posts.
+    waiting_control_bytes: usize,
+    /// The token after the last post that has reached `writing`.
+    posts_end: u64,
     /// Whether anything was written since the keeper last looked.
-    active: bool,
+    is_active: bool,
+    has_failed: bool,
 }
 
 impl Outlet {
-    pub(super) fn baton(socket: Arc<TcpStream>) -> Baton {
-        Arc::new(AtomicCell::new(Some(Box::new(Self { socket, unsent: VecDeque::new(), active: true }))))
+    pub(super) fn new(socket: Arc<TcpStream>) -> Self {
+        Self {
+            socket,
+            writing: VecDeque::new(),
+            waiting: VecDeque::new(),
+            waiting_control_bytes: 0,
+            posts_end: 0,
+            is_active: true,
+            has_failed: false,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.unsent.is_empty()
+        self.writing.is_empty() && self.waiting.is_empty()
     }
 
-    /// Writes until `more` has nothing or the socket is full, and tells whether any bytes went.
+    /// Whether bytes wait for room in the socket. A socket that has failed is always ready, and never takes them.
+    pub(super) fn awaits_room(&self) -> bool {
+        !self.is_empty() && !self.has_failed
+    }
+
+    pub(super) fn posts_end(&self) -> u64 {
+        self.posts_end
+    }
+
+    pub(super) fn waiting_control_bytes(&self) -> usize {
+        self.waiting_control_bytes
+    }
+
+    /// Empties `pending` into the outlet.
+    pub(super) fn collect(&mut self, pending: &mut Pending) {
+        for chunk in pending.drain() {
+            self.waiting_control_bytes += chunk.control_bytes();
+            self.waiting.push_back(chunk);
+        }
+    }
+
+    /// Writes what waits here and then what `more` gives, until there is nothing or the socket is full. Tells whether
+    /// any bytes went.
     ///
     /// An error is left for the next read to find, which first delivers what the broker had still sent.
-    pub(super) fn write(&mut self, mut more: impl FnMut() -> Option<Bytes>) -> bool {
+    pub(super) fn write(&mut self, mut more: impl FnMut() -> Option<Chunk>) -> bool {
         let mut wrote = false;
         loop {
-            if self.unsent.is_empty() {
-                self.unsent.extend(std::iter::from_fn(&mut more).take(BUFFERS_MAX));
+            if self.writing.is_empty() {
+                self.begin_write(&mut more);
             }
-            if self.unsent.is_empty() {
+            if self.writing.is_empty() {
                 return wrote;
             }
             let mut slices = [IoSlice::new(&[]); BUFFERS_MAX];
-            slices.iter_mut().zip(&self.unsent).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
-            let (slices, control) = (&slices[..self.unsent.len()], &mut SendAncillaryBuffer::default());
-            let Ok(mut count) = rustix::net::sendmsg(&self.socket, slices, control, SendFlags::NOSIGNAL) else {
-                return wrote;
-            };
-            (wrote, self.active) = (true, true);
-            while let Some(bytes) = self.unsent.pop_front_if(|bytes| bytes.len() <= count) {
+            slices.iter_mut().zip(&self.writing).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
+            let (slices, control) = (&slices[..self.writing.len()], &mut SendAncillaryBuffer::default());
+            let sent = rustix::net::sendmsg(&self.socket, slices, control, SendFlags::NOSIGNAL);
+            self.has_failed = sent.is_err_and(|errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
+            let Ok(mut count) = sent else { return wrote };
+            (wrote, self.is_active) = (true, true);
+            while let Some(bytes) = self.writing.pop_front_if(|bytes| bytes.len() <= count) {
                 count -= bytes.len();
             }
-            if let Some(bytes) = self.unsent.front_mut() {
+            if let Some(bytes) = self.writing.front_mut() {
                 bytes.advance(count);
                 return true;
             }
         }
     }
 
-    fn keep_alive(&mut self) {
-        let mut heartbeat = EventWriter::new();
-        if !self.active && self.is_empty() {
+    fn begin_write(&mut self, mut more: impl FnMut() -> Option<Chunk>) {
+        while self.writing.len() < BUFFERS_MAX {
+            let waited = self.waiting.pop_front().inspect(|chunk| self.waiting_control_bytes -= chunk.control_bytes());
+            let Some(chunk) = waited.or_else(&mut more) else { return };
+            self.posts_end = chunk.posts_end.unwrap_or(self.posts_end);
+            self.writing.push_back(chunk.bytes);
+        }
+    }
+
+    /// Gives the broker a sign of life, unless something was written since the last call.
+    pub(super) fn keep_alive(&mut self) {
+        if !self.is_active && self.is_empty() {
+            let mut heartbeat = EventWriter::new();
             heartbeat.heartbeat_response();
+            self.writing.push_back(heartbeat.take());
+            self.write(|| None);
         }
-        self.write(|| (!heartbeat.is_empty()).then(|| heartbeat.take()));
-        self.active = false;
-    }
-}
-
-/// A thread that gives the broker a sign of life whenever the application has not. It ends when this is dropped.
-pub(super) struct Keeper {
-    stop: mpsc::Sender<()>,
-    thread: Option<JoinHandle<()>>,
-}
-
-impl Keeper {
-    pub(super) fn start(baton: Baton, interval: Duration) -> io::Result<Self> {
-        let (stop, stopped) = mpsc::channel();
-        let thread = thread::Builder::new().name("tickspool-keeper".into()).spawn(move || {
-            while stopped.recv_timeout(interval / 2) == Err(RecvTimeoutError::Timeout) {
-                if let Some(mut outlet) = baton.take() {
-                    outlet.keep_alive();
-                    baton.store(Some(outlet));
-                }
-            }
-        })?;
-        Ok(Self { stop, thread: Some(thread) })
-    }
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        // The thread shares the socket, which stays open until it has gone. It never blocks, so that is at once.
-        if let (Ok(()), Some(thread)) = (self.stop.send(()), self.thread.take()) {
-            let _ = thread.join();
-        }
+        self.is_active = false;
     }
 }

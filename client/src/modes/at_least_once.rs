@@ -69,8 +69,6 @@ impl AtLeastOnce {
         let Some(message) = self.client.drive(timeout, |protocol| self.confirms.next_message(protocol))? else {
             return Ok(false);
         };
-        // The search for a message may have found confirms overdue, and they must not wait for the handler too.
-        self.client.write();
         let outcome = handler(&message);
         match outcome {
             Ok(()) => self.confirms.processed(self.client.protocol(), &message),

@@ -66,7 +66,7 @@ impl Protocol {
             EventType::Ack => self.handle_acks(body)?,
             EventType::Receipt => self.inbox.add_receipts(ReceiptIter::new(body)?),
             // Any output is a sign of life, so a flood of requests cannot make it grow.
-            EventType::HeartbeatRequest if self.output.is_empty() => self.output.heartbeat_response(),
+            EventType::HeartbeatRequest if self.control_bytes() == 0 => self.output.heartbeat_response(),
             _ => {}
         }
         Ok(true)

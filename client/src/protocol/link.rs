@@ -251,7 +251,7 @@ impl Protocol {
         let spoke = std::mem::take(&mut pulse.spoke);
         if watched && pulse.silences > 0 {
             self.output.heartbeat_request();
-        } else if !spoke && self.output.is_empty() {
+        } else if !spoke && self.output.is_empty() && self.handed_control_bytes == 0 {
             // The broker's own request may be far back in a long stream of messages.
             self.output.heartbeat_response();
         }

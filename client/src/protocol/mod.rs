@@ -18,6 +18,7 @@ mod input;
 mod link;
 mod modes;
 mod outbox;
+mod pending;
 mod queues;
 mod requests;
 mod timers;
@@ -33,6 +34,7 @@ use self::link::Link;
 pub(crate) use self::modes::record;
 pub use self::modes::{Claims, Confirms, Due, Ledger, MicroBatches};
 use self::outbox::Outbox;
+pub(crate) use self::pending::{Chunk, Pending};
 use self::queues::Queues;
 use self::requests::Requests;
 use self::timers::Timers;
@@ -89,6 +91,8 @@ pub struct Protocol {
     input: BytesMut,
     /// All output but posts. It dies with its connection.
     output: EventWriter,
+    /// How much of that a driver has taken early, and has yet to write.
+    handed_control_bytes: usize,
     queues: Queues,
     requests: Requests,
     outbox: Outbox,
@@ -107,6 +111,7 @@ impl Protocol {
             actions: VecDeque::new(),
             input: BytesMut::new(),
             output: EventWriter::new(),
+            handed_control_bytes: 0,
             queues: Queues::default(),
             requests: Requests::default(),
             outbox: Outbox::new(identity.client_id, config.producer),
@@ -132,11 +137,10 @@ impl Protocol {
 
     /// The next bytes to send: always whole events. Leave them here while the socket is full, and they batch.
     pub fn poll_output(&mut self, now: Duration) -> Option<Bytes> {
-        self.set_time(now);
-        // Posts go first, so that a close, or the confirm of what caused them, never overtakes them.
-        let posts = if self.is_connected() { self.outbox.next_batch(self.now, &self.features) } else { None };
-        let bytes = posts.or_else(|| (!self.output.is_empty()).then(|| self.output.take()))?;
-        self.link.note_output();
+        let Chunk { bytes, posts_end } = self.take_output(now)?;
+        if let Some(end) = posts_end {
+            self.outbox.mark_sent(end);
+        }
         Some(bytes)
     }
 
@@ -149,10 +153,10 @@ impl Protocol {
     /// Adds a message to the current batch, even while reconnecting. [`Error::Full`] is back-pressure.
     #[inline]
     pub fn post<'a>(&mut self, queue: Queue, post: impl Into<Post<'a>>) -> Result<Token, Error> {
-        self.add_post(queue, &post.into())
+        self.add_post(queue, &post.into(), None)
     }
 
-    fn add_post(&mut self, queue: Queue, post: &Post<'_>) -> Result<Token, Error> {
+    fn add_post(&mut self, queue: Queue, post: &Post<'_>, copy: Option<&mut EventWriter>) -> Result<Token, Error> {
         self.check_running()?;
         let Some(state) = self.queues.get_mut(queue).filter(|state| state.is_usable()) else {
             return Err(Error::NotOpen);
@@ -164,7 +168,7 @@ impl Protocol {
         if self.outbox.len() + untaken >= self.config.posts_max || self.outbox.bytes() >= self.config.post_bytes_max {
             return Err(if untaken >= self.config.posts_max { Error::AcksNotTaken } else { Error::Full });
         }
-        self.outbox.add(self.now, state, post, self.features.lz4)
+        self.outbox.add(self.now, state, post, &self.features, copy)
     }
 
     /// Tells the broker that a message is done with. It does nothing on a broadcast queue.
@@ -199,7 +203,7 @@ impl Protocol {
         if !state.attached {
             return Err(Error::NotConnected);
         }
-        if self.output.len() >= CONFIRM_BYTES_MAX {
+        if self.control_bytes() >= CONFIRM_BYTES_MAX {
             return Err(Error::Full);
         }
         let position = delivery.position().filter(|_| self.features.sequence);
@@ -262,10 +266,6 @@ impl Protocol {
 
     pub(crate) fn has_unsent_posts(&self) -> bool {
         self.outbox.has_unsent()
-    }
-
-    pub(crate) fn has_full_batch(&self) -> bool {
-        self.is_connected() && self.outbox.has_full_batch()
     }
 
     pub(crate) fn has_readers(&self) -> bool {

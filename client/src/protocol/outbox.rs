@@ -12,13 +12,13 @@ use tickspool_wire::{
     write_properties,
 };
 
-use super::Protocol;
 use super::queues::QueueState;
+use super::{Chunk, Protocol};
 use crate::post::{Name, ProducerName};
 use crate::{Ack, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
 
 /// The size of a batch, and of the buffers that batches are cut from.
-const BATCH_BYTES: usize = 128 << 10;
+pub(super) const BATCH_BYTES: usize = 128 << 10;
 /// More than an event's header and a message's header and padding.
 const OVERHEAD_BYTES: usize = 64;
 const COMPRESS_BYTES_MIN: usize = 1024;
@@ -65,10 +65,14 @@ pub(super) struct Outbox {
     sealed_bytes: usize,
     /// How many of `sealed` the present connection has had.
     sent: usize,
+    /// Posts below this token have been written to some connection, at least in part.
+    sent_below: u64,
     /// Posts below this token went to an earlier connection too.
     resent_below: u64,
     open: Batch,
     writer: EventWriter,
+    /// Whether the driver has a copy of each post in the open batch, which then needs no sending.
+    is_open_copied: bool,
 
     /// Finds the posts below `indexed` that their GUID's counter does not. Empty while ACKs come in order.
     index: BTreeSet<(u32, Guid, u64)>,
@@ -99,13 +103,13 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn has_full_batch(&self) -> bool {
+    fn has_full_batch(&self) -> bool {
         self.sent < self.sealed.len()
     }
 
     #[inline]
     pub(super) fn has_unsent(&self) -> bool {
-        self.has_full_batch() || !self.writer.is_empty()
+        self.has_full_batch() || !(self.writer.is_empty() || self.is_open_copied)
     }
 
     pub(super) fn is_open(&self, Token(token): Token) -> bool {
@@ -117,12 +121,14 @@ impl Outbox {
         self.entries.get(token.checked_sub(self.first)? as usize)
     }
 
+    /// Adds a post. With `copy`, its PUT is also written there for the caller to send, and all before it must be sent.
     pub(super) fn add(
         &mut self,
         now: Duration,
         state: &mut QueueState,
         post: &Post<'_>,
-        lz4: bool,
+        broker: &Features,
+        copy: Option<&mut EventWriter>,
     ) -> Result<Token, Error> {
         if post.payload.is_empty() {
             return Err(MessageError::Empty.into());
@@ -130,17 +136,17 @@ impl Outbox {
         let label = (self.chosen_guid(state, post.name)?, post.wants_ack);
         let compression = match post.compression {
             _ if post.payload.len() < COMPRESS_BYTES_MIN => Compression::None,
-            Compression::Lz4 if !lz4 => Compression::None,
+            Compression::Lz4 if !broker.lz4 => Compression::None,
             compression => compression,
         };
         if post.properties.is_empty() && compression == Compression::None {
             check_size(post.payload.len())?;
-            return Ok(self.append(now, state, label, Format::PLAIN, post.payload));
+            return Ok(self.append(now, state, label, Format::PLAIN, post.payload, copy));
         }
         let mut data = std::mem::take(&mut self.scratch);
         data.clear();
         let token =
-            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, label, f, &data));
+            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, label, f, &data, copy));
         if data.capacity() <= 8 * BATCH_BYTES {
             self.scratch = data;
         }
@@ -198,12 +204,17 @@ impl Outbox {
         (guid, wants_ack): (Option<Guid>, bool),
         format: Format,
         data: &[u8],
+        copy: Option<&mut EventWriter>,
     ) -> Token {
         let bytes = data.len() + OVERHEAD_BYTES;
         if self.writer.spare() < bytes || self.writer.len() + bytes > BATCH_BYTES {
             // Sealing first means that a growing buffer never copies what it holds.
             self.seal();
             self.writer.reserve(bytes.max(BATCH_BYTES));
+        }
+        if self.is_open_copied != copy.is_some() {
+            self.seal();
+            self.is_open_copied = copy.is_some();
         }
         let token = self.open.tokens.end;
         self.open.tokens.end += 1;
@@ -221,6 +232,10 @@ impl Outbox {
         let mut put = Put::new(state.queue_id, guid, format, data);
         put.ack_requested = wants_ack;
         self.writer.put(&put);
+        if let Some(copy) = copy {
+            copy.put(&put);
+            self.open.since.get_or_insert(now);
+        }
 
         let awaits = if wants_ack { Awaits::Ack } else { Awaits::Sending };
         self.entries.push_back(Entry { guid, queue: state.handle, queue_id: state.queue_id, awaits });
@@ -244,10 +259,11 @@ impl Outbox {
         }
         self.sealed_bytes += event.len();
         self.sealed.push_back(Batch { event, ..batch });
+        self.sent += usize::from(self.is_open_copied);
     }
 
     /// The next PUT event for a broker with these features.
-    pub(super) fn next_batch(&mut self, now: Duration, broker: &Features) -> Option<Bytes> {
+    pub(super) fn next_batch(&mut self, now: Duration, broker: &Features) -> Option<Chunk> {
         if !self.has_full_batch() {
             self.seal();
         }
@@ -265,21 +281,34 @@ impl Outbox {
                 let keep = std::iter::repeat_n(false, skipped).chain(self.entries.range(entries.clone()).map(open));
                 rebuild(&batch.event, keep, broker)
             };
-            for entry in self.entries.range_mut(entries).filter(|entry| entry.awaits == Awaits::Sending) {
-                entry.awaits = Awaits::Nothing;
-            }
-            self.trim();
             if !event.is_empty() {
-                return Some(event);
+                return Some(Chunk { bytes: event, posts_end: Some(batch.tokens.end) });
             }
         }
         None
     }
 
+    /// Notes that the posts below `end` are being written, which is the last that is known of those without an ACK.
+    pub(super) fn mark_sent(&mut self, end: u64) {
+        let start = self.sent_below.max(self.first);
+        self.sent_below = self.sent_below.max(end);
+        if start < end {
+            let entries = self.entries.range_mut((start - self.first) as usize..(end - self.first) as usize);
+            entries.filter(|entry| entry.awaits == Awaits::Sending).for_each(|entry| entry.awaits = Awaits::Nothing);
+            self.trim();
+        }
+    }
+
+    /// Notes that each post sent so far went to a connection that has ended.
+    pub(super) fn doubt_sent_posts(&mut self) {
+        self.resent_below = self.sent_below;
+    }
+
     /// Starts again from the oldest unresolved post, for a new connection.
     pub(super) fn rewind(&mut self) {
-        let last_sent = self.sealed.range(..self.sent).next_back();
-        self.resent_below = self.resent_below.max(last_sent.map_or(0, |batch| batch.tokens.end));
+        self.seal();
+        self.trim();
+        self.doubt_sent_posts();
         self.sent = 0;
     }
 

@@ -81,7 +81,7 @@ impl Protocol {
     /// What cannot be sent now is dropped, to be repeated like any other confirm without a receipt.
     fn confirm_for_receipt(&mut self, queue: Queue, range: Range<Key>) {
         let Some(state) = self.queues.get(queue).filter(|state| state.attached) else { return };
-        if self.output.len() < CONFIRM_BYTES_MAX {
+        if self.control_bytes() < CONFIRM_BYTES_MAX {
             let (queue_id, sub_id) = (state.queue_id, state.sub_id);
             for position in range.map(positions::position_of).map(Some) {
                 self.output.confirm_for_receipt(&Confirm { queue_id, guid: Guid::ZERO, sub_id, position });
