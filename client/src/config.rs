@@ -26,11 +26,11 @@ const TIMEOUT_MAX: Duration = Duration::from_secs(1 << 32);
 pub struct Config {
     pub(crate) brokers: Vec<String>,
     pub(crate) wait_for_broker: Duration,
-    pub(crate) connect_timeout: Duration,
+    pub(crate) connect_timeout: Option<Duration>,
     pub(crate) request_timeout: Duration,
     pub(crate) close_timeout: Duration,
     pub(crate) post_timeout: Duration,
-    pub(crate) silence_timeout: Duration,
+    pub(crate) silence_timeout: Option<Duration>,
     pub(crate) reconnect: bool,
     pub(crate) extensions: bool,
     pub(crate) post_bytes_max: usize,
@@ -57,17 +57,18 @@ impl Config {
         Self::with_brokers([broker])
     }
 
-    /// The defaults, for several brokers that are tried in turn.
+    /// The defaults, for several brokers that are tried in turn. The client also moves to the next when a node of a
+    /// cluster freezes or has no leader.
     pub fn with_brokers(brokers: impl IntoIterator<Item: ToString>) -> Self {
         let bare = |address: String| address.strip_prefix("tcp://").unwrap_or(&address).to_owned();
         Self {
             brokers: brokers.into_iter().map(|broker| bare(broker.to_string())).collect(),
             wait_for_broker: Duration::ZERO,
-            connect_timeout: Duration::from_secs(5),
+            connect_timeout: None,
             request_timeout: Duration::from_secs(300),
             close_timeout: Duration::from_secs(30),
             post_timeout: Duration::from_secs(5),
-            silence_timeout: TIMEOUT_MAX,
+            silence_timeout: None,
             reconnect: true,
             extensions: true,
             post_bytes_max: 128 << 20,
@@ -101,9 +102,10 @@ impl Config {
         Self { wait_for_broker: patience.min(TIMEOUT_MAX), ..self }
     }
 
-    /// How long one broker has to accept a connection, and then to answer it. 5 s by default.
+    /// How long one broker has to accept a connection, and then to answer it. By default that is 5 s, but each of
+    /// several brokers first gets a try of 1 s.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
-        Self { connect_timeout: timeout.min(TIMEOUT_MAX), ..self }
+        Self { connect_timeout: Some(timeout.min(TIMEOUT_MAX)), ..self }
     }
 
     /// How long opening, configuring or closing a queue may take, reconnections included. 300 s by default.
@@ -121,13 +123,12 @@ impl Config {
         Self { post_timeout: timeout.min(TIMEOUT_MAX), ..self }
     }
 
-    /// How long a broker may answer no heartbeat before it counts as lost, from 100 ms. By default the broker says, and
-    /// that is about 30 s.
+    /// How long a broker may be silent before it counts as lost, from 100 ms up to the broker's own limit of about 30 s.
     ///
-    /// A short time leaves a frozen node of a cluster quickly. It also leaves a sound one that has stopped reading
-    /// because 4 MiB of this client's posts await their ACK, which costs a redelivery of what is unconfirmed.
+    /// By default it is about 1 s if there are several Tickspool nodes to choose from, and otherwise the broker's limit.
+    /// Other brokers also fall silent under back-pressure, so a short time can leave one that is sound.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
-        Self { silence_timeout: timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX), ..self }
+        Self { silence_timeout: Some(timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX)), ..self }
     }
 
     /// Whether a lost connection is made again, without end. On by default; when off, a loss stops the client.
@@ -135,7 +136,7 @@ impl Config {
         Self { reconnect, ..self }
     }
 
-    /// Whether to offer Tickspool's extensions: LZ4, sequence numbers, reject, receipts and exclusive readers. On by default.
+    /// Whether to offer Tickspool's extensions, such as LZ4, sequence numbers and checked deliveries. On by default.
     pub fn extensions(self, extensions: bool) -> Self {
         Self { extensions, ..self }
     }
@@ -161,8 +162,8 @@ impl Config {
         Self { stats_interval: interval.clamp(floor, TIMEOUT_MAX), ..self }
     }
 
-    /// The name under which [numbered](crate::Post::number) posts are made. It must be the same after a restart, and
-    /// differ from that of any other producer that numbers its posts to the same queue.
+    /// The name under which [numbered](crate::Post::number) and [resumable](crate::QueueOptions::resumable) posts are
+    /// made. It must be the same after a restart, and differ from that of any other producer for the same queue.
     pub fn producer(self, name: impl AsRef<[u8]>) -> Self {
         Self { producer: Some(ProducerName::new(name.as_ref())), ..self }
     }

@@ -1,5 +1,7 @@
 //! Everything that can go wrong, and what to do about it.
 
+use tickspool_wire::printable;
+
 use crate::modes::{LogFault, Mode};
 use crate::{Ack, AckStatus, Delivery, MessageError, StatusCategory, Uri, UriError};
 
@@ -14,12 +16,12 @@ pub enum Error {
     #[error("too many ACKs wait to be taken; call next_ack or wait_for_acks, or post without ACKs")]
     AcksNotTaken,
     /// The broker did not accept a post, or its fate is unknown.
-    #[error("message {} was not acknowledged: {}", .0.guid, explain(.0.status))]
+    #[error("message {} was not acknowledged: {}", .0.guid, explain(.0))]
     PostFailed(Ack),
     /// A message was refused before it was sent.
     #[error("cannot post this message: {0}")]
     BadPost(#[from] MessageError),
-    /// One message cannot be read; the others are unaffected. Confirm it to discard it, or reject it.
+    /// One message is malformed as it was posted; the others are unaffected. Confirm it to discard it, or reject it.
     #[error("message {} cannot be read: {cause}; confirm or reject it, and go on", delivery.guid())]
     #[non_exhaustive]
     Unreadable {
@@ -47,7 +49,7 @@ pub enum Error {
     #[error("the queue is busy with an earlier request; wait for that to complete")]
     Busy,
     /// The broker refused a request.
-    #[error("the broker refused {uri}: {} ({category}, code {code})", message.escape_debug())]
+    #[error("the broker refused {uri}: {} ({category}, code {code})", printable(message))]
     #[non_exhaustive]
     Refused {
         /// The queue.
@@ -105,7 +107,17 @@ pub enum Error {
     System(String),
 }
 
-fn explain(status: AckStatus) -> &'static str {
+fn explain(ack: &Ack) -> String {
+    match ack.cause {
+        None => explain_status(ack.status).into(),
+        Some(cause) if ack.is_in_doubt() && !cause.is_in_doubt() => {
+            format!("it may or may not be stored (UNKNOWN); it was sent twice, and the second time {cause}")
+        }
+        Some(cause) => cause.to_string(),
+    }
+}
+
+fn explain_status(status: AckStatus) -> &'static str {
     match status {
         AckStatus::Success => "it was stored",
         AckStatus::LimitMessages => "the queue or its domain is at its message quota (LIMIT_MESSAGES)",

@@ -29,7 +29,8 @@
 //! broker's restart: it reconnects, reopens its queues and resends what was not acknowledged.
 //!
 //! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or exactly
-//! once. [`Post::key`] and [`Post::number`] make posting safe to repeat.
+//! once. [`Post::key`] and [`Post::number`] make posting safe to repeat, and [`QueueOptions::resumable`] lets a producer
+//! go on where an earlier run ended.
 
 mod config;
 mod driver;
@@ -54,5 +55,6 @@ pub use queue::{Queue, QueueOptions, Subscription};
 pub use stats::{Counters, QueueStats};
 pub use tickspool_wire::control::StatusCategory;
 pub use tickspool_wire::{
-    AckStatus, Compression, Guid, MessageError, Position, Properties, PropertyError, Uri, UriError, Value,
+    AckCause, AckStatus, Compression, Guid, MessageError, Position, Progress, Properties, PropertyError, Uri, UriError,
+    Value,
 };

@@ -1,6 +1,6 @@
 //! A message to post, and its result.
 
-use crate::{AckStatus, Compression, Error, Guid, Queue, Value};
+use crate::{AckCause, AckStatus, Compression, Error, Guid, Progress, Queue, Value};
 
 /// A message to post. A reference to any bytes or text converts into one.
 ///
@@ -19,29 +19,33 @@ pub struct Post<'a> {
     pub(crate) wants_ack: bool,
 }
 
-/// Where a post's GUID comes from.
+/// What makes a post the same as an earlier one.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Name {
     Fresh,
     Guid(Guid),
     Key(Guid),
     Number(u64),
+    /// Its GUID is fresh, and the producer's progress keeps out a repeat.
+    Reaching(Progress),
 }
 
-/// The part of a GUID that a producer's name decides.
+/// What stands for a producer's name on the wire.
 ///
-/// It takes the places of the client id and the counter, and the number that of the tick. A broker keeps GUIDs in that
-/// layout as a sorted ring, provided that the connection announces the same client id.
+/// In the GUID of a numbered post it takes the places of the client id and the counter, and the number that of the tick.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ProducerName {
-    pub(crate) client_id: [u8; 6],
+    client_id: [u8; 6],
     counter: u32,
+    /// What the broker keeps the producer's progress under.
+    pub(crate) hash: u64,
 }
 
 impl ProducerName {
     pub(crate) fn new(name: &[u8]) -> Self {
         let [a, b, c, d, e, f, g, h, i, ..] = digest(b"producer:", name);
-        Self { client_id: [a, b, c, d, e, f], counter: u32::from_be_bytes([0, g, h, i]) }
+        let hash = u64::from_be_bytes([a, b, c, d, e, f, g, h]);
+        Self { client_id: [a, b, c, d, e, f], counter: u32::from_be_bytes([0, g, h, i]), hash }
     }
 
     #[inline]
@@ -92,11 +96,21 @@ impl<'a> Post<'a> {
     }
 
     /// Like [`key`](Self::key), for a [named producer](crate::Config::producer) that numbers its messages, as with a
-    /// feed's sequence. Numbers are below 2^56, and cost the broker least when they rise. It can remember eight times
-    /// as many of them as of keys.
+    /// feed's sequence. Numbers are below 2^56. The broker holds them as ranges, so consecutive ones take none of the
+    /// room that it has for keys.
     #[inline]
     pub fn number(self, number: u64) -> Self {
         Self { name: Name::Number(number), ..self }
+    }
+
+    /// The progress that a [resumable](crate::QueueOptions::resumable) writer has made once this message is stored. It
+    /// takes the place of a key or a number.
+    ///
+    /// The message is stored only if the broker still has the digest of the post before it, and is otherwise refused
+    /// with [`AckCause::OutOfStep`]. So give each post a digest of its own, and never 0.
+    #[inline]
+    pub fn reaching(self, progress: Progress) -> Self {
+        Self { name: Name::Reaching(progress), ..self }
     }
 
     /// The message's GUID itself, such as [`Ack::guid`] of a post whose result is unknown. Within its deduplication
@@ -143,8 +157,11 @@ pub struct Ack {
     pub queue: Queue,
     /// The message's identity, which consumers see too.
     pub guid: Guid,
-    /// The result. After [`AckStatus::Unknown`] the message may have been stored.
+    /// The result, as the standard protocol puts it. [`is_in_doubt`](Self::is_in_doubt) tells what a failure means.
     pub status: AckStatus,
+    /// Why the broker did not store the message this time, with the limit that it met. Only a Tickspool broker says.
+    pub cause: Option<AckCause>,
+    pub(crate) is_in_doubt: bool,
 }
 
 impl Ack {
@@ -152,6 +169,20 @@ impl Ack {
     #[inline]
     pub fn is_success(&self) -> bool {
         self.status == AckStatus::Success
+    }
+
+    /// Whether the queue had accepted this key, number or GUID before, and so stored nothing now. That is a success.
+    /// After a lost connection, the earlier copy may have been this very post. Only a Tickspool broker says.
+    #[inline]
+    pub fn is_duplicate(&self) -> bool {
+        self.cause == Some(AckCause::Duplicate)
+    }
+
+    /// Whether the post failed, and the message may be in the queue all the same. Its status is then
+    /// [`AckStatus::Unknown`].
+    #[inline]
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     /// The GUID, or [`Error::PostFailed`].

@@ -36,23 +36,29 @@ pub struct QueueOptions {
     pub(crate) read: bool,
     pub(crate) write: bool,
     pub(crate) exclusive: bool,
+    pub(crate) keep: bool,
+    pub(crate) resumable: bool,
     pub(crate) subscriptions: Vec<Subscription>,
 }
 
 impl QueueOptions {
     /// To receive. For a fanout queue, name the app in the URI: `bmq://domain/queue?id=app`.
     pub fn reader() -> Self {
-        Self { read: true, write: false, exclusive: false, subscriptions: Vec::new() }
+        Self::with_roles(true, false)
     }
 
     /// To post.
     pub fn writer() -> Self {
-        Self { read: false, write: true, exclusive: false, subscriptions: Vec::new() }
+        Self::with_roles(false, true)
     }
 
     /// To post and to receive.
     pub fn read_write() -> Self {
-        Self { read: true, write: true, exclusive: false, subscriptions: Vec::new() }
+        Self::with_roles(true, true)
+    }
+
+    fn with_roles(read: bool, write: bool) -> Self {
+        Self { read, write, exclusive: false, keep: false, resumable: false, subscriptions: Vec::new() }
     }
 
     /// Adds a subscription. A reader with none gets [`Subscription::all`].
@@ -66,6 +72,40 @@ impl QueueOptions {
     /// this one is attached. It needs a Tickspool broker.
     pub fn exclusive(self) -> Self {
         Self { exclusive: true, ..self }
+    }
+
+    /// Has the broker keep the queue for good, where it would otherwise collect one that stays empty and unused. Its
+    /// [positions](crate::Message::position) then keep their meaning. Only a Tickspool broker heeds this.
+    pub fn keep(self) -> Self {
+        Self { keep: true, ..self }
+    }
+
+    /// Lets a [named producer](crate::Config::producer) go on where its last run ended, however long ago that was. It
+    /// needs a Tickspool broker, and a queue that does not broadcast.
+    ///
+    /// The broker keeps one [`Progress`](crate::Progress) for each name and queue, and [`progress`] gives it once the
+    /// queue is open: all zeros at first. Each post says which progress it is [`reaching`](crate::Post::reaching), and
+    /// is stored together with that, provided that the post before it was. So the queue always holds the input up to the
+    /// recorded number, with no gap and no repeat. After a post has failed, close the queue and open it again.
+    ///
+    /// ```no_run
+    /// use tickspool_client::{Client, Config, Post, Progress, QueueOptions};
+    ///
+    /// # let rows = ["a", "b"];
+    /// let mut client = Client::connect(Config::new("127.0.0.1:30114").producer("nightly-export"))?;
+    /// let queue = client.open("bmq://local.priority/rows", QueueOptions::writer().resumable())?;
+    /// let stored = client.progress(queue).unwrap_or_default().number;
+    /// for (number, row) in (1..).zip(rows).skip(stored as usize) {
+    ///     // A running hash of the rows, in place of the number, would also tell this input from another.
+    ///     client.post(queue, Post::new(row).reaching(Progress { number, digest: number }))?;
+    /// }
+    /// client.close()?;
+    /// # Ok::<(), tickspool_client::Error>(())
+    /// ```
+    ///
+    /// [`progress`]: crate::Client::progress
+    pub fn resumable(self) -> Self {
+        Self { resumable: true, ..self }
     }
 }
 

@@ -20,6 +20,8 @@ pub struct Counters {
     pub bytes_in: u64,
     /// Broadcast messages missed.
     pub lost: u64,
+    /// Deliveries that failed their CRC. Each ended its connection, and none reached the application.
+    pub corrupt: u64,
     /// Messages posted in compressed form.
     pub compressed: u64,
     pub(crate) ratio_sum: f64,
@@ -38,6 +40,7 @@ impl Counters {
             messages_in: self.messages_in - earlier.messages_in,
             bytes_in: self.bytes_in - earlier.bytes_in,
             lost: self.lost - earlier.lost,
+            corrupt: self.corrupt - earlier.corrupt,
             compressed: self.compressed - earlier.compressed,
             ratio_sum: self.ratio_sum - earlier.ratio_sum,
         }
@@ -46,10 +49,13 @@ impl Counters {
 
 impl fmt::Display for Counters {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { messages_out, bytes_out, messages_in, bytes_in, lost, .. } = self;
+        let Self { messages_out, bytes_out, messages_in, bytes_in, lost, corrupt, .. } = self;
         write!(f, "out {messages_out} messages, {bytes_out} bytes; in {messages_in} messages, {bytes_in} bytes")?;
         if *lost > 0 {
             write!(f, "; {lost} lost")?;
+        }
+        if *corrupt > 0 {
+            write!(f, "; {corrupt} corrupt")?;
         }
         self.compression_ratio().map_or(Ok(()), |ratio| write!(f, "; compression ratio {ratio:.2}"))
     }

@@ -140,6 +140,9 @@ impl Engine {
         self.unresolved = None;
         self.addresses.clear();
         let error = addresses.map(|addresses| self.addresses.extend(addresses)).err();
+        if are_several_nodes(&self.addresses) {
+            self.protocol.note_several_addresses();
+        }
         let rotation = self.attempts / self.protocol.config().brokers().len() % self.addresses.len().max(1);
         self.attempts += 1;
         self.addresses.rotate_left(rotation);
@@ -314,6 +317,11 @@ impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Engine").field("socket", &self.socket()).finish_non_exhaustive()
     }
+}
+
+/// One machine often has an address of each family, as `localhost` does.
+fn are_several_nodes(addresses: &[SocketAddr]) -> bool {
+    addresses.iter().any(|one| addresses.iter().any(|other| one != other && one.is_ipv4() == other.is_ipv4()))
 }
 
 fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {

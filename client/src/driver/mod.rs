@@ -53,6 +53,17 @@ macro_rules! shared_methods {
             self.engine.protocol.uri(queue)
         }
 
+        /// Whether a queue broadcasts, once it is open.
+        pub fn is_broadcast(&self, queue: $crate::Queue) -> Option<bool> {
+            self.engine.protocol.is_broadcast(queue)
+        }
+
+        /// Where a [resumable](crate::QueueOptions::resumable) writer stands: what the broker had on record when the
+        /// queue was opened, or else what the latest post [reaches](crate::Post::reaching). Other queues give `None`.
+        pub fn progress(&self, queue: $crate::Queue) -> Option<$crate::Progress> {
+            self.engine.protocol.progress(queue)
+        }
+
         /// The statistics of a queue, unless its handle is dead.
         pub fn stats(&self, queue: $crate::Queue) -> Option<$crate::QueueStats> {
             self.engine.protocol.stats(queue)

@@ -1,5 +1,7 @@
 //! Where a consumer keeps its progress, and what can be wrong there.
 
+use tickspool_wire::printable;
+
 use crate::Error;
 
 /// Any failure of a [`Log`]'s storage.
@@ -43,16 +45,18 @@ pub enum LogFault {
     #[error("it was written by another mode or version")]
     OtherFormat,
     /// It follows the queue or app with this URI.
-    #[error("it belongs to {}; give each queue and app its own", .0.escape_debug())]
+    #[error("it belongs to {}; give each queue and app its own", printable(.0))]
     OtherQueue(String),
     /// Its state was computed by these steps.
-    #[error("it is a checkpoint of other processing steps, {0:?}")]
+    #[error("it is a checkpoint of other processing steps, \"{}\"", printable(.0))]
     OtherSteps(String),
     /// Its state is not of the type asked for.
     #[error("its state is of another type; give changed steps a new name and a new checkpoint")]
     OtherState,
     /// The broker's queue is not the one that it follows. See [`Source::accept_new_queue`](super::Source).
-    #[error("its queue was collected and made anew, or this is another broker; remove it to read the new queue")]
+    #[error(
+        "the broker does not know its last message, so it has lost data or is another broker; if that is expected, accept the new queue"
+    )]
     QueueReplaced,
     /// Something else has it open.
     #[error("another process is using it")]

@@ -52,8 +52,8 @@ impl Source {
         Self { patience, ..self }
     }
 
-    /// Lets a mode that keeps a log go on when its queue has been made anew, as a broker does with one that was empty
-    /// and unused. By default that is an error, since it is also how lost data would look.
+    /// Lets a mode that keeps a log go on when its queue has been made anew, as on a broker that was wiped or replaced.
+    /// By default that is an error, since messages may have been lost. Idle time alone never causes it.
     pub fn accept_new_queue(self) -> Self {
         Self { accepts_new_queue: true, ..self }
     }

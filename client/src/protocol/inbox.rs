@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 use tickspool_wire::{Receipt, Transcoder};
 
-use crate::{Ack, Compression, Error, Event, Message, MessageError, Properties, Queue};
+use crate::{Ack, Compression, Error, Event, Guid, Message, MessageError, Properties, Queue};
 
 const NOTICES_MAX: usize = 1024;
 /// A receipt beyond these is dropped, which only makes its confirms go out again.
@@ -38,6 +38,8 @@ pub(super) struct Inbox {
     arrivals: VecDeque<Arrival>,
     pub(super) broadcast_bytes: usize,
     slow: bool,
+    /// The last message that failed its CRC.
+    pub(super) last_corrupt: Option<Guid>,
     /// Only a delivery mode asks for them, and that reads one queue.
     pub(super) receipts: VecDeque<Receipt>,
     /// One for each request that the application made.

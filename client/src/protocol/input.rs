@@ -10,8 +10,9 @@ use tickspool_wire::{AckIter, EventHeader, EventType, FrameError, Push, PushIter
 use super::Protocol;
 use super::inbox::Arrival;
 use super::link::Phase;
+use super::outbox::Answer;
 use super::queues::QueueState;
-use crate::{AckStatus, Event, Message, Properties};
+use crate::{AckStatus, Event, Message, MessageError, Properties};
 
 const BUFFER_BYTES: usize = 256 << 10;
 const READ_BYTES_MIN: usize = 32 << 10;
@@ -36,7 +37,7 @@ impl Protocol {
 
     pub(crate) fn handle_buffered_input(&mut self, now: Duration) {
         self.set_time(now);
-        self.link.note_input();
+        self.link.liveness.note_input();
         while self.link.phase >= Phase::Negotiating {
             match self.handle_next_event() {
                 Ok(true) => self.advance_link(),
@@ -65,6 +66,7 @@ impl Protocol {
             EventType::Push => self.handle_pushes(&event, body)?,
             EventType::Ack => self.handle_acks(body)?,
             EventType::Receipt => self.inbox.add_receipts(ReceiptIter::new(body)?),
+            EventType::NoLeader => self.handle_no_leader(),
             // Any output is a sign of life, so a flood of requests cannot make it grow.
             EventType::HeartbeatRequest if self.control_bytes() == 0 => self.output.heartbeat_response(),
             _ => {}
@@ -89,11 +91,13 @@ impl Protocol {
 
     fn handle_acks(&mut self, body: &[u8]) -> Result<(), FrameError> {
         for record in AckIter::new(body)? {
-            let Some(ack) = self.outbox.acknowledge(record.queue_id, record.guid, record.status) else {
-                if record.status != AckStatus::Success {
+            let ack = match self.outbox.acknowledge(&record) {
+                Answer::Resolved(ack) => ack,
+                Answer::Unawaited if record.status != AckStatus::Success => {
                     self.inbox.notify(Event::PostDropped { guid: record.guid, status: record.status });
+                    continue;
                 }
-                continue;
+                Answer::Unawaited | Answer::Resending => continue,
             };
             self.inbox.acks.push_back(ack);
             if let Some(state) = self.queues.get_mut(ack.queue) {
@@ -108,16 +112,38 @@ impl Protocol {
 
     fn handle_pushes(&mut self, event: &Bytes, body: &[u8]) -> Result<(), FrameError> {
         for push in PushIter::new(body) {
-            let push = push?;
+            let mut push = push?;
+            push.crc = push.crc.filter(|_| self.features.checksum);
+            let fault = push.validate().err();
+            if let Some(MessageError::Crc { .. }) = fault {
+                self.handle_corrupt_push(&push);
+                break;
+            }
             for subscription_id in push.subscription_ids.clone() {
-                self.handle_push(event, &push, subscription_id);
+                self.handle_push(event, &push, subscription_id, fault);
             }
         }
         Ok(())
     }
 
+    /// Ends the connection, so that the message comes again and nothing that followed it overtakes it.
+    #[cold]
+    fn handle_corrupt_push(&mut self, push: &Push<'_>) {
+        const CAUSE: &str = "a message was altered on its way from the broker";
+        let route = push.subscription_ids.clone().find_map(|id| self.queues.route(push.queue_id, id));
+        if let Some(state) = route.and_then(|route| self.queues.get_mut(route.queue)) {
+            state.meter.total.corrupt += 1;
+        }
+        // One that fails twice running may be damaged at the broker. Only failed attempts can then move it aside.
+        if self.inbox.last_corrupt.replace(push.guid) == Some(push.guid) {
+            self.abandon(CAUSE);
+        } else {
+            self.leave(CAUSE);
+        }
+    }
+
     #[inline]
-    fn handle_push(&mut self, event: &Bytes, push: &Push<'_>, subscription_id: u32) {
+    fn handle_push(&mut self, event: &Bytes, push: &Push<'_>, subscription_id: u32, fault: Option<MessageError>) {
         let Some(route) = self.queues.route(push.queue_id, subscription_id) else { return };
         let Some(state) = self.queues.get_mut(route.queue).filter(|state| !state.is_closing()) else { return };
         let mut stamp = push.stamp.filter(|_| self.features.sequence).unwrap_or_default();
@@ -149,7 +175,7 @@ impl Protocol {
             out_of_order: push.out_of_order,
             stamp,
         };
-        self.inbox.add(Arrival { message, broadcast: state.broadcast, fault: push.validate().err().map(Box::new) });
+        self.inbox.add(Arrival { message, broadcast: state.broadcast, fault: fault.map(Box::new) });
     }
 }
 

@@ -7,17 +7,13 @@ use tickspool_wire::control::{
     Authentication, AuthenticationRequest, Blob, Body, BrokerResponse, ClientIdentity, ClientType, Empty, GuidInfo,
     Negotiation, PROTOCOL_VERSION,
 };
-use tickspool_wire::{Encoding, EventWriter, Features};
+use tickspool_wire::{Encoding, EventWriter, Features, printable};
 
+use super::liveness::{Liveness, Verdict};
+use super::rotation::{Next, Rotation};
 use super::timers::{Timer, Timers};
 use super::{Action, Protocol};
-use crate::{Error, Event, StatusCategory};
-
-/// The pause after every broker has failed doubles between these two.
-const PAUSE_MIN: Duration = Duration::from_millis(10);
-const PAUSE_MAX: Duration = Duration::from_millis(500);
-/// Taken when the broker names none.
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
+use crate::{Config, Error, Event, StatusCategory};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
@@ -33,52 +29,33 @@ pub(super) enum Phase {
 #[derive(Debug)]
 pub(super) struct Link {
     pub(super) phase: Phase,
-    broker: usize,
+    rotation: Rotation,
+    pub(super) liveness: Liveness,
     ever_connected: bool,
-    /// Why each attempt of this round failed.
-    failures: Vec<String>,
-    pause: Duration,
-    random: fastrand::Rng,
-    pulse: Pulse,
+    /// Whether the last connection is still open, for the length of a pause, so that a disconnect request can leave.
+    is_lingering: bool,
+    /// Whether the client has left a node by choice, and has yet to be served by another. That is no outage, so posts
+    /// wait for its end even where an outage would fail them.
+    pub(super) is_moving: bool,
     stopping: bool,
     /// The id of the disconnect request, once it is sent.
     pub(super) farewell: Option<i32>,
     outcome: Option<Result<(), Error>>,
 }
 
-/// Signs of life in both directions.
-#[derive(Debug, Default)]
-struct Pulse {
-    interval: Duration,
-    /// Zero turns the watch off.
-    silences_max: u32,
-    silences: u32,
-    heard: bool,
-    spoke: bool,
-}
-
 impl Link {
-    pub(super) fn new(seed: u64) -> Self {
+    pub(super) fn new(config: &Config, seed: u64) -> Self {
         Self {
             phase: Phase::Pausing,
-            broker: 0,
+            rotation: Rotation::new(config, seed),
+            liveness: Liveness::default(),
             ever_connected: false,
-            failures: Vec::new(),
-            pause: PAUSE_MIN,
-            random: fastrand::Rng::with_seed(seed),
-            pulse: Pulse::default(),
+            is_lingering: false,
+            is_moving: false,
             stopping: false,
             farewell: None,
             outcome: None,
         }
-    }
-
-    pub(super) fn note_input(&mut self) {
-        self.pulse.heard = true;
-    }
-
-    pub(super) fn note_output(&mut self) {
-        self.pulse.spoke = true;
     }
 }
 
@@ -97,7 +74,7 @@ impl Protocol {
 
     /// How often the broker expects a sign of life, once it has said.
     pub fn heartbeat_interval(&self) -> Option<Duration> {
-        (self.link.phase >= Phase::Restoring).then_some(self.link.pulse.interval)
+        (self.link.phase >= Phase::Restoring).then_some(self.link.liveness.heartbeat_interval)
     }
 
     /// Reports that the last [`Action::Connect`] succeeded.
@@ -105,7 +82,7 @@ impl Protocol {
         self.set_time(now);
         if self.link.phase == Phase::Connecting {
             self.link.phase = Phase::Negotiating;
-            self.timers.set(Timer::Link, self.now + self.config.connect_timeout);
+            self.timers.set(Timer::Link, self.now + self.link.rotation.connect_timeout());
             let Some(credentials) = &self.config.credentials else { return self.introduce() };
             let request =
                 AuthenticationRequest { mechanism: "BASIC".to_owned(), data: Some(Blob(credentials.0.clone())) };
@@ -119,7 +96,9 @@ impl Protocol {
                 self.introduce();
                 Ok(())
             }
-            Authentication::Response(response) => Err(format!("authentication failed: {:?}", response.status.message)),
+            Authentication::Response(response) => {
+                Err(format!("authentication failed: {}", printable(response.status.message)))
+            }
             Authentication::Request(_) => Err("the peer is not a broker".to_owned()),
         }
     }
@@ -137,14 +116,15 @@ impl Protocol {
     }
 
     /// Starts a clean stop: wait for the ACKs still due, then take leave of the broker. Watch
-    /// [`outcome`](Self::outcome). Without a connection it stops at once, and open posts fail as unknown.
+    /// [`outcome`](Self::outcome). Without a connection it stops at once, and open posts fail as unknown. A client
+    /// that is only moving between nodes first gets its posts to the next.
     pub fn stop(&mut self, now: Duration) {
         self.set_time(now);
         if self.check_running().is_err() {
             return;
         }
         self.link.stopping = true;
-        if self.link.phase < Phase::Restoring {
+        if self.link.phase < Phase::Restoring && !self.is_moving_posts() {
             return self.finish(Ok(()));
         }
         self.timers.set(Timer::Stop, self.now + self.config.close_timeout);
@@ -159,16 +139,20 @@ impl Protocol {
         Err(self.link.outcome.clone().and_then(Result::err).unwrap_or(Error::Stopped))
     }
 
+    fn is_moving_posts(&self) -> bool {
+        self.link.is_moving && self.outbox.len() > 0
+    }
+
     pub(super) fn connect(&mut self) {
+        self.stop_lingering();
         self.link.phase = Phase::Connecting;
-        self.timers.set(Timer::Link, self.now + self.config.connect_timeout);
-        self.actions.push_back(Action::Connect(self.link.broker));
+        self.timers.set(Timer::Link, self.now + self.link.rotation.connect_timeout());
+        self.actions.push_back(Action::Connect(self.link.rotation.broker));
     }
 
     fn client_identity(&self) -> ClientIdentity {
         let known = Features { configure_stream: false, ..Features::ALL };
         let features = if self.config.extensions { known } else { known.standard() };
-        let client_id = self.config.producer.map_or(self.identity.client_id, |producer| producer.client_id);
         ClientIdentity {
             protocol_version: PROTOCOL_VERSION,
             client_type: ClientType::Client,
@@ -177,7 +161,7 @@ impl Protocol {
             host_name: self.identity.host_name.clone(),
             features: features.to_string(),
             guid_info: GuidInfo {
-                client_id: client_id.iter().map(|byte| format!("{byte:02X}")).collect(),
+                client_id: self.identity.client_id.iter().map(|byte| format!("{byte:02X}")).collect(),
                 nanoseconds_from_epoch: self.identity.started_ns as i64,
             },
             // The language stays E_CPP: an unknown one would fail the whole message.
@@ -188,26 +172,19 @@ impl Protocol {
 
     pub(super) fn handle_broker_response(&mut self, response: BrokerResponse) -> Result<(), String> {
         if response.result.category != StatusCategory::Success {
-            return Err(format!("refused with {}: {:?}", response.result.category, response.result.message));
+            return Err(format!("refused with {}: {}", response.result.category, printable(response.result.message)));
         }
         self.features = Features::parse(&response.broker_identity.features);
         if !self.config.extensions {
             self.features = self.features.standard();
         }
-        let interval = u64::try_from(response.heartbeat_interval_ms).ok().filter(|&interval| interval > 0);
-        let silences_max: u32 = interval.and(response.max_missed_heartbeats.try_into().ok()).unwrap_or(0);
-        // One check sees the last sign of life, and one more finds that the last probe has gone unanswered.
-        let interval_max = self.config.silence_timeout / silences_max.saturating_add(2);
-        self.link.pulse = Pulse {
-            interval: interval.map_or(HEARTBEAT_INTERVAL, Duration::from_millis).min(interval_max),
-            silences_max,
-            ..Pulse::default()
-        };
-        self.timers.set(Timer::Link, self.now + self.link.pulse.interval);
-        self.link.failures.clear();
+        let can_fail_over = self.features.failover && self.config.reconnect && self.link.rotation.has_several;
+        self.link.liveness = Liveness::new(&response, self.config.silence_timeout, can_fail_over);
+        self.timers.set(Timer::Link, self.now + self.link.liveness.check_interval);
+        self.link.rotation.note_accepted();
         self.link.phase = Phase::Restoring;
         if self.link.ever_connected {
-            tracing::info!(broker = self.config.brokers[self.link.broker], "reconnected");
+            tracing::info!(broker = self.config.brokers[self.link.rotation.broker], "reconnected");
             self.inbox.notify(Event::Reconnected);
         }
         self.reopen_queues();
@@ -221,7 +198,8 @@ impl Protocol {
             // The broker may have forgotten the GUIDs of old posts, and would store them twice.
             self.expire_posts();
             self.link.phase = Phase::Ready;
-            self.link.pause = PAUSE_MIN;
+            self.link.is_moving = false;
+            self.link.rotation.note_served();
             if std::mem::replace(&mut self.link.ever_connected, true) {
                 self.inbox.notify(Event::StateRestored);
             }
@@ -235,27 +213,37 @@ impl Protocol {
         match self.link.phase {
             Phase::Stopped => {}
             Phase::Pausing => self.connect(),
-            Phase::Connecting | Phase::Negotiating => self.abandon("no answer in time"),
-            Phase::Restoring | Phase::Ready => self.check_pulse(),
+            Phase::Connecting | Phase::Negotiating => {
+                self.link.rotation.note_timeout();
+                self.abandon("no answer in time");
+            }
+            Phase::Restoring | Phase::Ready => self.check_liveness(),
         }
     }
 
-    /// Silence is counted in checks, not in time, so that a client that was not run does not blame the broker.
-    fn check_pulse(&mut self) {
-        let pulse = &mut self.link.pulse;
-        pulse.silences = if std::mem::take(&mut pulse.heard) { 0 } else { pulse.silences.saturating_add(1) };
-        let watched = pulse.silences_max > 0;
-        if watched && pulse.silences > pulse.silences_max {
-            return self.abandon("the broker has fallen silent");
+    fn check_liveness(&mut self) {
+        match self.link.liveness.check() {
+            Verdict::Leave => return self.leave("the broker has fallen silent"),
+            Verdict::AskForSignOfLife => self.output.heartbeat_request(),
+            Verdict::GiveSignOfLife if self.control_bytes() == 0 => self.output.heartbeat_response(),
+            Verdict::GiveSignOfLife | Verdict::Nothing => {}
         }
-        let spoke = std::mem::take(&mut pulse.spoke);
-        if watched && pulse.silences > 0 {
-            self.output.heartbeat_request();
-        } else if !spoke && self.output.is_empty() && self.handed_control_bytes == 0 {
-            // The broker's own request may be far back in a long stream of messages.
-            self.output.heartbeat_response();
+        self.timers.set(Timer::Link, self.now + self.link.liveness.check_interval);
+    }
+
+    /// Moves to another node, if that can help. The broker repeats its news, so to stay now is not to stay for good.
+    pub(super) fn handle_no_leader(&mut self) {
+        // A post that its queue would not know again cannot be resent, so only this node can still get it stored.
+        let would_fail_posts = self.queues.iter().any(|state| state.unacked > 0 && state.deduplication_time.is_zero());
+        let can_move = self.config.reconnect && self.link.farewell.is_none() && !would_fail_posts;
+        if can_move && self.link.rotation.take_move(self.now) {
+            self.leave("the node has no leader");
         }
-        self.timers.set(Timer::Link, self.now + pulse.interval);
+    }
+
+    /// Tells the protocol that a broker's name stands for several nodes.
+    pub(crate) fn note_several_addresses(&mut self) {
+        self.link.rotation.has_several = true;
     }
 
     pub(super) fn handle_stop_timer(&mut self) {
@@ -268,17 +256,28 @@ impl Protocol {
         self.lose(cause);
     }
 
+    /// Ends the connection with a disconnect request, so that the broker counts no failed attempt against the messages
+    /// that this client holds. The request gets one pause to leave in, and its answer is not awaited.
+    pub(super) fn leave(&mut self, cause: &str) {
+        self.link.is_lingering = true;
+        self.link.is_moving = self.link.rotation.has_several && self.link.farewell.is_none();
+        self.lose(cause);
+        if self.link.phase == Phase::Pausing {
+            self.send_request(Body::Disconnect(Empty {}));
+        }
+    }
+
     fn lose(&mut self, cause: &str) {
-        let cause = format!("{} ({cause})", self.config.brokers[self.link.broker]);
+        let cause = format!("{} ({cause})", self.config.brokers[self.link.rotation.broker]);
         let was_up = std::mem::replace(&mut self.link.phase, Phase::Pausing) >= Phase::Restoring;
         (self.input, self.output) = (BytesMut::new(), EventWriter::new());
-        self.link.broker = (self.link.broker + 1) % self.config.brokers.len();
+        self.link.rotation.advance();
         if !was_up {
             return self.try_next_broker(cause);
         }
         tracing::warn!(cause, "connection lost");
         self.inbox.notify(Event::ConnectionLost { cause: cause.clone() });
-        if self.link.stopping || !self.config.reconnect {
+        if (self.link.stopping && !self.is_moving_posts()) || !self.config.reconnect {
             return self.finish(Err(Error::ConnectionLost(cause)));
         }
         self.outbox.rewind();
@@ -290,11 +289,11 @@ impl Protocol {
 
     fn try_next_broker(&mut self, cause: String) {
         tracing::debug!(cause, "cannot connect");
-        self.link.failures.push(cause);
-        if self.link.failures.len() < self.config.brokers.len() {
-            return self.connect();
+        let Next::GiveUp(failures) = self.link.rotation.note_failure(cause) else { return self.connect() };
+        self.link.is_moving = false;
+        if self.link.stopping {
+            return self.finish(Err(Error::ConnectionLost(failures.join(" and "))));
         }
-        let failures = std::mem::take(&mut self.link.failures);
         if !self.link.ever_connected && self.now >= self.config.wait_for_broker {
             return self.finish(Err(Error::Connect(failures.join(" or "))));
         }
@@ -302,10 +301,15 @@ impl Protocol {
     }
 
     fn pause(&mut self) {
-        // The jitter keeps a broker's clients from all returning at one instant.
-        let pause = self.link.pause * self.link.random.u32(75..=125) / 100;
-        self.link.pause = (self.link.pause * 2).min(PAUSE_MAX);
+        let pause = self.link.rotation.take_pause();
         self.timers.set(Timer::Link, self.now + pause);
+    }
+
+    fn stop_lingering(&mut self) {
+        if std::mem::take(&mut self.link.is_lingering) {
+            self.actions.push_back(Action::Close);
+            self.output = EventWriter::new();
+        }
     }
 
     /// Ends the client for good. Every open post and request gets its result.
@@ -316,7 +320,8 @@ impl Protocol {
         if std::mem::replace(&mut self.link.phase, Phase::Stopped) >= Phase::Connecting {
             self.actions.push_back(Action::Close);
         }
-        self.link.stopping = true;
+        self.stop_lingering();
+        (self.link.stopping, self.link.is_moving) = (true, false);
         self.link.outcome = Some(outcome);
         self.remove_queues();
         self.output = EventWriter::new();

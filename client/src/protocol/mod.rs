@@ -16,11 +16,13 @@
 mod inbox;
 mod input;
 mod link;
+mod liveness;
 mod modes;
 mod outbox;
 mod pending;
 mod queues;
 mod requests;
+mod rotation;
 mod timers;
 
 use std::collections::VecDeque;
@@ -38,7 +40,7 @@ pub(crate) use self::pending::{Chunk, Pending};
 use self::queues::Queues;
 use self::requests::Requests;
 use self::timers::Timers;
-use crate::{Ack, Config, Delivery, Error, Event, Message, Post, Queue, QueueStats, Token, Uri};
+use crate::{Ack, Config, Delivery, Error, Event, Message, Post, Progress, Queue, QueueStats, Token, Uri};
 
 /// Confirms that a broker does not read pile up to here, and then give [`Error::Full`].
 const CONFIRM_BYTES_MAX: usize = 64 << 20;
@@ -106,7 +108,7 @@ impl Protocol {
         let mut protocol = Self {
             now: Duration::ZERO,
             timers: Timers::default(),
-            link: Link::new(identity.seed),
+            link: Link::new(&config, identity.seed),
             features: Features::default(),
             actions: VecDeque::new(),
             input: BytesMut::new(),
@@ -237,6 +239,17 @@ impl Protocol {
     /// The URI of a queue, unless its handle is dead.
     pub fn uri(&self, queue: Queue) -> Option<&Uri> {
         self.queues.get(queue).map(|state| &state.uri)
+    }
+
+    /// Whether a queue broadcasts, once it is open.
+    pub fn is_broadcast(&self, queue: Queue) -> Option<bool> {
+        self.queues.get(queue).filter(|state| state.attachments > 0).map(|state| state.broadcast)
+    }
+
+    /// Where a [resumable](crate::QueueOptions::resumable) writer stands: what the broker had on record when the queue
+    /// was opened, or else what the latest post [reaches](Post::reaching). Other queues give `None`.
+    pub fn progress(&self, queue: Queue) -> Option<Progress> {
+        self.queues.get(queue)?.progress
     }
 
     /// The statistics of a queue, unless its handle is dead.

@@ -8,19 +8,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tickspool_wire::{
-    Compressor, DATA_BYTES_MAX, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Transcoder, frame,
+    Compressor, DATA_BYTES_MAX, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Step, Transcoder, frame,
     write_properties,
 };
 
 use super::queues::QueueState;
 use super::{Chunk, Protocol};
 use crate::post::{Name, ProducerName};
-use crate::{Ack, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
+use crate::{Ack, AckCause, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
 
 /// The size of a batch, and of the buffers that batches are cut from.
 pub(super) const BATCH_BYTES: usize = 128 << 10;
-/// More than an event's header and a message's header and padding.
-const OVERHEAD_BYTES: usize = 64;
+/// More than an event's header and a message's longest header and padding.
+const OVERHEAD_BYTES: usize = 96;
 const COMPRESS_BYTES_MIN: usize = 1024;
 const COUNTER_MASK: u64 = (1 << 22) - 1;
 
@@ -40,6 +40,24 @@ struct Entry {
     awaits: Awaits,
 }
 
+/// What a post's header says of it.
+#[derive(Debug, Clone, Copy)]
+struct Label {
+    /// `None` asks for a fresh one.
+    guid: Option<Guid>,
+    wants_ack: bool,
+    is_numbered: bool,
+    step: Option<Step>,
+}
+
+/// What an ACK from the broker comes to.
+#[derive(Debug)]
+pub(super) enum Answer {
+    Resolved(Ack),
+    Resending,
+    Unawaited,
+}
+
 /// What the posts of a batch have in common.
 #[derive(Debug, Default)]
 struct Batch {
@@ -49,13 +67,14 @@ struct Batch {
     since: Option<Duration>,
     /// The most demanding style and compression in it.
     needs: Format,
+    /// Whether it has a numbered post, whose flag only a broker with RESUME may see.
+    has_numbers: bool,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Outbox {
     client_id: [u8; 6],
     producer: Option<ProducerName>,
-    last_tick: u64,
     /// Every post from the oldest unresolved one, whose token is `first`.
     entries: VecDeque<Entry>,
     first: u64,
@@ -69,6 +88,8 @@ pub(super) struct Outbox {
     sent_below: u64,
     /// Posts below this token went to an earlier connection too.
     resent_below: u64,
+    /// The last post that was sent again because it had been altered on its way.
+    repaired: Option<u64>,
     open: Batch,
     writer: EventWriter,
     /// Whether the driver has a copy of each post in the open batch, which then needs no sending.
@@ -133,7 +154,13 @@ impl Outbox {
         if post.payload.is_empty() {
             return Err(MessageError::Empty.into());
         }
-        let label = (self.chosen_guid(state, post.name)?, post.wants_ack);
+        let label = Label {
+            guid: self.chosen_guid(state, post.name)?,
+            wants_ack: post.wants_ack,
+            is_numbered: matches!(post.name, Name::Number(_)),
+            step: self.step(state, post.name)?,
+        };
+        let copy = copy.map(|copy| (copy, broker));
         let compression = match post.compression {
             _ if post.payload.len() < COMPRESS_BYTES_MIN => Compression::None,
             Compression::Lz4 if !broker.lz4 => Compression::None,
@@ -156,7 +183,7 @@ impl Outbox {
     #[inline]
     fn chosen_guid(&self, state: &QueueState, name: Name) -> Result<Option<Guid>, Error> {
         let guid = match name {
-            Name::Fresh => return Ok(None),
+            Name::Fresh | Name::Reaching(_) => return Ok(None),
             Name::Guid(Guid::ZERO) => Err("a GUID cannot be all zeros"),
             Name::Guid(guid) => Ok(guid),
             _ if state.broadcast || state.deduplication_time.is_zero() => Err(
@@ -169,6 +196,18 @@ impl Outbox {
             },
         };
         guid.map(Some).map_err(Error::Invalid)
+    }
+
+    #[inline]
+    fn step(&self, state: &QueueState, name: Name) -> Result<Option<Step>, Error> {
+        let Name::Reaching(reaches) = name else { return Ok(None) };
+        let (Some(producer), Some(progress)) = (self.producer, state.progress) else {
+            return Err(Error::Invalid("a post with a progress needs a queue opened with QueueOptions::resumable"));
+        };
+        if reaches.digest == 0 {
+            return Err(Error::Invalid("a digest of 0 stands for a producer that has posted nothing; use another"));
+        }
+        Ok(Some(Step { producer: producer.hash, after: progress.digest, reaches }))
     }
 
     /// Writes properties and payload into `data`.
@@ -201,10 +240,10 @@ impl Outbox {
         &mut self,
         now: Duration,
         state: &mut QueueState,
-        (guid, wants_ack): (Option<Guid>, bool),
+        Label { guid, wants_ack, is_numbered, step }: Label,
         format: Format,
         data: &[u8],
-        copy: Option<&mut EventWriter>,
+        copy: Option<(&mut EventWriter, &Features)>,
     ) -> Token {
         let bytes = data.len() + OVERHEAD_BYTES;
         if self.writer.spare() < bytes || self.writer.len() + bytes > BATCH_BYTES {
@@ -224,15 +263,16 @@ impl Outbox {
         if format.compression == Compression::Lz4 {
             self.open.needs.compression = format.compression;
         }
-        let guid = guid.unwrap_or_else(|| {
-            // A batch shares one reading of the clock, yet the broker's deduplication wants ticks that rise.
-            self.last_tick = (self.last_tick + 1).max(now.as_nanos() as u64);
-            Guid::from_parts(token as u32, self.last_tick, self.client_id)
-        });
+        let guid = guid.unwrap_or_else(|| self.fresh_guid(token));
         let mut put = Put::new(state.queue_id, guid, format, data);
-        put.ack_requested = wants_ack;
+        (put.ack_requested, put.is_numbered, put.step) = (wants_ack, is_numbered, step);
+        self.open.has_numbers |= is_numbered;
+        if let Some(step) = step {
+            state.progress = Some(step.reaches);
+        }
         self.writer.put(&put);
-        if let Some(copy) = copy {
+        if let Some((copy, broker)) = copy {
+            put.is_numbered &= broker.resume;
             copy.put(&put);
             self.open.since.get_or_insert(now);
         }
@@ -244,6 +284,12 @@ impl Outbox {
         state.meter.total.messages_out += 1;
         state.meter.total.bytes_out += data.len() as u64;
         Token(token)
+    }
+
+    /// Tick and counter both rise by one from post to post, so the broker can remember a run of them as one range.
+    #[inline]
+    fn fresh_guid(&self, token: u64) -> Guid {
+        Guid::from_parts(token as u32, token + 1, self.client_id)
     }
 
     fn seal(&mut self) {
@@ -274,7 +320,7 @@ impl Outbox {
             let entries = (start - self.first) as usize..(batch.tokens.end - self.first) as usize;
             let open = |entry: &Entry| entry.awaits != Awaits::Nothing;
             let whole = start == batch.tokens.start && self.entries.range(entries.clone()).all(open);
-            let event = if whole && batch.needs.is_readable_by(broker) {
+            let event = if whole && batch.needs.is_readable_by(broker) && (broker.resume || !batch.has_numbers) {
                 batch.event.clone()
             } else {
                 let skipped = (start - batch.tokens.start) as usize;
@@ -314,17 +360,43 @@ impl Outbox {
 
     /// Resolves the post that an ACK names, if one awaits it.
     #[inline]
-    pub(super) fn acknowledge(&mut self, queue_id: u32, guid: Guid, status: AckStatus) -> Option<Ack> {
+    pub(super) fn acknowledge(&mut self, record: &tickspool_wire::Ack) -> Answer {
+        let &tickspool_wire::Ack { queue_id, guid, status, cause, .. } = record;
         let is_it = |token: &u64| {
             self.entry(*token).is_some_and(|e| e.guid == guid && e.queue_id == queue_id && e.awaits == Awaits::Ack)
         };
         let by_counter = self.first + (u64::from(guid.counter()).wrapping_sub(self.first) & COUNTER_MASK);
-        let token = [self.first, by_counter].into_iter().find(is_it).or_else(|| self.search(queue_id, guid))?;
-        // A refusal speaks for one copy. The earlier connection's may still be on its way, and may find room.
-        let is_in_doubt = status != AckStatus::Success && token < self.resent_below;
-        let ack = self.resolve(token, if is_in_doubt { AckStatus::Unknown } else { status });
+        let Some(token) = [self.first, by_counter].into_iter().find(is_it).or_else(|| self.search(queue_id, guid))
+        else {
+            return Answer::Unawaited;
+        };
+        if cause == Some(AckCause::Checksum) && self.resend_altered(token) {
+            return Answer::Resending;
+        }
+        let mut ack = Ack { status, cause, is_in_doubt: false, ..self.resolve(token) };
+        if status == AckStatus::Success {
+            // A fresh GUID can only be a duplicate of this post's own first copy, which is not the application's affair.
+            ack.cause = cause.filter(|_| guid != self.fresh_guid(token));
+        } else if token < self.resent_below {
+            // A refusal speaks for one copy. The earlier connection's may still be on its way, and may find room.
+            (ack.status, ack.is_in_doubt) = (AckStatus::Unknown, true);
+        } else {
+            ack.is_in_doubt = cause.map_or(status == AckStatus::Unknown, AckCause::is_in_doubt);
+        }
         self.trim();
-        Some(ack)
+        Answer::Resolved(ack)
+    }
+
+    /// Sends a post that the broker found altered once more, unless a later one has left and may be stored ahead of it.
+    #[cold]
+    fn resend_altered(&mut self, token: u64) -> bool {
+        self.seal();
+        let last_sent = self.sealed.range(..self.sent).next_back();
+        // Its batch is sent again with all that awaits an ACK there, so nothing else may.
+        let is_alone = token == self.first && last_sent.is_some_and(|batch| batch.tokens.end == token + 1);
+        let resends = is_alone && self.sent_below <= token + 1 && self.repaired.replace(token) != Some(token);
+        self.sent -= usize::from(resends);
+        resends
     }
 
     /// Finds a post whose GUID the application supplied, and whose ACK has overtaken another.
@@ -340,15 +412,17 @@ impl Outbox {
         self.index.range((queue_id, guid, 0)..=(queue_id, guid, u64::MAX)).next().map(|&(_, _, token)| token)
     }
 
+    /// Ends a post's wait. The ACK that this gives says that its fate is unknown.
     #[inline]
-    fn resolve(&mut self, token: u64, status: AckStatus) -> Ack {
+    fn resolve(&mut self, token: u64) -> Ack {
         let entry = &mut self.entries[(token - self.first) as usize];
         self.unacked -= usize::from(entry.awaits == Awaits::Ack);
         entry.awaits = Awaits::Nothing;
         if token < self.indexed {
             self.index.remove(&(entry.queue_id, entry.guid, token));
         }
-        Ack { token: Token(token), queue: entry.queue, guid: entry.guid, status }
+        let (queue, guid) = (entry.queue, entry.guid);
+        Ack { token: Token(token), queue, guid, status: AckStatus::Unknown, cause: None, is_in_doubt: true }
     }
 
     /// Frees the resolved posts at the front, and their batches.
@@ -367,14 +441,16 @@ impl Outbox {
 impl Protocol {
     /// Fails the posts that a broker could no longer tell from new ones.
     pub(super) fn expire_posts(&mut self) {
-        self.fail_posts(|state, age| age >= state.deduplication_time);
+        // A post that was never sent cannot be stored twice, so a move that the client chose to make does not fail it.
+        let unsent_age_max = if self.link.is_moving { self.config.request_timeout } else { Duration::ZERO };
+        self.fail_posts(|state, age, was_sent| age >= state.deduplication_time && (was_sent || age >= unsent_age_max));
         // A close may have been waiting for those.
         let closing: Vec<_> = self.queues.iter().filter(|state| state.is_closing()).map(|state| state.handle).collect();
         closing.into_iter().for_each(|queue| self.advance(queue));
     }
 
-    /// Fails, as unknown, each open post that `doomed` picks by its queue and age.
-    pub(super) fn fail_posts(&mut self, doomed: impl Fn(&QueueState, Duration) -> bool) {
+    /// Fails, as unknown, each open post that `doomed` picks by its queue, its age and whether it was sent.
+    pub(super) fn fail_posts(&mut self, doomed: impl Fn(&QueueState, Duration, bool) -> bool) {
         let outbox = &mut self.outbox;
         outbox.seal();
         for index in 0..outbox.sealed.len() {
@@ -383,10 +459,10 @@ impl Protocol {
             for token in batch.tokens.clone() {
                 let Some(&Entry { queue, guid, awaits, .. }) = outbox.entry(token) else { continue };
                 let Some(state) = self.queues.get_mut(queue) else { continue };
-                if awaits == Awaits::Nothing || !doomed(state, age) {
+                if awaits == Awaits::Nothing || !doomed(state, age, token < outbox.sent_below) {
                     continue;
                 }
-                let ack = outbox.resolve(token, AckStatus::Unknown);
+                let ack = outbox.resolve(token);
                 if awaits == Awaits::Ack {
                     state.unacked -= 1;
                     self.inbox.acks.push_back(ack);
@@ -411,14 +487,15 @@ fn rebuild(event: &[u8], keep: impl Iterator<Item = bool>, broker: &Features) ->
     let (mut writer, mut transcoder) = (EventWriter::new(), Transcoder::new());
     for (put, _) in PutIter::new(header.body(event)).zip(keep).filter(|&(_, keep)| keep) {
         let put = put.expect(OURS);
-        if put.format.is_readable_by(broker) {
-            writer.put_raw(put.raw);
+        let (format, data) = if put.format.is_readable_by(broker) {
+            (put.format, put.data)
         } else {
-            let (format, data) = transcoder.rewrite(put.format, put.data, broker, &[]).expect(OURS);
-            let mut rewritten = Put::new(put.queue_id, put.guid, format, data);
-            rewritten.ack_requested = put.ack_requested;
-            writer.put(&rewritten);
-        }
+            transcoder.rewrite(put.format, put.data, broker, &[]).expect(OURS)
+        };
+        let mut rewritten = Put::new(put.queue_id, put.guid, format, data);
+        (rewritten.ack_requested, rewritten.step) = (put.ack_requested, put.step);
+        rewritten.is_numbered = put.is_numbered && broker.resume;
+        writer.put(&rewritten);
     }
     writer.take()
 }

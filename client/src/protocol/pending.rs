@@ -59,9 +59,9 @@ impl Protocol {
         self.set_time(now);
         // Posts go first, so that a close, or the confirm of what caused them, never overtakes them.
         let posts = if self.is_connected() { self.outbox.next_batch(self.now, &self.features) } else { None };
-        let chunk =
-            posts.or_else(|| (!self.output.is_empty()).then(|| Chunk { bytes: self.output.take(), posts_end: None }))?;
-        self.link.note_output();
+        let chunk = posts
+            .or_else(|| (!self.output.is_empty()).then(|| Chunk { bytes: self.output.take(), posts_end: None }))?;
+        self.link.liveness.note_output();
         Some(chunk)
     }
 

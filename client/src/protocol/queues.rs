@@ -8,7 +8,7 @@ use slab::Slab;
 use tickspool_wire::control::DurabilityLevel;
 
 use crate::stats::Meter;
-use crate::{Error, Position, Queue, QueueOptions, Subscription, Uri};
+use crate::{Error, Position, Progress, Queue, QueueOptions, Subscription, Uri};
 
 /// What the application has asked of a queue, and not yet heard back about.
 #[derive(Debug)]
@@ -25,6 +25,10 @@ pub(super) struct QueueState {
     pub(super) read: bool,
     pub(super) write: bool,
     pub(super) exclusive: bool,
+    pub(super) keep: bool,
+    pub(super) resumable: bool,
+    /// What the next resumable post follows on from, once the broker has said.
+    pub(super) progress: Option<Progress>,
     pub(super) queue_id: u32,
     pub(super) sub_id: u32,
     pub(super) subscriptions: Vec<Subscription>,
@@ -42,6 +46,8 @@ pub(super) struct QueueState {
     subscription_ids: Vec<u32>,
     /// Whether a request about it awaits its response.
     pub(super) asking: bool,
+    /// Whether a connection that this client has lost may still have the queue open at the broker.
+    pub(super) has_predecessor: bool,
 
     pub(super) broadcast: bool,
     pub(super) deduplication_time: Duration,
@@ -123,7 +129,7 @@ impl Queues {
     }
 
     pub(super) fn insert(&mut self, uri: Uri, options: QueueOptions) -> Result<Queue, Error> {
-        let QueueOptions { read, write, exclusive, subscriptions } = options;
+        let QueueOptions { read, write, exclusive, keep, resumable, subscriptions } = options;
         let family = self.families.entry(uri.canonical().into()).or_insert_with(|| {
             let queue_id = self.next_queue_id;
             self.next_queue_id = queue_id.wrapping_add(1);
@@ -145,6 +151,9 @@ impl Queues {
             read,
             write,
             exclusive,
+            keep,
+            resumable,
+            progress: None,
             queue_id: family.queue_id,
             sub_id,
             uri,
@@ -156,6 +165,7 @@ impl Queues {
             configured: false,
             subscription_ids: Vec::new(),
             asking: false,
+            has_predecessor: false,
             broadcast: false,
             deduplication_time: Duration::ZERO,
             durability: None,

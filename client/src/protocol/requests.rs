@@ -41,6 +41,8 @@ pub(super) struct Requests {
     /// Of each queue that has a goal or is being reopened.
     deadlines: BTreeMap<Queue, Duration>,
     restoring: BTreeSet<Queue>,
+    /// Exclusive readers whose open is repeated at the next sweep.
+    retries: Vec<Queue>,
 }
 
 impl Requests {
@@ -66,6 +68,9 @@ impl Protocol {
         }
         if !options.read && options.exclusive {
             return Err(Error::Invalid("only a reader can be exclusive"));
+        }
+        if options.resumable && !(options.write && self.config.producer.is_some()) {
+            return Err(Error::Invalid("only a writer with a name is resumable; set Config::producer"));
         }
         Subscription::validate(&options.subscriptions)?;
         if options.read && options.subscriptions.is_empty() {
@@ -117,7 +122,7 @@ impl Protocol {
 
     pub(super) fn advance(&mut self, queue: Queue) {
         let Some(state) = self.queues.get(queue).filter(|state| !state.asking) else { return };
-        if state.is_closing() && !state.attached {
+        if state.is_closing() && !state.attached && !(self.link.is_moving && state.unacked > 0) {
             return self.remove(queue, Ok(()));
         }
         if self.link.phase < Phase::Restoring || self.link.farewell.is_some() {
@@ -126,8 +131,11 @@ impl Protocol {
         if state.exclusive && !self.features.exclusive {
             return self.remove(queue, Err(Error::Unsupported("EXCLUSIVE")));
         }
+        if state.resumable && !self.features.resume {
+            return self.remove(queue, Err(Error::Unsupported("RESUME")));
+        }
         let (request, body) = if !state.attached {
-            (Request::Open, Body::OpenQueue(OpenQueue { handle_parameters: handle_parameters(state) }))
+            (Request::Open, Body::OpenQueue(OpenQueue { handle_parameters: self.open_parameters(state) }))
         } else if state.is_closing() {
             if state.failure.is_none() && state.unacked > 0 {
                 // Its posts cannot be acknowledged while it holds up their resending.
@@ -152,6 +160,15 @@ impl Protocol {
         let id = self.send_request(body);
         self.requests.in_flight.insert(id, (queue, request));
         self.state(queue).asking = true;
+    }
+
+    fn open_parameters(&self, state: &QueueState) -> QueueHandleParameters {
+        let mut parameters = handle_parameters(state);
+        parameters.producer = self.config.producer.filter(|_| state.resumable).map(|producer| producer.hash);
+        if state.keep && self.features.resume {
+            parameters.flags |= QueueHandleParameters::KEEP;
+        }
+        parameters
     }
 
     /// Reports that a queue is as it should be.
@@ -187,6 +204,13 @@ impl Protocol {
                 state.durability = response.durability;
                 state.broadcast = response.routing_configuration.flags & RoutingConfiguration::AT_MOST_ONCE != 0;
                 state.deduplication_time = Duration::from_millis(response.deduplication_time_ms.max(0) as u64);
+                // After a reopening, the posts that are sent again still follow on from the first answer.
+                if state.resumable && state.progress.is_none() {
+                    state.progress = response.progress.filter(|_| !state.broadcast);
+                    state.failure = state.progress.is_none().then_some(Error::Invalid(
+                        "this queue keeps no progress, and would store a repeated post twice; use no broadcast domain",
+                    ));
+                }
             }
             (Request::Configure { replaces }, Body::ConfigureStreamResponse(response)) => {
                 let subscriptions = response.request.stream_parameters.subscriptions;
@@ -221,7 +245,15 @@ impl Protocol {
         let passing = matches!(category, StatusCategory::NotReady | StatusCategory::Timeout)
             || (category, code) == (StatusCategory::Refused, BROKER_STOPPING);
         let error = Error::Refused { uri: self.state(queue).uri.clone(), category, code, message };
+        let state = self.state(queue);
+        let awaits_place = state.exclusive && state.has_predecessor && category == StatusCategory::NotReady;
         match request {
+            // A node with FAILOVER would say if it could not serve, so the reader in the way is most likely this
+            // client's own last connection. The broker drops that soon, and another connection would not hurry it.
+            Request::Open if awaits_place && self.features.failover => {
+                self.state(queue).asking = true;
+                self.requests.retries.push(queue);
+            }
             // Giving up would cost the application a queue that the next connection may well open.
             _ if passing && self.requests.restoring.contains(&queue) => return Err(error.to_string()),
             Request::Configure { replaces: true } => self.fail_goal(queue, error),
@@ -239,7 +271,7 @@ impl Protocol {
     /// Kills a handle. Whoever waits on it hears of that, and its open posts fail.
     fn remove(&mut self, queue: Queue, result: Result<(), Error>) {
         if self.state(queue).write {
-            self.fail_posts(|state, _| state.handle == queue);
+            self.fail_posts(|state, _, _| state.handle == queue);
         }
         self.requests.deadlines.remove(&queue);
         self.requests.restoring.remove(&queue);
@@ -258,7 +290,7 @@ impl Protocol {
     }
 
     pub(super) fn remove_queues(&mut self) {
-        self.fail_posts(|_, _| true);
+        self.fail_posts(|_, _, _| true);
         self.inbox.discard(|_, broadcast| !broadcast);
         for queue in self.queues.handles() {
             self.remove(queue, self.check_running());
@@ -267,12 +299,14 @@ impl Protocol {
 
     pub(super) fn detach_queues(&mut self) {
         self.requests.in_flight.clear();
+        self.requests.retries.clear();
         self.requests.restoring.clear();
         // The broker will deliver these again, so handing them over as well would only make duplicates.
         self.inbox.discard(|_, broadcast| !broadcast);
         for queue in self.queues.handles() {
             self.queues.set_routes(queue, Vec::new());
             let state = self.state(queue);
+            state.has_predecessor |= state.attached || state.asking;
             (state.attached, state.configured, state.asking) = (false, false, false);
             state.gap.spans_connections = true;
             if state.goal.is_none() {
@@ -289,6 +323,16 @@ impl Protocol {
                 self.requests.deadlines.entry(queue).or_insert(self.now + self.config.request_timeout);
             }
             self.advance(queue);
+        }
+    }
+
+    pub(super) fn retry_opens(&mut self) {
+        for queue in std::mem::take(&mut self.requests.retries) {
+            if let Some(state) = self.queues.get_mut(queue) {
+                state.asking = false;
+                self.advance(queue);
+                self.advance_link();
+            }
         }
     }
 

@@ -75,6 +75,7 @@ impl Protocol {
 
     fn sweep(&mut self) {
         self.expire_requests();
+        self.retry_opens();
         if self.is_connected() {
             if self.requests.has_deadlines() {
                 self.schedule_sweep();

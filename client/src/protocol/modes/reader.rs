@@ -38,6 +38,8 @@ impl Reader {
     pub(super) fn new(mode: Mode, source: &Source) -> Result<Self, Error> {
         let mut options = QueueOptions::reader();
         options.exclusive = mode.keeps_log() && !source.competes;
+        // A queue that was collected and made anew could not be told from one that has lost its data.
+        options.keep = mode.keeps_log();
         options.subscriptions = source.subscriptions.clone();
         if options.subscriptions.is_empty() {
             let all = Subscription::all();
