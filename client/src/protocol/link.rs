@@ -204,7 +204,12 @@ impl Protocol {
                 self.inbox.notify(Event::StateRestored);
             }
         }
-        if self.link.stopping && self.is_connected() && self.link.farewell.is_none() && self.outbox.unacked() == 0 {
+        // Queues that are still to be reopened hold up a stop only for the sake of posts.
+        let is_done = match self.link.phase {
+            Phase::Ready => self.outbox.unacked() == 0,
+            phase => phase == Phase::Restoring && self.outbox.len() == 0,
+        };
+        if self.link.stopping && is_done && self.link.farewell.is_none() {
             self.link.farewell = Some(self.send_request(Body::Disconnect(Empty {})));
         }
     }

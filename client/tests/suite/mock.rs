@@ -14,6 +14,10 @@ pub struct Session {
     pub features: Option<Features>,
     /// The heartbeat interval to name, in place of 3 s.
     pub heartbeat_ms: Option<i32>,
+    /// The deduplication time to name, in place of five minutes.
+    pub deduplication_ms: Option<i32>,
+    /// The client id that the client has announced.
+    pub client_id: String,
     /// The answer to give to the next requests, in place of success.
     pub refusal: Option<Status>,
     /// Whether ACKs go to `held` rather than to the client.
@@ -58,11 +62,10 @@ impl Session {
     /// Pushes a message to the readers of a queue.
     pub fn push(&mut self, queue_id: u32, guid: Guid, format: Format, data: &[u8], stamp: Stamp) {
         let stamp = self.agreed.is_some_and(|features| features.sequence).then_some(stamp);
+        let crc = self.agreed.is_some_and(|features| features.checksum).then(|| crc32c(data));
         for &(_, subscription_id) in self.readers.iter().filter(|reader| reader.0 == queue_id) {
-            self.output.push(
-                &PushHeader { queue_id, subscription_id, guid, format, out_of_order: false, stamp, crc: None },
-                data,
-            );
+            self.output
+                .push(&PushHeader { queue_id, subscription_id, guid, format, out_of_order: false, stamp, crc }, data);
         }
     }
 
@@ -81,6 +84,7 @@ impl Session {
     fn negotiate(&mut self, body: &[u8]) {
         let Ok(Negotiation::ClientIdentity(client)) = Negotiation::decode(body, Encoding::Ber) else { panic!() };
         let features = *self.agreed.insert(self.features.unwrap_or(Features::parse(&client.features).answer()));
+        self.client_id = client.guid_info.client_id;
         let response = BrokerResponse {
             broker_identity: ClientIdentity { features: features.to_string(), ..Default::default() },
             heartbeat_interval_ms: self.heartbeat_ms.unwrap_or(3000),
@@ -104,6 +108,7 @@ impl Session {
                 Body::OpenQueueResponse(OpenQueueResponse {
                     original_request,
                     routing_configuration,
+                    deduplication_time_ms: self.deduplication_ms.unwrap_or(300_000),
                     durability: self.agreed.filter(|features| features.receipt).map(|_| DurabilityLevel::Quorum),
                     ..Default::default()
                 })

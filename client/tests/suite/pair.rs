@@ -27,6 +27,8 @@ pub(crate) fn guid(number: u8) -> Guid {
 pub(crate) struct Pair {
     pub(crate) client: Protocol,
     pub(crate) broker: Session,
+    /// What answers the next attempt to connect, in the place of `broker`.
+    pub(crate) next_broker: Option<Session>,
     pub(crate) now: Duration,
     /// Whether attempts to connect succeed.
     pub(crate) reachable: bool,
@@ -49,7 +51,15 @@ impl Pair {
 
     pub(crate) fn unconnected(config: Config, broker: Session) -> Self {
         let client = Protocol::new(config, Identity::new(*b"client", 1)).unwrap();
-        Self { client, broker, now: Duration::ZERO, reachable: true, mute: false, actions: Vec::new() }
+        Self {
+            client,
+            broker,
+            next_broker: None,
+            now: Duration::ZERO,
+            reachable: true,
+            mute: false,
+            actions: Vec::new(),
+        }
     }
 
     /// Moves bytes until both sides are quiet.
@@ -61,6 +71,9 @@ impl Pair {
     pub(crate) fn step(&mut self) -> bool {
         if let Some(action) = self.client.poll_action() {
             self.actions.push(action);
+            if let Some(broker) = self.next_broker.take_if(|_| matches!(action, Action::Connect(_))) {
+                (self.broker, self.reachable, self.mute) = (broker, true, false);
+            }
             match action {
                 Action::Connect(_) if self.reachable => self.client.handle_connected(self.now),
                 Action::Connect(_) => self.client.handle_closed(self.now, "refused"),
@@ -93,7 +106,7 @@ impl Pair {
     }
 
     pub(crate) fn restart(&mut self, broker: Session) {
-        (self.broker, self.reachable, self.mute) = (broker, true, false);
+        self.next_broker = Some(broker);
         self.pass(seconds(1));
     }
 
