@@ -2,14 +2,16 @@
 
 use std::fmt::Debug;
 use std::fs;
+use std::path::Path;
+use std::process::Output;
 use std::time::Duration;
 
 use tickspool_client::modes::{
     AtLeastOnce, AtMostOnce, Checkpointed, ExactlyOnce, FileLog, Job, Log, LogError, LogFault, MicroBatch, Mode,
     OutputFile, Source,
 };
-use tickspool_client::{Error, Message, Post, QueueOptions, Subscription};
-use tickspool_tests::{Broker, Domain, PATIENCE, QUEUE, Setup, drain, wait_until};
+use tickspool_client::{AckCause, Client, Error, Message, Post, Progress, QueueOptions, Subscription};
+use tickspool_tests::{Broker, Domain, PATIENCE, QUEUE, Setup, drain, let_pass, run, tickspool, wait_until};
 
 use crate::assert_mentions;
 
@@ -222,25 +224,57 @@ fn a_checkpoint_that_does_not_fit_is_an_error_that_names_it() {
     assert_eq!(stream(&broker, QUEUE, job()).unwrap().state(), &["0:a"]);
 }
 
+fn consume_exactly_once(broker: &Broker, output: &Path, count: u32) -> Output {
+    let mut command = tickspool();
+    command.args(["consume", "bmq://test/lines", "--exactly-once", "--broker", &broker.address().to_string()]);
+    run(command.args(["--count", &count.to_string(), "--output"]).arg(output), b"")
+}
+
 // QUE-4
 #[test]
-fn a_queue_that_was_collected_and_made_anew_is_an_error_unless_it_is_accepted() {
-    let broker = Setup::with(Domain::priority()).flag("--queue-keepalive", "1s").start();
-    post(&broker, &["a"]);
-    let mut first = stream(&broker, QUEUE, Job::new("list")).unwrap();
-    assert_eq!(first.process(PATIENCE, list), Ok(true));
-    first.close().unwrap();
-    broker.wait_for_log("QUEUE_COLLECTED");
+fn a_mode_that_keeps_a_log_goes_on_after_any_idle_time_and_still_notices_lost_data() {
+    // A queue is kept in any case while it remembers GUIDs.
+    let mut broker =
+        Setup::with(Domain::priority().set("deduplicationTimeMs", 100)).flag("--queue-keepalive", "1s").start();
+    let output = broker.path("lines.txt");
+    for (night, text) in [(1, "a"), (2, "b"), (3, "c")] {
+        post(&broker, &[text]);
+        let mut batches = stream(&broker, QUEUE, Job::new("list")).unwrap();
+        assert_eq!(batches.process(PATIENCE, list), Ok(true));
+        batches.close().unwrap();
+        broker.producer("bmq://test/lines").post(text);
+        let ended = consume_exactly_once(&broker, &output, night);
+        assert!(ended.status.success(), "{ended:?}");
 
-    // Both while it is empty, and once it has a message with the old one's sequence.
-    for texts in [&[][..], &["b"]] {
-        post(&broker, texts);
-        assert_eq!(fault(stream(&broker, QUEUE, Job::new("list"))), LogFault::QueueReplaced);
+        if night == 2 {
+            broker.crash_and_restart();
+        }
+        if night < 3 {
+            // Once a queue that fell idle later has been collected, these two have had their turn.
+            let bystander = format!("bmq://test/bystander-{night}");
+            broker.producer(&bystander).close();
+            wait_until("a collection", || {
+                broker.log().lines().any(|line| line.contains("QUEUE_COLLECTED") && line.contains(&bystander))
+            });
+        }
     }
-    let mut second = stream(&broker, Source::new(QUEUE).accept_new_queue(), Job::new("list")).unwrap();
-    assert_eq!(second.process(PATIENCE, list), Ok(true));
-    second.close().unwrap();
-    assert_eq!(stream(&broker, QUEUE, Job::new("list")).unwrap().state(), &["0:a", "1:b"]);
+    assert_eq!(fs::read_to_string(&output).unwrap(), "a\nb\nc\n");
+
+    // This run's checkpoint lists no confirm that awaits a receipt.
+    stream(&broker, QUEUE, Job::new("list")).unwrap().close().unwrap();
+    let wiped = Broker::with(Domain::priority());
+    let open = |source| Checkpointed::<Vec<String>>::open(wiped.config(), source, Job::new("list"), log(&broker));
+    // Both while the queue is empty, and once it has a message with the sequence of the last one.
+    for texts in [&[][..], &["x", "y", "z"]] {
+        post(&wiped, texts);
+        assert_eq!(fault(open(Source::new(QUEUE))), LogFault::QueueReplaced);
+    }
+    assert_mentions(&String::from_utf8_lossy(&consume_exactly_once(&wiped, &output, 4).stderr), &["has lost data"]);
+
+    let mut accepting = open(Source::new(QUEUE).accept_new_queue()).unwrap();
+    assert_eq!(accepting.process(PATIENCE, list), Ok(true));
+    accepting.close().unwrap();
+    assert_eq!(open(Source::new(QUEUE)).unwrap().state(), &["0:a", "1:b", "2:c", "3:xyz"]);
 }
 
 #[test]
@@ -297,7 +331,7 @@ fn a_key_is_stored_once_whoever_posts_it_and_a_number_needs_a_name() {
         assert_mentions(&client.post(queue, Post::new("c").number(1)).unwrap_err().to_string(), &["Config::producer"]);
     }
     for payload in ["d", "e"] {
-        let mut client = tickspool_client::Client::connect(broker.config().producer("feed")).unwrap();
+        let mut client = Client::connect(broker.config().producer("feed")).unwrap();
         let queue = client.open(QUEUE, QueueOptions::writer()).unwrap();
         let guid = client.send(queue, Post::new(payload).number(7)).unwrap();
         assert_eq!(guid.to_string(), "7625AC00000000000007902081A9DB37", "nor may a number's");
@@ -305,4 +339,66 @@ fn a_key_is_stored_once_whoever_posts_it_and_a_number_needs_a_name() {
         client.send(queue, "-").unwrap();
     }
     assert_eq!(rest(&broker), "ad--");
+}
+
+#[test]
+fn an_ack_says_whether_its_post_was_a_duplicate() {
+    let broker = Broker::with(Domain::priority());
+    for is_repeat in [false, true] {
+        let mut client = Client::connect(broker.config().producer("feed")).unwrap();
+        let queue = client.open(QUEUE, QueueOptions::writer()).unwrap();
+        for (post, has_identity) in
+            [(Post::new("k").key("T-1"), true), (Post::new("n").number(1), true), ("-".into(), false)]
+        {
+            client.post(queue, post).unwrap();
+            assert!(client.wait(PATIENCE).unwrap());
+            let ack = client.next_ack().unwrap();
+            assert_eq!((ack.is_success(), ack.is_duplicate()), (true, is_repeat && has_identity));
+        }
+    }
+    assert_eq!(rest(&broker), "kn--");
+}
+
+#[test]
+fn a_resumable_writer_learns_its_progress_and_only_one_of_two_runs_goes_on() {
+    let mut broker = Broker::with(Domain::priority());
+    let open = |broker: &Broker| {
+        let mut client = Client::connect(broker.config().producer("feed")).unwrap();
+        let queue = client.open(QUEUE, QueueOptions::writer().resumable()).unwrap();
+        (client, queue)
+    };
+    let progress = |number| Progress { number, digest: u64::MAX - number };
+    let [(mut first, first_queue), (mut second, second_queue)] = [open(&broker), open(&broker)];
+    assert_eq!(first.progress(first_queue), Some(Progress::default()));
+    first.send(first_queue, Post::new("a").reaching(progress(1))).unwrap();
+    let refusal = second.send(second_queue, Post::new("x").reaching(progress(9)));
+    assert!(
+        matches!(refusal, Err(Error::PostFailed(ack)) if ack.cause == Some(AckCause::OutOfStep) && !ack.is_in_doubt())
+    );
+
+    broker.crash_and_restart();
+    first.send(first_queue, Post::new("b").reaching(progress(2))).unwrap();
+    let (third, queue) = open(&broker);
+    assert_eq!((third.progress(queue), rest(&broker).as_str()), (Some(progress(2)), "ab"));
+}
+
+/// A journal of this size once had room to remember about 65,000 lines.
+#[test]
+fn post_resumes_an_input_however_long_it_is_and_however_much_later() {
+    const LINES: usize = 100_000;
+    let domain = Domain::priority().set("deduplicationTimeMs", 500);
+    let broker = Setup::with(domain).small_journal("64MiB").start();
+    let lines = Vec::from_iter((0..LINES + 1).map(|number| format!("{number}\n")));
+    let post = |count: usize| {
+        let mut command = tickspool();
+        command.args(["post", QUEUE, "--producer", "feed", "--broker", &broker.address().to_string()]);
+        let ended = run(&mut command, lines[..count].concat().as_bytes());
+        assert!(ended.status.success(), "{ended:?}");
+        String::from_utf8(ended.stderr).unwrap()
+    };
+    assert_eq!(post(LINES), "");
+    assert_mentions(&post(LINES), &["passed over 100000 lines"]);
+    let_pass(Duration::from_millis(600));
+    post(LINES + 1);
+    assert!(drain(&broker, QUEUE).iter().eq(lines.iter().map(|line| line.trim_end().as_bytes())));
 }

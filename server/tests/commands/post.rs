@@ -4,7 +4,7 @@ use std::io::Write;
 
 use tickspool_client::{Client, QueueOptions, Value};
 
-use crate::harness::{Broker, PATIENCE, Process, QUEUE, numbered, signal};
+use crate::harness::{Broker, Ended, PATIENCE, Process, QUEUE, numbered, signal};
 
 /// A running `post` whose first line has been delivered.
 fn started(broker: &Broker, flags: &[&str]) -> (Process, std::process::ChildStdin) {
@@ -63,7 +63,7 @@ fn properties_and_compressed_payloads_arrive_intact() {
 #[test]
 fn refused_lines_are_named_by_their_place_in_the_input() {
     let ended = Broker::with_quota(3).command(&["post", QUEUE]).feed("a\n\nb\nc\nd\ne\nf\n\ng\n");
-    ended.assert_failure("lines 5-7 refused: the queue or its domain is at its message quota");
+    ended.assert_failure("lines 5-7 refused: the queue is at its quota of 3 messages");
     ended.assert_failure("line 9 refused");
     ended.assert_failure("4 of 7 lines failed");
 }
@@ -101,11 +101,13 @@ fn lines_in_doubt_are_named_when_the_broker_stays_away() {
 }
 
 #[test]
-fn an_interrupt_says_how_far_it_got() {
+fn an_interrupt_or_a_hang_up_says_how_far_it_got() {
     let broker = Broker::start();
-    let (post, _input) = started(&broker, &[]);
-    signal(post.id(), libc::SIGINT);
-    post.end().assert_failure("interrupted; nothing after line 1 was posted");
+    for number in [libc::SIGINT, libc::SIGHUP] {
+        let (post, _input) = started(&broker, &[]);
+        signal(post.id(), number);
+        post.end().assert_failure("interrupted; nothing after line 1 was posted");
+    }
 }
 
 #[test]
@@ -137,4 +139,79 @@ fn a_named_producer_that_runs_again_stores_each_line_once() {
     assert!(broker.drain_text() == [&lines[..], &lines[..1]].concat());
     let broadcast = broker.command(&["post", "bmq://local.broadcast/test", "--producer", "feed"]);
     broadcast.feed("x").assert_failure("would store a repeated post twice");
+}
+
+fn post_as_feed(broker: &Broker, flags: &[&str], input: impl Into<Vec<u8>>) -> Ended {
+    broker.command(&[&["post", QUEUE, "--producer", "feed"], flags].concat()).feed(input)
+}
+
+#[test]
+fn a_named_producer_refuses_another_input_until_it_is_restarted() {
+    let broker = Broker::start();
+    post_as_feed(&broker, &[], "a\nb\nc\n").success();
+    let others: [(&[&str], &str, &str); 6] = [
+        (&[], "w\nx\ny\nz\n", "differs from"),
+        (&[], "A\nb\nc\nd\n", "differs from"),
+        (&[], "a\nb\ncd\n", "differs from"),
+        (&["--property", "qty=1"], "a\nb\nc\nd\n", "differs from"),
+        (&[], "a\nb\n", "is shorter than"),
+        (&[], "", "is shorter than"),
+    ];
+    for (flags, input, cause) in others {
+        let ended = post_as_feed(&broker, flags, input);
+        ended.assert_failure(cause);
+        ended.assert_failure("--restart");
+    }
+    assert_eq!(broker.drain_text(), ["a", "b", "c"]);
+    post_as_feed(&broker, &["--restart"], "w\nx\n").success();
+    post_as_feed(&broker, &[], "w\nx\ny\n").success();
+    assert_eq!(broker.drain_text(), ["w", "x", "y"]);
+}
+
+#[test]
+fn a_named_producer_knows_its_input_however_that_is_encoded_or_sent() {
+    let (broker, long) = (Broker::start(), "é".repeat(2000));
+    post_as_feed(&broker, &["--property", "a=1", "--property", "b=2"], format!("a\n\n{long}")).success();
+    let text = format!("\u{feff}a\r\n{long}\r\n");
+    let utf16 = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+    for input in [text.into_bytes(), utf16] {
+        let ended = post_as_feed(&broker, &["--property", "b=2", "--property", "a=1", "--compression", "lz4"], input);
+        assert!(ended.errors.contains("passed over 2 lines"), "{ended:?}");
+        ended.success();
+    }
+    assert_eq!(broker.drain_text(), ["a", &long]);
+}
+
+#[test]
+fn a_named_producer_stops_at_a_refused_line_and_goes_on_from_there() {
+    let (broker, lines) = (Broker::with_quota(3), "a\nb\n\nc\nd\ne\n");
+    let ended = post_as_feed(&broker, &["--restart"], lines);
+    ended.assert_failure("line 5 refused: the queue is at its quota of 3 messages");
+    ended.assert_failure("stopped at line 5; run the command again without --restart to go on from there");
+    assert_eq!(ended.errors.lines().count(), 2, "{ended:?}");
+    assert_eq!(broker.command(&["consume", QUEUE, "--count", "3"]).end().success(), "a\nb\nc\n");
+    post_as_feed(&broker, &[], lines).success();
+    assert_eq!(broker.drain_text(), ["d", "e"]);
+}
+
+#[test]
+fn a_named_producer_stops_at_an_invalid_line_so_that_it_can_be_mended() {
+    let broker = Broker::start();
+    let input = |second: &str| format!("{{\"payload\": \"a\"}}\n{second}\n{{\"payload\": \"c\"}}\n");
+    let ended = post_as_feed(&broker, &["--json"], input(r#"{"payload": "b"#));
+    ended.assert_failure("line 2 not posted");
+    ended.assert_failure("stopped at line 2");
+    post_as_feed(&broker, &["--json"], input(r#"{"payload": "b"}"#)).success();
+    assert_eq!(broker.drain_text(), ["a", "b", "c"]);
+}
+
+#[test]
+fn a_last_line_that_was_cut_short_is_posted_whole_by_the_next_run() {
+    let broker = Broker::start();
+    post_as_feed(&broker, &[], "a\n101").success();
+    let ended = post_as_feed(&broker, &[], "a\n101.25\nc\n");
+    assert!(ended.errors.contains("line 2 was cut short"), "{ended:?}");
+    ended.success();
+    post_as_feed(&broker, &[], "a\n101.25\nc\n").success();
+    assert_eq!(broker.drain_text(), ["a", "101", "101.25", "c"]);
 }

@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Map, Value as Json};
+use tickspool_wire::printable;
 
 use super::property::Property;
 
@@ -31,7 +32,7 @@ impl Record {
             },
         };
         let named = |(name, value): (&String, _)| {
-            property(name, value).map_err(|cause| format!("in the property {name:?}, {cause}"))
+            property(name, value).map_err(|cause| format!("in the property \"{}\", {cause}", printable(name)))
         };
         let properties = match object.remove("properties") {
             None | Some(Json::Null) => Vec::new(),
@@ -39,7 +40,7 @@ impl Record {
             Some(_) => return Err("`properties` must be an object".to_owned()),
         };
         match object.keys().find(|key| !IGNORED_KEYS.contains(&key.as_str())) {
-            Some(key) => Err(format!("the key {key:?} is neither `payload` nor `properties`")),
+            Some(key) => Err(format!("the key \"{}\" is neither `payload` nor `properties`", printable(key))),
             None => Ok(Self { payload, properties }),
         }
     }

@@ -43,6 +43,8 @@ pub(super) struct Lines {
     overflowed: bool,
     taken: u64,
     ended: bool,
+    /// Whether the input ended in the middle of a line.
+    lacks_line_feed: bool,
     /// Whether all of the input is one line, whatever it holds.
     is_whole: bool,
     /// Whether the input had no line feed, and yet may be several lines, as old Macintosh programs wrote them.
@@ -81,6 +83,7 @@ impl Lines {
         let inner = self.text.strip_suffix(b"\r").unwrap_or(&self.text);
         self.has_bare_returns = !self.is_whole && self.taken == 0 && !inner.contains(&b'\n') && inner.contains(&b'\r');
         if self.is_whole || self.text[self.start..].last().map_or(self.overflowed, |&last| last != b'\n') {
+            self.lacks_line_feed = !self.is_whole;
             self.text.push(b'\n');
         }
     }
@@ -127,6 +130,11 @@ impl Lines {
     /// The number of the last line that was passed.
     pub(super) fn taken(&self) -> u64 {
         self.taken
+    }
+
+    /// Whether all that is left is a last line that had no line feed.
+    pub(super) fn is_at_unterminated_end(&self) -> bool {
+        self.lacks_line_feed && self.text[self.start..].split_last().is_some_and(|(_, line)| !line.contains(&b'\n'))
     }
 
     pub(super) fn is_exhausted(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use tickspool_client::Value;
+use tickspool_wire::printable;
 
 #[derive(Debug, Clone)]
 pub(super) struct Property {
@@ -25,7 +26,9 @@ impl Property {
             return Err("a property's name must start with a letter or digit".into());
         }
         let text = String::from_utf8_lossy(&bytes);
-        let scalar = |value: Option<_>| value.map(Kind::Scalar).ok_or(format!("{text:?} is not of type {type_name}"));
+        let scalar = |value: Option<_>| {
+            value.map(Kind::Scalar).ok_or_else(|| format!("\"{}\" is not of type {type_name}", printable(&bytes)))
+        };
         let kind = match type_name {
             "bool" => scalar(text.parse().ok().map(Value::Bool))?,
             "char" => scalar(text.parse().ok().map(Value::Char))?,
@@ -34,7 +37,10 @@ impl Property {
             "int64" => scalar(text.parse().ok().map(Value::Int64))?,
             "string" => Kind::String,
             "binary" => Kind::Binary,
-            _ => return Err(format!("{type_name:?} is not bool, char, short, int32, int64, string or binary")),
+            _ => {
+                let name = printable(type_name);
+                return Err(format!("\"{name}\" is not bool, char, short, int32, int64, string or binary"));
+            }
         };
         Ok(Self { name: name.into(), bytes, kind })
     }
