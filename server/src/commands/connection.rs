@@ -11,7 +11,7 @@ use crate::admin::password::Login;
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
-    /// The broker; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
+    /// The broker; repeat it to name several, which take over from one that fails [default: $BMQ_BROKER_URI, or localhost:30114]
     #[arg(long = "broker", value_name = "HOST:PORT")]
     brokers: Vec<String>,
 
@@ -53,6 +53,8 @@ impl Watch {
                     warn(format_args!("lost the connection to {cause}; reconnecting"));
                     self.lost = Some((Instant::now(), cause));
                 }
+                // A cluster that answers and has no leader is still there, and the client goes round until it has one.
+                Event::Reconnected => self.lost.iter_mut().for_each(|(since, _)| *since = Instant::now()),
                 Event::StateRestored => {
                     self.lost = None;
                     warn("reconnected");

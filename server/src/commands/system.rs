@@ -3,26 +3,60 @@
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Context;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::flag;
 
 /// The longest that a command sleeps before it looks for a signal.
 pub(crate) const SIGNAL_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
-/// A flag that the first SIGINT or SIGTERM sets. The second ends the process.
+/// A flag that SIGINT, SIGTERM, SIGQUIT or SIGHUP sets. Once it is set, any of the first three ends the process.
 pub(crate) fn stop_flag() -> anyhow::Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        // Handlers run in this order, so the first sees the flag as an earlier signal left it.
-        flag::register_conditional_default(signal, stop.clone())
-            .and_then(|_| flag::register(signal, stop.clone()))
-            .context("cannot handle signals")?;
-    }
+    let register = || {
+        for signal in [SIGINT, SIGTERM, SIGQUIT] {
+            // Handlers run in this order, so the first sees the flag as an earlier signal left it.
+            flag::register_conditional_default(signal, stop.clone())?;
+            flag::register(signal, stop.clone())?;
+        }
+        // A closing terminal sends this twice, so the second is no call for haste. Under `nohup` it stays ignored.
+        if !is_ignored(SIGHUP) {
+            flag::register(SIGHUP, stop.clone())?;
+        }
+        // By default each of these kills, which the broker would count against every message that is unconfirmed.
+        [SIGUSR1, SIGUSR2, SIGXFSZ].into_iter().try_for_each(|signal| flag::register(signal, Arc::default()).map(drop))
+    };
+    register().context("cannot handle signals")?;
     Ok(stop)
+}
+
+fn is_ignored(signal: libc::c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only writes the present one there.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Whether the process was started without a standard output. Before `main`, Rust's runtime puts `/dev/null` in the
+/// place of a closed one, and every write to that succeeds.
+pub(super) fn was_standard_output_closed() -> bool {
+    static WAS_CLOSED: AtomicBool = AtomicBool::new(false);
+
+    extern "C" fn look() {
+        // SAFETY: this form of `fcntl` takes no pointer, and only fails on a descriptor that is not open.
+        WAS_CLOSED.store(unsafe { libc::fcntl(libc::STDOUT_FILENO, libc::F_GETFD) } < 0, Relaxed);
+    }
+
+    // SAFETY: the loader calls each entry of this section as a C function before `main`, and `look` needs no runtime.
+    #[unsafe(link_section = ".init_array")]
+    #[used]
+    static LOOK: extern "C" fn() = look;
+
+    WAS_CLOSED.load(Relaxed)
 }
 
 /// Sleeps until a descriptor has one of its `poll` events, an error or a hang-up, and tells which have. A signal or the
@@ -45,6 +79,6 @@ pub(super) fn wait<const N: usize>(
 }
 
 /// Writes a line to standard error. Unlike `eprintln!`, it carries on when that is closed.
-pub(super) fn warn(text: impl std::fmt::Display) {
+pub(crate) fn warn(text: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("tickspool: {text}\n").as_bytes());
 }

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::{BufRead, Read};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 
 use tickspool_client::{Client, QueueOptions};
@@ -37,6 +39,59 @@ fn a_closed_pipe_leaves_every_message_in_the_queue() {
     broker.signal(libc::SIGCONT);
     consume.end().assert_failure("cannot write to standard output");
     assert_eq!(broker.drain_text(), ["a", "b"]);
+}
+
+#[test]
+fn what_the_reader_of_a_pipe_never_took_stays_in_the_queue() {
+    let broker = Broker::start();
+    for flags in [&[][..], &["--count", "3"]] {
+        broker.post(QUEUE, &["a", "b", "c"]);
+        let mut consume = broker.command(&[&["consume", QUEUE], flags].concat());
+        let mut pipe = consume.output().into_inner();
+        until("three lines in the pipe", || (rustix::io::ioctl_fionread(pipe.as_fd()) == Ok(6)).then_some(()));
+        pipe.read_exact(&mut [0; 3]).unwrap();
+        drop(pipe);
+        consume.end().assert_failure("Broken pipe");
+        assert_eq!(broker.drain_text(), ["b", "c"]);
+    }
+}
+
+#[test]
+fn a_standard_output_that_is_closed_confirms_nothing() {
+    let broker = Broker::start();
+    broker.post(QUEUE, &["a"]);
+    let consume = Process::start_with(&["consume", QUEUE, "--count", "1", "--broker", &broker.address], |command| {
+        // SAFETY: `close` is safe between a fork and an exec, and nothing else there uses the descriptor.
+        unsafe { command.pre_exec(|| Ok(_ = libc::close(libc::STDOUT_FILENO))) };
+    });
+    consume.end().assert_failure("standard output, which is closed");
+    assert_eq!(broker.drain_text(), ["a"]);
+}
+
+#[test]
+fn a_hang_up_counts_no_failed_attempt_and_is_ignored_under_nohup() {
+    let (broker, lines) = (Broker::start(), numbered(500, 1000));
+    broker.post(QUEUE, &lines);
+    let mut consume = broker.command(&["consume", QUEUE]);
+    let mut output = consume.output();
+    output.fill_buf().unwrap();
+    for number in [libc::SIGUSR1, libc::SIGHUP, libc::SIGHUP] {
+        signal(consume.id(), number);
+    }
+    consume.end().success();
+    let rest = broker.drain();
+    assert!(!rest.is_empty() && rest.iter().all(|message| message.failed_attempts() == Some(0)));
+
+    let mut consume = Process::start_with(&["consume", QUEUE, "--broker", &broker.address], |command| {
+        // SAFETY: `signal` is safe between a fork and an exec, and installs no handler here.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGHUP, libc::SIG_IGN))) };
+    });
+    let mut output = consume.output();
+    for line in ["a", "b", "c"] {
+        broker.post(QUEUE, &[line]);
+        assert_eq!(next_line(&mut output), line);
+        signal(consume.id(), libc::SIGHUP);
+    }
 }
 
 #[test]
@@ -199,7 +254,7 @@ fn exactly_once_refuses_a_state_that_it_cannot_trust_and_changes_nothing() {
     refuses(&broker, "bmq://local.priority/other", "it belongs to bmq://local.priority/test");
     let stranger = Broker::start();
     stranger.post(QUEUE, &["new"]);
-    refuses(&stranger, QUEUE, "its queue was collected and made anew");
+    refuses(&stranger, QUEUE, "the broker does not know its last message");
     for (file, cause) in [(&state, "it is damaged"), (&path, "the output")] {
         let whole = fs::read(file).unwrap();
         fs::write(file, &whole[1..]).unwrap();

@@ -44,18 +44,30 @@ fn to_json(message: &Message) -> Json {
             Value::String(bytes) => text_or("string_base64", bytes),
             Value::Binary(bytes) => json!({ "base64": BASE64.encode(bytes) }),
         };
-        (String::from_utf8_lossy(name).into_owned(), value)
+        (name, value)
     };
-    json!({
+    // A key of JSON must be text, and two names that are not could become one.
+    let (mut properties, mut base64_properties) = (Map::new(), Map::new());
+    for (name, value) in message.properties().iter().map(property) {
+        match str::from_utf8(name) {
+            Ok(name) => properties.insert(name.into(), value),
+            Err(_) => base64_properties.insert(BASE64.encode(name), value),
+        };
+    }
+    let mut line = json!({
         "guid": message.guid().to_string(),
         // It has more digits than a reader that uses floats keeps.
         "epoch": message.position().map(|position| position.epoch.to_string()),
         "sequence": message.position().map(|position| position.sequence),
         "arrival": message.arrival().map(|time| humantime::format_rfc3339_nanos(time).to_string()),
         "attempts": message.failed_attempts(),
-        "properties": Map::from_iter(message.properties().iter().map(property)),
+        "properties": properties,
         "payload": text_or("base64", message.payload()),
-    })
+    });
+    if !base64_properties.is_empty() {
+        line["base64_properties"] = base64_properties.into();
+    }
+    line
 }
 
 fn text_or(key: &str, bytes: &[u8]) -> Json {

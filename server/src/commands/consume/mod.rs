@@ -15,14 +15,15 @@ use tickspool_client::{Client, Delivery, Error, Queue, QueueOptions, Subscriptio
 use self::format::Format;
 use self::output::Output;
 use super::connection;
-use super::system::{self, SIGNAL_CHECK_INTERVAL, warn};
+use super::system::{self, warn};
 
 const WINDOW: u32 = 1000;
 
 /// Print each message of a queue on a line, then confirm it
 ///
-/// A message is confirmed only after its whole line is written, so one that was not printed stays in the queue. After a
-/// crash or a lost connection, some may be printed twice, unless --exactly-once is given. Ctrl-C stops it cleanly.
+/// A message is confirmed only after its whole line is written, and then synced in a file or read from a pipe. Any other
+/// stays in the queue. A reader such as `head` takes more than it shows, so use --count in its place. After a crash or a
+/// lost connection, some may be printed twice, unless --exactly-once is given. Ctrl-C or a hang-up stops it cleanly.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Examples:
   tickspool consume bmq://local.priority/trades --count 10
@@ -54,7 +55,7 @@ pub(crate) struct Args {
     #[arg(long, requires = "output")]
     exactly_once: bool,
 
-    /// Go on if the broker has collected the queue and made it anew, which is otherwise an error
+    /// Go on with a broker that has lost the queue or is another broker, which is otherwise an error
     #[arg(long, requires = "exactly_once")]
     accept_new_queue: bool,
 
@@ -96,9 +97,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 
     let mut consumer = Consumer { client, queue, output, written: VecDeque::new(), unreadable: 0 };
     let pumped = consumer.pump(&args, &stop);
+    let finished = consumer.finish();
     // A clean close gives back what was not printed without counting a failed attempt against it.
     let closed = consumer.client.close();
-    pumped?;
+    pumped.and(finished)?;
     closed.context("the last messages printed may be delivered again")?;
     ensure!(consumer.written.is_empty(), "the broker is away, so the last messages printed will be delivered again");
     ensure!(consumer.unreadable == 0, "unreadable messages were left in the queue: {}", consumer.unreadable);
@@ -119,7 +121,7 @@ impl Consumer {
         let mut watch = args.connection.watch();
         let mut wanted = args.count.unwrap_or(u64::MAX);
         while !stop.load(Relaxed) && (wanted > 0 || !self.written.is_empty()) {
-            if !self.client.wait(SIGNAL_CHECK_INTERVAL)? {
+            if !self.client.wait(self.output.patience())? {
                 self.output.check_open()?;
             }
             watch.follow(|| self.client.next_event())?;
@@ -133,6 +135,13 @@ impl Consumer {
             }
         }
         Ok(())
+    }
+
+    /// Confirms whatever else has arrived, however the run has ended.
+    fn finish(&mut self) -> anyhow::Result<()> {
+        let finished = self.output.finish(&mut self.written);
+        self.confirm()?;
+        finished
     }
 
     /// Moves up to `wanted` of the messages that have arrived into the output's batch, and counts them.

@@ -1,15 +1,15 @@
-//! Writes messages as lines, and knows exactly which of them were written whole.
+//! Writes messages as lines, and knows exactly which of them have arrived whole.
 
 use std::collections::VecDeque;
 use std::fs::{File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tickspool_client::{Delivery, Message};
 
 use super::format::Format;
@@ -19,28 +19,57 @@ use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL};
 const BATCH_BYTES: usize = 1 << 20;
 /// How long, after a signal, a reader may take to accept more of a line that was begun.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
+/// No event says that a pipe has been read, so it is looked at after this long, and then ever more seldom.
+const PIPE_CHECK_INTERVAL_MIN: Duration = Duration::from_micros(100);
+
+/// When a line that was written counts as having arrived.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    /// Once it is synced, since a full disk or a network file system may report a failure only then.
+    File,
+    /// Once the reader has taken it, since what is still in a pipe is lost if the reader ends.
+    Pipe,
+    /// At once.
+    Other,
+}
 
 pub(super) struct Output {
     file: File,
     name: String,
-    syncs: bool,
+    kind: Kind,
     batch: Vec<u8>,
     /// Each message in the batch, with the offset at which its line ends.
     lines: Vec<(usize, Delivery)>,
+    /// All the bytes that have been written.
+    length: u64,
+    /// Each message that was written and has yet to arrive, with the `length` at its end. The window bounds them.
+    in_transit: VecDeque<(u64, Delivery)>,
+    last_write: Instant,
 }
 
 impl Output {
+    fn new(file: File, name: String) -> io::Result<Self> {
+        let kind = match file.metadata()?.file_type() {
+            found if found.is_file() => Kind::File,
+            found if found.is_fifo() => Kind::Pipe,
+            _ => Kind::Other,
+        };
+        let (batch, lines, in_transit) = Default::default();
+        Ok(Self { file, name, kind, batch, lines, length: 0, in_transit, last_write: Instant::now() })
+    }
+
     pub(super) fn standard() -> anyhow::Result<Self> {
+        ensure!(!system::was_standard_output_closed(), "cannot write to standard output, which is closed");
         // The standard library's handle has a buffer, which would hide how much was really written.
-        let file = io::stdout().as_fd().try_clone_to_owned().context("cannot write to standard output")?.into();
-        Ok(Self { file, name: "standard output".into(), syncs: false, batch: Vec::new(), lines: Vec::new() })
+        let file = io::stdout().as_fd().try_clone_to_owned();
+        file.and_then(|file| Self::new(file.into(), "standard output".into()))
+            .context("cannot write to standard output")
     }
 
     pub(super) fn append_to(path: &Path, format: Format) -> anyhow::Result<Self> {
         let open = || {
             let mut file = OpenOptions::new().append(true).create(true).open(path)?;
-            let syncs = file.metadata()?.is_file();
-            if syncs {
+            if file.metadata()?.is_file() {
                 // A line that a crash cut short must not run into the next.
                 if format.has_lines() && last_byte(path).is_some_and(|last| last != b'\n') {
                     file.write_all(b"\n")?;
@@ -50,7 +79,7 @@ impl Output {
                     folder.sync_all()?;
                 }
             }
-            io::Result::Ok(Self { file, name: format!("{path:?}"), syncs, batch: Vec::new(), lines: Vec::new() })
+            Self::new(file, format!("{path:?}"))
         };
         open().with_context(|| format!("cannot write to {path:?}"))
     }
@@ -64,19 +93,65 @@ impl Output {
         self.lines.push((self.batch.len(), message.delivery()));
     }
 
-    /// Writes the batch, or as much as a failure or `stop` allows, and adds the messages that are safe to `written`.
+    /// Writes the batch, or as much as a failure or `stop` allows, and adds the messages that have arrived to `written`.
     pub(super) fn flush(&mut self, stop: &AtomicBool, written: &mut VecDeque<Delivery>) -> anyhow::Result<()> {
         let mut offset = 0;
         let mut result = self.write(stop, &mut offset);
-        if self.syncs
+        if self.kind == Kind::File
             && offset > 0
             && let Err(error) = self.file.sync_data()
         {
             (offset, result) = (0, Err(error));
         }
-        written.extend(self.lines.drain(..).take_while(|&(end, _)| end <= offset).map(|(_, delivery)| delivery));
+        let whole = self.lines.drain(..).take_while(|&(end, _)| end <= offset);
+        self.in_transit.extend(whole.map(|(end, delivery)| (self.length + end as u64, delivery)));
+        if offset > 0 {
+            (self.length, self.last_write) = (self.length + offset as u64, Instant::now());
+        }
         self.batch.clear();
-        self.explain(result)
+        let collected = self.collect_arrivals(written);
+        self.explain(result.and(collected))
+    }
+
+    fn collect_arrivals(&mut self, written: &mut VecDeque<Delivery>) -> io::Result<()> {
+        let is_watched = self.kind == Kind::Pipe && !self.in_transit.is_empty();
+        let unread = if is_watched { rustix::io::ioctl_fionread(&self.file)? } else { 0 };
+        let arrived = self.length.saturating_sub(unread);
+        while let Some((_, delivery)) = self.in_transit.pop_front_if(|(end, _)| *end <= arrived) {
+            written.push_back(delivery);
+        }
+        Ok(())
+    }
+
+    /// How long the caller may wait for messages before it calls [`flush`](Self::flush) again.
+    pub(super) fn patience(&self) -> Duration {
+        if self.in_transit.is_empty() {
+            return SIGNAL_CHECK_INTERVAL;
+        }
+        self.last_write.elapsed().clamp(PIPE_CHECK_INTERVAL_MIN, SIGNAL_CHECK_INTERVAL)
+    }
+
+    /// Waits while the reader of a pipe takes what is in it, and adds the messages that have arrived to `written`. A
+    /// reader that stays and takes nothing gets the rest on trust, since it may be waiting for this process to end.
+    pub(super) fn finish(&mut self, written: &mut VecDeque<Delivery>) -> anyhow::Result<()> {
+        let (mut deadline, mut arrived) = (Instant::now() + STOP_PATIENCE, written.len());
+        loop {
+            // In this order, a reader that takes the last line and then ends is not thought to have missed it.
+            let open = self.check_open();
+            let collected = self.collect_arrivals(written);
+            self.explain(collected)?;
+            if self.in_transit.is_empty() {
+                return Ok(());
+            }
+            open?;
+            if written.len() > arrived {
+                (deadline, arrived) = (Instant::now() + STOP_PATIENCE, written.len());
+            } else if Instant::now() >= deadline {
+                written.extend(self.in_transit.drain(..).map(|(_, delivery)| delivery));
+                return Ok(());
+            }
+            std::thread::sleep(self.patience());
+        }
     }
 
     /// Fails if the reader of a pipe has gone, which on a quiet queue no write would find out.
