@@ -2,7 +2,7 @@
 
 use tickspool_client::{AsyncClient, Client, Error, Event, PollClient, QueueOptions, Subscription};
 use tickspool_tests::{
-    Broker, Dialect, Domain, Draft, Load, PATIENCE, QUEUE, Setup, drain, run, tickspool, wait_for, wait_until,
+    Broker, Dialect, Domain, Draft, Load, PATIENCE, Proxy, QUEUE, Setup, drain, run, tickspool, wait_for, wait_until,
 };
 
 #[track_caller]
@@ -131,4 +131,23 @@ fn the_environment_names_the_broker_unless_an_address_is_given() {
     post("by address\n", &["--broker", &given.address().to_string()]);
     named.consumer(QUEUE).expect(["by name"]);
     given.consumer(QUEUE).expect(["by address"]);
+}
+
+#[test]
+fn a_message_that_is_altered_on_its_way_from_or_to_the_broker_arrives_intact() {
+    const PAYLOAD: &str = "PRICE=101.25";
+    let broker = Broker::with(Domain::priority());
+    // A connection that names no lane counts as the first.
+    let link = Proxy::to(broker.address());
+    let mut client = Client::connect(link.address()).unwrap();
+    let writer = client.open(QUEUE, QueueOptions::writer()).unwrap();
+    link.flip_once(Proxy::RAFT, PAYLOAD, 6, 8);
+    client.send(writer, PAYLOAD).unwrap();
+    assert!(link.has_flipped());
+
+    link.flip_once(Proxy::RAFT, PAYLOAD, 6, 8);
+    let reader = client.open(QUEUE, QueueOptions::reader()).unwrap();
+    let message = client.receive_timeout(PATIENCE).unwrap().unwrap();
+    assert_eq!((message.payload(), message.failed_attempts()), (PAYLOAD.as_bytes(), Some(0)));
+    assert_eq!(client.stats(reader).unwrap().total.corrupt, 1);
 }
