@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import time
+import urllib.request
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -326,6 +327,32 @@ def test_a_running_query_confirms_nothing_of_a_queue_that_was_made_anew(broker, 
     query.fails("the epoch has changed")
     query.close()
     assert left() == [3, 4]
+
+
+def test_a_query_goes_on_after_a_pause_in_which_idle_queues_were_collected(broker, query, connect):
+    def has_bystander():
+        with urllib.request.urlopen(f"http://{broker.http_address}/metrics") as page:
+            return b'queue="bystander"' in page.read()
+
+    broker.stop()
+    # A queue is kept in any case while it remembers GUIDs.
+    broker.define("ticks", exposeSequence=True, deduplicationTimeMs=100)
+    broker.flags = ["--queue-keepalive", "1s"]
+    broker.start()
+    producer = connect().writer(URI).writer("bmq://priority/bystander")
+    producer.send(URI, numbered(range(3)))
+    query.restart().read(3)
+    query.settle()
+    query.close()
+    assert has_bystander()
+    producer.session.stop()
+
+    deadline = time.monotonic() + PATIENCE
+    while has_bystander():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    connect().writer(URI).send(URI, numbered([3, 4]))
+    assert query.restart().read(5) == list(range(5))
 
 
 def test_numbers_that_a_restored_broker_uses_again_are_an_error(broker, query, post):
