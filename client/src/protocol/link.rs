@@ -195,6 +195,8 @@ impl Protocol {
     /// Takes the steps that wait on queues and posts: the end of restoring, and the disconnect request.
     pub(super) fn advance_link(&mut self) {
         if self.link.phase == Phase::Restoring && !self.requests.is_restoring() {
+            // A broadcast queue remembers no GUIDs, and its listeners are promised each message at most once.
+            self.fail_posts(|state, _, was_sent| state.broadcast && was_sent);
             // The broker may have forgotten the GUIDs of old posts, and would store them twice.
             self.expire_posts();
             self.link.phase = Phase::Ready;

@@ -5,7 +5,7 @@ use tickspool_wire::Features;
 use tickspool_wire::control::{Body, QueueHandleParameters};
 
 use crate::mock::Session;
-use crate::pair::{Pair, URI, config, session};
+use crate::pair::{BROADCAST, Pair, URI, config, session};
 
 fn holding() -> Session {
     session(|session| session.holds_acks = true)
@@ -93,6 +93,19 @@ fn a_refusal_names_its_limit_and_is_in_doubt_only_after_a_resend() {
         assert_eq!((ack.is_in_doubt(), text.contains("may or may not")), (is_in_doubt, is_in_doubt));
         assert!(text.contains("1234 messages"), "{text}");
     }
+}
+
+#[test]
+fn a_broadcast_that_may_have_gone_out_is_never_sent_again() {
+    let mut pair = Pair::with(config(), holding());
+    let queue = pair.open(BROADCAST, QueueOptions::writer());
+    pair.client.post(queue, "sent").unwrap();
+    pair.run();
+    pair.cut();
+    pair.client.post(queue, "meanwhile").unwrap();
+    pair.restart(Session::default());
+    assert_eq!(Vec::from_iter(pair.puts().iter().map(|put| put.data)), [b"meanwhile"]);
+    assert_eq!(Vec::from_iter(pair.acks().iter().map(Ack::is_in_doubt)), [true, false]);
 }
 
 #[test]
