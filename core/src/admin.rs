@@ -40,6 +40,8 @@ pub enum Query {
     Peek { domain: String, queue: String, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
     /// Drop the backlog of one queue or all, for one app or all. Answered with the number of messages.
     Purge { domain: String, queue: Option<String>, app: Option<String> },
+    /// How much of its room for deduplication each domain has used.
+    Deduplication,
     /// Collect now the queues that would be collected after their idle time. Answered with their number.
     Collect,
     /// Delete one queue or all, if empty and unattached, even those that are kept. Answered with their number.
@@ -64,6 +66,7 @@ pub enum Answer {
     Domains(Vec<Arc<Domain>>),
     Queues(Vec<QueueSummary>),
     Queue(Box<QueueDetail>),
+    Deduplication(Vec<DeduplicationUsage>),
     /// If a limit ended the answer early, `next` is the sequence from which to ask for the rest.
     Messages {
         messages: Vec<StoredMessage>,
@@ -161,6 +164,21 @@ pub struct WindowDetail {
     pub used: Usage,
     /// Whether it gets nothing more for now.
     pub is_full: bool,
+}
+
+/// What one domain remembers on one partition, against its room there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DeduplicationUsage {
+    /// The domain.
+    pub domain: String,
+    /// The keys that it remembers.
+    pub keys: u64,
+    /// At this many, a new key is refused.
+    pub keys_max: u64,
+    /// The pairs of a producer and a queue that it remembers.
+    pub producers: u64,
+    /// At this many, a new pair is refused.
+    pub producers_max: u64,
 }
 
 /// A message as its queue holds it.

@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use tickspool_client::{Post, QueueOptions};
 use tickspool_tests::{Broker, Domain, QUEUE, Setup, Want, wait_until};
 use tickspool_wire::AckStatus;
 
@@ -39,6 +40,21 @@ fn counters_gauges_and_histograms_follow_the_messages() {
     assert_eq!(page.sum("tickspool_ack_queueing_seconds_count"), page.sum("tickspool_ack_sync_seconds_count"));
     assert!(page.sum("tickspool_journal_padding_bytes_total") < page.sum("tickspool_journal_written_bytes_total"));
     assert_eq!((page.sum("tickspool_shard_connections"), page.sum("tickspool_cluster_healthy")), (2.0, 1.0));
+}
+
+#[test]
+fn each_domains_use_of_its_room_for_deduplication_is_shown() {
+    let broker = Setup::with(Domain::priority()).small_journal("64MiB").flag("--deduplication-bytes", "48KiB").start();
+    let mut client = broker.client();
+    let queue = client.open(QUEUE, QueueOptions::writer()).unwrap();
+    for key in ["a", "b", "c", "a"] {
+        client.send(queue, Post::new("keyed").key(key)).unwrap();
+    }
+    broker.producer(QUEUE).post("plain");
+    let page = broker.metrics();
+    let figure = |name| page.sum(&format!("tickspool_deduplication_{name}{{domain=\"test\",partition=\"0\"}}"));
+    assert_eq!(["keys", "limit_keys", "producers", "limit_producers"].map(figure), [3.0, 1024.0, 1.0, 192.0]);
+    assert_eq!(page.sum("tickspool_peer_bad_frames_total"), 0.0);
 }
 
 #[test]

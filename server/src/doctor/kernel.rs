@@ -1,6 +1,6 @@
 //! Checks of the kernel, and of the limits that this process runs under.
 
-use tickspool_shard::runtime::{MEMLOCK_BYTES_MIN, probe_io_uring};
+use tickspool_shard::runtime::{BrokerConfig, BrokerError, MEMLOCK_BYTES_MIN, probe_io_uring};
 
 use super::host::Host;
 use super::report::{Check, Finding};
@@ -51,8 +51,12 @@ pub(super) fn memlock(host: &Host) -> Finding {
 }
 
 /// The broker raises its soft limit by itself.
-pub(super) fn open_files(host: &Host) -> Finding {
+pub(super) fn open_files(host: &Host, config: &BrokerConfig) -> Finding {
     let check = Check("open_files");
+    // The validation's other refusals have variants of their own, and are either other checks or for `tickspool check`.
+    if let Err(BrokerError::System { cause, .. }) = config.validate() {
+        return check.fail("the hard limit is too low", cause.to_string());
+    }
     match limits(host, "Max open files") {
         None => check.unknown("the kernel does not give the limit"),
         Some([_, hard]) if hard >= OPEN_FILES_ADVISED => check.ok(format!("up to {hard}")),

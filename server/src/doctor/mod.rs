@@ -42,8 +42,12 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (host, config) = (Host::at(args.root), args.serve.into_config()?);
     let shards = cpus::Shards::on(&host, config.cores.iter().copied().collect());
-    let mut findings =
-        vec![kernel::release(&host), kernel::io_uring(&host), kernel::memlock(&host), kernel::open_files(&host)];
+    let mut findings = vec![
+        kernel::release(&host),
+        kernel::io_uring(&host),
+        kernel::memlock(&host),
+        kernel::open_files(&host, &config),
+    ];
     findings.extend(config.data_dirs.iter().flat_map(|path| disk::check(&host, path)));
     let disk_nodes = config.data_dirs.iter().filter_map(|path| disk::numa_node(&host, path)).collect();
     findings.extend([

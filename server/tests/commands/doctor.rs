@@ -195,3 +195,12 @@ fn this_host_can_run_the_broker_and_is_left_as_it_was() {
     assert!(!text.contains('\u{1b}'), "colours are for terminals");
     assert_eq!((folder.path().read_dir().unwrap().count(), modified()), (0, before));
 }
+
+#[test]
+fn a_budget_that_the_limit_on_open_files_cannot_hold_fails() {
+    let folder = folder();
+    let ended =
+        Process::start(&["doctor", "--journal-bytes", "900PiB", "--data-dir", folder.path().to_str().unwrap()]).end();
+    ended.assert_failure("open_files");
+    assert!(ended.output.contains("LimitNOFILE"), "{ended:?}");
+}

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 pub(super) use self::peek::Peek;
 use super::Dispatcher;
-use crate::admin::{Answer, Query};
+use crate::admin::{Answer, DeduplicationUsage, Query};
 use crate::id::{ClientId, QueueId};
 use crate::request::{Output, Reply};
 use crate::store::queue::Queue;
@@ -48,6 +48,11 @@ impl Dispatcher {
                 let queues = Vec::from_iter(self.queues_in(Some(&domain)).map(|queue| queue.id));
                 Answer::Count(queues.into_iter().filter_map(|id| self.purge(id, None).ok()).sum())
             }
+            Query::Deduplication => {
+                // A scrape must not wait for a majority, so this answer does not wait for a commit.
+                let answer = Answer::Deduplication(self.deduplication_usage());
+                return self.outputs.push_back(Output::Reply(asker, Reply::Answer(answer)));
+            }
             Query::Collect => {
                 let queues = Vec::from_iter(self.queues_in(None).map(|queue| queue.id));
                 Answer::Count(
@@ -67,6 +72,20 @@ impl Dispatcher {
 
     pub(super) fn answer_query(&mut self, asker: ClientId, answer: Answer) {
         self.after_commit(Output::Reply(asker, Reply::Answer(answer)));
+    }
+
+    fn deduplication_usage(&self) -> Vec<DeduplicationUsage> {
+        let usages = self.store.domains.values().map(|share| {
+            let room = self.store.room_of(share);
+            DeduplicationUsage {
+                domain: share.domain.name.clone(),
+                keys: share.history.keys as u64,
+                keys_max: room.keys as u64,
+                producers: share.history.all_producers() as u64,
+                producers_max: room.producers as u64,
+            }
+        });
+        usages.collect()
     }
 
     fn delete(&mut self, id: QueueId) -> Answer {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
-use tickspool_core::admin::{Answer, QUEUES_PER_PAGE, Query, QueueSummary};
+use tickspool_core::admin::{Answer, DeduplicationUsage, QUEUES_PER_PAGE, Query, QueueSummary};
 use tickspool_core::{PartitionId, QueueId};
 
 use crate::runtime::doorbell::Doorbells;
@@ -101,6 +101,16 @@ impl Desk {
                 _ => Ok(Answer::NoLeader),
             }
         })
+    }
+
+    /// Each domain's use of its room for deduplication on a partition, or nothing if its leader does not answer in time.
+    pub(super) fn deduplication(&self, partition: PartitionId) -> Result<Vec<DeduplicationUsage>, String> {
+        let inquiry = Inquiry::Query(partition, Query::Deduplication);
+        match self.ask_host(move |broker| broker.inquire_of_partition(partition, inquiry))?.recv_timeout(SHARD_PATIENCE)
+        {
+            Ok(Finding::Answer(Answer::Deduplication(usages))) => Ok(usages),
+            _ => Ok(Vec::new()),
+        }
     }
 
     /// The figures of each shard that answers in time, and the number of those that do not.

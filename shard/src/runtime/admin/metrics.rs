@@ -1,8 +1,9 @@
 //! Prometheus's text format. The figures are copies that shards have sent, so there is no registry to keep.
 
+use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
 
-use tickspool_core::admin::{AppSummary, QueueSummary};
+use tickspool_core::admin::{AppSummary, DeduplicationUsage, QueueSummary};
 use tickspool_core::{Histogram, PartitionId};
 
 use super::Desk;
@@ -43,6 +44,13 @@ const APPS: [Family<AppSummary, f64>; 3] = [
     ("app_backlog_messages", "Messages that the app has yet to confirm.", |it| it.backlog as f64),
     ("app_unconfirmed_messages", "Those that its consumers hold.", |it| it.unconfirmed as f64),
     ("app_consumers", "Its readers.", |it| it.consumers.into()),
+];
+#[rustfmt::skip]
+const DEDUPLICATION: [Family<DeduplicationUsage, f64>; 4] = [
+    ("deduplication_keys", "Keys that the domain remembers on the partition.", |it| it.keys as f64),
+    ("deduplication_limit_keys", "At this many, a new key is refused.", |it| it.keys_max as f64),
+    ("deduplication_producers", "Pairs of a producer and a queue that it remembers.", |it| it.producers as f64),
+    ("deduplication_limit_producers", "At this many, a new pair is refused.", |it| it.producers_max as f64),
 ];
 const SHARDS: [Family<ShardSample, f64>; 3] = [
     ("shard_connections", "Clients connected.", |it| it.connections as f64),
@@ -111,6 +119,17 @@ pub(super) fn scrape(desk: &Desk) -> Result<String, String> {
         &LEADERS,
         &Vec::from_iter(partitions.iter().filter_map(|(labels, it)| Some((labels.clone(), it.leader.as_ref()?)))),
     );
+
+    let mut usages = Vec::new();
+    for partition in
+        BTreeSet::from_iter(partitions.iter().filter(|(_, it)| it.leader.is_some()).map(|(_, it)| it.partition))
+    {
+        let labels = |usage: &DeduplicationUsage| {
+            format!("{},{}", label("domain", &usage.domain), label("partition", partition))
+        };
+        usages.extend(desk.deduplication(partition)?.into_iter().map(|usage| (labels(&usage), usage)));
+    }
+    page.figures(&DEDUPLICATION, &Vec::from_iter(usages.iter().map(|(labels, usage)| (labels.clone(), usage))));
 
     let domains =
         queues.chunk_by(|a, b| a.domain == b.domain).map(|queues| (label("domain", &queues[0].domain), queues.len()));
