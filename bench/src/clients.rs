@@ -101,6 +101,11 @@ impl Clients {
             clients.streams.push((stream.producer, queue));
         }
         clients.await_opens(topology.readers().len() + topology.streams().len(), control)?;
+        // The broker itself refuses to mix up fanout with another mode, since only its readers name an app.
+        let (producer, queue) = clients.streams[0];
+        if clients.connections[producer].client.is_broadcast(queue) != Some(workload.mode == Mode::Broadcast) {
+            return Err(Error::OtherMode { domain: domain.to_owned(), mode: workload.mode });
+        }
         Ok(clients)
     }
 

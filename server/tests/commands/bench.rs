@@ -108,6 +108,16 @@ fn a_running_broker_is_measured_through_its_own_domains() {
 }
 
 #[test]
+fn a_mode_that_is_not_the_domains_is_refused() {
+    let broker = Broker::start();
+    for (mode, domain) in [("broadcast", "local.priority"), ("priority", "local.broadcast")] {
+        let ended = broker.command(&["bench", "--no-floors", "--mode", mode, "--domain", domain]).end();
+        ended.assert_failure(&format!("{domain} is not in {mode} mode"));
+        assert_eq!(ended.output, "");
+    }
+}
+
+#[test]
 fn a_rate_that_is_not_held_fails_the_run() {
     let broker = Broker::start();
     let flags =
