@@ -12,7 +12,7 @@ use serde_json::{Map, Value as Json, json};
 use tickspool_core::Timestamp;
 use tickspool_core::offline::{QueueSummary, StoredMessage};
 use tickspool_shard::runtime::offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
-use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
+use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
 
 use crate::salvage::hollow_note;
 
@@ -202,14 +202,19 @@ fn write_message(
     writeln!(out)?;
     let Some(contents) = contents else { return Ok(()) };
     for (name, value) in contents.properties {
-        write!(out, "  {} = ", printable(name))?;
+        write!(out, "  {} = ", escaped(name))?;
         match value {
-            Value::String(bytes) | Value::Binary(bytes) => writeln!(out, "\"{}\"", printable(bytes))?,
+            Value::String(bytes) | Value::Binary(bytes) => writeln!(out, "\"{}\"", escaped(bytes))?,
             other => writeln!(out, "{}", property_json(other))?,
         }
     }
     let label = if contents.is_still_compressed { "payload, which does not expand" } else { "payload" };
-    writeln!(out, "  {label}: \"{}\"", printable(contents.payload))
+    writeln!(out, "  {label}: \"{}\"", escaped(contents.payload))
+}
+
+/// A dump may be all that is left of a message, so it is written between quotes in a form that gives back every byte.
+fn escaped(bytes: &[u8]) -> String {
+    bytes.escape_ascii().to_string().replace("\\'", "'")
 }
 
 fn write_message_json(

@@ -132,6 +132,7 @@ fn quotes_are_shown_as_they_were_typed() {
     assert_mentions(&cli(&broker, &format!("queue describe {QUEUE}")), &[r#"sym == "AMZN""#]);
     assert_mentions(&cli(&broker, "domain describe test"), &[r#"sym != "O'X""#]);
     assert_mentions(&cli(&broker, &format!("queue peek {QUEUE}")), &[r#"{"note": "it's 5 €"}"#]);
+    assert_mentions(&refusal(&broker, "post bmq://nowhere/q"), &["the broker's --domains"]);
 }
 
 #[test]

@@ -82,7 +82,8 @@ fn with_the_third_node_being_rebuilt() -> Cluster {
     cluster.ids().rev().for_each(|node| cluster[node].stop());
     cluster[3].data().remove("");
     for node in cluster.ids() {
-        cluster[node].write_domain("scratch", Domain::priority());
+        // A queue that remembers its posts would not be collected.
+        cluster[node].write_domain("scratch", Domain::priority().set("deduplicationTimeMs", 0));
         cluster[node].set_flags("--repair-rate", ["1KiB"]);
         cluster[node].start();
     }
