@@ -8,6 +8,8 @@ use tickspool_client::{Message, Value};
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub(super) struct Format {
     /// Print each message as a line of JSON, with its properties, in the form that `post --json` reads
+    ///
+    /// A property whose name is not UTF-8 goes into "base64_properties", under the base64 of its name.
     #[arg(long)]
     json: bool,
 

@@ -12,9 +12,9 @@ use super::Args;
 use super::json::Record;
 use super::lines::Lines;
 use super::property::Property;
-use super::resume::{self, Line, Resume};
+use super::resume::{self, Line, Past, Resume};
 use super::tally::{Failure, Tally};
-use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL};
+use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL, warn};
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -97,7 +97,7 @@ impl<'a> Poster<'a> {
             let outcome = match text {
                 Ok(text) if self.args.json => self.post_json(number, text)?,
                 Ok(payload) => {
-                    self.post(Line { number, payload, properties_hash: self.properties.1, is_unterminated }, None)?
+                    self.post(number, Line { payload, properties_hash: self.properties.1, is_unterminated }, None)?
                 }
                 Err(failure) => Outcome::Failed(failure),
             };
@@ -124,15 +124,25 @@ impl<'a> Poster<'a> {
         let shared = self.properties.0.iter().filter(|(name, _)| own.iter().all(|(taken, _)| taken != name));
         let properties = Vec::from_iter(own.iter().chain(shared).copied());
         let properties_hash = resume::hash_properties(&properties);
-        self.post(Line { number, payload: &record.payload, properties_hash, is_unterminated: false }, Some(&properties))
+        self.post(number, Line { payload: &record.payload, properties_hash, is_unterminated: false }, Some(&properties))
     }
 
     /// Posts a line with `properties`, or else with those of `--property`.
-    fn post(&mut self, line: Line<'_>, properties: Option<&[(&str, Value<'_>)]>) -> anyhow::Result<Outcome> {
-        if let Some(resume) = &mut self.resume
-            && resume.pass_over(line)?
-        {
-            return Ok(Outcome::PassedOver);
+    fn post(
+        &mut self,
+        number: u64,
+        line: Line<'_>,
+        properties: Option<&[(&str, Value<'_>)]>,
+    ) -> anyhow::Result<Outcome> {
+        if let Some(resume) = self.resume.as_mut().filter(|resume| resume.is_catching_up()) {
+            let past = resume.pass_over(line)?;
+            if !resume.is_catching_up() {
+                warn(resume.summary());
+            }
+            if past == Past::Posted {
+                return Ok(Outcome::PassedOver);
+            }
+            warn(format_args!("line {number} was cut short in the last run, so the queue has its beginning too"));
         }
         // If the first line of a restart were refused, a later one could still follow on from the old progress.
         if self.args.restart && !self.tally.has_stored() && self.client.unacked() > 0 {

@@ -10,19 +10,25 @@ use tickspool_client::{Progress, Value};
 use tickspool_wire::printable;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
 
-use crate::commands::system::warn;
-
 /// Marks the digest of a last line that had no line feed, and so may have been cut short.
 const UNTERMINATED: u64 = u64::from_be_bytes(*b"cutshort");
 
 /// The message that a line makes.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Line<'a> {
-    pub(super) number: u64,
     pub(super) payload: &'a [u8],
     /// From [`hash_properties`].
     pub(super) properties_hash: u64,
     pub(super) is_unterminated: bool,
+}
+
+/// What earlier runs have done with a line.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Past {
+    Posted,
+    /// Their input ended in the middle of it, and they posted that much.
+    PostedInPart,
+    Nothing,
 }
 
 /// The input is not the one that the producer has posted, nor one that extends it.
@@ -68,30 +74,26 @@ impl Resume {
         self.recorded.is_some()
     }
 
-    /// Tells whether an earlier run has posted this line. It fails once the input proves to be another.
-    pub(super) fn pass_over(&mut self, line: Line<'_>) -> Result<bool, Mismatch> {
-        let Some(recorded) = self.recorded else { return Ok(false) };
-        let digest = xxh3_64_with_seed(line.payload, self.seed(line));
-        let number = self.reached.number + 1;
+    /// Passes over a line if an earlier run has posted it. It fails once the input proves to be another.
+    pub(super) fn pass_over(&mut self, line: Line<'_>) -> Result<Past, Mismatch> {
+        let Some(recorded) = self.recorded else { return Ok(Past::Nothing) };
+        let (number, digest) = (self.reached.number + 1, xxh3_64_with_seed(line.payload, self.seed(line)));
         let is_last = number == recorded.number;
-        let is_same = number < recorded.number
-            || (is_last
-                && [false, true].map(|is_unterminated| mark(digest, is_unterminated)).contains(&recorded.digest));
-        if is_same {
+        let past = if !is_last || [mark(digest, false), mark(digest, true)].contains(&recorded.digest) {
             self.reached = Progress { number, digest };
-        } else if is_last && self.has_grown(line, recorded.digest) {
-            warn(format_args!(
-                "line {} was cut short in the last run, so the queue has its beginning too; it is now posted whole",
-                line.number
-            ));
+            Past::Posted
+        } else if self.has_grown(line, recorded.digest) {
+            Past::PostedInPart
         } else {
             return Err(self.mismatch("differs from"));
-        }
-        if is_last {
-            self.recorded = None;
-            warn(format_args!("passed over {} that \"{}\" had posted before", lines(self.reached.number), self.name));
-        }
-        Ok(is_same)
+        };
+        self.recorded.take_if(|_| is_last);
+        Ok(past)
+    }
+
+    /// What to tell the user once the input has caught up.
+    pub(super) fn summary(&self) -> String {
+        format!("passed over {} that \"{}\" had posted before", lines(self.reached.number), self.name)
     }
 
     /// The progress that this line would make. Follow with [`note_posted`](Self::note_posted).
@@ -158,10 +160,10 @@ mod tests {
     fn run(text: &str, mut recorded: Progress) -> Option<(Vec<&str>, Progress)> {
         let (mut resume, mut posted) = (Resume::new("test", recorded), Vec::new());
         let properties_hash = hash_properties(&[("qty", 300.into()), ("sym", "VOD.L".into())]);
-        for (number, whole) in (1..).zip(text.split_inclusive('\n')) {
+        for whole in text.split_inclusive('\n') {
             let payload = whole.trim_end_matches('\n');
-            let line = Line { number, payload: payload.as_bytes(), properties_hash, is_unterminated: whole == payload };
-            if !resume.pass_over(line).ok()? {
+            let line = Line { payload: payload.as_bytes(), properties_hash, is_unterminated: whole == payload };
+            if resume.pass_over(line).ok()? != Past::Posted {
                 recorded = resume.progress(line);
                 resume.note_posted(recorded);
                 posted.push(payload);
