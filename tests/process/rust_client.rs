@@ -4,6 +4,7 @@ use tickspool_client::{AsyncClient, Client, Error, Event, PollClient, QueueOptio
 use tickspool_tests::{
     Broker, Dialect, Domain, Draft, Load, PATIENCE, Proxy, QUEUE, Setup, drain, run, tickspool, wait_for, wait_until,
 };
+use tickspool_wire::{Format, PropertyStyle, Value, write_properties};
 
 #[track_caller]
 fn next_event(client: &mut Client) -> Event {
@@ -150,4 +151,16 @@ fn a_message_that_is_altered_on_its_way_from_or_to_the_broker_arrives_intact() {
     let message = client.receive_timeout(PATIENCE).unwrap().unwrap();
     assert_eq!((message.payload(), message.failed_attempts()), (PAYLOAD.as_bytes(), Some(0)));
     assert_eq!(client.stats(reader).unwrap().total.corrupt, 1);
+}
+
+#[test]
+fn consume_prints_every_property_as_json_even_if_its_name_is_not_text() {
+    let (broker, mut data) = (Broker::with(Domain::priority()), Vec::new());
+    let properties = [(b"a\xfe", Value::Int64(1)), (b"a\xff", Value::Int64(2))];
+    let style = write_properties(&mut data, PropertyStyle::New, properties).unwrap();
+    data.push(b'x');
+    broker.producer(QUEUE).post(Draft::raw(Format { style, ..Format::PLAIN }, data));
+    let arguments = ["consume", QUEUE, "--json", "--count", "1", "--broker", &broker.address().to_string()];
+    let line: serde_json::Value = serde_json::from_slice(&run(tickspool().args(arguments), b"").stdout).unwrap();
+    assert_eq!(line["base64_properties"], serde_json::json!({"Yf4=": 1, "Yf8=": 2}));
 }

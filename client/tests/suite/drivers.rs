@@ -9,8 +9,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketType};
 use tickspool_client::*;
-use tickspool_wire::EventType;
 use tickspool_wire::control::Body;
+use tickspool_wire::{ConfirmIter, EventType, PutIter};
 
 use crate::mock::{Broker, Session};
 use crate::pair::{URI, seconds, session};
@@ -123,6 +123,39 @@ fn the_keeper_finishes_a_half_sent_post_and_then_gives_signs_of_life() {
     wait.recv_timeout(seconds(60)).unwrap();
     client.close().unwrap();
     assert!(matches!(broker.join().unwrap()[..], [Body::OpenQueue(_), Body::Disconnect(_)]));
+}
+
+/// The pauses are about as long as the keeper's, so the two threads meet in every state.
+#[test]
+fn posts_and_confirms_arrive_once_and_in_order_whichever_thread_writes_them() {
+    const COUNT: u32 = 20_000;
+    let (address, broker) = scripted(|listener| {
+        let mut session = Session::default();
+        session.serve(listener.accept().unwrap().0, |_| true);
+        session.events
+    });
+    let (mut client, mut random) = (Client::connect(address).unwrap(), fastrand::Rng::with_seed(1));
+    let queue = client.open(URI, QueueOptions::read_write()).unwrap();
+    let mut confirmed = Vec::new();
+    for number in 0..COUNT {
+        let words = if random.u32(..500) == 0 { 10_000 } else { random.usize(1..50) };
+        client.post(queue, &number.to_be_bytes().repeat(words)).unwrap();
+        if let Some(message) = client.next_message().transpose().unwrap() {
+            client.confirm(&message).unwrap();
+            confirmed.push(message.guid());
+        }
+        if random.u32(..40) == 0 {
+            thread::sleep(Duration::from_micros(random.u64(..1200)));
+        }
+    }
+    client.close().unwrap();
+
+    let events = broker.join().unwrap();
+    let bodies = |wanted| events.iter().filter(move |(event_type, _)| *event_type == wanted).map(|(_, body)| &body[..]);
+    let puts = bodies(EventType::Put).flat_map(PutIter::new);
+    assert!(puts.map(|put| u32::from_be_bytes(*put.unwrap().data.first_chunk().unwrap())).eq(0..COUNT));
+    let confirms = bodies(EventType::Confirm).flat_map(|body| ConfirmIter::new(body).unwrap());
+    assert!(!confirmed.is_empty() && confirms.map(|confirm| confirm.guid).eq(confirmed));
 }
 
 #[test]
