@@ -18,7 +18,7 @@ pub const QUEUES_PER_PAGE: usize = 128;
 /// The most messages in one [`Answer::Messages`].
 pub const PEEK_MESSAGES_MAX: usize = 100_000;
 /// The most bytes of their contents, unless there is only one message.
-pub const PEEK_BYTES_MAX: usize = 16 << 20;
+pub const PEEK_BYTES_MAX: usize = 4 << 20;
 
 /// A question or an order. A domain is named by its own name, not by one that redirects to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]

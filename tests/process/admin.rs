@@ -104,9 +104,9 @@ fn a_peek_reads_from_the_journal_and_consumes_nothing() {
 
 #[test]
 fn a_peek_beyond_one_answer_shows_every_message_whole_and_a_bare_command_says_where_it_ends() {
-    let broker = Setup::with(Domain::priority()).small_journal("512MiB").start();
-    // The first page ends at the partition's limit, a later one once messages are expanded, and one message exceeds it.
-    let payload = |number: usize| format!("{number:02}{}", "x".repeat(if number == 21 { 17 << 20 } else { 1 << 20 }));
+    let broker = Setup::with(Domain::priority()).small_journal("96MiB").start();
+    // The first page ends at the partition's limit, a later one once messages are expanded, and one message needs two.
+    let payload = |number: usize| format!("{number:02}{}", "x".repeat(if number == 21 { 6 << 20 } else { 1 << 18 }));
     let mut producer = broker.producer(QUEUE);
     for number in 1..=22 {
         let compression = if number > 17 { Compression::Lz4 } else { Compression::None };

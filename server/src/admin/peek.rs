@@ -5,6 +5,7 @@ use std::io::{self, BufWriter, Write};
 use anyhow::Context;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 use tickspool_shard::runtime::preview;
 use tickspool_wire::{Uri, printable};
@@ -18,18 +19,36 @@ pub(super) fn run(session: &mut Session, uri: &Uri, offset: i64, count: u64, is_
     let about = format!("DOMAINS DOMAIN {} QUEUE {} PEEK {}", uri.domain(), uri.queue(), uri.app_id().unwrap_or("*"));
     let mut printer = Printer { out: BufWriter::new(io::stdout().lock()), is_json, printed: 0 };
     // Later pages start at a sequence, so that messages which are confirmed meanwhile shift nothing.
-    let mut start = Some(offset.to_string());
+    let (mut start, mut parts) = (Some(offset.to_string()), Vec::new());
     while let Some(from) = start {
         let answer =
             session.run(&format!("ENCODING JSON_COMPACT {about} {from} {}", count.saturating_sub(printer.printed)))?;
         let mut page: Vec<Entry> = serde_json::from_str(&answer).context("the answer is not one of this release")?;
         let next = page.last_mut().and_then(|last| last.remove("continue_from"));
         start = next.as_ref().and_then(Value::as_str).map(str::to_owned);
+        let page = join_parts(page, &mut parts).context("the parts of a large message do not fit together")?;
         if let Err(error) = printer.print(&page, start.is_none()) {
             return super::unless_reader_left(error);
         }
     }
     Ok(())
+}
+
+/// A message that is too large for one answer comes as parts of its JSON, each alone on a page. They gather in `parts`,
+/// and the page that brings the last one is replaced by the message.
+fn join_parts(page: Vec<Entry>, parts: &mut Vec<u8>) -> anyhow::Result<Vec<Entry>> {
+    #[derive(Deserialize)]
+    struct Part<'a> {
+        offset: usize,
+        total: usize,
+        base64: &'a str,
+    }
+    let Some(part) = page.first().and_then(|entry| entry.get("part")) else { return Ok(page) };
+    let Part { offset, total, base64 } = Part::deserialize(part)?;
+    // This drops what is left of an earlier message, which may have been consumed before its last part was asked for.
+    parts.truncate(offset);
+    BASE64.decode_vec(base64, parts)?;
+    Ok(if parts.len() < total { Vec::new() } else { vec![serde_json::from_slice(parts)?] })
 }
 
 /// Prints the pages as one table, or one JSON array.
@@ -41,7 +60,7 @@ struct Printer<W> {
 
 impl<W: Write> Printer<W> {
     fn print(&mut self, page: &[Entry], is_last: bool) -> io::Result<()> {
-        if self.printed == 0 && !self.is_json {
+        if self.printed == 0 && !self.is_json && (is_last || !page.is_empty()) {
             self.row(["SEQUENCE", "GUID", "ARRIVAL", "BYTES", "PAYLOAD"].map(String::from))?;
         }
         for entry in page {

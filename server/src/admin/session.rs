@@ -15,7 +15,7 @@ use tickspool_wire::{Encoding, EventWriter, printable};
 use super::password::Login;
 
 /// An answer may list a hundred thousand queues or messages, far beyond what other control events may hold.
-const ANSWER_BYTES_MAX: usize = 256 << 20;
+const ANSWER_BYTES_MAX: usize = tickspool_wire::DATA_EVENT_BYTES_MAX;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(120);

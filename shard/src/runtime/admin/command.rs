@@ -67,10 +67,25 @@ pub(super) enum DomainCommand {
     Reconfigure,
     Remove,
     Finalize,
-    Describe { queue: String },
-    Peek { queue: String, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
-    Delete { queue: String },
-    PurgeQueue { queue: String, app: Option<String> },
+    Describe {
+        queue: String,
+    },
+    /// `received` is how many bytes of its first message's JSON the asker has from earlier answers.
+    Peek {
+        queue: String,
+        app: Option<String>,
+        start: PeekStart,
+        received: usize,
+        count: u64,
+        with_data: bool,
+    },
+    Delete {
+        queue: String,
+    },
+    PurgeQueue {
+        queue: String,
+        app: Option<String>,
+    },
 }
 
 pub(super) fn parse(text: &str) -> (Style, Result<Command, String>) {
@@ -139,12 +154,16 @@ fn queue_command(queue: String, keys: &[&str], words: &[&str]) -> Result<DomainC
         _ => return Err(unknown()),
     };
     let count = if count == "UNLIMITED" { Ok(u64::MAX) } else { count.parse() };
-    let start = match offset.strip_prefix('@') {
-        Some(sequence) => sequence.parse().map(PeekStart::Sequence),
-        None => offset.parse().map(PeekStart::Offset),
-    };
-    let (start, count) = start.ok().zip(count.ok()).ok_or("give a whole offset, and a count or UNLIMITED")?;
-    Ok(DomainCommand::Peek { queue, app, start, count, with_data: verb == "PEEK" })
+    let ((start, received), count) =
+        peek_start(offset).zip(count.ok()).ok_or("give a whole offset, and a count or UNLIMITED")?;
+    Ok(DomainCommand::Peek { queue, app, start, received, count, with_data: verb == "PEEK" })
+}
+
+/// Reads an offset, `@SEQUENCE` or `@SEQUENCE+BYTES`.
+fn peek_start(word: &str) -> Option<(PeekStart, usize)> {
+    let Some(place) = word.strip_prefix('@') else { return Some((PeekStart::Offset(word.parse().ok()?), 0)) };
+    let (sequence, received) = place.split_once('+').unwrap_or((place, "0"));
+    Some((PeekStart::Sequence(sequence.parse().ok()?), received.parse().ok()?))
 }
 
 fn unknown() -> String {
@@ -160,7 +179,7 @@ mod tests {
         let words = Vec::from_iter(
             HELP.split(|it: char| it.is_whitespace() || it == '|')
                 .filter(|it| !it.is_empty())
-                .chain(["-1", "7", "@7", "é"]),
+                .chain(["-1", "7", "@7", "@7+7", "é"]),
         );
         let (mut state, mut parsed) = (0x71c5_u64, 0);
         for line in HELP.lines().cycle().take(20_000) {

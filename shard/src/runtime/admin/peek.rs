@@ -1,57 +1,80 @@
-//! Turns the messages of a peek into its answer. Each is shown whole, and an answer that a limit ends says so.
+//! Turns the messages of a peek into its answer. Each is shown whole, or in parts if it alone is too large, and an
+//! answer that a limit ends says where to go on.
 
 use std::time::{Duration, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Map, Value as Json, json};
-use tickspool_core::admin::{PEEK_BYTES_MAX, StoredMessage};
+use tickspool_core::admin::StoredMessage;
 use tickspool_wire::{Format, Properties, Transcoder, Value, printable};
 
 use super::render::{Output, table};
 
 const PREVIEW_BYTES: usize = 60;
+/// The most JSON in one answer that has contents. The partition counted stored bytes, which expansion and escapes can multiply.
+const JSON_BYTES_MAX: usize = 6 << 20;
+/// A message with more JSON than one answer holds goes in parts of this size, before base64.
+const PART_BYTES: usize = 4 << 20;
+/// JSON spends six bytes on a control character, so text that has more of them than this goes as base64.
+const CONTROL_CHARACTERS_MAX: usize = 1 << 20;
 
-/// `next` is the sequence at which the partition stopped, if it did not find all that was asked for.
-pub(super) fn answer(messages: &[StoredMessage], mut next: Option<u64>) -> Output {
-    let (mut transcoder, mut expanded_bytes) = (Transcoder::new(), 0);
-    let (mut rows, mut entries) = (Vec::new(), Vec::new());
+/// `next` is the sequence at which the partition stopped, if it did not find all that was asked for. `received` names a
+/// message that is being sent in parts, and how many bytes of its JSON the asker has.
+pub(super) fn answer(messages: &[StoredMessage], mut next: Option<u64>, received: Option<(u64, usize)>) -> Output {
+    let (mut transcoder, mut json_bytes) = (Transcoder::new(), 0);
+    let (mut rows, mut entries, mut next_part) = (Vec::new(), Vec::new(), None);
     for message in messages {
-        let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns));
-        let (sequence, guid, arrival) = (message.sequence, message.guid.to_string(), arrival.to_string());
-        let mut entry = json!({ "sequence": sequence, "guid": guid, "arrival": arrival, "bytes": message.bytes });
-        let mut shown = String::new();
-        if let Some((format, data)) = &message.data {
-            let expanded = expand(&mut transcoder, *format, data);
-            expanded_bytes += expanded.as_ref().map_or(data.len(), |(properties, it)| properties.area_len() + it.len());
-            // The partition counted compressed bytes. The first message always goes, or no peek could get past it.
-            if expanded_bytes > PEEK_BYTES_MAX && !entries.is_empty() {
-                next = Some(sequence);
+        let (mut entry, row) = describe(message, &mut transcoder);
+        let json = if message.data.is_some() { entry.to_string() } else { String::new() };
+        json_bytes += json.len();
+        if json_bytes > JSON_BYTES_MAX {
+            if !entries.is_empty() {
+                next = Some(message.sequence);
                 break;
             }
-            match expanded {
-                Ok((properties, payload)) => {
-                    let named = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property(&value));
-                    entry["properties"] = Map::from_iter(properties.into_iter().map(named)).into();
-                    entry["payload"] = text_or_base64(payload);
-                    shown = preview(payload);
-                }
-                Err(cause) => {
-                    shown = format!("(unreadable: {cause})");
-                    (entry["unreadable"], entry["data"]) = (cause.into(), base64(data));
-                }
-            }
+            let start = received.filter(|it| it.0 == message.sequence).map_or(0, |it| it.1.min(json.len()));
+            let end = json.len().min(start + PART_BYTES);
+            let part =
+                json!({ "offset": start, "total": json.len(), "base64": BASE64.encode(&json.as_bytes()[start..end]) });
+            entry = json!({ "sequence": message.sequence, "part": part });
+            next_part = (end < json.len()).then(|| format!("@{}+{end}", message.sequence));
         }
-        rows.push([sequence.to_string(), guid, arrival, message.bytes.to_string(), shown]);
+        rows.push(row);
         entries.push(entry);
     }
     let heading = if messages.iter().any(|message| message.data.is_some()) { "PAYLOAD" } else { "" };
     let mut text = table(["SEQUENCE", "GUID", "ARRIVAL", "BYTES", heading], rows);
-    if let Some((next, last)) = next.zip(entries.last_mut()) {
-        last["continue_from"] = format!("@{next}").into();
-        text += &format!("\n! one answer holds no more; ask for the rest with @{next} as the offset\n");
+    text.extend(
+        next.map(|next| format!("\n! one answer holds no more; ask for the rest with @{next} as the offset\n")),
+    );
+    if let Some((offset, last)) = next_part.or(next.map(|next| format!("@{next}"))).zip(entries.last_mut()) {
+        last["continue_from"] = offset.into();
     }
     Output { text, json: entries.into() }
+}
+
+/// One message as JSON, and as a row of the table.
+fn describe(message: &StoredMessage, transcoder: &mut Transcoder) -> (Json, [String; 5]) {
+    let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns));
+    let (sequence, guid, arrival) = (message.sequence, message.guid.to_string(), arrival.to_string());
+    let mut entry = json!({ "sequence": sequence, "guid": guid, "arrival": arrival, "bytes": message.bytes });
+    let mut shown = String::new();
+    if let Some((format, data)) = &message.data {
+        match expand(transcoder, *format, data) {
+            Ok((properties, payload)) => {
+                let named = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property(&value));
+                entry["properties"] = Map::from_iter(properties.into_iter().map(named)).into();
+                entry["payload"] = text_or_base64(payload);
+                shown = preview(payload);
+            }
+            Err(cause) => {
+                shown = format!("(unreadable: {cause})");
+                (entry["unreadable"], entry["data"]) = (cause.into(), base64(data));
+            }
+        }
+    }
+    (entry, [sequence.to_string(), guid, arrival, message.bytes.to_string(), shown])
 }
 
 /// The start of a payload, as a table shows it.
@@ -84,9 +107,8 @@ fn property(value: &Value<'_>) -> Json {
     }
 }
 
-/// JSON spends six bytes on a control character, which for the largest messages is more than an answer may hold.
 fn text_or_base64(bytes: &[u8]) -> Json {
-    let fits = bytes.len() <= PEEK_BYTES_MAX || bytes.iter().filter(|&&byte| byte < b' ').count() <= PEEK_BYTES_MAX;
+    let fits = bytes.iter().filter(|&&byte| byte < b' ').count() <= CONTROL_CHARACTERS_MAX;
     str::from_utf8(bytes).ok().filter(|_| fits).map_or_else(|| base64(bytes), |text| json!(text))
 }
 

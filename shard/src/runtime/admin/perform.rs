@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::json;
 use tickspool_core::PartitionId;
-use tickspool_core::admin::{Answer, Query, QueueSummary};
+use tickspool_core::admin::{Answer, PeekStart, Query, QueueSummary};
 
 use super::command::{self, Command, DomainCommand, HELP, Style};
 use super::render::{self, DomainView, Output};
@@ -12,11 +12,32 @@ use super::{Desk, peek};
 use crate::access::{Rights, covers};
 use crate::runtime::domains;
 
+/// An answer travels in one event, which holds a little more than this.
+const ANSWER_BYTES_MAX: usize = 64 << 20;
+
 /// A failure is text that starts with `error: `, or JSON with the one key `error`.
 pub(crate) fn run_command(text: &str, rights: &Rights, desk: &Desk) -> String {
     let (style, command) = command::parse(text);
+    encode(command.and_then(|command| perform(command, rights, desk)), style, ANSWER_BYTES_MAX)
+}
+
+fn encode(outcome: Result<Output, String>, style: Style, bytes_max: usize) -> String {
     let failure = |reason: String| Output::new(format!("error: {reason}"), &json!({ "error": reason }));
-    let output = command.and_then(|command| perform(command, rights, desk)).unwrap_or_else(failure);
+    let answer = in_style(outcome.unwrap_or_else(failure), style);
+    // A session that speaks JSON escapes the answer once more.
+    let escaped_bytes = |byte: u8| match byte {
+        b'"' | b'\\' | b'\n' => 2,
+        ..b' ' => 6,
+        _ => 1,
+    };
+    if answer.bytes().map(escaped_bytes).sum::<usize>() <= bytes_max {
+        return answer;
+    }
+    let reason = format!("the answer is over the limit of {} MiB; ask for less, such as one domain", bytes_max >> 20);
+    in_style(failure(reason), style)
+}
+
+fn in_style(output: Output, style: Style) -> String {
     match style {
         Style::Text => output.text,
         Style::Compact => output.json.to_string(),
@@ -96,8 +117,13 @@ fn perform_in_domain(domain: String, command: DomainCommand, desk: &Desk) -> Res
         }
         DomainCommand::Reconfigure => desk.ask_leader(PartitionId::CATALOG, &Query::Reload { domain })?,
         DomainCommand::Describe { queue } => ask_holder(&queue, Query::Describe { domain, queue: queue.clone() })?,
-        DomainCommand::Peek { queue, app, start, count, with_data } => {
-            ask_holder(&queue, Query::Peek { domain, queue: queue.clone(), app, start, count, with_data })?
+        DomainCommand::Peek { queue, app, start, received, count, with_data } => {
+            let query = Query::Peek { domain, queue: queue.clone(), app, start, count, with_data };
+            let received = if let PeekStart::Sequence(sequence) = start { Some((sequence, received)) } else { None };
+            match ask_holder(&queue, query)? {
+                Answer::Messages { messages, next } => return Ok(peek::answer(&messages, next, received)),
+                other => other,
+            }
         }
         DomainCommand::Delete { queue } => {
             let uri = format!("bmq://{domain}/{queue}");
@@ -111,7 +137,6 @@ fn perform_in_domain(domain: String, command: DomainCommand, desk: &Desk) -> Res
     Ok(match answer {
         Answer::Count(count) => purged(count),
         Answer::Queue(detail) => render::queue(&detail),
-        Answer::Messages { messages, next } => peek::answer(&messages, next),
         Answer::Domains(reloaded) => {
             reloaded.into_iter().try_for_each(|domain| desk.ask_every_leader(&Query::Define(domain)).map(drop))?;
             success()
@@ -156,4 +181,19 @@ fn survey(only: Option<&str>, desk: &Desk) -> Result<Vec<DomainView>, String> {
 
 fn total(answers: Vec<Answer>) -> u64 {
     answers.into_iter().map(|answer| if let Answer::Count(count) = answer { count } else { 0 }).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_that_no_event_could_hold_becomes_an_error() {
+        const { assert!(ANSWER_BYTES_MAX + 4096 <= tickspool_wire::DATA_EVENT_BYTES_MAX) };
+        let encoded = |text: String| encode(Ok(Output::new(text, &0)), Style::Text, 1 << 20);
+        assert_eq!(encoded("x".repeat(1 << 20)).len(), 1 << 20);
+        for text in ["x".repeat((1 << 20) + 1), "\"".repeat(1 << 20), "\0".repeat(1 << 18)] {
+            assert!(encoded(text).starts_with("error: the answer is over the limit of 1 MiB"));
+        }
+    }
 }
