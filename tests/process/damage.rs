@@ -130,9 +130,9 @@ fn a_newer_version_or_an_unknown_feature_is_refused_untouched_by_the_broker_and_
     let mut broker = stopped_with_messages();
     let data = broker.data();
     for name in ["member", "partition-0/manifest-a", "partition-0/manifest-b", &data.find(&text(0))[0].0] {
-        for (field, complaint) in [(VERSION, "version 2"), (FEATURES, "features 0x2")] {
+        for (field, complaint) in [(VERSION, "version 4"), (FEATURES, "features 0x4")] {
             let original = data.read(name);
-            data.overwrite(name, field, &2u32.to_le_bytes());
+            data.overwrite(name, field, &4u32.to_le_bytes());
             let length = u32::from_le_bytes(original[12..16].try_into().unwrap()) as usize;
             data.overwrite(name, 8, &crc32c(&data.read(name)[12..length]).to_le_bytes());
             let before = data.files();

@@ -1,6 +1,8 @@
 //! Starting and stopping, on hosts that suit the broker and hosts that do not.
 
-use tickspool_tests::{Broker, Domain, QUEUE, Setup, host};
+use std::process::Command;
+
+use tickspool_tests::{Broker, Data, Domain, QUEUE, Setup, host, run};
 
 use crate::assert_mentions;
 
@@ -174,4 +176,28 @@ fn sigterm_and_sigint_stop_it_cleanly_with_clients_attached() {
         broker.start();
     }
     broker.consumer(QUEUE).expect(0..2);
+}
+
+/// The directory holds three messages with a TTL of an hour, and was last used at the end of 2019.
+fn long_stopped(drives: &[&str]) -> (Setup, Data) {
+    let setup = Setup::with(Domain::priority()).flags("--data-dir", drives);
+    let data = Data(setup.path("data"));
+    std::fs::create_dir(&data.0).unwrap();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/golden/long-stopped.tar.gz");
+    assert!(run(Command::new("tar").args(["-xzf", archive, "-C"]).arg(&data.0), b"").status.success());
+    (setup, data)
+}
+
+#[test]
+fn a_broker_whose_messages_would_expire_after_a_very_long_stop_changes_nothing_until_its_clock_is_accepted() {
+    for drives in [&["data"][..], &["data", "b", "c"]] {
+        let (setup, data) = long_stopped(drives);
+        let (mut broker, before) = (setup.stopped(), data.files());
+        assert_mentions(&broker.start_refused(), &["days have passed", "--accept-clock"]);
+        assert_eq!(data.files(), before);
+    }
+    let mut broker = long_stopped(&["data"]).0.try_start(|command| _ = command.arg("--accept-clock")).unwrap();
+    broker.wait_for_log("MESSAGES_EXPIRED");
+    assert_serves(&broker);
+    broker.crash_and_restart();
 }

@@ -11,7 +11,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::FormatError;
 
-const VERSION: u32 = 1;
 const CHECKED_FROM: usize = 12;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -26,13 +25,13 @@ struct Envelope {
 
 const _: () = assert!(size_of::<Envelope>() == 24);
 
-pub(super) fn wrap(magic: [u8; 8], body: &[&[u8]]) -> Vec<u8> {
+pub(super) fn wrap(magic: [u8; 8], version: u32, body: &[&[u8]]) -> Vec<u8> {
     let length = size_of::<Envelope>() + body.iter().map(|part| part.len()).sum::<usize>();
     let envelope = Envelope {
         magic,
         checksum: 0.into(),
         length: (length as u32).into(),
-        version: VERSION.into(),
+        version: version.into(),
         required_features: 0.into(),
     };
     let mut bytes = Vec::with_capacity(length);
@@ -43,8 +42,8 @@ pub(super) fn wrap(magic: [u8; 8], body: &[&[u8]]) -> Vec<u8> {
     bytes
 }
 
-/// Returns the body. Bytes after it are ignored.
-pub(super) fn open(magic: [u8; 8], bytes: &[u8]) -> Result<&[u8], FormatError> {
+/// Returns the version, which is at most `newest`, and the body. Bytes after the body are ignored.
+pub(super) fn open(magic: [u8; 8], newest: u32, bytes: &[u8]) -> Result<(u32, &[u8]), FormatError> {
     if !bytes.starts_with(&magic) {
         return Err(FormatError::Magic);
     }
@@ -55,9 +54,9 @@ pub(super) fn open(magic: [u8; 8], bytes: &[u8]) -> Result<&[u8], FormatError> {
         return Err(FormatError::Damaged);
     }
     match (envelope.version.get(), envelope.required_features.get()) {
-        (VERSION, 0) => Ok(body),
-        (VERSION, features) => Err(FormatError::UnknownFeatures(features)),
         (0, _) => Err(FormatError::Damaged),
-        (version, _) => Err(FormatError::NewerVersion(version)),
+        (version, _) if version > newest => Err(FormatError::NewerVersion(version)),
+        (version, 0) => Ok((version, body)),
+        (_, features) => Err(FormatError::UnknownFeatures(features)),
     }
 }

@@ -6,11 +6,15 @@
 //! 72     80     88              96              104           112            116
 //! | term | vote | vouched frame | start segment | start frame | start offset |
 //! 116              120                128               136           144
-//! | has checkpoint | checkpoint index | checkpoint term | slice count | records ... | membership
+//! | has checkpoint | checkpoint index | checkpoint term | slice count |
+//! 144              148            152
+//! | lineage length | notes length | records ... | lineage | notes | membership
 //!
 //! record  0         8      16     20     24    28              32
 //!         | segment | salt | kind | slot | end | written bytes |      A spare file has segment 0.
 //! ```
+//!
+//! Version 1 has no lineage, no notes and no lengths for them, so its records start at 144.
 
 use std::collections::BTreeSet;
 
@@ -25,6 +29,9 @@ use crate::{BLOCK_BYTES, CheckpointMeta, FileName, FormatError, SegmentId, Segme
 
 pub(crate) const RECORD_BYTES: u32 = 32;
 const MAGIC: [u8; 8] = *b"TSPLMANI";
+const VERSION: u32 = 2;
+/// The limit on a journal's [notes](crate::Journal::set_notes).
+pub const NOTES_BYTES_MAX: usize = 2816;
 /// No journal counts this far, and one that started from here could overflow. Each is half of what its field can hold.
 const SEGMENTS_MAX: u64 = 1 << 35;
 const COUNT_MAX: u64 = 1 << 63;
@@ -52,6 +59,13 @@ struct Head {
     slice_count: U64,
 }
 
+#[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Lengths {
+    lineage: U32,
+    notes: U32,
+}
+
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Record {
@@ -64,6 +78,16 @@ struct Record {
 }
 
 const _: () = assert!(size_of::<Head>() == 120 && size_of::<Record>() == RECORD_BYTES as usize);
+// A manifest's file has two blocks for everything but its records.
+const _: () = assert!(
+    152 + CheckpointMeta::LINEAGE_BYTES_MAX + NOTES_BYTES_MAX + CheckpointMeta::MEMBERSHIP_BYTES_MAX
+        <= 2 * BLOCK_BYTES as usize
+);
+
+/// The [notes](crate::Journal::set_notes) in the bytes of one manifest file, or `None` if that is not intact.
+pub fn notes_in_manifest(bytes: &[u8]) -> Option<Bytes> {
+    Manifest::decode(bytes).ok().map(|manifest| manifest.notes)
+}
 
 /// The place of a frame in the log, whether or not it has been written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +143,7 @@ pub(crate) struct Manifest {
     /// In order of number.
     pub(crate) segments: Vec<ListedSegment>,
     pub(crate) spares: Vec<SegmentFile>,
+    pub(crate) notes: Bytes,
 }
 
 impl Manifest {
@@ -136,6 +161,7 @@ impl Manifest {
             checkpoint: None,
             segments: Vec::new(),
             spares: Vec::new(),
+            notes: Bytes::new(),
         }
     }
 
@@ -179,19 +205,26 @@ impl Manifest {
             checkpoint_term: meta.term.into(),
             slice_count: self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.slice_count).into(),
         };
-        let bytes = envelope::wrap(MAGIC, &[head.as_bytes(), records.as_bytes(), &meta.membership]);
+        let lengths = Lengths { lineage: (meta.lineage.len() as u32).into(), notes: (self.notes.len() as u32).into() };
+        let body =
+            [head.as_bytes(), lengths.as_bytes(), records.as_bytes(), &meta.lineage, &self.notes, &meta.membership];
+        let bytes = envelope::wrap(MAGIC, VERSION, &body);
         assert!(bytes.len() <= self.geometry.manifest_bytes() as usize);
         bytes.into()
     }
 
     pub(crate) fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        Self::parse(envelope::open(MAGIC, bytes)?).filter(Self::is_consistent).ok_or(FormatError::Damaged)
+        let (version, body) = envelope::open(MAGIC, VERSION, bytes)?;
+        Self::parse(version, body).filter(Self::is_consistent).ok_or(FormatError::Damaged)
     }
 
-    fn parse(body: &[u8]) -> Option<Self> {
+    fn parse(version: u32, body: &[u8]) -> Option<Self> {
         let (head, rest) = Head::ref_from_prefix(body).ok()?;
-        let (records, membership) =
-            <[Record]>::ref_from_prefix_with_elems(rest, head.record_count.get() as usize).ok()?;
+        let (lengths, rest) =
+            if version == 1 { (Lengths::default(), rest) } else { Lengths::read_from_prefix(rest).ok()? };
+        let (records, rest) = <[Record]>::ref_from_prefix_with_elems(rest, head.record_count.get() as usize).ok()?;
+        let (lineage, rest) = rest.split_at_checked(lengths.lineage.get() as usize)?;
+        let (notes, membership) = rest.split_at_checked(lengths.notes.get() as usize)?;
         let (mut segments, mut spares) = (Vec::new(), Vec::new());
         for record in records {
             let file = SegmentFile { slot: record.slot.get(), written_bytes: record.written_bytes.get() };
@@ -206,6 +239,7 @@ impl Manifest {
             index: head.checkpoint_index.get(),
             term: head.checkpoint_term.get(),
             membership: Bytes::copy_from_slice(membership),
+            lineage: Bytes::copy_from_slice(lineage),
         };
         Some(Self {
             identity: Identity { incarnation: head.incarnation.get(), partition: head.partition.get() },
@@ -225,6 +259,7 @@ impl Manifest {
                 .then(|| ListedCheckpoint { meta, slice_count: head.slice_count.get() }),
             segments,
             spares,
+            notes: Bytes::copy_from_slice(notes),
         })
     }
 
@@ -240,7 +275,11 @@ impl Manifest {
             && (1..SEGMENTS_MAX).contains(&self.next_segment.0)
             && (1..COUNT_MAX).contains(&self.start.frame)
             && self.generation < COUNT_MAX
-            && self.checkpoint.as_ref().is_none_or(|checkpoint| checkpoint.meta.index < COUNT_MAX)
+            && self
+                .checkpoint
+                .as_ref()
+                .is_none_or(|checkpoint| checkpoint.meta.index < COUNT_MAX && checkpoint.meta.is_within_limits())
+            && self.notes.len() <= NOTES_BYTES_MAX
             && self.boot < BOOTS_MAX
             && is_boundary(self.start.offset)
             && self.segments.is_sorted_by(|before, after| before.key.id < after.key.id)

@@ -13,6 +13,7 @@ use crate::options::Geometry;
 use crate::{BLOCK_BYTES, FormatError};
 
 const MAGIC: [u8; 8] = *b"TSPLMEMB";
+const VERSION: u32 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -59,7 +60,7 @@ impl MemberFile {
             segment_bytes: self.segment_bytes.into(),
             formatted: u32::from(self.formatted).into(),
         };
-        envelope::wrap(MAGIC, &[body.as_bytes()])
+        envelope::wrap(MAGIC, VERSION, &[body.as_bytes()])
     }
 
     /// Parses a member file.
@@ -67,7 +68,7 @@ impl MemberFile {
     /// # Errors
     /// If the bytes are damaged, or need a later release.
     pub fn decode(bytes: &[u8]) -> Result<Self, FormatError> {
-        let body = Body::ref_from_bytes(envelope::open(MAGIC, bytes)?).map_err(|_| FormatError::Damaged)?;
+        let body = Body::ref_from_bytes(envelope::open(MAGIC, VERSION, bytes)?.1).map_err(|_| FormatError::Damaged)?;
         let geometry = Geometry::new(body.segment_bytes.get()).ok_or(FormatError::Damaged)?;
         if body.block_bytes != BLOCK_BYTES || body.partition_count == 0 {
             return Err(FormatError::Damaged);

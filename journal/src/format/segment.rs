@@ -13,6 +13,7 @@ use crate::options::Identity;
 use crate::{FormatError, SegmentId};
 
 const MAGIC: [u8; 8] = *b"TSPLSEGM";
+const VERSION: u32 = 1;
 
 /// What a segment holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,19 +85,19 @@ impl SegmentHeader {
             previous_segment: previous_segment.0.into(),
             previous_end: previous_end.into(),
         };
-        envelope::wrap(MAGIC, &[body.as_bytes()])
+        envelope::wrap(MAGIC, VERSION, &[body.as_bytes()])
     }
 
     /// What a later release wrote must not pass for damage, or for a torn write that may be erased.
     pub(crate) fn check_version(block: &[u8]) -> Result<(), FormatError> {
-        match envelope::open(MAGIC, block) {
+        match envelope::open(MAGIC, VERSION, block) {
             Err(error @ (FormatError::NewerVersion(_) | FormatError::UnknownFeatures(_))) => Err(error),
             _ => Ok(()),
         }
     }
 
     pub(crate) fn decode(block: &[u8]) -> Option<Self> {
-        let body = Body::ref_from_bytes(envelope::open(MAGIC, block).ok()?).ok()?;
+        let body = Body::ref_from_bytes(envelope::open(MAGIC, VERSION, block).ok()?.1).ok()?;
         let previous = (SegmentId(body.previous_segment.get()), body.previous_end.get());
         Some(Self {
             identity: Identity { incarnation: body.incarnation.get(), partition: body.partition.get() },

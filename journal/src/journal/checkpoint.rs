@@ -93,7 +93,7 @@ impl Journal {
     /// Begins a checkpoint of the state after the last entry appended. Replay will start after that entry.
     ///
     /// # Panics
-    /// If a checkpoint is in progress, `meta.index` is not [`Self::last_index`], or the membership is too long.
+    /// If a checkpoint is in progress, `meta.index` is not [`Self::last_index`], or a field of `meta` is too long.
     pub fn begin_checkpoint(&mut self, meta: CheckpointMeta) {
         assert!(meta.index == self.last_index(), "a checkpoint must begin at the last entry");
         self.begin_draft(meta);
@@ -104,7 +104,7 @@ impl Journal {
     /// The log takes no entry or hard state afterwards. However this ends, close the journal and recover it.
     ///
     /// # Panics
-    /// If a checkpoint is in progress, or the membership is too long.
+    /// If a checkpoint is in progress, or a field of `meta` is too long.
     pub fn begin_snapshot(&mut self, meta: CheckpointMeta) {
         self.begin_draft(meta);
         self.log.is_ended = true;
@@ -113,7 +113,7 @@ impl Journal {
     fn begin_draft(&mut self, meta: CheckpointMeta) {
         self.assert_writable();
         assert!(!self.checkpoint_in_progress(), "a checkpoint is in progress");
-        assert!(meta.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX, "the membership is too long");
+        assert!(meta.is_within_limits(), "the membership or the lineage is too long");
         self.log.stream.seal();
         let log = &self.log.stream;
         self.checkpoints.draft = Some(Draft {

@@ -5,8 +5,8 @@
 
 use bytes::Bytes;
 
-use super::Journal;
-use crate::format::manifest::Manifest;
+use super::{Journal, Phase};
+use crate::format::manifest::{Manifest, NOTES_BYTES_MAX};
 use crate::{DiskOp, FileName, SegmentId, SegmentKind};
 
 #[derive(Debug)]
@@ -14,6 +14,9 @@ pub(super) struct ManifestWriter {
     generation: u64,
     stale: bool,
     update: Option<Update>,
+    /// The notes for the next update, and those that both copies hold.
+    notes: Bytes,
+    durable_notes: Bytes,
 }
 
 #[derive(Debug)]
@@ -24,11 +27,13 @@ struct Update {
     /// The log segments that it lists for the first time.
     introduces: Vec<SegmentId>,
     publishes: bool,
+    notes: Bytes,
 }
 
 impl ManifestWriter {
-    pub(super) fn new(generation: u64) -> Self {
-        Self { generation, stale: false, update: None }
+    pub(super) fn new(manifest: &Manifest) -> Self {
+        let (notes, durable_notes) = (manifest.notes.clone(), manifest.notes.clone());
+        Self { generation: manifest.generation, stale: false, update: None, notes, durable_notes }
     }
 
     pub(super) fn request_update(&mut self) {
@@ -37,6 +42,29 @@ impl ManifestWriter {
 }
 
 impl Journal {
+    /// Replaces the notes: a few opaque bytes that belong to this directory and not to its log, so that they outlast
+    /// any checkpoint or snapshot. They go with the manifest's next update, which is at the close at the latest.
+    ///
+    /// # Panics
+    /// If they exceed [`NOTES_BYTES_MAX`].
+    pub fn set_notes(&mut self, notes: Bytes) {
+        assert!(notes.len() <= NOTES_BYTES_MAX, "the notes are too long");
+        self.manifest.notes = notes;
+    }
+
+    /// Updates the manifest now, unless the notes are durable already or the journal is closing.
+    pub fn write_notes(&mut self) {
+        if self.phase == Phase::Running && self.manifest.notes != self.manifest.durable_notes {
+            self.manifest.request_update();
+            self.wake();
+        }
+    }
+
+    /// The notes that a recovery is sure to find, unless it finds later ones.
+    pub fn durable_notes(&self) -> &Bytes {
+        &self.manifest.durable_notes
+    }
+
     pub(super) fn poll_manifest(&mut self) -> Option<DiskOp> {
         if self.manifest.update.is_none() {
             let publishes = self.stage_checkpoint();
@@ -73,6 +101,7 @@ impl Journal {
             checkpoint: published.checkpoint.clone(),
             segments: self.segments.listing(),
             spares: self.segments.spares.iter().map(|spare| spare.file).chain(leaving).collect(),
+            notes: self.manifest.notes.clone(),
         };
         let logs = manifest.segments_of(SegmentKind::Log).map(|listed| listed.key.id);
         let introduces = logs.filter(|id| !self.segments[*id].listed).collect();
@@ -82,6 +111,7 @@ impl Journal {
             in_flight: false,
             introduces,
             publishes,
+            notes: manifest.notes,
         });
     }
 
@@ -91,6 +121,7 @@ impl Journal {
             self.manifest.update = Some(Update { copy: FileName::ManifestB, in_flight: false, ..update });
             return;
         }
+        self.manifest.durable_notes = update.notes;
         for id in update.introduces {
             self.segments[id].listed = true;
         }

@@ -174,7 +174,7 @@ impl Journal {
             log: Log::new(context, segments[replayed.end.segment].key, replayed),
             cold: Cold::new(context),
             checkpoints: Checkpoints::new(&manifest, options.checkpoint_estimate),
-            manifest: ManifestWriter::new(manifest.generation),
+            manifest: ManifestWriter::new(&manifest),
             allocation: Allocation::default(),
             background: Background::default(),
             segments,

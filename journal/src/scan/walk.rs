@@ -170,7 +170,7 @@ impl<'a> Walk<'a> {
             SegmentKind::Log => ScanEvent::Entry { entry, position },
             SegmentKind::Cold => ScanEvent::Cold { data: entry.data, position },
             SegmentKind::Checkpoint if entry.kind == KIND_CHECKPOINT_END => ScanEvent::CheckpointEnd {
-                meta: CheckpointMeta { index, term, membership: entry.data },
+                meta: CheckpointMeta { index, term, membership: entry.data, ..CheckpointMeta::default() },
                 slice_count: time,
             },
             SegmentKind::Checkpoint => ScanEvent::Slice { index, number: time, data: entry.data, position },

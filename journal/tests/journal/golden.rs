@@ -36,6 +36,19 @@ const CHECKPOINT_FRAME: &str = "
 
 /// Two log segments, a cold one, a checkpoint and five spares.
 const MANIFEST: &str = "
+    5453504c 4d414e49 1321ef82 ca010000 02000000 00000000 33000000 00000000 00000000 00000000 03000000 00000200
+    05000000 00000000 01000000 09000000 05000000 00000000 02000000 00000000 09000000 00000000 01000000 00000000
+    01000000 00000000 02000000 00000000 00200000 01000000 01000000 00000000 02000000 00000000 01000000 00000000
+    07000000 05000000 01000000 00000000 a90269cc 68d43bf4 01000000 00000000 00200000 00200000 02000000 00000000
+    848577ba 3c9331b4 01000000 04000000 00000000 00000000 03000000 00000000 14c3c978 669a99d1 02000000 01000000
+    00200000 00200000 04000000 00000000 6e6e3474 9629fc19 03000000 02000000 00200000 00200000 00000000 00000000
+    00000000 00000000 00000000 03000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 05000000
+    00000000 00000000 00000000 00000000 00000000 00000000 00000000 06000000 00000000 00000000 00000000 00000000
+    00000000 00000000 00000000 07000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 08000000
+    00000000 00000000 6c696e65 6167656e 6f746573 766f7465 7273";
+
+/// The same in version 1, which has no lineage and no notes.
+const MANIFEST_VERSION_1: &str = "
     5453504c 4d414e49 2ac1a68a b6010000 01000000 00000000 33000000 00000000 00000000 00000000 03000000 00000200
     05000000 00000000 01000000 09000000 05000000 00000000 02000000 00000000 09000000 00000000 01000000 00000000
     01000000 00000000 02000000 00000000 00200000 01000000 01000000 00000000 02000000 00000000 01000000 00000000
@@ -88,7 +101,9 @@ fn segments_frames_and_the_manifest_keep_their_bytes() {
     let logged = rig.journal.append(&Entry { index: 1, term: 2, kind: 5, version: 6, time: 0x77, data: text("quote") });
     rig.journal.set_hard_state(HardState { term: 2, vote: 9, commit: 1 });
     let cold = rig.journal.append_cold(text("cold")).unwrap();
-    rig.journal.begin_checkpoint(CheckpointMeta { index: 1, term: 2, membership: text("voters") });
+    let meta = CheckpointMeta { index: 1, term: 2, membership: text("voters"), lineage: text("lineage") };
+    rig.journal.set_notes(text("notes"));
+    rig.journal.begin_checkpoint(meta.clone());
     rig.journal.write_slice(text("slice"));
     rig.journal.publish([cold.segment()]);
     // Zeros are held back, so that their pacing has no say in the manifest.
@@ -109,4 +124,14 @@ fn segments_frames_and_the_manifest_keep_their_bytes() {
         block.resize(BLOCK as usize, 0);
         assert!(found == block, "{file} is not padded with zeros");
     }
+
+    rig.disk.kill();
+    for copy in [FileName::ManifestA, FileName::ManifestB] {
+        rig.disk.overwrite(copy, 0, &bytes(MANIFEST_VERSION_1));
+    }
+    let found = rig.restart();
+    assert_eq!(
+        (found.checkpoint, found.slices),
+        (Some(CheckpointMeta { lineage: text(""), ..meta }), vec![text("slice")])
+    );
 }

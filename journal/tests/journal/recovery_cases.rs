@@ -264,7 +264,7 @@ fn m3_without_a_manifest_nothing_is_formatted_or_deleted() {
 fn m4_a_newer_or_foreign_directory_is_refused_untouched() {
     let unsupported = |error| JournalError::Unsupported { file: ManifestB, error };
     for (offset, value, expected) in [
-        (16, 2, unsupported(FormatError::NewerVersion(2))),
+        (16, 3, unsupported(FormatError::NewerVersion(3))),
         (20, 4, unsupported(FormatError::UnknownFeatures(4))),
         (40, 1, JournalError::Foreign { incarnation: 0x33, partition: 1 }),
     ] {
@@ -335,4 +335,24 @@ fn no_flipped_bit_in_a_closed_journal_changes_what_is_replayed() {
         }
     }
     assert!(refused > 0);
+}
+
+#[test]
+fn notes_outlast_a_power_cut_once_they_are_durable_and_a_close_writes_them_unasked() {
+    let (mut rig, notes) = (Rig::new(), data(1, NOTES_BYTES_MAX));
+    rig.journal.set_notes(notes.clone());
+    rig.journal.write_notes();
+    rig.wait_holding(SECOND, |op| op.file() == Some(ManifestB));
+    assert!(rig.journal.durable_notes().is_empty(), "one copy is not enough to rely on");
+    rig.settle();
+    assert_eq!(rig.journal.durable_notes(), &notes);
+    rig.disk.power_cut();
+    rig.restart();
+    assert_eq!(rig.journal.durable_notes(), &notes);
+
+    rig.journal.set_notes("later".into());
+    rig.journal.close();
+    rig.settle();
+    rig.restart();
+    assert_eq!(rig.journal.durable_notes(), "later");
 }

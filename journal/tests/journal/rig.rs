@@ -35,7 +35,7 @@ pub(crate) fn entry(index: u64, term: u64, length: usize) -> Entry {
 }
 
 pub(crate) fn meta(index: u64) -> CheckpointMeta {
-    CheckpointMeta { index, term: 1, membership: Bytes::from_static(b"voters") }
+    CheckpointMeta { index, term: 1, membership: Bytes::from_static(b"voters"), ..CheckpointMeta::default() }
 }
 
 /// What a recovery yielded.

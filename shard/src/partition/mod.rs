@@ -5,6 +5,7 @@ mod clock;
 mod consensus;
 mod error;
 mod membership;
+mod notes;
 mod plan;
 mod reclaim;
 mod recovery;
@@ -13,6 +14,9 @@ mod replica;
 mod report;
 mod roster;
 mod site;
+mod skew;
+#[cfg(test)]
+mod tests;
 mod validate;
 
 use tickspool_core::admin::Answer;
@@ -22,6 +26,7 @@ use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 use self::availability::Availability;
 use self::consensus::TICK_NANOS;
 pub use self::error::PartitionError;
+pub(crate) use self::notes::clock_in_notes;
 pub use self::plan::PartitionPlan;
 use self::recovery::Recovering;
 pub(crate) use self::recovery::{names_peers, records_in, replay};
@@ -30,6 +35,7 @@ use self::replica::{Ending, Replica};
 pub use self::report::{NodeReport, Report, Standing};
 pub(crate) use self::site::Outgoing;
 use self::site::Site;
+use self::skew::SkewAlarm;
 use self::validate::Bounds;
 use crate::config::{Now, ShardConfig};
 use crate::message::ToHost;
@@ -59,6 +65,7 @@ pub(crate) struct Partition {
     /// A member without peers needs none.
     relay: Option<Relay>,
     availability: Availability,
+    skew_alarm: SkewAlarm,
     /// Without a relay: what other partitions sent before this one could act on it.
     early: Vec<Request>,
     disk_requests: usize,
@@ -75,6 +82,7 @@ impl Partition {
             plan,
             relay: config.has_peers.then(Relay::default),
             availability: Availability::default(),
+            skew_alarm: SkewAlarm::default(),
             early: Vec::new(),
             disk_requests: 0,
             ticks: 0,
@@ -150,7 +158,7 @@ impl Partition {
             self.availability.lane_closed(node, lane);
         }
         match (lane, &mut self.relay) {
-            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status())),
+            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status(node))),
             (Lane::Clients, Some(relay)) if !is_open => relay.link_lost(node),
             _ => {}
         }
@@ -204,7 +212,10 @@ impl Partition {
                 if let (Stage::Running(replica), None) = (&mut self.stage, status.replica) {
                     replica.peer_gone(from, &self.site);
                 }
-                self.site.roster.hear(from, status);
+                self.site.roster.hear(from, status, self.site.now.monotonic);
+                if let Stage::Running(replica) = &mut self.stage {
+                    replica.judge(from, &mut self.site);
+                }
             }
             _ if is_foreign => {}
             PeerMessage::Welcome(ticket) => relay.welcome(from, ticket),
@@ -286,6 +297,10 @@ impl Partition {
 
     /// Opens a replica in the place of one that [has closed](Self::has_closed).
     pub(crate) fn open(&mut self, plan: PartitionPlan) {
+        if plan.replica() != self.plan.replica() {
+            self.relay.iter_mut().for_each(Relay::forget_terms);
+            self.pass_on_relayed();
+        }
         self.stage = Stage::Recovering(Box::new(Recovering::new(&plan, self.site.config.has_peers)));
         (self.plan, self.report) = (plan, None);
     }
@@ -319,7 +334,7 @@ impl Partition {
         let Some(outcome) = recovering.advance(&mut self.site).transpose() else { return };
         let Stage::Recovering(found) = std::mem::replace(&mut self.stage, Stage::Closed) else { return };
         match outcome
-            .and_then(|(journal, hard_state)| Replica::new(&self.plan, *found, journal, hard_state, &self.site))
+            .and_then(|(journal, hard_state)| Replica::new(&self.plan, *found, journal, hard_state, &mut self.site))
         {
             Ok(replica) => self.stage = Stage::Running(Box::new(replica)),
             Err(error) => return self.fail(error),
@@ -338,6 +353,10 @@ impl Partition {
         self.site.roster.tick();
         self.with_replica(Replica::tick);
         self.watch_availability();
+        // Every partition has the same clocks to look at, and one alarm is enough.
+        if self.plan.id == PartitionId::CATALOG {
+            self.skew_alarm.tick(&mut self.site);
+        }
         if self.ticks.is_multiple_of(STATUS_TICKS) {
             self.announce_status();
         }
@@ -348,14 +367,8 @@ impl Partition {
         }
     }
 
-    /// The nodes that vote. A member that does not know them goes by those that it was started with.
-    fn voters(&self) -> Vec<NodeId> {
-        let membership = self.replica().and_then(|replica| replica.consensus().membership());
-        membership.map_or_else(|| self.plan.nodes.clone(), |it| it.voters().map(|(node, _)| node).collect())
-    }
-
     fn watch_availability(&mut self) {
-        let voters = self.voters();
+        let voters = self.replica().map_or_else(|| self.plan.nodes.clone(), Replica::voters);
         let (Some(relay), availability, site) = (&mut self.relay, &mut self.availability, &mut self.site) else {
             return;
         };
@@ -373,24 +386,26 @@ impl Partition {
         self.pass_on_relayed();
     }
 
-    fn status(&self) -> Status {
+    fn status(&self, recipient: NodeId) -> Status {
+        let provenance = self.replica().and_then(|replica| replica.provenance(recipient, &self.site));
         Status {
-            replica: self.replica().map(Replica::status),
+            replica: self.replica().filter(|_| provenance.is_some()).map(Replica::status),
             is_retiring: self.site.is_retiring,
             has_leader: self.relay.as_ref().and_then(Relay::leader).is_some() && self.availability.is_served(),
+            clocks: self.site.clock.readings(),
+            provenance,
         }
     }
 
     fn announce_status(&mut self) {
-        let status = self.status();
-        let statuses = self.site.roster.reachable().map(|node| Outgoing::Peer(node, PeerMessage::Status(status)));
-        self.site.outgoing.extend(statuses);
+        for node in Vec::from_iter(self.site.roster.reachable()) {
+            self.site.send(node, PeerMessage::Status(self.status(node)));
+        }
     }
 
     fn report(&mut self) {
         let leader = self.relay.as_ref().map_or(Some(self.site.config.node), Relay::leader);
-        let report =
-            self.replica().map(|replica| Report::new(replica.consensus(), replica.status(), leader, &self.site));
+        let report = self.replica().map(|replica| Report::new(replica, leader, &self.site));
         if let Some(report) = report.filter(|report| self.report.as_ref() != Some(report)) {
             self.site.outgoing.push_back(Outgoing::Host(ToHost::Report(self.plan.id, report.clone())));
             self.report = Some(report);

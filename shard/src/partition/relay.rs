@@ -36,6 +36,8 @@ pub(super) struct Relay {
     leader: Option<NodeId>,
     /// The newest that any leader has given. Tickets rise with the term, so a deposed leader's is never taken.
     ticket: Ticket,
+    /// The newest welcome that was passed over for its older ticket, while it still stands.
+    passed_over: Option<(NodeId, Ticket)>,
     clients: BTreeMap<ClientId, Client>,
     /// What other partitions have said while there was no leader.
     unsent: VecDeque<Request>,
@@ -119,8 +121,10 @@ impl Relay {
 
     pub(super) fn welcome(&mut self, leader: NodeId, ticket: Ticket) {
         if ticket <= self.ticket {
+            self.passed_over = Some((leader, ticket));
             return;
         }
+        self.passed_over = None;
         (self.leader, self.ticket) = (Some(leader), ticket);
         for (&id, client) in &mut self.clients {
             self.outputs.extend(client.give_up_on_the_unrepeatable().map(|reply| Relayed::ToSession(id, reply)));
@@ -130,7 +134,17 @@ impl Relay {
         self.outputs.extend(self.unsent.drain(..).map(|request| Relayed::ToLeader(leader, ticket, request)));
     }
 
+    /// The member's replica is being rebuilt. If its log had diverged, its own terms may have been higher than those of
+    /// the majority, whose tickets must count from now on.
+    pub(super) fn forget_terms(&mut self) {
+        if self.leader.is_none() {
+            self.ticket = Ticket::default();
+            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.welcome(leader, ticket));
+        }
+    }
+
     pub(super) fn farewell(&mut self, ticket: Ticket) {
+        self.passed_over.take_if(|(_, passed_over)| *passed_over == ticket);
         if ticket == self.ticket && self.leader.take().is_some() {
             // A broadcast PUT is answered in the turn that takes it, so those without an answer were never sent on.
             let unanswered = self.clients.values_mut().flat_map(|client| &mut client.unanswered);
@@ -140,6 +154,7 @@ impl Relay {
 
     pub(super) fn link_lost(&mut self, node: NodeId) {
         self.leader.take_if(|leader| *leader == node);
+        self.passed_over.take_if(|(leader, _)| *leader == node);
     }
 
     /// Tells every client that this member cannot serve it now.

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::consensus::Consensus;
+use super::replica::Replica;
 use super::site::Site;
-use crate::peer::message::{NodeId, ReplicaStatus};
+use crate::peer::message::{Concern, NodeId};
 
 /// One replica's view of its partition's group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,6 +23,12 @@ pub struct Report {
     /// The frames from other nodes that have failed their checksums here, since this process started.
     #[serde(default)]
     pub bad_frames: u64,
+    /// Why this replica has to be rebuilt, if it has.
+    #[serde(skip)]
+    pub concern: Option<Concern>,
+    /// Whether the partition has a leader and a healthy majority without this replica.
+    #[serde(skip)]
+    pub is_dispensable: bool,
 }
 
 /// One node's part in a partition.
@@ -36,6 +42,9 @@ pub struct NodeReport {
     pub last_entry: Option<u64>,
     /// Whether it has no room for the log or has dropped its data, however far its log goes.
     pub needs_snapshot: bool,
+    /// Why its replica is not trusted, if it is not.
+    #[serde(default)]
+    pub concern: Option<Concern>,
 }
 
 /// A node's part in a partition.
@@ -53,7 +62,8 @@ pub enum Standing {
 }
 
 impl Report {
-    pub(super) fn new(consensus: &Consensus, own: ReplicaStatus, leader: Option<NodeId>, site: &Site) -> Self {
+    pub(super) fn new(replica: &Replica, leader: Option<NodeId>, site: &Site) -> Self {
+        let (consensus, own, trust) = (replica.consensus(), replica.status(), replica.trust());
         let membership = consensus.membership();
         let seats = membership.iter().flat_map(|membership| &membership.seats).filter(|(_, seat)| !seat.is_vacated());
         let mut nodes =
@@ -61,7 +71,10 @@ impl Report {
         nodes.sort_unstable();
         nodes.dedup();
         let report_on = |node| {
-            let found = if node == site.config.node { Some(&own) } else { site.roster.replica(node) };
+            let (found, concern) = match node == site.config.node {
+                true => (Some(own), trust.own_concern()),
+                false => (site.roster.status(node).and_then(|status| status.replica), trust.concern_about(node)),
+            };
             let standing = match membership.and_then(|membership| membership.seats.get(&node)) {
                 Some(seat) if seat.is_removed && !seat.is_vacated() => Standing::Leaving,
                 Some(seat) if seat.is_removed => Standing::Outsider,
@@ -75,7 +88,7 @@ impl Report {
             };
             let (last_entry, needs_snapshot) =
                 (found.map(|it| it.last_index), found.is_some_and(|it| it.needs_snapshot));
-            NodeReport { node, standing, last_entry, needs_snapshot }
+            NodeReport { node, standing, last_entry, needs_snapshot, concern }
         };
         Self {
             cluster: consensus.cluster(),
@@ -84,7 +97,16 @@ impl Report {
             committed: consensus.committed(),
             nodes: nodes.into_iter().map(report_on).collect(),
             bad_frames: site.bad_frames,
+            concern: trust.own_concern(),
+            is_dispensable: replica.is_dispensable(site),
         }
+    }
+
+    /// Why a member with these reports should be rebuilt now. A member is rebuilt whole, so every one of its partitions
+    /// must have a healthy majority without it.
+    pub fn reason_to_rebuild(reports: &[Self]) -> Option<Concern> {
+        let concern = reports.iter().filter_map(|report| report.concern).max();
+        concern.filter(|_| reports.iter().all(|report| report.is_dispensable))
     }
 
     /// What the report says of one node.

@@ -2,16 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::peer::message::{Lane, NodeId, ReplicaId, ReplicaStatus, Status};
+use crate::peer::message::{ClockReadings, Lane, NodeId, ReplicaId, ReplicaStatus, Status};
 
 /// A status this old, in ticks of our own, says nothing any more.
 const STALE_TICKS: u32 = 40;
 
+/// Only a replica that is trusted shows through [`replica`](Self::replica) and what is built on that. So Raft's messages
+/// neither go to nor come from any other, and it counts towards no majority.
 #[derive(Default)]
 pub(super) struct Roster {
     open: BTreeSet<(NodeId, Lane)>,
-    /// Each with its age in ticks.
-    heard: BTreeMap<NodeId, (Status, u32)>,
+    heard: BTreeMap<NodeId, Heard>,
+    /// This member's own replica is an old copy, and works with nobody.
+    is_quarantined: bool,
+}
+
+struct Heard {
+    status: Status,
+    /// When it came, on the monotonic clock.
+    at: u64,
+    age_ticks: u32,
+    is_trusted: bool,
 }
 
 impl Roster {
@@ -38,29 +49,47 @@ impl Roster {
         self.open.iter().filter(move |(_, open)| *open == lane).map(|&(node, _)| node)
     }
 
-    pub(super) fn hear(&mut self, node: NodeId, status: Status) {
-        self.heard.insert(node, (status, 0));
+    /// The status is not trusted until it has been judged.
+    pub(super) fn hear(&mut self, node: NodeId, status: Status, now: u64) {
+        self.heard.insert(node, Heard { status, at: now, age_ticks: 0, is_trusted: false });
     }
 
-    /// Whether the node has said that it holds this replica. If so, that counts as hearing from it.
+    pub(super) fn set_trusted(&mut self, node: NodeId, is_trusted: bool) {
+        self.heard.entry(node).and_modify(|heard| heard.is_trusted = is_trusted);
+    }
+
+    pub(super) fn set_quarantined(&mut self, is_quarantined: bool) {
+        self.is_quarantined = is_quarantined;
+    }
+
+    /// Whether the node has said that it holds this replica, and is trusted. If so, that counts as hearing from it.
     pub(super) fn vouch(&mut self, node: NodeId, replica: ReplicaId) -> bool {
-        let heard = self.heard.get_mut(&node).filter(|(status, _)| status.replica.is_some_and(|it| it.id == replica));
-        heard.map(|(_, age)| *age = 0).is_some()
+        let holds_it = self.replica(node).is_some_and(|status| status.id == replica);
+        self.heard.get_mut(&node).filter(|_| holds_it).map(|heard| heard.age_ticks = 0).is_some()
     }
 
     pub(super) fn tick(&mut self) {
-        self.heard.retain(|_, (_, age)| {
-            *age += 1;
-            *age < STALE_TICKS
+        self.heard.retain(|_, heard| {
+            heard.age_ticks += 1;
+            heard.age_ticks < STALE_TICKS
         });
     }
 
+    /// What a node last said, whether or not it is trusted.
     pub(super) fn status(&self, node: NodeId) -> Option<&Status> {
-        self.heard.get(&node).map(|(status, _)| status)
+        self.heard.get(&node).map(|heard| &heard.status)
+    }
+
+    /// What a node's clocks should read at this monotonic time. The time that its status took to come is left out, so
+    /// they are never too high.
+    pub(super) fn clocks(&self, node: NodeId, now: u64) -> Option<ClockReadings> {
+        let heard = self.heard.get(&node)?;
+        let (ClockReadings { wall, vote, log }, age) = (heard.status.clocks, now.saturating_sub(heard.at));
+        Some(ClockReadings { wall: wall + age, vote: vote + age, log: log.map(|log| log + age) })
     }
 
     pub(super) fn replica(&self, node: NodeId) -> Option<&ReplicaStatus> {
-        self.heard.get(&node)?.0.replica.as_ref()
+        self.heard.get(&node).filter(|heard| heard.is_trusted && !self.is_quarantined)?.status.replica.as_ref()
     }
 
     pub(super) fn status_of(&self, replica: ReplicaId) -> Option<&ReplicaStatus> {
@@ -68,12 +97,15 @@ impl Roster {
     }
 
     pub(super) fn may_lead(&self, replica: ReplicaId) -> bool {
-        let is_able = |status: &ReplicaStatus| status.id == replica && !status.needs_snapshot;
-        self.heard.values().any(|(status, _)| !status.is_retiring && status.replica.as_ref().is_some_and(is_able))
+        let is_able = |node| {
+            self.status(node).is_some_and(|it| !it.is_retiring)
+                && self.replica(node).is_some_and(|it| !it.needs_snapshot)
+        };
+        self.node_of(replica).is_some_and(is_able)
     }
 
     pub(super) fn is_foreign(&self, node: NodeId, cluster: u128) -> bool {
-        self.replica(node).and_then(|status| status.cluster).is_some_and(|theirs| theirs != cluster)
+        self.status(node).and_then(|status| status.replica?.cluster).is_some_and(|theirs| theirs != cluster)
     }
 
     pub(super) fn heard_from(&self) -> impl Iterator<Item = NodeId> {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 
-use tickspool_core::{Notice, Output, PartitionId, Ticket};
+use tickspool_core::{Notice, Output, PartitionId, Ticket, Timestamp};
 
 use super::clock::LeaderClock;
 use super::roster::Roster;
@@ -37,7 +37,7 @@ pub(super) struct Site {
 impl Site {
     pub(super) fn new(partition: PartitionId, config: ShardConfig, now: Now) -> Self {
         let (roster, outgoing) = Default::default();
-        let clock = LeaderClock::new(now);
+        let clock = LeaderClock::new(now, config.has_peers);
         Self {
             partition,
             config,
@@ -67,6 +67,15 @@ impl Site {
             false => format!("partition {} {text}", self.partition),
         };
         self.outgoing.push_back(Outgoing::Local(Output::Notice(notice(code, text))));
+    }
+
+    /// Steers the clock by those of the voters.
+    pub(super) fn consult_clocks(&mut self, voters: &[NodeId], logged: Timestamp, must_lead: bool) {
+        let read = |&node: &NodeId| match node == self.config.node {
+            true => Some(self.clock.readings()),
+            false => self.roster.clocks(node, self.now.monotonic),
+        };
+        self.clock.consult(&Vec::from_iter(voters.iter().filter_map(read)), voters.len(), logged, must_lead);
     }
 
     /// Logs a warning about what a peer has sent, at most once a second.

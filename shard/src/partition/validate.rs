@@ -9,11 +9,11 @@ use tickspool_core::{
 use tickspool_journal::CheckpointMeta;
 use tickspool_wire::PutIter;
 
-use super::consensus::{MEMBERSHIP, RECORDS};
+use super::consensus::{Lineage, MEMBERSHIP, RECORDS};
 use super::membership::Membership;
 use crate::config::ShardConfig;
 use crate::peer::message::{
-    LogEntry, PeerMessage, RaftKind, RaftMessage, ReplicaId, SnapshotHead, SnapshotPart, Status,
+    ClockReadings, LogEntry, PeerMessage, RaftKind, RaftMessage, ReplicaId, SnapshotHead, SnapshotPart, Status,
 };
 
 /// No index, id, count or size comes near this, and sums of many such numbers still fit a `u64`.
@@ -74,7 +74,14 @@ impl Bounds<'_> {
 
     fn check_status(&self, status: &Status) -> Verdict {
         let is_distinct = status.replica.is_none_or(|replica| replica.id.0 != 0 && replica.id != self.replica);
-        require(is_distinct, "a replica id that cannot be its own")
+        require(is_distinct, "a replica id that cannot be its own")?;
+        let has_start = status.provenance.as_ref().is_some_and(|provenance| !provenance.starts.is_empty());
+        require(
+            has_start == status.replica.is_some() && has_start == status.provenance.is_some(),
+            "a replica without a start",
+        )?;
+        let ClockReadings { wall, vote, log } = status.clocks;
+        require(wall.max(vote).max(log.unwrap_or(0)) <= TIME_MAX, "an impossible time")
     }
 
     fn check_client_request(&self, request: &ClientRequest) -> Verdict {
@@ -145,6 +152,7 @@ fn check_entry(entry: &LogEntry) -> Verdict {
 fn check_snapshot(head: &SnapshotHead) -> Verdict {
     counts(&[head.index, head.live_bytes, head.checkpoint_bytes])?;
     require(head.index > 0 && (1..=head.leader_term).contains(&head.term), "an impossible last entry")?;
+    require(Lineage::decode(&head.lineage, head.term).is_some(), "a malformed lineage")?;
     let fits = head.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX;
     require(fits && Membership::decode(&head.membership).is_some(), "a malformed membership")
 }

@@ -3,6 +3,7 @@
 //! Between nodes these travel in postcard's encoding, so the order of variants and fields is part of the protocol.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
@@ -97,13 +98,102 @@ impl PeerMessage {
 }
 
 /// What a member says of itself, several times a second.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Status {
     /// `None` while its disk is recovering or has failed. It still serves clients then.
     pub(crate) replica: Option<ReplicaStatus>,
     pub(crate) is_retiring: bool,
     /// Whether its own clients are being served.
     pub(crate) has_leader: bool,
+    pub(crate) clocks: ClockReadings,
+    /// It has this whenever it has `replica`.
+    pub(crate) provenance: Option<Provenance>,
+}
+
+/// A member's clocks, in nanoseconds since the Unix epoch.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ClockReadings {
+    pub(crate) wall: u64,
+    /// The wall clock without any recent step forward. This is the member's vote on what the time is.
+    pub(crate) vote: u64,
+    /// The time that it would give the log's next entry, once it has settled on one.
+    pub(crate) log: Option<u64>,
+}
+
+/// What a replica shows of its past, so that an old copy of a directory or a log that has diverged is noticed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Provenance {
+    /// Its latest starts, in order. The last is the present one.
+    pub(crate) starts: Arc<[Start]>,
+    pub(crate) term: u64,
+    /// Its disk has this term and these committed entries, so it can never again have less.
+    pub(crate) synced_term: u64,
+    pub(crate) synced_index: u64,
+    /// `None` while it is replacing the end of its log.
+    pub(crate) commitment: Option<Commitment>,
+    /// It has been told that it is an old copy, and takes no part.
+    pub(crate) is_quarantined: bool,
+    /// What it makes of the recipient, once it has heard from it.
+    pub(crate) verdict: Option<Verdict>,
+    /// It leads, and has a healthy majority without the recipient.
+    pub(crate) can_spare_recipient: bool,
+}
+
+/// One start of a process on a replica's directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Start {
+    /// Counts from 1. A copy of the directory counts on from the same number, with other ids.
+    pub(crate) number: u64,
+    /// Drawn at random.
+    pub(crate) id: u64,
+    /// The term and the last entry that it found on the disk.
+    pub(crate) term: u64,
+    pub(crate) last_index: u64,
+}
+
+/// The end of a replica's committed log.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Commitment {
+    pub(crate) index: u64,
+    pub(crate) term: u64,
+    /// The running checksum there, if the replica knows it.
+    pub(crate) checksum: Option<u32>,
+    /// The last term that has committed data, as far as it is committed.
+    pub(crate) span: Option<TermSpan>,
+}
+
+/// The entries of one term, from the first that has data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TermSpan {
+    pub(crate) term: u64,
+    pub(crate) first_index: u64,
+    pub(crate) last_index: u64,
+    /// The running checksum at the first. It tells apart two leaders that had the same term.
+    pub(crate) checksum: u32,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Verdict {
+    /// The id of the start that it is about.
+    pub(crate) start_id: u64,
+    pub(crate) concern: Option<Concern>,
+}
+
+/// Why a replica is not trusted. The later is the graver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Concern {
+    /// Its directory has gone back in time, so it has forgotten votes and acknowledgements that it gave.
+    OldCopy,
+    /// Its log and another's hold different entries that both take to be committed.
+    Diverged,
+}
+
+impl Concern {
+    /// Whether a replica that is rebuilt for this may hold ACKed messages that no other has, and must keep its old data.
+    pub fn keeps_data(self) -> bool {
+        self == Self::Diverged
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -129,6 +219,8 @@ pub(crate) struct RaftMessage {
     pub(crate) to: ReplicaId,
     pub(crate) term: u64,
     pub(crate) log_term: u64,
+    /// In an append, the running checksum at `index`, if the leader knows it.
+    pub(crate) log_checksum: Option<u32>,
     pub(crate) index: u64,
     pub(crate) commit: u64,
     pub(crate) commit_term: u64,
@@ -167,10 +259,11 @@ pub(crate) struct SnapshotHead {
     /// Guards against a directory that was replaced while this was on its way.
     pub(crate) to: ReplicaId,
     pub(crate) leader_term: u64,
-    /// The last entry that it stands for, and the membership there.
+    /// The last entry that it stands for, and the membership and the lineage there.
     pub(crate) index: u64,
     pub(crate) term: u64,
     pub(crate) membership: Bytes,
+    pub(crate) lineage: Bytes,
     /// If not, the receiver completes that entry's majority.
     pub(crate) is_committed: bool,
     pub(crate) live_bytes: u64,

@@ -21,6 +21,8 @@ pub(super) const MOVING_IN: &str = "salvage-moving-in";
 
 /// Folders with this name and a number hold what a replica had before it was found damaged.
 const DAMAGED: &str = "damaged-";
+/// These hold what a replica had before its log was found to have diverged. Only an operator removes them.
+const DIVERGED: &str = "diverged-";
 
 /// What a directory must be, and what it is made as if it is new.
 #[derive(Clone, Copy)]
@@ -44,6 +46,8 @@ pub(super) struct DataDirectory {
     pub(super) member: MemberFile,
     blueprint: Blueprint,
     keeps_damaged: bool,
+    /// What it holds is to be kept for good when it is made anew.
+    pub(super) has_diverged: bool,
     lock: Option<File>,
 }
 
@@ -64,7 +68,7 @@ impl DataDirectory {
                 tracing::error!(
                     "MEMBER_DAMAGED: {path:?} has no sound member file; it is set aside, and rebuilt from the other replicas"
                 );
-                set_aside(path).about(path)?;
+                set_aside(path, DAMAGED).about(path)?;
                 new_member(blueprint)?
             }
             Err(error) => return Err(error),
@@ -76,9 +80,16 @@ impl DataDirectory {
         if blueprint.journal_bytes < bytes_min {
             return Err(BrokerError::Budget { partitions: member.partition_count, bytes_min });
         }
-        let keeps_damaged = !damaged_folders(path).about(path)?.is_empty();
+        for folder in numbered_folders(path, DIVERGED).about(path)? {
+            tracing::error!(
+                "DIVERGED_DATA_KEPT: {folder:?} may hold ACKed messages that the cluster lacks; `tickspool inspect` \
+                 lists them and `tickspool salvage --detach` makes it a broker's directory, or remove it"
+            );
+        }
+        let keeps_damaged = !numbered_folders(path, DAMAGED).about(path)?.is_empty();
         let blueprint = Blueprint { partition_count: member.partition_count as u16, ..blueprint };
-        let directory = Self { path: path.to_owned(), member, blueprint, keeps_damaged, lock: Some(lock) };
+        let directory =
+            Self { path: path.to_owned(), member, blueprint, keeps_damaged, has_diverged: false, lock: Some(lock) };
         if !member.formatted {
             directory.write_member()?;
             for partition in directory.partitions().map(|partition| directory.partition_path(partition)) {
@@ -90,7 +101,7 @@ impl DataDirectory {
 
     /// Sets aside whatever it holds, and starts again as a new replica. No shard may have a file of it open.
     pub(super) fn make_anew(&mut self) -> Result<(), BrokerError> {
-        set_aside(&self.path).about(&self.path)?;
+        set_aside(&self.path, if self.has_diverged { DIVERGED } else { DAMAGED }).about(&self.path)?;
         // The path may lead to another drive by now.
         self.lock = None;
         *self = Self::open_or_make(&self.path, self.blueprint)?;
@@ -105,7 +116,9 @@ impl DataDirectory {
     pub(super) fn remove_damaged(&mut self) {
         self.keeps_damaged = false;
         let path = self.path.clone();
-        let remove = move || damaged_folders(&path).and_then(|folders| folders.iter().try_for_each(fs::remove_dir_all));
+        let remove = move || {
+            numbered_folders(&path, DAMAGED).and_then(|folders| folders.iter().try_for_each(fs::remove_dir_all))
+        };
         let _ = std::thread::Builder::new().name("remover".to_owned()).spawn(remove);
     }
 
@@ -202,24 +215,24 @@ fn check_direct_io(directory: &Path) -> Result<(), BrokerError> {
     }
 }
 
-fn damaged_folders(directory: &Path) -> io::Result<Vec<PathBuf>> {
-    let is_damaged = |entry: &fs::DirEntry| {
-        entry.file_name().to_str().and_then(|name| name.strip_prefix(DAMAGED)?.parse::<u32>().ok()).is_some()
+fn numbered_folders(directory: &Path, prefix: &str) -> io::Result<Vec<PathBuf>> {
+    let is_numbered = |entry: &fs::DirEntry| {
+        entry.file_name().to_str().and_then(|name| name.strip_prefix(prefix)?.parse::<u32>().ok()).is_some()
     };
     let entries = directory.read_dir()?.collect::<io::Result<Vec<_>>>()?;
-    Ok(entries.into_iter().filter(is_damaged).map(|entry| entry.path()).collect())
+    Ok(entries.into_iter().filter(is_numbered).map(|entry| entry.path()).collect())
 }
 
 /// Moves the member file and the partitions into a folder. The member file goes first, so that a start after a crash
 /// in between finds it missing, and moves the rest to the same place.
-fn set_aside(directory: &Path) -> io::Result<()> {
+fn set_aside(directory: &Path, prefix: &str) -> io::Result<()> {
     let partitions = partitions_in(directory)?.into_iter().map(|partition| partition_path(Path::new(""), partition));
     let names =
         Vec::from_iter([PathBuf::from(MEMBER)].into_iter().chain(partitions).filter(|it| directory.join(it).exists()));
-    let mut folders = (1..).map(|number| directory.join(format!("{DAMAGED}{number}")));
-    let folder = folders
-        .find(|folder| !names.iter().any(|name| folder.join(name).exists()))
-        .expect("there is no end of numbers");
+    let has_room = |folder: &PathBuf| !names.iter().any(|name| folder.join(name).exists());
+    let unfinished = numbered_folders(directory, DIVERGED)?.into_iter().find(has_room);
+    let mut folders = unfinished.into_iter().chain((1..).map(|number| directory.join(format!("{prefix}{number}"))));
+    let folder = folders.find(has_room).expect("there is no end of numbers");
     for name in &names {
         make_folder(&folder)?;
         fs::rename(directory.join(name), folder.join(name))?;

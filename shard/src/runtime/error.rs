@@ -27,6 +27,15 @@ pub enum BrokerError {
     OtherNode { path: PathBuf, made: u64 },
     #[error("the data directory {0:?} was removed or emptied while in use")]
     Wiped(PathBuf),
+    #[error("the data directory {0:?} is an old copy of itself")]
+    OldCopy(PathBuf),
+    #[error("the data directory {0:?} has committed entries that the majority of its cluster lacks")]
+    Diverged(PathBuf),
+    #[error(
+        "by the wall clock, {days} days have passed since {path:?} was last in use, and stored messages would expire; \
+         nothing was changed, so set the clock, or start once with --accept-clock if it is right"
+    )]
+    ClockAhead { path: PathBuf, days: u64 },
     #[error(
         "io_uring is not available: {0}; it needs Linux 5.8 or later, kernel.io_uring_disabled=0, and in a container \
          a seccomp profile that allows the io_uring calls"

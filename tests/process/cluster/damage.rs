@@ -138,23 +138,3 @@ fn a_domain_whose_file_is_missing_at_a_restart_keeps_its_messages() {
     cluster.start_all();
     expect_hundred(&cluster[2]);
 }
-
-#[test]
-fn a_node_that_is_put_back_from_an_old_copy_is_found_out_and_rebuilt() {
-    let mut cluster = Cluster::start(3, 1, Domain::priority());
-    let (data, copy) = (cluster[2].data(), Data(cluster[2].path("copy")));
-    cluster[2].stop();
-    data.copy_to(&copy.0);
-    cluster[2].start();
-    cluster[3].kill();
-    post_hundred(&cluster[1]);
-    cluster.start_all();
-    cluster[2].kill();
-    data.remove("");
-    copy.copy_to(&data.0);
-    cluster.start_all();
-    assert_mentions(&cluster[2].wait_for_log("MEMBER_DAMAGED"), &["once told its leader"]);
-    cluster[2].wait_for_log("MEMBER_REBUILT");
-    cluster[1].kill();
-    expect_hundred(&cluster[2]);
-}

@@ -1,6 +1,7 @@
 //! Links between nodes that alter bytes, lose them or carry them slowly.
 
-use tickspool_tests::{Cluster, Domain, Proxy, QUEUE, wait_until};
+use tickspool_tests::{Cluster, Dialect, Domain, Proxy, QUEUE, Role, wait_until};
+use tickspool_wire::EventType;
 
 const PRICE: &str = "PRICE=101.25";
 
@@ -86,6 +87,28 @@ fn fail_over_to_node_2(cluster: &mut Cluster) {
     cluster[1].kill();
     cluster[3].start();
     assert_eq!(cluster.leader(0), 2);
+}
+
+#[test]
+fn a_node_that_cannot_use_the_leader_tells_its_clients_again_and_again() {
+    type Cut = fn(&Cluster);
+    let cuts: [(u16, Cut); 3] = [
+        (1, |cluster| cluster.isolate(1)),
+        (2, |cluster| cluster.link(1, 2).cut()),
+        (2, |cluster| cluster.link(1, 2).cut_lane(Proxy::CLIENTS)),
+    ];
+    for (node, cut) in cuts {
+        let cluster = three(Domain::priority());
+        let mut session = cluster[node].session(Dialect::Native);
+        session.open(QUEUE, Role::Writer);
+        let mut connection = session.into_connection();
+        cut(&cluster);
+        let mut notices = 0;
+        wait_until("three notices", || {
+            notices += u32::from(connection.receive().expect("an event").header.event_type == EventType::NoLeader);
+            notices == 3
+        });
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Replicas, as nodes of a cluster and as the drives of one process.
 
 mod admin;
+mod copies;
 mod damage;
 mod drives;
 mod forwarding;
@@ -10,6 +11,7 @@ mod membership;
 mod nodes;
 mod offline;
 mod settings;
+mod space;
 
 use tickspool_tests::{Broker, Cluster, Domain, QUEUE, Report, run, tickspool};
 

@@ -61,6 +61,12 @@ pub(crate) enum ClusterFault {
     /// A kill, and a start with an empty disk.
     Wipe,
     Remove,
+    /// A bit flips in what the victim sends, on some of its connections.
+    AlterBytes,
+    /// A kill, and a start from the copy of the directory that was taken before the storm.
+    RestoreCopy,
+    /// A kill, and a start with a wall clock that is this many seconds off.
+    StartWithClock(i64),
 }
 
 pub(crate) fn schedule(rng: &mut Rng, storm_length: u64, members: usize) -> Vec<(u64, Fault)> {
@@ -78,7 +84,7 @@ pub(crate) fn schedule(rng: &mut Rng, storm_length: u64, members: usize) -> Vec<
         |rng| pick(rng, &[Fault::FlipBit, Fault::HarmAtRest(Harm::FlipBit), Fault::HarmAtRest(Harm::CutFile)]),
         |rng| pick(rng, &[Fault::WriteError, Fault::WriteError, Fault::ReadError]),
         |rng| Fault::DiskSpace(pick(rng, &[Some(0), Some(100 << 10), Some(1 << 20), None])),
-        |rng| Fault::ClockStep(pick(rng, &[-30 * DAY, -5, 0, 5, 30 * DAY])),
+        |rng| Fault::ClockStep(pick(rng, &[-30 * DAY, -4, 0, 4, 30 * DAY])),
         |_| Fault::DropConnection,
         |rng| pick(rng, &[Fault::CrashProducer, Fault::CrashConsumer]),
         |_| Fault::FreezeConsumer,
@@ -97,6 +103,9 @@ pub(crate) fn schedule(rng: &mut Rng, storm_length: u64, members: usize) -> Vec<
         |rng| Fault::Cluster(ClusterFault::Outage(length(rng))),
         |rng| Fault::Cluster(pick(rng, &[ClusterFault::Blackout, ClusterFault::Remove])),
         |_| Fault::Cluster(ClusterFault::Wipe),
+        |_| Fault::Cluster(ClusterFault::AlterBytes),
+        |_| Fault::Cluster(ClusterFault::RestoreCopy),
+        |rng| Fault::Cluster(ClusterFault::StartWithClock(pick(rng, &[-400 * DAY, -DAY, DAY, 400 * DAY]))),
     ];
     // With as many faults as a lone member gets, and its own too, a cluster would seldom have a leader.
     let (odds, cluster_kinds) = if members > 1 { (8, &cluster_kinds[..]) } else { (5, &[][..]) };
@@ -166,6 +175,11 @@ impl World {
                 let is_founded = self.members.iter().all(|member| member.has_voted);
                 is_founded.then(|| pick(&mut self.env.rng, &self.plan.unlucky))
             }
+            // Only a minority of the clocks can be far off, or nobody could tell which are.
+            Fault::ClockStep(..-4 | 5..) | Fault::Cluster(ClusterFault::StartWithClock(_)) => {
+                Some(pick(&mut self.env.rng, &self.plan.unlucky))
+            }
+            Fault::Cluster(ClusterFault::RestoreCopy) => self.members.iter().position(|member| member.has_copy()),
             // The first partition has the catalog and the busiest queue.
             _ => Some(self.leader_of(0).filter(|_| self.env.rng.bool()).unwrap_or(any)),
         }
@@ -214,6 +228,25 @@ impl World {
             ClusterFault::Blackout => self.members.iter_mut().for_each(|it| it.crash_now(Crash::PowerCut, env)),
             ClusterFault::Wipe => {
                 self.members[victim].loses_disk = true;
+                self.members[victim].crash_now(Crash::Kill, env);
+            }
+            ClusterFault::AlterBytes => {
+                for port in self.fabric.ports_of(victim) {
+                    if env.rng.bool() {
+                        env.tally.note(Count::AlteredBytes);
+                        // A write starts with a frame's header, which is few among the bytes.
+                        let offset_max = pick(&mut env.rng, &[12, 1000, 20_000]);
+                        port.alter(env.rng.usize(..offset_max));
+                    }
+                }
+            }
+            ClusterFault::RestoreCopy => {
+                self.members[victim].restores_copy = true;
+                self.members[victim].crash_now(Crash::Kill, env);
+            }
+            ClusterFault::StartWithClock(seconds) => {
+                env.tally.note(Count::StartsWithWrongClock);
+                self.members[victim].step_clock(seconds);
                 self.members[victim].crash_now(Crash::Kill, env);
             }
             ClusterFault::Remove => self.members[others[0]].change_membership(node_of(victim), false, env),

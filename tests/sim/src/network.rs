@@ -1,6 +1,7 @@
 //! TCP connections and edge-triggered epoll, in memory.
 //!
-//! Bytes arrive in order, late, and cut at any place. A full buffer makes a write short. A socket is reported only when
+//! Bytes arrive in order, late, cut at any place, and altered if a fault says so.
+//! A full buffer makes a write short. A socket is reported only when
 //! something has changed, so whoever fails to drain one is never told again. Both ends are alike.
 
 use std::cell::RefCell;
@@ -35,6 +36,8 @@ struct End {
     hangup_at: u64,
     /// Nothing reaches it before this time.
     held_until: u64,
+    /// A bit flips in what is written to it once this many more bytes have passed.
+    alters_after: Option<usize>,
     has_hung_up: bool,
     is_closed: bool,
 }
@@ -72,6 +75,7 @@ pub(crate) fn socket_pair(plan: NetworkPlan, env: &mut Env) -> (Socket, Socket) 
         edge_at: NEVER,
         hangup_at: NEVER,
         held_until: 0,
+        alters_after: None,
         has_hung_up: false,
         is_closed: false,
     };
@@ -170,6 +174,10 @@ impl Port {
         }
         let mut bytes = Vec::with_capacity(count);
         slices.iter().for_each(|slice| bytes.extend_from_slice(&slice[..slice.len().min(count - bytes.len())]));
+        if let Some(offset) = peer.alters_after {
+            peer.alters_after = offset.checked_sub(count);
+            bytes.get_mut(offset).into_iter().for_each(|byte| *byte ^= 1 << line.rng.u8(..8));
+        }
         let mut bytes = Bytes::from(bytes);
         while !bytes.is_empty() {
             let length = if line.rng.u8(..4) == 0 { line.rng.usize(1..=bytes.len()) } else { bytes.len() };
@@ -189,6 +197,11 @@ impl Port {
         if peer.hangup_at > now {
             peer.hangup_at = peer.hangup_at.max(until);
         }
+    }
+
+    /// Flips a bit of the byte that this side sends after `offset` more, as a faulty switch or network card would.
+    pub(crate) fn alter(&self, offset: usize) {
+        self.line.borrow_mut().ends[1 - self.side].alters_after = Some(offset);
     }
 
     pub(crate) fn is_closed(&self) -> bool {

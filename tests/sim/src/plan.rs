@@ -18,7 +18,7 @@ pub(crate) const CHOOSY_APP: usize = 1;
 pub(crate) struct Plan {
     pub(crate) seed: u64,
     pub(crate) members: usize,
-    /// Those that may lose their disks, or be removed. They are a minority, since no cluster survives more.
+    /// Those that may lose their disks, go back to a copy, have wrong clocks or be removed. They are a minority, since no cluster survives more.
     pub(crate) unlucky: Vec<usize>,
     pub(crate) member: MemberPlan,
     pub(crate) network: NetworkPlan,
@@ -96,11 +96,22 @@ pub(crate) struct QueuePlan {
     pub(crate) consumers_per_app: usize,
     /// Its share of the posts.
     pub(crate) weight: u32,
+    /// By default longer than any run and far shorter than a wrong clock's error, so only a fault can expire a message.
+    pub(crate) ttl_seconds: u64,
 }
 
 impl QueuePlan {
     pub(crate) fn new(mode: Mode, durability: Option<Durability>, pace: Pace) -> Self {
-        Self { mode, durability, quota: None, dead_letters: None, pace, consumers_per_app: 1, weight: 1 }
+        Self {
+            mode,
+            durability,
+            quota: None,
+            dead_letters: None,
+            pace,
+            consumers_per_app: 1,
+            weight: 1,
+            ttl_seconds: 3600,
+        }
     }
 
     pub(crate) fn apps(&self) -> usize {
@@ -113,6 +124,7 @@ impl QueuePlan {
         (settings.mode, settings.durability) = (self.mode, self.durability);
         // Longer than any run, even with the wall clock's steps.
         settings.deduplication_ms = 3_600_000;
+        settings.ttl_seconds = self.ttl_seconds;
         settings.apps.truncate(self.apps());
         if let Some(app) = settings.apps.get_mut(CHOOSY_APP) {
             let text = format!("lane != {}", Lane::Odd as i32);

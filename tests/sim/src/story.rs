@@ -5,7 +5,7 @@ use tickspool_shard::{NodeReport, Report as Group, Standing};
 use crate::checks::quota;
 use crate::clients::{Consumer, Producer};
 use crate::env::{MILLISECOND, NEVER, SECOND};
-use crate::faults::UNNOTICED_MAX;
+use crate::faults::{ClusterFault, Fault, UNNOTICED_MAX};
 use crate::member::{Crash, Member, node_of};
 use crate::runner::Report;
 use crate::tally::Count;
@@ -28,6 +28,9 @@ impl World {
         // Now and then the storm strikes a cluster that is still being founded.
         if self.members.len() > 1 && !self.env.one_in(8) {
             self.wait_until_healthy();
+            if self.plan.faults.iter().any(|(_, fault)| matches!(fault, Fault::Cluster(ClusterFault::RestoreCopy))) {
+                self.copy_a_directory();
+            }
         }
         let began = self.env.now;
         self.env.is_stormy = true;
@@ -37,6 +40,23 @@ impl World {
             self.inject(fault);
         }
         self.run_for(began + self.plan.storm_length - self.env.now);
+    }
+
+    /// Every member then sees that directory's next start. If none had, a majority could forget what it has ACKed.
+    fn copy_a_directory(&mut self) {
+        self.set_posting(true);
+        self.run_for(100 * MILLISECOND);
+        self.set_posting(false);
+        let member = &mut self.members[self.plan.unlucky[0]];
+        member.takes_copy = true;
+        if self.env.rng.bool() {
+            member.stop(&mut self.env)
+        } else {
+            member.crash_now(Crash::Kill, &self.env)
+        }
+        self.wait_for("a copy", |world| world.members.iter().any(Member::has_copy));
+        self.wait_until_healthy();
+        self.run_for(100 * MILLISECOND);
     }
 
     /// Heals every fault, and checks all that can only be checked at the end.
@@ -114,7 +134,8 @@ impl World {
     }
 
     fn lacks_voter(&self) -> bool {
-        let all_vote = |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter);
+        let all_vote =
+            |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter && it.concern.is_none());
         !self.members.iter().all(|member| member.reports().iter().all(all_vote))
     }
 
@@ -128,7 +149,9 @@ impl World {
     pub(crate) fn wait_until_healthy(&mut self) {
         let (count, began) = (self.members.len(), self.env.now);
         let is_well = |(partition, report): (usize, &Group)| {
-            let has_all = |it: &NodeReport| it.standing == Standing::Voter && it.last_entry == Some(report.committed);
+            let has_all = |it: &NodeReport| {
+                it.standing == Standing::Voter && it.concern.is_none() && it.last_entry == Some(report.committed)
+            };
             report.leader == Some(node_of(partition % count))
                 && report.nodes.len() == count
                 && report.nodes.iter().all(has_all)

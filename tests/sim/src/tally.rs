@@ -37,6 +37,19 @@ pub(crate) enum Count {
     Pauses,
     Wipes,
     RebuildsForDamage,
+    AlteredBytes,
+    OldCopies,
+    /// Old copies that were put back while no running member could know.
+    UnwitnessedCopies,
+    RebuildsForDistrust,
+    StartsWithWrongClock,
+    Removals,
+    /// A queue could not be made, because the journal was full.
+    RefusedOpens,
+    /// A node's learner was dropped because the directory that votes was heard from again.
+    DroppedLearners,
+    /// A message that was delivered, lost with its leader and then resent.
+    StoredAnew,
     BudgetsRaised,
     Checkpoints,
     CompactionWrites,

@@ -70,6 +70,7 @@ pub(super) fn to_raft_message(message: RaftMessage) -> Message {
         reject_hint,
         context,
         entries,
+        log_checksum: _,
     } = message;
     let entries = entries.into_iter().zip(1..).map(|(entry, offset)| to_raft_entry(index + offset, entry)).collect();
     let (msg_type, from, to) = (KINDS[kind as usize].1, from.0, to.0);
@@ -99,6 +100,7 @@ pub(super) fn from_raft_message(message: Message) -> Option<RaftMessage> {
     let (from, to, entries) = (ReplicaId(from), ReplicaId(to), message.entries.iter().map(from_raft_entry).collect());
     Some(RaftMessage {
         kind,
+        log_checksum: None,
         from,
         to,
         term,

@@ -1,6 +1,8 @@
 //! The partition's Raft group. No `raft` type leaves this module, so none reaches the disk or the network.
 
 mod convert;
+mod divergence;
+mod lineage;
 mod tail;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -14,6 +16,7 @@ use tickspool_core::{LogIndex, PartitionId, Place, RECORD_VERSION, Watermarks};
 use tickspool_journal::{CheckpointMeta, Entry, HardState, Journal, Position, SegmentId, WriteMark};
 
 use self::convert::{from_raft_entry, from_raft_message, to_raft_entry, to_raft_message};
+pub(super) use self::lineage::Lineage;
 use self::tail::Tail;
 use super::PartitionError;
 use super::membership::Membership;
@@ -46,7 +49,8 @@ impl RecoveredLog {
     }
 
     pub(super) fn checkpoint(&mut self, meta: &CheckpointMeta) -> Result<(), PartitionError> {
-        self.tail.start_after(meta.index, meta.term);
+        let unknown = || PartitionError::Unreadable("the checkpoint holds an unknown lineage".to_owned());
+        self.tail.start_after(meta.index, meta.term, Lineage::decode(&meta.lineage, meta.term).ok_or_else(unknown)?);
         if !meta.membership.is_empty() {
             self.memberships = vec![(meta.index, decode_membership(&meta.membership)?)];
         }
@@ -90,7 +94,7 @@ pub(super) struct Consensus {
     fetching: Option<(Position, (u64, u64), GetEntriesContext)>,
     /// Entries that the store has applied have been replaced, so it no longer matches the log.
     is_superseded: bool,
-    pub(super) outbox: VecDeque<RaftMessage>,
+    outbox: VecDeque<RaftMessage>,
 }
 
 impl Consensus {
@@ -207,8 +211,11 @@ impl Consensus {
 
     /// What a checkpoint or a snapshot of the store stands for, once every entry is in the journal.
     pub(super) fn end_of_log(&self) -> CheckpointMeta {
-        let (index, term) = self.node.store().last();
-        CheckpointMeta { index, term, membership: self.latest_membership().map_or_else(Bytes::new, Membership::encode) }
+        let tail = self.node.store();
+        let ((index, term), lineage) =
+            (tail.last(), if tail.is_shared() { tail.lineage.encode() } else { Bytes::new() });
+        let membership = self.latest_membership().map_or_else(Bytes::new, Membership::encode);
+        CheckpointMeta { index, term, membership, lineage }
     }
 
     /// Whether the log has all that a snapshot at this index and term would bring.
@@ -399,6 +406,16 @@ impl Consensus {
             self.node.mut_store().trim(journal.durable().index, applied);
         }
         Ok(())
+    }
+
+    /// The next message that may be sent.
+    pub(super) fn poll_message(&mut self) -> Option<RaftMessage> {
+        let mut message = self.outbox.pop_front()?;
+        if message.kind == RaftKind::Append {
+            let previous = self.node.store().term_and_checksum(message.index);
+            message.log_checksum = previous.filter(|&(term, _)| term == message.log_term).and_then(|(_, it)| it);
+        }
+        Some(message)
     }
 
     /// Whether there is something to send or to read that cannot wait.

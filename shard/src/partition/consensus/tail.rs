@@ -9,6 +9,7 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 use tickspool_journal::{Journal, Position, SegmentId};
 
 use super::convert::{bare_entry, to_raft_entry};
+use super::lineage::Lineage;
 use crate::peer::message::{LogEntry, ReplicaId};
 
 /// Entries that were read back for a follower stay in memory up to this size.
@@ -27,6 +28,7 @@ struct Slot {
     length: u32,
     /// The journal does not check a read of part of a frame.
     checksum: u32,
+    running_checksum: Option<u32>,
     kind: u8,
     version: u8,
     data: Option<Bytes>,
@@ -39,6 +41,9 @@ pub(crate) struct Tail {
     /// The index and term of the entry before the first.
     before: (u64, u64),
     before_log_bytes: u64,
+    before_running_checksum: Option<u32>,
+    /// As of the last entry. It is not kept without peers, which spares a lone broker a checksum of every entry.
+    pub(super) lineage: Lineage,
     slots: VecDeque<Slot>,
     /// Entries from here on are in memory.
     recent_from: u64,
@@ -62,6 +67,8 @@ impl Tail {
             recent_bytes_max,
             before: (0, 0),
             before_log_bytes: 0,
+            before_running_checksum: None,
+            lineage: Lineage::default(),
             slots: VecDeque::new(),
             recent_from: 1,
             fetched: VecDeque::new(),
@@ -74,8 +81,19 @@ impl Tail {
         self.recent_bytes_max.is_some()
     }
 
-    pub(super) fn start_after(&mut self, index: u64, term: u64) {
+    pub(super) fn start_after(&mut self, index: u64, term: u64, lineage: Lineage) {
         (self.before, self.recent_from) = ((index, term), index + 1);
+        (self.before_running_checksum, self.lineage) = (lineage.checksum(), lineage);
+    }
+
+    /// An entry's term and running checksum, unless it is too old or has yet to come.
+    pub(super) fn term_and_checksum(&self, index: u64) -> Option<(u64, Option<u32>)> {
+        let before = (index == self.before.0).then_some((self.before.1, self.before_running_checksum));
+        self.slot(index).map(|slot| (slot.term, slot.running_checksum)).or(before)
+    }
+
+    pub(super) fn time(&self, index: u64) -> Option<u64> {
+        self.slot(index).map(|slot| slot.time)
     }
 
     pub(super) fn last(&self) -> (u64, u64) {
@@ -91,7 +109,22 @@ impl Tail {
         if data.is_none() {
             self.recent_from = index + 1;
         }
-        self.slots.push_back(Slot { term, time, position, log_bytes, length, checksum, kind, version, data });
+        if self.is_shared() {
+            self.lineage.push(entry, checksum);
+        }
+        let running_checksum = self.lineage.checksum();
+        self.slots.push_back(Slot {
+            term,
+            time,
+            position,
+            log_bytes,
+            length,
+            checksum,
+            running_checksum,
+            kind,
+            version,
+            data,
+        });
     }
 
     /// About how much log there is after `index`.
@@ -168,6 +201,7 @@ impl Tail {
             && let Some(slot) = self.slots.pop_front()
         {
             (self.before, self.before_log_bytes) = ((self.before.0 + 1, slot.term), slot.log_bytes);
+            self.before_running_checksum = slot.running_checksum;
         }
     }
 

@@ -12,6 +12,7 @@ mod snapshot;
 mod steward;
 mod stopwatch;
 mod storage;
+mod trust;
 
 use tickspool_core::{ClientRequest, Dispatcher, Notice, Request, Store, Ticket};
 use tickspool_journal::{HardState, Journal, WriteMark};
@@ -20,6 +21,7 @@ use self::leader::Leader;
 use self::snapshot::{Installation, Receiver, Sender};
 use self::steward::{Decision, successor};
 use self::storage::{FETCH_TOKEN, Storage};
+use self::trust::Trust;
 use super::consensus::{Consensus, Identity};
 use super::reclaim::Reclaimer;
 use super::recovery::{self, Recovering};
@@ -79,6 +81,7 @@ pub(super) struct Replica {
     phase: Phase,
     role: Role,
     storage: Storage,
+    trust: Trust,
     sender: Option<Sender>,
     snapshot_due: u64,
     last_snapshot_to: Option<NodeId>,
@@ -101,12 +104,14 @@ impl Replica {
         found: Recovering,
         mut journal: Journal,
         hard_state: HardState,
-        site: &Site,
+        site: &mut Site,
     ) -> Result<Self, PartitionError> {
         let identity = Identity { replica: plan.replica(), partition: plan.id, seed: site.config.seed };
         let consensus = Consensus::new(identity, found.log, hard_state)?;
         let reclaimer = Reclaimer::new(&mut journal, &found.store, plan.journal.budget_bytes, site.now.monotonic);
-        Ok(Self {
+        let trust = Trust::new(plan.replica(), &mut journal, hard_state, site)?;
+        let mut replica = Self {
+            trust,
             plan: plan.clone(),
             phase: Phase::Running,
             role: Role::Following(Box::new(found.store)),
@@ -121,7 +126,10 @@ impl Replica {
             is_full: false,
             retires_by: 0,
             receiving_from: None,
-        })
+        };
+        replica.trust.begin_turn(&mut replica.storage.journal, site);
+        Vec::from_iter(site.roster.heard_from()).into_iter().for_each(|node| replica.judge(node, site));
+        Ok(replica)
     }
 
     pub(super) fn journal(&mut self) -> &mut Journal {
@@ -130,6 +138,16 @@ impl Replica {
 
     pub(super) fn consensus(&self) -> &Consensus {
         &self.storage.consensus
+    }
+
+    pub(super) fn trust(&self) -> &Trust {
+        &self.trust
+    }
+
+    /// The nodes that vote. A replica that does not know them yet goes by those that it was started with.
+    pub(super) fn voters(&self) -> Vec<NodeId> {
+        let membership = self.storage.consensus.membership();
+        membership.map_or_else(|| self.plan.nodes.clone(), |it| it.voters().map(|(node, _)| node).collect())
     }
 
     pub(super) fn cluster(&self) -> Option<u128> {
@@ -171,6 +189,7 @@ impl Replica {
 
     pub(super) fn begin_turn(&mut self, site: &mut Site) -> Result<(), PartitionError> {
         self.take_events(site)?;
+        self.trust.begin_turn(&mut self.storage.journal, site);
         if let Role::Leading(leader) = &mut self.role {
             leader.begin_turn(&mut self.storage, site);
         }
@@ -216,6 +235,9 @@ impl Replica {
     pub(super) fn deliver(&mut self, site: &mut Site) -> Result<(), PartitionError> {
         self.take_events(site)?;
         self.persist(site)?;
+        if site.clock.settled_time().is_none() && self.storage.consensus.is_leader() {
+            site.consult_clocks(&self.voters(), self.role.store().time(), true);
+        }
         if self.may_lead(site) {
             let Role::Following(store) = self.take_role() else { unreachable!("only a follower may begin to lead") };
             self.role = Role::Leading(Box::new(Leader::new(*store, &self.storage, site)));
@@ -237,6 +259,8 @@ impl Replica {
         if !self.takes_part() {
             return Ok(());
         }
+        self.trust.tick(site);
+        site.consult_clocks(&self.voters(), self.role.store().time(), false);
         if let Some(leader) = self.receiving_from.take() {
             site.send(leader, PeerMessage::Receiving { term: self.storage.consensus.term() });
         }
@@ -332,6 +356,7 @@ impl Replica {
             && self.storage.consensus.may_propose()
             && self.may_campaign(site)
             && self.storage.is_settled()
+            && site.clock.settled_time().is_some()
     }
 
     fn stop_due(&self) -> Option<u64> {
@@ -412,7 +437,7 @@ impl Replica {
             // The leader waits for these.
             journal.write_by(0);
         }
-        for message in consensus.outbox.drain(..) {
+        while let Some(message) = consensus.poll_message() {
             if let Some(node) = site.roster.node_of(message.to) {
                 site.send(node, PeerMessage::Raft(message));
             }
@@ -428,6 +453,7 @@ impl Replica {
         self.abandon(site);
         self.sender = None;
         self.phase = Phase::Closing(if self.phase == Phase::Running { ending } else { Ending::Stop });
+        self.trust.write_notes(&mut self.storage.journal);
         self.storage.journal.close();
     }
 }

@@ -6,7 +6,7 @@ use super::storage::ENTRY_OVERHEAD_BYTES;
 use super::{Replica, Role};
 use crate::partition::PartitionError;
 use crate::partition::site::Site;
-use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, RaftKind, RaftMessage, ReplicaStatus};
+use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, Provenance, RaftKind, RaftMessage, ReplicaStatus};
 
 /// A follower whose disk is this far behind turns entries away. The leader sends them again.
 const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
@@ -27,6 +27,26 @@ impl Replica {
             last_index: journal.last_index(),
             room: journal.room(),
             may_free: self.receiver.is_some() || self.is_hollow || self.storage.may_free(self.role.store()),
+        }
+    }
+
+    /// What it shows a peer of its past, or `None` while it must not be known to peers yet.
+    pub(in crate::partition) fn provenance(&self, recipient: NodeId, site: &Site) -> Option<Provenance> {
+        let provenance = || self.trust.provenance(recipient, self.can_spare(recipient, site), &self.storage);
+        self.trust.is_start_durable().then(provenance)
+    }
+
+    /// Whether the partition has a leader and a healthy majority without this replica.
+    pub(in crate::partition) fn is_dispensable(&self, site: &Site) -> bool {
+        self.trust.is_spared() || self.can_spare(site.config.node, site)
+    }
+
+    /// Decides whether to trust the status that has come from a node.
+    pub(in crate::partition) fn judge(&mut self, node: NodeId, site: &mut Site) {
+        self.trust.judge(node, &mut self.storage, site);
+        let has_replica = site.roster.status(node).is_some_and(|status| status.replica.is_some());
+        if has_replica && site.roster.replica(node).is_none() {
+            self.end_snapshots_with(node, "its sender is not trusted", site);
         }
     }
 
@@ -55,12 +75,7 @@ impl Replica {
             (Lane::Clients, true, Role::Leading(leader)) => leader.welcome(node, &self.storage, site),
             (Lane::Clients, false, Role::Leading(leader)) if !leader.is_draining() => leader.dismiss(node),
             (Lane::Raft, false, _) => self.peer_gone(node, site),
-            (Lane::Snapshot, false, _) if self.sender.as_ref().is_some_and(|it| it.node == node) => {
-                self.end_sending(site)
-            }
-            (Lane::Snapshot, false, _) if self.receiver.as_ref().is_some_and(|it| it.node == node) => {
-                self.end_receiving("its connection broke", site);
-            }
+            (Lane::Snapshot, false, _) => self.end_snapshots_with(node, "its connection broke", site),
             _ => {}
         }
     }
@@ -79,6 +94,8 @@ impl Replica {
     pub(in crate::partition) fn peer_gone(&mut self, node: NodeId, site: &Site) {
         if let Some(status) = site.roster.replica(node) {
             self.storage.consensus.suspect(status.id);
+            // This is the moment after which its directory could be put back from a copy.
+            self.trust.write_notes(&mut self.storage.journal);
         }
     }
 
@@ -89,6 +106,26 @@ impl Replica {
                 "REPLICA_FULL",
                 "has no room to keep up with its leader; consume messages, free disk space or raise --journal-bytes",
             );
+        }
+    }
+
+    /// Whether this replica leads, and has a majority of voters that hold its log without counting this node's.
+    fn can_spare(&self, node: NodeId, site: &Site) -> bool {
+        let consensus = &self.storage.consensus;
+        let is_healthy = |voter| {
+            let follows =
+                site.roster.status_of(voter).is_some_and(|it| !it.needs_snapshot) && consensus.matched(voter) > 0;
+            follows || voter == consensus.replica()
+        };
+        let voters = consensus.membership().filter(|_| self.is_leading()).into_iter().flat_map(|it| it.voters());
+        2 * voters.filter(|&(other, voter)| other != node && is_healthy(voter)).count() > consensus.voters().count()
+    }
+
+    fn end_snapshots_with(&mut self, node: NodeId, reason: &str, site: &mut Site) {
+        if self.sender.as_ref().is_some_and(|sender| sender.node == node) {
+            self.end_sending(site);
+        } else if self.receiver.as_ref().is_some_and(|receiver| receiver.node == node) {
+            self.end_receiving(reason, site);
         }
     }
 
@@ -103,11 +140,23 @@ impl Replica {
         if !is_wanted {
             return Ok(());
         }
+        if self.storage.consensus.is_contradicted_by(&message) {
+            self.trust.note_divergence(from, site);
+            return Ok(());
+        }
+        let is_acknowledgement = message.kind == RaftKind::AppendResponse && !message.reject;
+        let acknowledged = is_acknowledgement.then_some((message.from, message.term, message.index));
         self.trim_to_room(&mut message.entries, site);
         if message.term > self.storage.consensus.term() {
             self.flush(site);
         }
-        self.storage.consensus.step(message)?;
+        let consensus = &mut self.storage.consensus;
+        consensus.step(message)?;
+        if let Some((replica, term, index)) =
+            acknowledged.filter(|it| consensus.is_leader() && it.1 == consensus.term())
+        {
+            self.trust.note_acknowledgement(replica, term, index.min(consensus.committed()));
+        }
         self.persist(site)
     }
 

@@ -104,7 +104,8 @@ impl Replica {
         let (journal, consensus) = (&mut self.storage.journal, &self.storage.consensus);
         let is_current =
             head.to == consensus.replica() && head.leader_term == consensus.term() && !consensus.is_leader();
-        if !(is_current && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
+        let is_trusted = site.roster.replica(from).is_some();
+        if !(is_current && is_trusted && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
             return Some(SnapshotAnswer::Refused);
         }
         if !self.is_hollow && consensus.covers(head.index, head.term) {

@@ -110,6 +110,7 @@ fn any_message(random: &mut Rng) -> PeerMessage {
             to: ReplicaId(!number),
             term: 3,
             log_term: 2,
+            log_checksum: Some(number as u32),
             index: number,
             commit: number / 2,
             commit_term: 2,

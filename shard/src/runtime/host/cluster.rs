@@ -6,7 +6,7 @@ use super::Broker;
 use super::member::State;
 use crate::message::FromHost;
 use crate::partition::{NodeReport, Report, Standing};
-use crate::peer::message::NodeId;
+use crate::peer::message::{Concern, NodeId};
 use crate::runtime::admin::{ClusterCommand, table};
 
 /// Where each partition's leader had come to at the last two checks, the earlier first.
@@ -77,6 +77,8 @@ impl Broker {
         match known.standing {
             // A node that does not vote itself may not know who the members are.
             Standing::Outsider => is_own.then_some("is this one, and is not a member"),
+            _ if known.concern == Some(Concern::OldCopy) => Some("runs on an old copy of its data, and does not vote"),
+            _ if known.concern == Some(Concern::Diverged) => Some("has a log that has diverged from another node's"),
             _ if known.last_entry.is_none() => Some("is down or out of reach"),
             Standing::Leaving => Some("is being removed"),
             Standing::Learner => Some("is catching up, and does not vote yet"),
@@ -97,6 +99,8 @@ impl Broker {
                     Standing::Outsider => "outsider",
                 };
                 let (state, entry) = match last_entry {
+                    Some(entry) if known.concern == Some(Concern::OldCopy) => ("old-copy", entry.to_string()),
+                    Some(entry) if known.concern == Some(Concern::Diverged) => ("diverged", entry.to_string()),
                     Some(entry)
                         if standing == Standing::Outsider || self.milestones.keeps_up(partition, report, known) =>
                     {

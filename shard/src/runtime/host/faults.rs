@@ -6,7 +6,8 @@ use tickspool_journal::{DiskErrorKind, JournalError};
 use super::Broker;
 use super::member::State;
 use crate::message::FromHost;
-use crate::partition::PartitionError;
+use crate::partition::{PartitionError, Report};
+use crate::peer::message::Concern;
 use crate::runtime::BrokerError;
 
 /// A partition may be without a leader for this many checks, a second apart, before that raises an alarm.
@@ -46,6 +47,14 @@ impl Broker {
                 self.close_member(index, false, error);
             } else if member.state == State::Down && member.directory.is_empty() {
                 self.rebuild(index);
+            } else if let (State::Up, Some(concern)) = (member.state, Report::reason_to_rebuild(&member.reports)) {
+                let path = member.directory.path().to_owned();
+                member.directory.has_diverged = concern.keeps_data();
+                let error = match concern {
+                    Concern::OldCopy => BrokerError::OldCopy(path),
+                    Concern::Diverged => BrokerError::Diverged(path),
+                };
+                self.close_member(index, true, error);
             } else if member.votes_everywhere() && member.directory.keeps_damaged() {
                 tracing::info!(
                     "MEMBER_REBUILT: {:?} votes again, and its damaged data is removed",

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use rustix::time::ClockId;
+
 use crate::peer::message::NodeId;
 use crate::runtime::directory::{self, Blueprint, DataDirectory};
-use crate::runtime::{BrokerConfig, BrokerError};
+use crate::runtime::{BrokerConfig, BrokerError, machine, offline};
 
 pub(super) struct Layout {
     /// Every node that the process was told of, its own and others', in order.
@@ -33,6 +35,11 @@ pub(super) fn lay_out(config: &BrokerConfig) -> Result<Layout, BrokerError> {
     let shard_count = (config.cores.len() / count).max(1);
     let made = found.iter().flatten().next().map(|file| file.partition_count as u16);
     let partition_count = config.partitions.or(made).unwrap_or(shard_count as u16);
+
+    if !config.accept_clock {
+        let made = config.data_dirs.iter().zip(&found).filter_map(|(path, file)| Some((path.as_path(), (*file)?)));
+        offline::check_clock(&Vec::from_iter(made), config.cluster.is_some(), machine::nanos(ClockId::Realtime))?;
+    }
 
     let mut places = Vec::new();
     for (index, (path, &node)) in config.data_dirs.iter().zip(&own_nodes).enumerate() {

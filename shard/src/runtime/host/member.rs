@@ -151,7 +151,8 @@ impl Member {
     }
 
     pub(super) fn votes_everywhere(&self) -> bool {
-        self.state == State::Up && self.reports.iter().all(|report| report.standing_of(self.node()) == Standing::Voter)
+        let votes = |report: &Report| report.standing_of(self.node()) == Standing::Voter && report.concern.is_none();
+        self.state == State::Up && self.reports.iter().all(votes)
     }
 
     fn plans(

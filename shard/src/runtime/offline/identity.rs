@@ -98,12 +98,13 @@ fn read_envelope(files: &Files, name: FileName) -> Result<Option<Vec<u8>>, Broke
     }
     let bytes = files.read_around_faults(name, 0, length);
     let word = |offset| field(&bytes, offset).map_or(0, u32::from_le_bytes);
+    let newest_version = if matches!(name, FileName::Segment(_)) { 1 } else { 2 };
     let error = match (word(VERSION_AT), word(FEATURES_AT)) {
         _ if word(CHECKSUM_AT) != tickspool_wire::crc32c(&bytes[LENGTH_AT..]) => return Ok(None),
         (0, _) => return Ok(None),
-        (1, 0) => return Ok(Some(bytes)),
-        (1, features) => FormatError::UnknownFeatures(features),
-        (version, _) => FormatError::NewerVersion(version),
+        (version, _) if version > newest_version => FormatError::NewerVersion(version),
+        (_, 0) => return Ok(Some(bytes)),
+        (_, features) => FormatError::UnknownFeatures(features),
     };
     Err(files.error(JournalError::Unsupported { file: name, error }))
 }

@@ -2,6 +2,7 @@
 
 #![expect(clippy::disallowed_types, clippy::disallowed_methods, reason = "the tools own these files")]
 
+mod clock;
 mod files;
 mod gather;
 mod identity;
@@ -13,6 +14,7 @@ mod swap;
 use std::fmt;
 use std::path::PathBuf;
 
+pub(super) use self::clock::check_clock;
 pub use self::inspect::{Filter, Inspection, Inspector, PartitionSummary};
 pub use self::salvage::{Plan, Salvage};
 

@@ -45,7 +45,7 @@ pub(super) fn rewrite(
     writer.journal.set_hard_state(HardState { term, vote: 0, commit: index });
     writer.journal.set_checkpoint_estimate(store.checkpoint_bytes());
     writer.run_until(|journal| journal.durable().mark >= journal.write_mark())?;
-    writer.journal.begin_checkpoint(CheckpointMeta { index, term, membership: Bytes::new() });
+    writer.journal.begin_checkpoint(CheckpointMeta { index, term, ..CheckpointMeta::default() });
     let mut checkpoint = store.freeze();
     while let Some(slice) = checkpoint.next_slice() {
         writer.run_until(Journal::wants_slice)?;

@@ -8,7 +8,7 @@ use tickspool_shard::PartitionError;
 
 use crate::env::Env;
 use crate::member::{Disk, Ending};
-use crate::tally::Count;
+use crate::tally::{Count, Tally};
 
 pub(crate) fn check_failure(error: &PartitionError, disk: &mut Disk, is_formatted: bool, env: &mut Env) {
     let named = match error {
@@ -30,13 +30,17 @@ pub(crate) fn check_failure(error: &PartitionError, disk: &mut Disk, is_formatte
 }
 
 /// `previous` is how the process before this one ended.
-pub(crate) fn check_notice(code: &str, previous: Option<Ending>) {
+pub(crate) fn check_notice(code: &str, previous: Option<Ending>, tally: &Tally) {
     match code {
         "TORN_TAIL" => {
             let has_cause = previous.is_some_and(|ending| ending != Ending::Clean);
             assert!(has_cause, "the broker found a torn tail, and no write was cut short");
         }
         "PROTOCOL_ERROR" | "PUT_REFUSED" | "MESSAGE_TOO_LARGE" => panic!("the broker blames a good client: {code}"),
+        "BAD_PEER_MESSAGE" => panic!("the broker blames a good peer"),
+        "BAD_FRAME" => assert!(tally.get(Count::AlteredBytes) > 0, "a frame failed its checksum, and none was altered"),
+        "OLD_COPY" => assert!(tally.get(Count::OldCopies) > 0, "a member is taken for an old copy, and none is"),
+        "REPLICAS_DIVERGED" => assert!(tally.get(Count::UnwitnessedCopies) > 0, "replicas have diverged, or think so"),
         _ => {}
     }
 }

@@ -285,6 +285,7 @@ impl Ledger {
                 let is_excused = record.was_resent(queue) && (is_new_life || queue.mode == Mode::Broadcast);
                 assert!(is_excused, "message {id} is stored twice, as {earlier:?} and {position:?}");
                 record.sealed_at = [None; 3];
+                env.tally.add(Count::StoredAnew, is_new_life.into());
             }
             None => {
                 let is_back = record.sealed_at[reader].is_some_and(|at| at <= seat.since);

@@ -13,6 +13,8 @@ use crate::network::{NetworkPlan, Socket, socket_pair};
 use crate::tally::Count;
 
 const ENDED: &str = "the connection ended";
+/// The reasons for losing a connection that are no fault of what the broker sent.
+const EXCUSES: [&str; 3] = [ENDED, "fallen silent", "has no leader"];
 /// More than the broker's credit for a client, so that it is the broker that pushes back.
 const POST_BYTES_MAX: usize = 32 << 20;
 
@@ -86,7 +88,7 @@ impl Driver {
 
     /// Reads the socket and the clock. Returns whether the connection was lost.
     pub(super) fn take_input(&mut self, env: &mut Env, members: &mut [Member]) -> bool {
-        let (now, mut is_lost) = (self.now(env), false);
+        let (now, was_connected, mut is_lost) = (self.now(env), self.protocol.is_connected(), false);
         self.wake_at = NEVER;
         if let Some(socket) = &self.socket {
             socket.take_edge(env.now);
@@ -102,6 +104,8 @@ impl Driver {
             }
         }
         self.protocol.handle_time(now);
+        // A client that leaves a node gives up the connection at once, and closes the socket only later.
+        is_lost |= was_connected && !self.protocol.is_connected();
         while let Some(action) = self.protocol.poll_action() {
             match action {
                 Action::Close => is_lost |= self.hang_up(env),
@@ -130,7 +134,7 @@ impl Driver {
     pub(super) fn next_event(&mut self) -> Option<Event> {
         let event = self.protocol.next_event()?;
         match &event {
-            Event::ConnectionLost { cause } if !(cause.contains(ENDED) || cause.contains("fallen silent")) => {
+            Event::ConnectionLost { cause } if !EXCUSES.iter().any(|excuse| cause.contains(excuse)) => {
                 panic!("a client gave up on what the broker sent: {cause}")
             }
             Event::QueueLost { error, .. } => panic!("a queue could not be opened again: {error}"),

@@ -7,6 +7,7 @@ use crate::checks::{Ledger, MessageId, Posting, payload};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::member::Member;
 use crate::plan::{Lane, LoadPlan, PAYLOAD_BYTES_MIN, Plan, uri};
+use crate::tally::Count;
 
 pub(crate) struct Producer {
     pub(crate) driver: Driver,
@@ -17,6 +18,8 @@ pub(crate) struct Producer {
     /// The first queue to open, whose shard the connection moves to.
     home: usize,
     opening: Option<usize>,
+    /// It opens only the queues below this number.
+    opens_below: usize,
     open_at: u64,
     burst_at: u64,
     /// By token.
@@ -33,6 +36,7 @@ impl Producer {
             handles: vec![None; plan.queues.len()],
             home: 0,
             opening: None,
+            opens_below: usize::MAX,
             open_at: 0,
             burst_at: NEVER,
             posted: Vec::new(),
@@ -45,6 +49,12 @@ impl Producer {
 
     pub(crate) fn has_opened(&self, queue: usize) -> bool {
         self.handles[queue].is_some()
+    }
+
+    /// Call this while no open is in flight.
+    #[cfg(test)]
+    pub(crate) fn open_queues_below(&mut self, number: usize) {
+        (self.opens_below, self.open_at) = (number, 0);
     }
 
     pub(crate) fn set_posting(&mut self, is_posting: bool) {
@@ -79,6 +89,7 @@ impl Producer {
             match result {
                 Ok(()) => (self.handles[number], self.open_at) = (Some(queue), env.now),
                 Err(Error::Refused { message, .. }) if message.contains("journal is full") => {
+                    env.tally.note(Count::RefusedOpens);
                     self.open_at = env.within(100 * MILLISECOND);
                 }
                 Err(error) => panic!("a producer cannot open queue {number}: {error}"),
@@ -97,7 +108,9 @@ impl Producer {
     /// One at a time, so that the queues are made in the plan's order.
     fn open_next(&mut self, env: &Env) {
         let count = self.handles.len();
-        self.opening = (self.home..self.home + count).map(|it| it % count).find(|&it| self.handles[it].is_none());
+        self.opening = (self.home..self.home + count)
+            .map(|it| it % count)
+            .find(|&it| self.handles[it].is_none() && it < self.opens_below);
         self.open_at = NEVER;
         if let Some(number) = self.opening {
             let now = self.driver.now(env);

@@ -6,7 +6,7 @@ use crate::env::{Env, SECOND};
 
 /// Wall time at the start of every run.
 const WALL_ORIGIN: u64 = 1_800_000_000 * SECOND;
-/// A broker whose clock is further ahead than this of an earlier start's would be right to forget GUIDs and expire
+/// A lone broker whose clock is further ahead than this of an earlier start's would be right to forget GUIDs and expire
 /// messages: it cannot know that so much time has not passed.
 const AHEAD_AT_START_MAX_SECONDS: i64 = 60;
 
@@ -17,17 +17,14 @@ pub(super) struct Clock {
     uptime: u64,
     wall_error_seconds: i64,
     lowest_error_at_start: i64,
-    /// One member's start is earlier or later than another's, so all their clocks must be that close.
+    /// Its peers tell it the time, so it may start with any clock.
     pub(super) has_peers: bool,
 }
 
 impl Clock {
     pub(super) fn step_to(&mut self, error_seconds: i64, is_starting: bool) {
         self.wall_error_seconds = error_seconds;
-        if is_starting && self.has_peers {
-            self.wall_error_seconds =
-                error_seconds.clamp(-AHEAD_AT_START_MAX_SECONDS / 2, AHEAD_AT_START_MAX_SECONDS / 2);
-        } else if is_starting {
+        if is_starting && !self.has_peers {
             self.lowest_error_at_start = self.lowest_error_at_start.min(error_seconds);
             self.wall_error_seconds = error_seconds.min(self.lowest_error_at_start + AHEAD_AT_START_MAX_SECONDS);
         }

@@ -78,10 +78,16 @@ pub(crate) struct Member {
     pub(crate) finds_leftovers: bool,
     /// Its next start finds empty disks.
     pub(crate) loses_disk: bool,
+    /// Its directory is copied when the process next ends, and that copy is put back before its next start.
+    pub(crate) takes_copy: bool,
+    pub(crate) restores_copy: bool,
+    copy: Option<(MemberFile, Vec<Disk>)>,
     pub(crate) stays_down_until: u64,
     /// Whether it has ever been a voter in every partition.
     pub(crate) has_voted: bool,
     pub(crate) has_asked_for_room: bool,
+    /// The host would have kept its directory for good.
+    pub(crate) was_rebuilt_for_divergence: bool,
     is_replacement: bool,
     paused_until: u64,
     /// Until then its log may go unvouched for.
@@ -117,9 +123,13 @@ impl Member {
             harm_at_rest: None,
             finds_leftovers: false,
             loses_disk: false,
+            takes_copy: false,
+            restores_copy: false,
+            copy: None,
             stays_down_until: 0,
             has_voted: false,
             has_asked_for_room: false,
+            was_rebuilt_for_divergence: false,
             is_replacement: false,
             paused_until: 0,
             held_up_until: 0,
@@ -128,6 +138,22 @@ impl Member {
 
     pub(crate) fn is_down(&self) -> bool {
         self.process.is_none()
+    }
+
+    #[cfg(test)]
+    pub(crate) fn incarnation(&self) -> u128 {
+        self.file.incarnation
+    }
+
+    pub(crate) fn has_copy(&self) -> bool {
+        self.copy.is_some()
+    }
+
+    /// Copies the directory as it is at this instant, as a snapshot of its volume would while the process runs.
+    pub(crate) fn take_copy(&mut self) {
+        let mut disks = self.disks.clone();
+        disks.iter_mut().for_each(Disk::end_requests);
+        self.copy = Some((self.file, disks));
     }
 
     pub(crate) fn serving_since(&self) -> Option<u64> {
@@ -233,7 +259,7 @@ impl Member {
             }
         });
         for code in process.run_host(&self.domains, env) {
-            damage::check_notice(code, self.last_ending);
+            damage::check_notice(code, self.last_ending, &env.tally);
             self.has_asked_for_room |= code == "REPLICA_FULL";
         }
         if process.has_recovered {
@@ -242,6 +268,14 @@ impl Member {
         }
         if process.reports.iter().all(|report| report.standing_of(self.node) == Standing::Voter) {
             (self.has_voted, self.is_replacement) = (true, false);
+        }
+        if process.phase == Phase::Serving
+            && process.has_recovered
+            && let Some(concern) = Report::reason_to_rebuild(&process.reports)
+        {
+            self.was_rebuilt_for_divergence |= concern.keeps_data();
+            env.tally.note(Count::RebuildsForDistrust);
+            process.close_replicas(env);
         }
         if process.phase == Phase::ReplicasClosed {
             self.rebuild(env);
@@ -262,10 +296,10 @@ impl Member {
         !failures.is_empty()
     }
 
-    /// What the host does for a damaged replica: it opens a blank one in its place, in the running process.
+    /// What the host does for a replica that is damaged or distrusted: it opens a blank one in its place, in the running process.
     fn rebuild(&mut self, env: &mut Env) {
-        env.tally.note(Count::RebuildsForDamage);
-        self.check_failures(env);
+        let is_damaged = self.check_failures(env);
+        env.tally.add(Count::RebuildsForDamage, is_damaged.into());
         self.replace_disks(env);
         self.is_replacement = true;
         let setup = self.setup();
@@ -291,6 +325,12 @@ impl Member {
         if std::mem::take(&mut self.loses_disk) {
             env.tally.note(Count::Wipes);
             self.replace_disks(env);
+        }
+        if let Some((file, disks)) = self.copy.take_if(|_| std::mem::take(&mut self.restores_copy)) {
+            env.say(format_args!("the disks are an old copy"));
+            env.tally.note(Count::OldCopies);
+            (self.file, self.disks, self.last_ending) = (file, disks, Some(Ending::Killed));
+            self.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.plan.budget_bytes);
         }
         self.clock.restart(env);
         self.paused_until = 0;
@@ -327,6 +367,9 @@ impl Member {
         }
         if std::mem::take(&mut self.finds_leftovers) {
             self.scatter_leftovers(env);
+        }
+        if std::mem::take(&mut self.takes_copy) {
+            self.take_copy();
         }
         (self.crash, self.start_at) = (None, env.within(20 * MILLISECOND));
         ending

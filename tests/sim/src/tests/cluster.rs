@@ -8,11 +8,11 @@ use crate::plan::{LoadPlan, Pace, Plan, QueuePlan, Quota};
 use crate::tally::Count;
 use crate::world::World;
 
-const SEEDS: u64 = 4;
-const LEADING: Count = Count::Notice("LEADING");
+pub(super) const SEEDS: u64 = 4;
+pub(super) const LEADING: Count = Count::Notice("LEADING");
 
 /// One partition, which member 0 leads, and one queue.
-fn plan(seed: u64, members: usize, pace: Pace) -> Plan {
+pub(super) fn plan(seed: u64, members: usize, pace: Pace) -> Plan {
     let mut plan = Plan::from_seed(seed, members);
     (plan.member.partitions, plan.member.heartbeat_interval) = (1, 3 * SECOND);
     plan.member.disk_nanos_max = MILLISECOND;
@@ -23,7 +23,7 @@ fn plan(seed: u64, members: usize, pace: Pace) -> Plan {
 }
 
 /// A healthy cluster, whose clients have all connected to one member.
-fn cluster(plan: Plan, clients_at: usize) -> World {
+pub(super) fn cluster(plan: Plan, clients_at: usize) -> World {
     let mut world = World::new(plan, false);
     world.producers.iter_mut().for_each(|producer| producer.driver.first_member = clients_at);
     world.consumers.iter_mut().for_each(|consumer| consumer.driver.first_member = clients_at);
@@ -33,18 +33,18 @@ fn cluster(plan: Plan, clients_at: usize) -> World {
 }
 
 impl World {
-    fn post(&mut self, count: u64) {
+    pub(super) fn post(&mut self, count: u64) {
         let acks = self.count(Count::Acks);
         self.post_until("ACKs", |world| world.count(Count::Acks) >= acks + count);
         self.wait_for("the last ACKs", |world| world.ledger.unanswered == 0);
     }
 
-    fn post_exactly(&mut self, count: usize) {
+    pub(super) fn post_exactly(&mut self, count: usize) {
         (0..count).for_each(|_| self.producers[0].post_plain(0, 64, &mut self.env, &mut self.ledger));
     }
 
     /// Posts for a while, and returns the longest time without an ACK.
-    fn longest_pause(&mut self, length: u64) -> u64 {
+    pub(super) fn longest_pause(&mut self, length: u64) -> u64 {
         let (end, mut longest, mut last) = (self.env.now + length, 0, (self.env.now, self.count(Count::Acks)));
         self.set_posting(true);
         while self.env.now < end {
@@ -57,18 +57,18 @@ impl World {
         longest
     }
 
-    fn take_down(&mut self, member: usize, crash: Crash) {
+    pub(super) fn take_down(&mut self, member: usize, crash: Crash) {
         self.members[member].stays_down_until = NEVER;
         self.members[member].crash_now(crash, &self.env);
         self.run_for(MILLISECOND);
     }
 
-    fn bring_up(&mut self, member: usize) {
+    pub(super) fn bring_up(&mut self, member: usize) {
         self.members[member].stays_down_until = 0;
         self.wait_for("a start", |world| world.members[member].serving_since().is_some());
     }
 
-    fn isolate(&mut self, side: &[usize], length: u64) {
+    pub(super) fn isolate(&mut self, side: &[usize], length: u64) {
         self.fabric.split(side, self.members.len(), self.env.now + length, &self.env);
     }
 }

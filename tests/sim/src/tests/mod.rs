@@ -1,8 +1,12 @@
 //! Random seeds, and scripted stories that the same checks watch over.
 
+mod clocks;
 mod cluster;
+mod copies;
+mod links;
 mod lone_node;
 mod seeds;
+mod situations;
 
 use crate::tally::Count;
 use crate::world::World;

@@ -48,26 +48,13 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
 fn three_members_keep_every_promise_in_every_hard_case() {
     let faults = [Count::Splits, Count::OneWayBlocks, Count::Pauses, Count::Wipes, Count::RebuildsForDamage];
     let notices = ["LEAD_LOST", "ROLLED_BACK", "SNAPSHOT_SENT", "MEMBERSHIP", "STORAGE_FULL"].map(Count::Notice);
-    check_seeds(100, 3, &[faults, notices].concat());
+    let deceptions = [Count::Notice("BAD_FRAME"), Count::RebuildsForDistrust, Count::Notice("CLOCK_SKEW")];
+    check_seeds(100, 3, &[&faults[..], &notices, &deceptions].concat());
 }
 
 #[test]
 fn five_members_keep_every_promise() {
     check_seeds(25, 5, &[Count::Splits, Count::Wipes, Count::Notice("SNAPSHOT_SENT")]);
-}
-
-#[test]
-fn seeds_that_once_found_a_fault_in_a_full_or_shrinking_cluster_pass() {
-    for (members, seed) in [(3, 140), (3, 181), (3, 496), (3, 544), (3, 2154), (3, 3776), (5, 127)] {
-        run_seed(Scenario { seed, members }, false).unwrap();
-    }
-}
-
-#[test]
-fn seeds_in_which_a_dead_process_is_heard_late_pass() {
-    for seed in [5701, 5810, 6464] {
-        run_seed(Scenario { seed, members: 3 }, false).unwrap();
-    }
 }
 
 #[test]

@@ -110,8 +110,8 @@ impl Receiver {
                     }
                 }
                 (SnapshotPart::End, store) => {
-                    let SnapshotHead { index, term, ref membership, .. } = self.head;
-                    journal.begin_snapshot(CheckpointMeta { index, term, membership: membership.clone() });
+                    let SnapshotHead { index, term, membership, lineage, .. } = self.head.clone();
+                    journal.begin_snapshot(CheckpointMeta { index, term, membership, lineage });
                     (self.installation, self.slices) = (Installation::Writing, store.as_ref().map(Store::freeze));
                     if self.slices.is_none() {
                         journal.publish([]);

@@ -60,6 +60,7 @@ impl Sender {
             index: end.index,
             term: end.term,
             membership: end.membership,
+            lineage: end.lineage,
             is_committed: false,
             live_bytes: store.live_bytes(),
             checkpoint_bytes: store.checkpoint_bytes(),

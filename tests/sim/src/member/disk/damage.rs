@@ -9,6 +9,7 @@ use crate::tally::Count;
 
 const SECTOR_BYTES: u64 = 512;
 
+#[derive(Clone)]
 pub(super) enum Damage {
     /// `sector` is as the flip left it. If it differs, it has been written since.
     Flip { location: Location, bit: u8, sector: Bytes },

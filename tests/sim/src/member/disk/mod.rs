@@ -33,12 +33,14 @@ pub(crate) enum Activity {
     Read,
 }
 
+#[derive(Clone)]
 struct Pending {
     done_at: u64,
     id: RequestId,
     activity: Activity,
 }
 
+#[derive(Clone)]
 struct Write {
     at: u64,
     file: FileName,
@@ -46,12 +48,14 @@ struct Write {
 }
 
 /// The present use of a segment file.
+#[derive(Clone)]
 struct Use {
     kind: SegmentKind,
     /// No write of this use has reached further.
     end: u64,
 }
 
+#[derive(Clone)]
 pub(crate) struct Disk {
     pub(super) partition: PartitionId,
     fake: FakeDisk,
@@ -200,6 +204,12 @@ impl Disk {
         self.pending.clear();
         self.has_new_checkpoint = false;
         (self.has_failed, self.has_failed_write, self.has_been_full) = (false, false, false);
+    }
+
+    /// For a copy, which no request in flight will complete on.
+    pub(super) fn end_requests(&mut self) {
+        self.fake.kill();
+        self.pending.clear();
     }
 
     pub(super) fn stall(&mut self, until: u64) {

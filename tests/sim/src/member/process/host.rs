@@ -13,7 +13,7 @@ const HOST_RETRY: u64 = 10 * MILLISECOND;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Phase {
     Serving,
-    /// One of them is damaged.
+    /// One of them is damaged or distrusted.
     ClosingReplicas,
     ReplicasClosed,
     Retiring,
@@ -27,6 +27,10 @@ impl Process {
             _ if self.has_peers => self.enter(Phase::Retiring, || FromHost::Retire, env),
             _ => self.enter(Phase::Stopping, || FromHost::Stop, env),
         }
+    }
+
+    pub(crate) fn close_replicas(&mut self, env: &mut Env) {
+        self.enter(Phase::ClosingReplicas, || FromHost::CloseReplicas, env);
     }
 
     pub(crate) fn open_replicas(&mut self, setup: &Setup, env: &mut Env) {
@@ -121,7 +125,8 @@ impl Process {
             ToHost::Report(partition, report) => self.reports[usize::from(partition.0)] = report,
             ToHost::PeerLost(channel, cause) => {
                 env.say(format_args!("lost {channel:?}: {cause}"));
-                assert!(!cause.contains("message"), "a peer was blamed for what it sent: {cause}");
+                let is_blamed = cause.contains("message") || cause.contains("never sent");
+                assert!(!is_blamed, "a peer was blamed for what it sent: {cause}");
                 if channel.node < self.node {
                     self.redial(channel, env.now);
                 }
@@ -129,9 +134,7 @@ impl Process {
             ToHost::Failed(partition, error) => {
                 env.say(format_args!("partition {partition} has failed: {error}"));
                 match self.phase {
-                    Phase::Serving if self.has_peers && error.is_corruption() => {
-                        self.enter(Phase::ClosingReplicas, || FromHost::CloseReplicas, env);
-                    }
+                    Phase::Serving if self.has_peers && error.is_corruption() => self.close_replicas(env),
                     Phase::ClosingReplicas => {}
                     _ => self.stop(env),
                 }
@@ -146,6 +149,8 @@ impl Process {
             ToHost::Notice(notice) => {
                 env.say(format_args!("{}: {}", notice.code, notice.text));
                 env.tally.note(Count::Notice(notice.code));
+                env.tally.add(Count::Removals, notice.text.ends_with("is removed").into());
+                env.tally.add(Count::DroppedLearners, notice.text.ends_with("its learner goes").into());
                 return Some(notice.code);
             }
             ToHost::ReadDomain(name) => {
