@@ -218,7 +218,7 @@ impl Partition {
                 }
             }
             _ if is_foreign => {}
-            PeerMessage::Welcome(ticket) => relay.welcome(from, ticket),
+            PeerMessage::Welcome(ticket) => relay.welcome(from, ticket, self.site.now.monotonic),
             PeerMessage::Farewell(ticket) => relay.farewell(ticket),
             PeerMessage::Reply(client, reply) => relay.reply(client, reply),
             PeerMessage::Snapshot(id, _) if !has_replica => {
@@ -298,7 +298,7 @@ impl Partition {
     /// Opens a replica in the place of one that [has closed](Self::has_closed).
     pub(crate) fn open(&mut self, plan: PartitionPlan) {
         if plan.replica() != self.plan.replica() {
-            self.relay.iter_mut().for_each(Relay::forget_terms);
+            self.relay.iter_mut().for_each(|relay| relay.forget_terms(self.site.now.monotonic));
             self.pass_on_relayed();
         }
         self.stage = Stage::Recovering(Box::new(Recovering::new(&plan, self.site.config.has_peers)));

@@ -64,6 +64,8 @@ struct Attachment {
     declaration: Arc<Declaration>,
     domain: Arc<Domain>,
     is_writer: bool,
+    /// It is asked of each leader again, since the last may have answered before its record of that was committed.
+    keeps_queue: bool,
     readers: Vec<(Reader, Option<Vec<Subscription>>)>,
 }
 
@@ -119,12 +121,14 @@ impl Relay {
         self.outputs.extend(reply.map(|reply| Relayed::ToSession(id, reply)));
     }
 
-    pub(super) fn welcome(&mut self, leader: NodeId, ticket: Ticket) {
+    pub(super) fn welcome(&mut self, leader: NodeId, ticket: Ticket, now: u64) {
         if ticket <= self.ticket {
             self.passed_over = Some((leader, ticket));
             return;
         }
-        self.passed_over = None;
+        (self.leader, self.passed_over) = (None, None);
+        // After a long freeze the queue may have forgotten a PUT's GUID, and would store it a second time.
+        self.give_up_on_overdue(now);
         (self.leader, self.ticket) = (Some(leader), ticket);
         for (&id, client) in &mut self.clients {
             self.outputs.extend(client.give_up_on_the_unrepeatable().map(|reply| Relayed::ToSession(id, reply)));
@@ -136,10 +140,10 @@ impl Relay {
 
     /// The member's replica is being rebuilt. If its log had diverged, its own terms may have been higher than those of
     /// the majority, whose tickets must count from now on.
-    pub(super) fn forget_terms(&mut self) {
+    pub(super) fn forget_terms(&mut self, now: u64) {
         if self.leader.is_none() {
             self.ticket = Ticket::default();
-            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.welcome(leader, ticket));
+            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.welcome(leader, ticket, now));
         }
     }
 
@@ -261,10 +265,16 @@ impl Client {
                 Reply::Opened { outcome: Ok(domain), .. },
             ) => {
                 self.profile = profile;
-                let new =
-                    || Attachment { declaration, domain: Arc::clone(domain), is_writer: false, readers: Vec::new() };
+                let new = || Attachment {
+                    declaration,
+                    domain: Arc::clone(domain),
+                    is_writer: false,
+                    keeps_queue: false,
+                    readers: Vec::new(),
+                };
                 let attachment = self.handles.entry(handle).or_insert_with(new);
                 attachment.is_writer |= roles.writer;
+                attachment.keeps_queue |= roles.keeps_queue;
                 attachment.readers.extend(roles.reader.map(|reader| (reader, None)));
             }
             (ClientRequest::Configure { handle, sub_id, subscriptions }, _) => {
@@ -287,8 +297,8 @@ impl Client {
         }
     }
 
-    /// A broadcast message that may have gone out must not go out twice, and its ACK promises nothing anyway. A
-    /// reject needs no repeating, since the new leader delivers the message again.
+    /// A broadcast message that may have gone out must not go out twice, so its producer is told that its fate is
+    /// unknown. A reject needs no repeating, since the new leader delivers the message again.
     fn give_up_on_the_unrepeatable(&mut self) -> impl Iterator<Item = Reply> + use<> {
         let mut replies = Vec::new();
         self.unanswered.retain(|unanswered| match &unanswered.request {
@@ -296,7 +306,7 @@ impl Client {
                 if unanswered.is_in_doubt
                     && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
             {
-                replies.push(Reply::Acked { batch: put.number, events: put.answer_all(Ok(())) });
+                replies.push(Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) });
                 false
             }
             _ => true,
@@ -312,7 +322,12 @@ impl Client {
         for (&handle, attachment) in &self.handles {
             let open = |roles| {
                 let declaration = Arc::clone(&attachment.declaration);
-                ClientRequest::Open { handle, declaration, profile: self.profile, roles: Box::new(roles) }
+                ClientRequest::Open {
+                    handle,
+                    declaration,
+                    profile: self.profile,
+                    roles: Box::new(Roles { keeps_queue: attachment.keeps_queue, ..roles }),
+                }
             };
             requests.extend(attachment.is_writer.then(|| open(Roles { writer: true, ..Roles::default() })));
             for (reader, subscriptions) in &attachment.readers {

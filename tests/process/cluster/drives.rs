@@ -134,7 +134,7 @@ fn a_replica_is_refused_alone_or_beside_the_wrong_directories() {
         (&["b"][..], "one replica of several"),
         (&["a", "b", &foreign("c")], "different clusters"),
         (&["a", "b", &foreign("b")], "the same node's"),
-        (&["a", "b", "b"], "the same node's"),
+        (&["a", "b", "b"], "the same folder"),
     ] {
         broker.set_flags("--data-dir", directories);
         broker.begin_start();

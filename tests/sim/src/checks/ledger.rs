@@ -199,7 +199,9 @@ impl Ledger {
             }
             return;
         }
-        if status == AckStatus::Unknown && record.was_interrupted {
+        // A relay does not repeat a broadcast to a new leader, and says that it does not know what became of it.
+        let is_in_doubt = record.was_interrupted || (record.is_exposed && queue.mode == Mode::Broadcast);
+        if status == AckStatus::Unknown && is_in_doubt {
             record.outcome = Outcome::Unknown;
             return;
         }
@@ -280,12 +282,12 @@ impl Ledger {
         let place = if reader == DEAD_LETTER_READER { &mut record.dead_letter_position } else { &mut record.position };
         match place.replace(position).filter(|&earlier| earlier != position) {
             Some(earlier) => {
-                // A message that was lost before its ACK arrived is rightly stored again. Broadcast has no history.
+                // A message that was lost before its ACK arrived is rightly stored again.
                 let is_new_life = may_be_stored_anew && earlier.epoch != position.epoch;
-                let is_excused = record.was_resent(queue) && (is_new_life || queue.mode == Mode::Broadcast);
+                let is_excused = record.was_resent(queue) && is_new_life;
                 assert!(is_excused, "message {id} is stored twice, as {earlier:?} and {position:?}");
                 record.sealed_at = [None; 3];
-                env.tally.add(Count::StoredAnew, is_new_life.into());
+                env.tally.note(Count::StoredAnew);
             }
             None => {
                 let is_back = record.sealed_at[reader].is_some_and(|at| at <= seat.since);

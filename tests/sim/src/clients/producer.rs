@@ -1,6 +1,7 @@
 //! A producer: it opens every queue on one connection, and posts bursts of numbered messages.
 
 use tickspool_client::{Error, Event, Post, Queue, QueueOptions};
+use tickspool_core::Mode;
 
 use super::driver::Driver;
 use crate::checks::{Ledger, MessageId, Posting, payload};
@@ -14,6 +15,7 @@ pub(crate) struct Producer {
     load: LoadPlan,
     /// Each queue's number, as often as its weight.
     targets: Vec<usize>,
+    broadcast_queue: Option<usize>,
     handles: Vec<Option<Queue>>,
     /// The first queue to open, whose shard the connection moves to.
     home: usize,
@@ -33,6 +35,7 @@ impl Producer {
             driver: Driver::new(plan.network, members, env),
             load: plan.load,
             targets: targets.collect(),
+            broadcast_queue: plan.queues.iter().position(|queue| queue.mode == Mode::Broadcast),
             handles: vec![None; plan.queues.len()],
             home: 0,
             opening: None,
@@ -140,7 +143,10 @@ impl Producer {
         let Some(handle) = self.handles[posting.queue] else { return };
         let payload = payload::make(ledger.next_id(), posting.bytes);
         let lane = posting.lane.map(|lane| ("lane", (lane as i32).into()));
-        match self.driver.protocol.post(handle, Post::new(&payload).properties(lane.as_slice())) {
+        let post = Post::new(&payload).properties(lane.as_slice());
+        // One producer in four gives keys, so that its resends are known by the other half of the history.
+        let has_key = self.driver.id.is_multiple_of(4) && Some(posting.queue) != self.broadcast_queue;
+        match self.driver.protocol.post(handle, if has_key { post.key(ledger.next_id().to_le_bytes()) } else { post }) {
             Ok(_) => self.posted.push(ledger.posted(posting, env)),
             Err(Error::Full) => {}
             Err(error) => panic!("a producer cannot post: {error}"),

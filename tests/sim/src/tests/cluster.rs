@@ -194,9 +194,11 @@ fn a_leader_that_has_been_replaced_refuses_nothing() {
         world.run_for(100 * MILLISECOND);
         world.isolate(&[0], 2 * SECOND);
         world.post_exactly(1);
-        world.run_for(1500 * MILLISECOND);
-        assert_eq!((world.count(Count::Acks), world.count(Count::NacksForQuota)), (1, 0));
-        world.wait_for("the true leader's NACK", |world| world.count(Count::NacksForQuota) == 1);
+        // This is shortly before the client is told to go elsewhere.
+        world.run_for(750 * MILLISECOND);
+        assert_eq!(world.ledger.unanswered, 1);
+        world.wait_for("the true leader's answer", |world| world.ledger.unanswered == 0);
+        assert_eq!(world.count(Count::Acks), 1);
         world.finish();
     }
 }

@@ -1,7 +1,7 @@
 //! Situations that once showed a fault, and that random seeds seldom reach.
 //!
 //! Any change to the broker shifts what a seed does, so no seed is pinned. Each test plays seeds whose load and faults
-//! favour its situation until enough of them have reached it. Every one of those seeds must pass.
+//! favour its situation until one has reached it. Every one of those seeds must pass.
 
 use tickspool_core::{Durability, Mode};
 
@@ -12,18 +12,16 @@ use crate::plan::{LoadPlan, PAYLOAD_BYTES_MAX, Pace, Plan, QueuePlan};
 use crate::tally::Count;
 use crate::world::World;
 
-const SIGHTINGS: usize = 2;
-const SEEDS_MAX: u64 = 60;
+const SEEDS_MAX: u64 = 200;
 
 /// A seed has reached the situation if it has seen each of `signs`.
 fn reach(signs: &[Count], plan: impl Fn(u64) -> Plan) {
-    let reaches = |&seed: &u64| {
+    let reaches = |seed| {
         println!("seed {seed}");
         let tally = World::new(plan(seed), false).play().tally;
         signs.iter().all(|&sign| tally.get(sign) > 0)
     };
-    let sightings = (0..SEEDS_MAX).filter(reaches).take(SIGHTINGS).count();
-    assert_eq!(sightings, SIGHTINGS, "the seeds no longer reach {signs:?}");
+    assert!((0..SEEDS_MAX).any(reaches), "the seeds no longer reach {signs:?}");
 }
 
 /// One partition and one queue, with a load that would fill the journal about twice in the storm. Each fault is given

@@ -68,7 +68,7 @@ impl Setup {
                 id: PartitionId(id),
                 member: self.file,
                 journal,
-                limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 64 },
+                limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 8 },
                 nodes: self.nodes.clone(),
                 is_replacement: self.is_replacement,
                 repair_rate: REPAIR_RATE,
