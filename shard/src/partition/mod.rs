@@ -158,7 +158,7 @@ impl Partition {
             self.availability.lane_closed(node, lane);
         }
         match (lane, &mut self.relay) {
-            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status(node))),
+            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status(node).into())),
             (Lane::Clients, Some(relay)) if !is_open => relay.link_lost(node),
             _ => {}
         }
@@ -212,7 +212,7 @@ impl Partition {
                 if let (Stage::Running(replica), None) = (&mut self.stage, status.replica) {
                     replica.peer_gone(from, &self.site);
                 }
-                self.site.roster.hear(from, status, self.site.now.monotonic);
+                self.site.roster.hear(from, *status, self.site.now.monotonic);
                 if let Stage::Running(replica) = &mut self.stage {
                     replica.judge(from, &mut self.site);
                 }
@@ -399,7 +399,7 @@ impl Partition {
 
     fn announce_status(&mut self) {
         for node in Vec::from_iter(self.site.roster.reachable()) {
-            self.site.send(node, PeerMessage::Status(self.status(node)));
+            self.site.send(node, PeerMessage::Status(self.status(node).into()));
         }
     }
 

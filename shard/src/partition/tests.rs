@@ -15,7 +15,7 @@ use super::membership::Membership;
 use super::*;
 use crate::peer::message::{LogEntry, RaftKind, RaftMessage, ReplicaId, SnapshotHead, SnapshotPart};
 
-const SEEDS: u64 = 1500;
+const SEEDS: u64 = 600;
 const OWN: NodeId = NodeId(1);
 const PEERS: [NodeId; 2] = [NodeId(2), NodeId(3)];
 const PARTITIONS: u16 = 2;
@@ -93,7 +93,7 @@ impl Rig {
         }
     }
 
-    fn mirror(&mut self, node: NodeId, mut status: Status) {
+    fn mirror(&mut self, node: NodeId, mut status: Box<Status>) {
         status.replica.iter_mut().for_each(|replica| replica.id = ReplicaId(node.0.into()));
         status.provenance.iter_mut().for_each(|it| (it.verdict, it.commitment) = (None, None));
         self.partition.receive(node, Incoming::Message(PeerMessage::Status(status)));

@@ -57,7 +57,7 @@ pub(crate) enum PeerMessage {
     Pulse {
         silent_ticks: u64,
     },
-    Status(Status),
+    Status(Box<Status>),
     Raft(RaftMessage),
     /// To the leader of this term: its message is still arriving, so its heartbeats cannot be answered yet.
     Receiving {
