@@ -91,7 +91,7 @@ impl Producer {
             let number = self.opening.take().expect("a producer asks for nothing but opens");
             match result {
                 Ok(()) => (self.handles[number], self.open_at) = (Some(queue), env.now),
-                Err(Error::Refused { message, .. }) if message.contains("journal is full") => {
+                Err(Error::Refused { message, .. }) if message.contains("no queue can be made") => {
                     env.tally.note(Count::RefusedOpens);
                     self.open_at = env.within(100 * MILLISECOND);
                 }
