@@ -24,6 +24,9 @@ pub(crate) struct Plan {
     pub(crate) network: NetworkPlan,
     pub(crate) queues: Vec<QueuePlan>,
     pub(crate) load: LoadPlan,
+    pub(crate) has_named_producer: bool,
+    /// Whether the room for deduplication is so small that keys are refused and producers' spans trimmed.
+    pub(crate) is_history_cramped: bool,
     /// How long the load and the faults go on.
     pub(crate) storm_length: u64,
     /// Each with its time, in order.
@@ -179,7 +182,32 @@ impl Plan {
         let mut unlucky = Vec::from_iter(0..members);
         rng.shuffle(&mut unlucky);
         unlucky.truncate((members / 2).max(1));
-        Self { seed, members, unlucky, member, network, queues, load, storm_length, faults }
+        let (has_named_producer, is_history_cramped) = (false, false);
+        Self {
+            seed,
+            members,
+            unlucky,
+            member,
+            network,
+            queues,
+            load,
+            has_named_producer,
+            is_history_cramped,
+            storm_length,
+            faults,
+        }
+    }
+
+    /// Adds, for some seeds, the trials of deduplication that scripted stories do without.
+    pub(crate) fn with_history_trials(self) -> Self {
+        let rng = &mut Rng::with_seed(!self.seed);
+        let has_named_producer = self.queues[0].durability == Some(Durability::Quorum);
+        Self { has_named_producer, is_history_cramped: rng.u8(..4) == 0, ..self }
+    }
+
+    /// The room that a member proposes for each domain. Cramped members disagree, which the log has to settle.
+    pub(crate) fn history_bytes(&self, member: usize) -> u64 {
+        if self.is_history_cramped { (6 + member as u64) << 10 } else { self.member.budget_bytes / 8 }
     }
 
     /// Between members, a buffer as small as a client's may be would carry less than the load.

@@ -80,8 +80,9 @@ pub fn run_seed(scenario: Scenario, narrate: bool) -> Result<Report, Failure> {
         }));
     });
     RUNNING.set(Some(scenario));
-    let outcome =
-        std::panic::catch_unwind(|| World::new(Plan::from_seed(scenario.seed, scenario.members), narrate).play());
+    let outcome = std::panic::catch_unwind(|| {
+        World::new(Plan::from_seed(scenario.seed, scenario.members).with_history_trials(), narrate).play()
+    });
     RUNNING.set(None);
     outcome.map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

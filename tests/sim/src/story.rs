@@ -22,6 +22,7 @@ impl World {
 
     pub(crate) fn set_posting(&mut self, is_posting: bool) {
         self.producers.iter_mut().for_each(|producer| producer.set_posting(is_posting));
+        self.named_producer.iter_mut().for_each(|producer| producer.set_posting(is_posting));
     }
 
     fn storm(&mut self) {

@@ -10,6 +10,11 @@ pub(crate) enum Count {
     AckedBytes,
     NacksForQuota,
     NacksForSpace,
+    NacksForHistory,
+    /// Resent posts that a trimmed history could not tell from repeats.
+    TooOldToJudge,
+    /// Posts of the named producer that it learnt of only from the broker's progress.
+    StoredUnheard,
     Deliveries,
     Redeliveries,
     DeadLetters,

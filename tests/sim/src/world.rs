@@ -1,7 +1,7 @@
 //! The event loop: time jumps to whoever is due first, and that actor takes one step.
 
 use crate::checks::Ledger;
-use crate::clients::{Consumer, Producer};
+use crate::clients::{Consumer, NamedProducer, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
 use crate::fabric::Fabric;
 use crate::member::{Ending, Member, index_of};
@@ -19,6 +19,7 @@ pub(crate) struct World {
     pub(crate) members: Vec<Member>,
     pub(crate) fabric: Fabric,
     pub(crate) producers: Vec<Producer>,
+    pub(crate) named_producer: Option<NamedProducer>,
     pub(crate) consumers: Vec<Consumer>,
     pub(crate) ledger: Ledger,
 }
@@ -28,6 +29,7 @@ enum Actor {
     Member(usize),
     Dialler(usize),
     Producer(usize),
+    NamedProducer,
     Consumer(usize),
 }
 
@@ -44,7 +46,9 @@ impl World {
                 consumers.push(Consumer::new(&plan, (number, app), members.len(), &mut env));
             }
         }
-        Self { ledger: Ledger::new(&plan), plan, env, members, fabric: Fabric::default(), producers, consumers }
+        let named_producer = plan.has_named_producer.then(|| NamedProducer::new(&plan, &mut env));
+        let (ledger, fabric) = (Ledger::new(&plan), Fabric::default());
+        Self { ledger, plan, env, members, fabric, producers, named_producer, consumers }
     }
 
     /// The member that most recently knew itself to lead a partition, among those that are running.
@@ -76,6 +80,7 @@ impl World {
         self.members.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Member(index)));
         self.members.iter().enumerate().for_each(|(index, it)| consider(it.dial_due(), Actor::Dialler(index)));
         self.producers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Producer(index)));
+        self.named_producer.iter().for_each(|it| consider(it.due(), Actor::NamedProducer));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
 
         let (env, ledger) = (&mut self.env, &mut self.ledger);
@@ -101,6 +106,9 @@ impl World {
             Actor::Producer(index) => {
                 self.producers[index].step(env, &mut self.members, ledger);
                 self.consumers.iter_mut().for_each(|consumer| consumer.start_after(&self.producers[index]));
+            }
+            Actor::NamedProducer => {
+                self.named_producer.iter_mut().for_each(|it| it.step(env, &mut self.members, ledger))
             }
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
         }

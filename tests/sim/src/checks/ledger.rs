@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use tickspool_client::{AckStatus, Message, Position};
+use tickspool_client::{Ack, AckCause, AckStatus, Message, Position};
 use tickspool_core::{Durability, Mode};
 
 use super::{order, payload, quota};
@@ -86,6 +86,7 @@ pub(crate) struct Ledger {
     ended_at: Option<u64>,
     crashed_at: Option<u64>,
     is_replicated: bool,
+    is_history_cramped: bool,
     /// Leaders only ever hand over in good order, which loses nothing that is in a journal.
     pub(crate) is_gentle: bool,
     pub(crate) unanswered: usize,
@@ -107,6 +108,7 @@ impl Ledger {
             ended_at: None,
             crashed_at: None,
             is_replicated: plan.members > 1,
+            is_history_cramped: plan.is_history_cramped,
             is_gentle: false,
             unanswered: 0,
             progress_at: 0,
@@ -182,31 +184,52 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn answered(&mut self, id: MessageId, status: AckStatus, env: &mut Env) {
-        env.say(format_args!("message {id}: {status:?}"));
-        env.trace([id as u64, status as u64]);
-        (self.unanswered, self.progress_at) = (self.unanswered - 1, env.now);
+    pub(crate) fn acked(&mut self, id: MessageId, env: &mut Env) {
+        self.note_answer(id, AckStatus::Success, env);
         let is_at_risk = self.may_have_been_lost(id, self.records[id].posting.queue);
         let record = &mut self.records[id];
         let (posting, queue) = (record.posting, &self.queues[record.posting.queue]);
+        record.outcome = Outcome::Acked { at: env.now };
+        env.tally.note(Count::Acks);
+        env.tally.add(Count::AckedBytes, posting.bytes as u64);
+        if record.awaited_by != 0 && !is_at_risk && (queue.mode != Mode::Broadcast || self.is_calm) {
+            self.debts.insert(id);
+            self.accounts.hold(&posting);
+        }
+    }
+
+    fn note_answer(&mut self, id: MessageId, status: AckStatus, env: &mut Env) {
+        env.say(format_args!("message {id}: {status:?}"));
+        env.trace([id as u64, status as u64]);
+        (self.unanswered, self.progress_at) = (self.unanswered - 1, env.now);
+    }
+
+    pub(crate) fn answered(&mut self, id: MessageId, ack: &Ack, env: &mut Env) {
+        let status = ack.status;
         if status == AckStatus::Success {
-            record.outcome = Outcome::Acked { at: env.now };
-            env.tally.note(Count::Acks);
-            env.tally.add(Count::AckedBytes, posting.bytes as u64);
-            if record.awaited_by != 0 && !is_at_risk && (queue.mode != Mode::Broadcast || self.is_calm) {
-                self.debts.insert(id);
-                self.accounts.hold(&posting);
-            }
-            return;
+            return self.acked(id, env);
+        }
+        self.note_answer(id, status, env);
+        let is_at_risk = self.may_have_been_lost(id, self.records[id].posting.queue);
+        let record = &mut self.records[id];
+        let (posting, queue) = (record.posting, &self.queues[record.posting.queue]);
+        let is_forgotten = ack.cause == Some(AckCause::Forgotten);
+        if is_forgotten {
+            assert!(self.is_history_cramped && record.was_resent(queue), "message {id} is new, and cannot be judged");
+            env.tally.note(Count::TooOldToJudge);
         }
         // A relay does not repeat a broadcast to a new leader, and says that it does not know what became of it.
         let is_in_doubt = record.was_interrupted || (record.is_exposed && queue.mode == Mode::Broadcast);
-        if status == AckStatus::Unknown && is_in_doubt {
+        if status == AckStatus::Unknown && (is_in_doubt || is_forgotten) {
             record.outcome = Outcome::Unknown;
             return;
         }
         record.outcome = Outcome::Refused(status);
         assert!(record.position.is_none() || is_at_risk, "message {id} was delivered, and then refused: {status:?}");
+        if self.is_history_cramped && matches!(ack.cause, Some(AckCause::KeysFull(_))) {
+            env.tally.note(Count::NacksForHistory);
+            return self.accounts.finished(&posting);
+        }
         self.accounts.refused(&posting, status, self.disk_has_filled, &mut env.tally);
     }
 
@@ -347,7 +370,8 @@ impl Ledger {
         let stored = self.records.iter().enumerate().filter_map(|(id, record)| {
             let queue = &self.queues[record.posting.queue];
             // A refusal that is lost with its connection lets the resent message in behind later ones.
-            let may_be_late = was_full || queue.quota.is_some() || queue.mode == Mode::Broadcast;
+            let may_be_late =
+                was_full || self.is_history_cramped || queue.quota.is_some() || queue.mode == Mode::Broadcast;
             Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent(queue) && may_be_late))
         });
         let weakest_durable = if self.is_replicated { Durability::Quorum } else { Durability::Disk };

@@ -22,6 +22,7 @@ pub(crate) struct Driver {
     pub(super) protocol: Protocol,
     /// Tells this client from every other.
     pub(super) id: u64,
+    name: Option<&'static str>,
     network: NetworkPlan,
     members: usize,
     /// The member that it tries first, and the one that it reached last.
@@ -37,15 +38,26 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(super) fn new(network: NetworkPlan, members: usize, env: &mut Env) -> Self {
+        Self::start(None, network, members, env)
+    }
+
+    /// A client that has the same producer's name in each of its lives.
+    pub(super) fn named(name: &'static str, network: NetworkPlan, members: usize, env: &mut Env) -> Self {
+        Self::start(Some(name), network, members, env)
+    }
+
+    fn start(name: Option<&'static str>, network: NetworkPlan, members: usize, env: &mut Env) -> Self {
         // These names are never looked up: the protocol asks for a broker by its index.
         let config = Config::with_brokers((0..members).map(|index| format!("member-{index}.invalid:1")))
             .wait_for_broker(Duration::MAX)
             .post_bytes_max(POST_BYTES_MAX);
+        let config = name.into_iter().fold(config, Config::producer);
         let id = env.rng.u64(..1 << 48);
         let identity = Identity::new(std::array::from_fn(|index| id.to_le_bytes()[index]), env.rng.u64(..));
         Self {
             protocol: Protocol::new(config, identity).expect("the settings are valid"),
             id,
+            name,
             network,
             members,
             first_member: id as usize % members,
@@ -60,7 +72,7 @@ impl Driver {
 
     /// The process dies, and another takes its place.
     pub(super) fn restart(&mut self, env: &mut Env) {
-        *self = Self::new(self.network, self.members, env);
+        *self = Self::start(self.name, self.network, self.members, env);
     }
 
     pub(crate) fn cut(&self, env: &mut Env, unnoticed_max: u64) {

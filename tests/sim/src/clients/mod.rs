@@ -4,7 +4,9 @@ mod consumer;
 mod driver;
 #[cfg(test)]
 mod modes;
+mod named;
 mod producer;
 
 pub(crate) use consumer::Consumer;
+pub(crate) use named::NamedProducer;
 pub(crate) use producer::Producer;

@@ -81,7 +81,7 @@ impl Producer {
     pub(crate) fn step(&mut self, env: &mut Env, members: &mut [Member], ledger: &mut Ledger) {
         let is_lost = self.driver.take_input(env, members);
         while let Some(ack) = self.driver.protocol.next_ack() {
-            ledger.answered(self.posted[ack.token.index() as usize], ack.status, env);
+            ledger.answered(self.posted[ack.token.index() as usize], &ack, env);
         }
         if is_lost {
             ledger.will_resend(&self.posted);
@@ -145,7 +145,8 @@ impl Producer {
         let lane = posting.lane.map(|lane| ("lane", (lane as i32).into()));
         let post = Post::new(&payload).properties(lane.as_slice());
         // One producer in four gives keys, so that its resends are known by the other half of the history.
-        let has_key = self.driver.id.is_multiple_of(4) && Some(posting.queue) != self.broadcast_queue;
+        let has_key =
+            self.driver.id.is_multiple_of(4) && posting.lane.is_some() && Some(posting.queue) != self.broadcast_queue;
         match self.driver.protocol.post(handle, if has_key { post.key(ledger.next_id().to_le_bytes()) } else { post }) {
             Ok(_) => self.posted.push(ledger.posted(posting, env)),
             Err(Error::Full) => {}

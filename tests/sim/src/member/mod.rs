@@ -89,6 +89,7 @@ pub(crate) struct Member {
     /// The host would have kept its directory for good.
     pub(crate) was_rebuilt_for_divergence: bool,
     is_replacement: bool,
+    history_bytes: u64,
     paused_until: u64,
     /// Until then its log may go unvouched for.
     held_up_until: u64,
@@ -131,6 +132,7 @@ impl Member {
             has_asked_for_room: false,
             was_rebuilt_for_divergence: false,
             is_replacement: false,
+            history_bytes: plan.history_bytes(index),
             paused_until: 0,
             held_up_until: 0,
         }
@@ -313,7 +315,13 @@ impl Member {
     }
 
     fn setup(&self) -> Setup {
-        Setup { plan: self.plan, file: self.file, nodes: self.nodes.clone(), is_replacement: self.is_replacement }
+        Setup {
+            plan: self.plan,
+            file: self.file,
+            nodes: self.nodes.clone(),
+            is_replacement: self.is_replacement,
+            history_bytes: self.history_bytes,
+        }
     }
 
     fn start(&mut self, env: &mut Env) {

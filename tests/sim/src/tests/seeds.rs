@@ -21,6 +21,8 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
     let hard_cases = [
         Count::NacksForQuota,
         Count::NacksForSpace,
+        Count::NacksForHistory,
+        Count::StoredUnheard,
         Count::Redeliveries,
         Count::DeadLetters,
         Count::SealedConfirms,
@@ -49,7 +51,8 @@ fn three_members_keep_every_promise_in_every_hard_case() {
     let faults = [Count::Splits, Count::OneWayBlocks, Count::Pauses, Count::Wipes, Count::RebuildsForDamage];
     let notices = ["LEAD_LOST", "ROLLED_BACK", "SNAPSHOT_SENT", "MEMBERSHIP", "STORAGE_FULL"].map(Count::Notice);
     let deceptions = [Count::Notice("BAD_FRAME"), Count::RebuildsForDistrust, Count::Notice("CLOCK_SKEW")];
-    check_seeds(100, 3, &[&faults[..], &notices, &deceptions].concat());
+    let repeats = [Count::NacksForHistory, Count::StoredUnheard];
+    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats].concat());
 }
 
 #[test]

@@ -54,6 +54,7 @@ pub(super) struct Setup {
     pub(super) file: MemberFile,
     pub(super) nodes: Vec<NodeId>,
     pub(super) is_replacement: bool,
+    pub(super) history_bytes: u64,
 }
 
 impl Setup {
@@ -68,7 +69,7 @@ impl Setup {
                 id: PartitionId(id),
                 member: self.file,
                 journal,
-                limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: plan.budget_bytes / 8 },
+                limits: StoreLimits { cache_bytes_max: plan.cache_bytes, history_bytes_max: self.history_bytes },
                 nodes: self.nodes.clone(),
                 is_replacement: self.is_replacement,
                 repair_rate: REPAIR_RATE,
