@@ -14,6 +14,7 @@ mod cost;
 mod crowd;
 mod disturbance;
 mod feed;
+mod history;
 mod idle;
 mod overload;
 mod paced;
@@ -49,6 +50,8 @@ enum Scenario {
         #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
     },
+    /// CPU time and memory as a domain's deduplication history fills with 5 million keys and a million producers
+    History,
     /// Memory, restart time and drain rate of a backlog, and of one a tenth as long
     Backlog {
         /// The longer backlog
@@ -79,9 +82,6 @@ enum Scenario {
         /// How often to measure each case
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
-        /// The client's `silence_timeout`
-        #[arg(long, default_value_t = 700, value_parser = clap::value_parser!(u64).range(100..=20_000))]
-        silence_ms: u64,
     },
     /// Throughput at half the highest rate, while a node of three that has been down catches up
     Rejoin {
@@ -135,6 +135,7 @@ fn main() -> anyhow::Result<()> {
     match scenario {
         Scenario::Queues { rounds } => cost::queues(&rig, rounds),
         Scenario::Unmatched { rounds } => cost::unmatched(&rig, rounds),
+        Scenario::History => history::measure(&rig),
         Scenario::Backlog { messages, queues } => backlog::measure(&rig, messages, queues.into()),
         Scenario::CatchUp(length) => disturbance::catch_up(&rig, length.duration()),
         Scenario::Reclaim(length) => disturbance::reclaim(&rig, length.duration()),
@@ -142,9 +143,7 @@ fn main() -> anyhow::Result<()> {
         Scenario::Checkpoint(length) => disturbance::checkpoint(&rig, length.duration()),
         Scenario::Growth(length) => disturbance::growth(&rig, length.duration()),
         Scenario::Replicas { rounds } => replication::rates(&rig, rounds),
-        Scenario::Failover { rounds, silence_ms } => {
-            replication::failover(&rig, rounds, Duration::from_millis(silence_ms))
-        }
+        Scenario::Failover { rounds } => replication::failover(&rig, rounds),
         Scenario::Rejoin { seconds, journal_mib, backlog } => {
             replication::rejoin(&rig, Duration::from_secs(seconds), u64::from(journal_mib) * MIB, backlog)
         }

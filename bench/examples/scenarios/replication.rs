@@ -39,12 +39,12 @@ pub(crate) fn peak_rate(rig: &Rig, replicas: Replicas) -> Result<f64> {
     Ok(rig.run(&workload, &mut clients)?.messages_per_second)
 }
 
-pub(crate) fn failover(rig: &Rig, rounds: u32, silence: Duration) -> Result<()> {
-    println!("the longest time without an ACK, in ms; a client leaves a node that is silent for {silence:?}");
+pub(crate) fn failover(rig: &Rig, rounds: u32) -> Result<()> {
+    println!("the longest time without an ACK, in ms");
     let faults = [("killed", Signal::KILL, 1000.0), ("frozen", Signal::STOP, 1000.0), ("stopped", Signal::TERM, 100.0)];
     for (fault, signal, target_ms) in faults {
         for (place, node) in [("another node", 2), ("the leader's node", 0)] {
-            let pause = |_| Ok(pause_after(rig, signal, node, silence)?.as_secs_f64() * 1e3);
+            let pause = |_| Ok(pause_after(rig, signal, node)?.as_secs_f64() * 1e3);
             let pauses = (0..rounds).map(pause).collect::<Result<Vec<_>>>()?;
             let what = format!("leader {fault}, producer on {place}: {pauses:.0?}; the longest");
             at_most(&what, pauses.iter().copied().fold(0.0, f64::max), target_ms);
@@ -54,7 +54,7 @@ pub(crate) fn failover(rig: &Rig, rounds: u32, silence: Duration) -> Result<()> 
 }
 
 /// Signals the leader of a new cluster while a feed goes through `node`.
-fn pause_after(rig: &Rig, signal: Signal, node: usize, silence: Duration) -> Result<Duration> {
+fn pause_after(rig: &Rig, signal: Signal, node: usize) -> Result<Duration> {
     const RATE: f64 = 1000.0;
     const ACKS_AFTER: u64 = 300;
     let folder = rig.folder()?;
@@ -62,7 +62,7 @@ fn pause_after(rig: &Rig, signal: Signal, node: usize, silence: Duration) -> Res
     let cluster = rig.start_cluster(folder.path(), OVER_TCP, GIB / 8)?;
     let addresses = cluster.nodes().iter().cycle().skip(node).take(3).map(LocalBroker::address);
     let feed = Feed::default();
-    feed.beside(rig, Config::with_brokers(addresses).silence_timeout(silence), RATE, || {
+    feed.beside(rig, Config::with_brokers(addresses), RATE, || {
         // At no fixed point between two heartbeats.
         feed.await_acks(rig, fastrand::u64(400..600))?;
         feed.longest_gap_us.store(0, Relaxed);
