@@ -62,10 +62,11 @@ fn cost(broker: &LocalBroker, count: u64, work: impl FnOnce() -> Result<()>) -> 
 }
 
 fn post_keys(rig: &Rig, broker: &LocalBroker, mut keys: Range<u64>, are_repeats: bool) -> Result<()> {
-    let (mut client, queues) = feed::open(broker, 1, &QueueOptions::writer())?;
+    // The keys have a queue to themselves, after those of the crowd.
+    let (mut client, queues) = feed::open(broker, CROWD + 1, &QueueOptions::writer())?;
     feed::spin(&rig.control, || {
         for key in keys.by_ref().take(IN_FLIGHT_MAX - client.unacked()) {
-            client.post(queues[0], Post::new(&[b'.'; PAYLOAD_BYTES]).key(key.to_le_bytes()))?;
+            client.post(queues[CROWD], Post::new(&[b'.'; PAYLOAD_BYTES]).key(key.to_le_bytes()))?;
         }
         let has_moved = client.poll()?;
         while let Some(ack) = client.next_ack() {
