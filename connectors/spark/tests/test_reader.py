@@ -299,8 +299,8 @@ def test_a_batch_that_has_expired_is_not_replayed_in_silence(broker, query, post
     query.restart().begin_batch()
     query.close()
     broker.stop()
-    broker.define("ticks", exposeSequence=True, messageTtl=0)
-    time.sleep(1.1)
+    broker.define("ticks", exposeSequence=True, messageTtl=1)
+    time.sleep(2.1)
     broker.start()
     query.restart(timeoutSeconds=3).fails("1 of its 1 messages have expired")
 

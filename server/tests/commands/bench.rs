@@ -130,7 +130,7 @@ fn a_rate_that_is_not_held_fails_the_run() {
 #[test]
 fn refused_messages_fail_the_run_but_not_the_report() {
     let ended = Broker::with_quota(10).command(&["bench", "--no-floors", "--rate", "max"]).end();
-    ended.assert_failure("message quota");
+    ended.assert_failure("quota of 10 messages");
     assert!(ended.output.contains("FAILED"), "{ended:?}");
 }
 

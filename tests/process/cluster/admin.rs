@@ -21,7 +21,7 @@ const COMMANDS: [(&str, &str); 21] = [
     ("CLUSTERS CLUSTER local STORAGE DOMAIN scratch QUEUE_STATUS", "bmq://scratch/b"),
     ("DOMAINS RECONFIGURE test", "SUCCESS"),
     ("DOMAINS DOMAIN scratch QUEUE a PURGE *", "Purged 3 message(s)"),
-    ("CLUSTERS CLUSTER local FORCE_GC_QUEUES", "Collected 0 queue(s)"),
+    ("CLUSTERS CLUSTER local FORCE_GC_QUEUES", "Collected 1 queue(s)"),
     ("DOMAINS DOMAIN scratch PURGE", "Purged 3 message(s)"),
     ("DOMAINS REMOVE test", "is open"),
     ("DOMAINS REMOVE scratch FINALIZE", "still has queues"),

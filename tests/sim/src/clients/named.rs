@@ -67,7 +67,9 @@ impl NamedProducer {
         while let Some(event) = self.driver.next_event() {
             match event {
                 Event::Completed { queue, result: Ok(()) } => self.resume(queue, env, ledger),
-                Event::Completed { result: Err(Error::Refused { message, .. }), .. } if message.contains("is full") => {
+                Event::Completed { result: Err(Error::Refused { message, .. }), .. }
+                    if message.contains("no queue can be made") =>
+                {
                     self.restart(env);
                 }
                 Event::Completed { result: Err(error), .. } => panic!("the named producer cannot open: {error}"),
