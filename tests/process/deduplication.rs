@@ -146,7 +146,7 @@ fn many_producers_of_many_queues_push_out_nobodys_history() {
     for _ in 0..32 {
         let mut session = broker.session(Dialect::Cpp);
         let handles =
-            Vec::from_iter((0..300).map(|queue| session.handle(&format!("bmq://test/{queue}"), Role::Writer)));
+            Vec::from_iter((0..600).map(|queue| session.handle(&format!("bmq://test/{queue}"), Role::Writer)));
         let opens = Vec::from_iter(handles.iter().map(|handle| session.start_open(handle)));
         opens.into_iter().for_each(|open| drop(session.outcome(open).unwrap()));
         handles.iter().for_each(|handle| _ = session.post(handle, "one"));

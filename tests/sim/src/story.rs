@@ -48,6 +48,8 @@ impl World {
         self.set_posting(true);
         self.run_for(100 * MILLISECOND);
         self.set_posting(false);
+        // A post that reached a stand-in leader's in-memory queue would rightly keep the lead there.
+        self.wait_for("the answers", |world| world.ledger.unanswered == 0);
         let member = &mut self.members[self.plan.unlucky[0]];
         member.takes_copy = true;
         if self.env.rng.bool() {
@@ -100,8 +102,12 @@ impl World {
             // Damage may come to light only now, as the backlog is read.
             let needs_operator =
                 |world: &Self| world.members.iter().any(|it| it.has_asked_for_room) && world.lacks_voter();
-            self.wait_for(DELIVERED, |world| is_delivered(world) || needs_operator(world));
+            let began = self.env.now;
+            self.wait_for(DELIVERED, |it| is_delivered(it) || needs_operator(it) || it.is_stuck_for_room(began));
             if !is_delivered(self) {
+                if self.is_stuck_for_room(began) {
+                    self.raise_budgets();
+                }
                 self.relieve_full_followers();
                 self.wait_for(DELIVERED, is_delivered);
             }
@@ -130,6 +136,16 @@ impl World {
             self.readmit_removed();
             self.run_for(SECOND);
         }
+        self.raise_budgets();
+    }
+
+    /// Whether so many followers have no room that the rest are no majority, which also takes that operator.
+    fn is_stuck_for_room(&self, since: u64) -> bool {
+        let full = self.members.iter().filter(|member| member.has_asked_for_room).count();
+        2 * full > self.members.len() && self.env.now > since.max(self.ledger.progress_at) + OPERATOR_DELAY
+    }
+
+    fn raise_budgets(&mut self) {
         let full = self.members.iter_mut().filter(|member| member.has_asked_for_room);
         full.for_each(|member| member.restart_with_more_room(&mut self.env));
     }
