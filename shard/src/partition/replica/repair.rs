@@ -3,7 +3,7 @@
 use tickspool_core::{Notice, Store, Ticket};
 use tickspool_journal::Entry;
 
-use super::snapshot::{Installation, Receiver, Sender};
+use super::snapshot::{Installation, NO_ROOM, Receiver, Sender};
 use super::{Ending, Phase, Replica};
 use crate::partition::consensus::MEMBERSHIP;
 use crate::partition::membership::Membership;
@@ -82,6 +82,9 @@ impl Replica {
         }
         let (term, journal) = (self.storage.consensus.term(), &mut self.storage.journal);
         if let Some(Err(reason)) = self.receiver.as_mut().map(|receiver| receiver.advance(term, journal, site)) {
+            if reason == NO_ROOM {
+                self.note_full(site);
+            }
             self.end_receiving(&reason, site);
         }
     }

@@ -11,5 +11,8 @@ mod sender;
 pub(super) use self::receiver::{Installation, Receiver};
 pub(super) use self::sender::Sender;
 
+/// A snapshot that is given up for this reason also raises an alarm, since the next attempt may fare no better.
+pub(super) const NO_ROOM: &str = "the journal has no room for it";
+
 /// Either end gives up after this long without a word from the other.
 const PATIENCE_NANOS: u64 = 20_000_000_000;

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use tickspool_core::{BatchAddress, Checkpoint, Place, Store, Ticket};
 use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
 
-use super::PATIENCE_NANOS;
+use super::{NO_ROOM, PATIENCE_NANOS};
 use crate::partition::site::Site;
 use crate::peer::message::{NodeId, PeerMessage, SnapshotAnswer, SnapshotHead, SnapshotPart};
 
@@ -135,7 +135,7 @@ impl Receiver {
             );
         }
         let Some(position) = journal.append_cold(kept.clone()) else {
-            return if journal.room_is_coming() { Ok(false) } else { Err("the journal has no room for it".to_owned()) };
+            return if journal.room_is_coming() { Ok(false) } else { Err(NO_ROOM.to_owned()) };
         };
         // The checkpoint that names the new place is published only once the place is durable.
         store.relocate(address, &kept, Place(position.to_bits()));
