@@ -29,7 +29,7 @@ pub use domain::{
 pub use expression::{Expression, ExpressionError};
 pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Ticket, Timestamp};
 pub use meter::{Counters, Histogram, Latencies};
-pub use notice::{Notice, Severity};
+pub use notice::{Code, Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, QueueAddress, RECORD_VERSION};

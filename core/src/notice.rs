@@ -1,7 +1,7 @@
 //! Things that an operator should hear of. A shard hands them on, and another thread logs them.
 
 /// How much attention a notice needs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
     /// Part of normal service, or the end of an alarm.
     Info,
@@ -11,30 +11,108 @@ pub enum Severity {
     Alarm,
 }
 
+/// The kinds of event. The log shows each in capitals, such as `QUEUE_STUCK`, and operators alert on those names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
+#[strum(serialize_all = "SCREAMING_SNAKE_CASE")]
+#[expect(missing_docs, reason = "the manual explains each")]
+pub enum Code {
+    AcceptFailed,
+    AuthenticationFailed,
+    BadFrame,
+    BadPeerMessage,
+    BroadcastLoss,
+    CheckpointFailed,
+    ClientEvicted,
+    ClientSentAway,
+    ClientSilent,
+    ClocksAgree,
+    ClockSkew,
+    ClusterFounded,
+    ConfirmsIgnored,
+    ConnectionRefused,
+    DeadLetterRefused,
+    DeduplicationFull,
+    DeduplicationHighWatermark,
+    DeduplicationNormal,
+    DiskStalled,
+    DivergedDataKept,
+    DomainFile,
+    DomainQueueLimitFull,
+    DomainQueueLimitHighWatermark,
+    DomainQuotaFull,
+    DomainQuotaHighWatermark,
+    DomainQuotaNormal,
+    DomainUnavailable,
+    FanoutUnregisteredAppid,
+    Fatal,
+    Leading,
+    LeadLost,
+    LimitReached,
+    LogDropped,
+    LogOverflow,
+    Membership,
+    MemberDamaged,
+    MemberDown,
+    MemberRebuilding,
+    MemberRebuilt,
+    MessagesExpired,
+    MessageTooLarge,
+    NotifyFailed,
+    NoLeader,
+    NoMetrics,
+    OldCopy,
+    PeerLost,
+    PeerUnreachable,
+    PoisonPill,
+    PoorSetup,
+    ProtocolError,
+    PutRefused,
+    QueueCollected,
+    QueuePurged,
+    QueueQuotaFull,
+    QueueQuotaHighWatermark,
+    QueueQuotaNormal,
+    QueueStuck,
+    QueueUnstuck,
+    ReplicasDiverged,
+    ReplicaEmptied,
+    ReplicaFull,
+    RolledBack,
+    SignalIgnored,
+    SnapshotAbandoned,
+    SnapshotProgress,
+    SnapshotSent,
+    Started,
+    Stopping,
+    StorageFreed,
+    StorageFull,
+    TornTail,
+}
+
 /// One line for the log.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Notice {
     /// How much attention it needs.
     pub severity: Severity,
-    /// A stable name to search and alert on, such as `QUEUE_STUCK`.
-    pub code: &'static str,
+    /// What kind of event it is.
+    pub code: Code,
     /// What happened. Text from clients is quoted and escaped.
     pub text: String,
 }
 
 impl Notice {
     /// A notice of [`Severity::Info`].
-    pub fn info(code: &'static str, text: String) -> Self {
+    pub fn info(code: Code, text: String) -> Self {
         Self { severity: Severity::Info, code, text }
     }
 
     /// A notice of [`Severity::Warning`].
-    pub fn warning(code: &'static str, text: String) -> Self {
+    pub fn warning(code: Code, text: String) -> Self {
         Self { severity: Severity::Warning, code, text }
     }
 
     /// A notice of [`Severity::Alarm`].
-    pub fn alarm(code: &'static str, text: String) -> Self {
+    pub fn alarm(code: Code, text: String) -> Self {
         Self { severity: Severity::Alarm, code, text }
     }
 }

@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use serde_json::{Map, Value as Json, json};
 use tickspool_core::Timestamp;
 use tickspool_core::offline::{QueueSummary, StoredMessage};
-use tickspool_shard::runtime::offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
+use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
 
 use crate::salvage::hollow_note;

@@ -9,7 +9,7 @@ use anyhow::Context;
 use serde_json::{Value as Json, json};
 use tickspool_core::offline::{QueueFate, SALVAGED_DOMAIN};
 use tickspool_core::{PartitionId, Sequence};
-use tickspool_shard::runtime::offline::{Plan, Salvage};
+use tickspool_offline::{Plan, Salvage};
 
 use crate::inspect::{findings_json, unless_reader_left};
 

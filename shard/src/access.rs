@@ -29,7 +29,7 @@ impl Rights {
 
 /// A dead-letter domain holds its origin's messages, so it has its origin's rights, or can be named in full. A pattern
 /// such as `orders.*` would match its name, and must not open the messages of `orders` for that.
-pub(crate) fn covers(patterns: &[String], domain: &str) -> bool {
+pub fn covers(patterns: &[String], domain: &str) -> bool {
     let has_start = |pattern: &String| pattern.strip_suffix('*').is_some_and(|start| domain.starts_with(start));
     patterns.iter().any(|pattern| pattern == domain)
         || match dead_letter_origin(domain) {

@@ -4,7 +4,7 @@
 //! and the host through [`Link`]s. It is told the time, its sockets are behind the [`Network`] trait, and its disk
 //! requests are values, so the same code runs in production and under a simulator.
 //!
-//! [`runtime`] is the production side: pinned executors, epoll, O_DIRECT files and the host thread.
+//! [`runtime`] is the production side: pinned executors, epoll and O_DIRECT files.
 //!
 //! This crate is a part of the `tickspool` program, and its API may change in any release.
 
@@ -21,13 +21,15 @@ mod session;
 mod shard;
 mod wiring;
 
-pub use access::{Rights, Secret, Visitor};
+pub use access::{Rights, Secret, Visitor, covers};
 pub use config::{Now, ShardConfig};
 pub use connection::Network;
 pub use link::{Link, link};
 pub use message::{FromHost, ShardMessage, ToHost};
-pub use partition::{NodeReport, PartitionError, PartitionPlan, Report, Standing};
-pub use peer::message::{Lane, NodeId};
+pub use partition::{
+    NodeReport, PartitionError, PartitionPlan, Report, Standing, clock_in_notes, names_peers, records_in, replay,
+};
+pub use peer::message::{Concern, Lane, NodeId, PEER_PROTOCOL_VERSION};
 pub use peer::{Channel, echo_peer_messages};
 pub use shard::{Shard, Wake};
 pub use wiring::{HostLink, ShardLinks, connect_members, connect_shards};

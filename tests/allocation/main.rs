@@ -10,8 +10,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use tickspool_client::{Client, Post, Queue, QueueOptions, Subscription, Value};
+use tickspool_node::runtime::{Access, Broker, BrokerConfig, allowed_cores};
 use tickspool_shard::Rights;
-use tickspool_shard::runtime::{Access, Broker, BrokerConfig, allowed_cores};
 use tickspool_tests::Domain;
 
 use self::counting::allocations;

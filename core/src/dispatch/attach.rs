@@ -10,7 +10,7 @@ use super::clients::{Handle, Outlet, Seat};
 use super::live::LiveQueue;
 use crate::domain::{Domain, Mode};
 use crate::id::{ClientId, PartitionId, QueueId};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::{Change, Failure, Structure};
 use crate::request::{Declaration, Output, PeerRequest, Profile, Reader, Reply, Roles, Subscription};
 use crate::store::queue::Queue;
@@ -78,7 +78,7 @@ impl Dispatcher {
                 } else {
                     let app = live.app_named(name).unwrap_or_else(|| {
                         let text = format!("{} does not list the app {name:?}, which gets nothing", queue.uri());
-                        self.outputs.push_back(Output::Notice(Notice::alarm("FANOUT_UNREGISTERED_APPID", text)));
+                        self.outputs.push_back(Output::Notice(Notice::alarm(Code::FanoutUnregisteredAppid, text)));
                         live.apps.insert(App::new(name.clone(), None, self.now))
                     });
                     let consumer = live.apps[app].attach(outlet);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Dispatcher;
 use super::quota::Level;
 use crate::id::DomainId;
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::Structure;
 use crate::store::history::{HistorySize, Room};
 
@@ -37,9 +37,9 @@ impl HistoryAlarms {
         let remedy = "raise --deduplication-bytes, which gets at most an eighth of a partition's journal, or lower \
             deduplicationTimeMs";
         Some(match level {
-            Level::Normal => Notice::info("DEDUPLICATION_NORMAL", text),
-            Level::High => Notice::alarm("DEDUPLICATION_HIGH_WATERMARK", format!("{text}; {remedy}")),
-            Level::Full => Notice::alarm("DEDUPLICATION_FULL", format!("{text}, and refuses new ones; {remedy}")),
+            Level::Normal => Notice::info(Code::DeduplicationNormal, text),
+            Level::High => Notice::alarm(Code::DeduplicationHighWatermark, format!("{text}; {remedy}")),
+            Level::Full => Notice::alarm(Code::DeduplicationFull, format!("{text}, and refuses new ones; {remedy}")),
         })
     }
 }

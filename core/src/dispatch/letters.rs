@@ -16,7 +16,7 @@ use super::log::Deferred;
 use super::{Dispatcher, Space};
 use crate::domain::{Durability, Mode, dead_letter_domain};
 use crate::id::{PartitionId, QueueId, Sequence, Timestamp};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
 use crate::record::{Change, Failure, NewChange, QueueAddress};
 use crate::request::{DeadLetter, Declaration, LetterRefusal, Output, PeerRequest};
@@ -70,7 +70,7 @@ impl Dispatcher {
             let (uri, app, reason) = (queue.uri(), &live.apps[app].name, failure.name());
             let target = destination(queue);
             let text = format!("{uri}: the app {app:?} gave up on message {sequence} ({reason}); it goes to {target}");
-            self.notify(Notice::alarm("POISON_PILL", text));
+            self.notify(Notice::alarm(Code::PoisonPill, text));
         }
         self.change(id, &Change::DeadLetter { app: slot, sequence, number, failure });
         self.after(level, Deferred::Letter { queue: id, number });
@@ -170,7 +170,7 @@ impl Dispatcher {
             Err(_) if was_refused => {}
             Err(LetterRefusal { reason, .. }) => {
                 let text = format!("{} keeps a poison message until its destination takes it: {reason}", queue.uri());
-                self.notify(Notice::alarm("DEAD_LETTER_REFUSED", text));
+                self.notify(Notice::alarm(Code::DeadLetterRefused, text));
             }
         }
         self.mark_ready(id);

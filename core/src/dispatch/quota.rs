@@ -11,7 +11,7 @@ use tickspool_wire::AckCause;
 use super::Dispatcher;
 use crate::domain::Limits;
 use crate::id::{DomainId, PartitionId, QueueId, Timestamp};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::request::{Output, PeerRequest};
 use crate::store::queue::{Queue, Usage};
 
@@ -114,12 +114,12 @@ impl Level {
             usage.messages, limits.messages, usage.bytes, limits.bytes
         );
         match (self, scope) {
-            (Self::Normal, Scope::Queue) => Notice::info("QUEUE_QUOTA_NORMAL", text),
-            (Self::High, Scope::Queue) => Notice::alarm("QUEUE_QUOTA_HIGH_WATERMARK", text),
-            (Self::Full, Scope::Queue) => Notice::alarm("QUEUE_QUOTA_FULL", text),
-            (Self::Normal, Scope::Domain) => Notice::info("DOMAIN_QUOTA_NORMAL", text),
-            (Self::High, Scope::Domain) => Notice::alarm("DOMAIN_QUOTA_HIGH_WATERMARK", text),
-            (Self::Full, Scope::Domain) => Notice::alarm("DOMAIN_QUOTA_FULL", text),
+            (Self::Normal, Scope::Queue) => Notice::info(Code::QueueQuotaNormal, text),
+            (Self::High, Scope::Queue) => Notice::alarm(Code::QueueQuotaHighWatermark, text),
+            (Self::Full, Scope::Queue) => Notice::alarm(Code::QueueQuotaFull, text),
+            (Self::Normal, Scope::Domain) => Notice::info(Code::DomainQuotaNormal, text),
+            (Self::High, Scope::Domain) => Notice::alarm(Code::DomainQuotaHighWatermark, text),
+            (Self::Full, Scope::Domain) => Notice::alarm(Code::DomainQuotaFull, text),
         }
     }
 }

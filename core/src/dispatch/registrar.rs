@@ -12,7 +12,7 @@ use super::{Dispatcher, Space};
 use crate::admin::Answer;
 use crate::domain::{Domain, Settings, dead_letter_domain, dead_letter_origin};
 use crate::id::{ClientId, DomainId, PartitionId};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::{QueueAddress, Structure};
 use crate::request::{DeadLetter, Declaration, Output, PeerRequest, Reply};
 
@@ -167,7 +167,7 @@ impl Dispatcher {
             (Waiter::Startup, Ok(_)) => return,
             (Waiter::Startup, Err(status)) => {
                 let text = format!("{}; its stored messages are kept, but its queues cannot be opened", status.message);
-                Output::Notice(Notice::alarm("DOMAIN_UNAVAILABLE", text))
+                Output::Notice(Notice::alarm(Code::DomainUnavailable, text))
             }
         };
         // An address that a crash took back could be given to another queue.
@@ -257,7 +257,7 @@ impl Dispatcher {
             Level::Normal
         };
         if self.registrar.queue_count_levels.insert(id, level).unwrap_or_default() < level {
-            let code = if has_refused { "DOMAIN_QUEUE_LIMIT_FULL" } else { "DOMAIN_QUEUE_LIMIT_HIGH_WATERMARK" };
+            let code = if has_refused { Code::DomainQueueLimitFull } else { Code::DomainQueueLimitHighWatermark };
             let text = format!("the domain {} has {count} of its maxQueues of {limit}", listing.domain.name);
             self.notify(Notice::alarm(code, text));
         }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Dispatcher;
 use crate::id::{PartitionId, QueueId, Timestamp};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::{QueueAddress, Structure};
 use crate::request::{Output, PeerRequest};
 use crate::store::queue::count_of;
@@ -52,7 +52,7 @@ impl Dispatcher {
         self.loader.forget_cold_queues();
         if let count @ 1.. = std::mem::take(&mut self.sweep.ignored_confirms) {
             let text = format!("{count} confirms or rejects named a message that was not waiting for one");
-            self.notify(Notice::info("CONFIRMS_IGNORED", text));
+            self.notify(Notice::info(Code::ConfirmsIgnored, text));
         }
     }
 
@@ -62,13 +62,16 @@ impl Dispatcher {
         let mut notify = |notice| self.outputs.push_back(Output::Notice(notice));
         if let count @ 1.. = std::mem::take(&mut live.expired) {
             let text = format!("{}: {count} messages outlived their TTL before they were confirmed", queue.uri());
-            notify(Notice::alarm("MESSAGES_EXPIRED", text));
+            notify(Notice::alarm(Code::MessagesExpired, text));
         }
         if let count @ 2.. = std::mem::take(&mut live.postman.poisoned) {
-            notify(Notice::alarm("POISON_PILL", format!("{}: gave up on {} more messages", queue.uri(), count - 1)));
+            notify(Notice::alarm(Code::PoisonPill, format!("{}: gave up on {} more messages", queue.uri(), count - 1)));
         }
         if let Some(count @ 1..) = live.feed.as_mut().map(|feed| std::mem::take(&mut feed.lost)) {
-            notify(Notice::warning("BROADCAST_LOSS", format!("{}: slow listeners lost {count} messages", queue.uri())));
+            notify(Notice::warning(
+                Code::BroadcastLoss,
+                format!("{}: slow listeners lost {count} messages", queue.uri()),
+            ));
         }
         // An outbox that was found at the start of the term has nothing else to set it going.
         if !queue.outbox.is_empty() {
@@ -96,7 +99,7 @@ impl Dispatcher {
             let text =
                 format!("{uri}: the app {name:?} has {consumers} consumers, which hold {held} of {backlog} messages");
             let notice =
-                if is_stuck { Notice::alarm("QUEUE_STUCK", text) } else { Notice::info("QUEUE_UNSTUCK", text) };
+                if is_stuck { Notice::alarm(Code::QueueStuck, text) } else { Notice::info(Code::QueueUnstuck, text) };
             self.outputs.push_back(Output::Notice(notice));
         }
     }
@@ -118,7 +121,7 @@ impl Dispatcher {
         }
         let address = QueueAddress { partition: self.config.partition, queue: id };
         let release = PeerRequest::Release { domain: queue.domain.id, name: queue.name.clone(), address };
-        self.notify(Notice::info("QUEUE_COLLECTED", format!("{} was empty and unused, and is gone", queue.uri())));
+        self.notify(Notice::info(Code::QueueCollected, format!("{} was empty and unused, and is gone", queue.uri())));
         self.queues.remove(&id);
         self.restructure(Structure::Retire(id));
         self.after_commit(Output::Send(PartitionId::CATALOG, release));

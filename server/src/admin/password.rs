@@ -22,7 +22,7 @@ pub(crate) fn run(_: Args) -> anyhow::Result<()> {
         tickspool_core::decode_text(&bytes)?.lines().next().unwrap_or_default().to_owned()
     };
     ensure!((1..=PASSWORD_BYTES_MAX).contains(&password.len()), "give a password of 1 to {PASSWORD_BYTES_MAX} bytes");
-    super::print(&tickspool_shard::runtime::hash_password(password.as_bytes())?)
+    super::print(&tickspool_node::runtime::hash_password(password.as_bytes())?)
 }
 
 /// A password is never a flag, since anyone on the machine can read those.

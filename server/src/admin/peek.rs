@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tickspool_shard::runtime::preview;
+use tickspool_node::runtime::preview;
 use tickspool_wire::{Uri, printable};
 
 use super::session::Session;

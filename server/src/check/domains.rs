@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use tickspool_core::{DomainFile, Limits, Mode, Settings};
-use tickspool_shard::runtime::{domain_file_path, read_domain_file, resolve_domain};
+use tickspool_node::runtime::{domain_file_path, read_domain_file, resolve_domain};
 use tickspool_wire::{Uri, is_valid_domain};
 
 use super::findings::Findings;

@@ -7,8 +7,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
+use tickspool_node::runtime::Access;
 use tickspool_shard::Rights;
-use tickspool_shard::runtime::Access;
 
 use self::findings::Findings;
 use crate::serve::{self, AccessMissing};

@@ -1,6 +1,6 @@
 //! Checks of the kernel, and of the limits that this process runs under.
 
-use tickspool_shard::runtime::{BrokerConfig, BrokerError, MEMLOCK_BYTES_MIN, probe_io_uring};
+use tickspool_node::runtime::{BrokerConfig, BrokerError, MEMLOCK_BYTES_MIN, probe_io_uring};
 
 use super::host::Host;
 use super::report::{Check, Finding};

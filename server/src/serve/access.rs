@@ -4,8 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
+use tickspool_node::runtime::Access;
 use tickspool_shard::Rights;
-use tickspool_shard::runtime::Access;
 
 /// A listener can be reached from other machines, and the settings have no `[access]`.
 #[derive(Debug)]

@@ -6,8 +6,8 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
+use tickspool_node::runtime::{ClusterConfig, Secret};
 use tickspool_shard::NodeId;
-use tickspool_shard::runtime::{ClusterConfig, Secret};
 
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
 

@@ -11,7 +11,7 @@ mod values;
 use std::io::Write;
 use std::path::PathBuf;
 
-use tickspool_shard::runtime::{Broker, BrokerConfig};
+use tickspool_node::runtime::{Broker, BrokerConfig};
 
 pub(crate) use self::access::AccessMissing;
 pub(crate) use self::cluster::node_id;

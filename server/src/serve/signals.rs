@@ -6,7 +6,7 @@ use anyhow::Context;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
-use tickspool_shard::runtime::{Stopper, avoid_cores};
+use tickspool_node::runtime::{Stopper, avoid_cores};
 
 use super::notify::notify;
 

@@ -195,7 +195,7 @@ fn the_example_configuration_is_sound_and_names_every_setting() {
     let uncommented = Vec::from_iter(uncommented).join("\n");
     for text in [example.as_str(), &uncommented] {
         // The examples of CPUs, hosts and folders are not this machine's.
-        let cpu = tickspool_shard::runtime::allowed_cores()[0].to_string();
+        let cpu = tickspool_node::runtime::allowed_cores()[0].to_string();
         let text = &*text.replace("2-5", &cpu).replace("node1.example", "127.0.0.1").replace("/var/lib/", "");
         let files = [("broker.toml", text), ("domains/a.json", DOMAIN), ("cluster.secret", "sixteen bytes or more")];
         check(&files, &["broker.toml", "--strict"]).success();

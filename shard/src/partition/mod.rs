@@ -19,6 +19,7 @@ mod skew;
 mod tests;
 mod validate;
 
+use tickspool_core::Code;
 use tickspool_core::admin::Answer;
 use tickspool_core::{Output, PartitionId, Place, QueueId, Request};
 use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
@@ -26,10 +27,10 @@ use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 use self::availability::Availability;
 use self::consensus::TICK_NANOS;
 pub use self::error::PartitionError;
-pub(crate) use self::notes::clock_in_notes;
+pub use self::notes::clock_in_notes;
 pub use self::plan::PartitionPlan;
 use self::recovery::Recovering;
-pub(crate) use self::recovery::{names_peers, records_in, replay};
+pub use self::recovery::{names_peers, records_in, replay};
 use self::relay::{Relay, Relayed};
 use self::replica::{Ending, Replica};
 pub use self::report::{NodeReport, Report, Standing};
@@ -174,7 +175,7 @@ impl Partition {
                 match bounds.check(&message) {
                     Ok(()) => self.take_message(from, message),
                     Err(fault) => self.site.complain(
-                        "BAD_PEER_MESSAGE",
+                        Code::BadPeerMessage,
                         format_args!("dropped a message from node {from}, as it has {fault}"),
                     ),
                 }
@@ -191,7 +192,7 @@ impl Partition {
                     "got a frame from node {from} that fails its checksum, and has it sent again; if this recurs, \
                      check the network between them"
                 );
-                self.site.complain("BAD_FRAME", text);
+                self.site.complain(Code::BadFrame, text);
             }
             Incoming::Disconnected(lane, cause) => {
                 let channel = Channel { partition: self.plan.id, node: from, lane };

@@ -96,7 +96,7 @@ impl Notes {
 }
 
 /// The last time at which a journal's notes show its broker to have been running.
-pub(crate) fn clock_in_notes(bytes: &[u8]) -> Option<u64> {
+pub fn clock_in_notes(bytes: &[u8]) -> Option<u64> {
     Notes::decode(bytes).map(|notes| notes.clock)
 }
 

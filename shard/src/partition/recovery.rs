@@ -1,7 +1,7 @@
 //! Reads a journal back into a store and a Raft log.
 
 use bytes::Bytes;
-use tickspool_core::{Notice, Place, RECORD_VERSION, Store, Timestamp};
+use tickspool_core::{Code, Notice, Place, RECORD_VERSION, Store, Timestamp};
 use tickspool_journal::{Entry, HardState, Journal, Recovery, RecoveryEvent};
 
 use super::consensus::{MEMBERSHIP, RECORDS, RecoveredLog};
@@ -40,7 +40,7 @@ impl Recovering {
                 if let Some(location) = torn_tail {
                     site.notify(
                         Notice::info,
-                        "TORN_TAIL",
+                        Code::TornTail,
                         format_args!("dropped a write that was cut short, in {location}"),
                     );
                 }
@@ -59,7 +59,7 @@ impl Recovering {
 }
 
 /// Adds what a recovery has found to a store.
-pub(crate) fn replay(store: &mut Store, event: RecoveryEvent) -> Result<(), PartitionError> {
+pub fn replay(store: &mut Store, event: RecoveryEvent) -> Result<(), PartitionError> {
     match event {
         RecoveryEvent::Slice(slice) => Ok(store.restore(&slice)?),
         RecoveryEvent::Entry { entry, position } => apply(store, &entry, Place(position.to_bits())),
@@ -73,7 +73,7 @@ pub(super) fn apply(store: &mut Store, entry: &Entry, place: Place) -> Result<()
 }
 
 /// What an entry has for the store, or `None` if it is a change of membership.
-pub(crate) fn records_in(entry: &Entry) -> Result<Option<&Bytes>, PartitionError> {
+pub fn records_in(entry: &Entry) -> Result<Option<&Bytes>, PartitionError> {
     let Entry { index, kind, version, .. } = *entry;
     match kind {
         RECORDS if version <= RECORD_VERSION => Ok(Some(&entry.data)),
@@ -83,6 +83,6 @@ pub(crate) fn records_in(entry: &Entry) -> Result<Option<&Bytes>, PartitionError
 }
 
 /// Whether a stored membership has more than one node.
-pub(crate) fn names_peers(membership: &[u8]) -> bool {
+pub fn names_peers(membership: &[u8]) -> bool {
     Membership::decode(membership).is_some_and(|membership| membership.seats.len() > 1)
 }

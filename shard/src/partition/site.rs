@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 
-use tickspool_core::{Notice, Output, PartitionId, Ticket, Timestamp};
+use tickspool_core::{Code, Notice, Output, PartitionId, Ticket, Timestamp};
 
 use super::clock::LeaderClock;
 use super::roster::Roster;
@@ -56,12 +56,7 @@ impl Site {
         self.outgoing.push_back(Outgoing::Peer(node, message));
     }
 
-    pub(super) fn notify(
-        &mut self,
-        notice: fn(&'static str, String) -> Notice,
-        code: &'static str,
-        text: impl Display,
-    ) {
+    pub(super) fn notify(&mut self, notice: fn(Code, String) -> Notice, code: Code, text: impl Display) {
         let text = match self.config.has_peers {
             true => format!("partition {} on node {} {text}", self.partition, self.config.node),
             false => format!("partition {} {text}", self.partition),
@@ -79,7 +74,7 @@ impl Site {
     }
 
     /// Logs a warning about what a peer has sent, at most once a second.
-    pub(super) fn complain(&mut self, code: &'static str, text: impl Display) {
+    pub(super) fn complain(&mut self, code: Code, text: impl Display) {
         if self.now.monotonic >= self.complaint_due {
             self.complaint_due = self.now.monotonic + 1_000_000_000;
             self.notify(Notice::warning, code, text);

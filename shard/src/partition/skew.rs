@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickspool_core::Notice;
+use tickspool_core::{Code, Notice};
 
 use super::clock::SKEW_NANOS_MAX;
 use super::site::Site;
@@ -38,9 +38,9 @@ impl SkewAlarm {
                     "has a wall clock that is {gap} {side} its peers'; the log's time goes by the majority, and \
                      whichever clock is wrong should be set"
                 );
-                site.notify(Notice::alarm, "CLOCK_SKEW", text);
+                site.notify(Notice::alarm, Code::ClockSkew, text);
             }
-            None => site.notify(Notice::info, "CLOCKS_AGREE", "has a wall clock that agrees with its peers' again"),
+            None => site.notify(Notice::info, Code::ClocksAgree, "has a wall clock that agrees with its peers' again"),
         }
     }
 }

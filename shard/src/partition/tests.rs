@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tickspool_core::{
-    ClientId, ClientRequest, Declaration, Domain, DomainId, PeerRequest, QueueAddress, Reply, ShardId, StoreLimits,
-    Ticket, Usage, built_in_domain,
+    ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PeerRequest, QueueAddress, Reply, ShardId,
+    StoreLimits, Ticket, Usage, built_in_domain,
 };
 use tickspool_journal::{FakeDisk, MemberFile, Options, budget_bytes_min};
 
@@ -83,7 +83,7 @@ impl Rig {
                 Outgoing::Local(Output::Reply(client, _)) => assert_eq!(client.shard, ShardId(0)),
                 Outgoing::Local(Output::Send(partition, _)) => assert!(partition.0 < PARTITIONS),
                 Outgoing::Local(Output::Notice(notice)) => {
-                    self.refusals += usize::from(notice.code == "BAD_PEER_MESSAGE")
+                    self.refusals += usize::from(notice.code == Code::BadPeerMessage)
                 }
                 Outgoing::Peer(NodeId(2), PeerMessage::Welcome(ticket)) => self.ticket = ticket,
                 Outgoing::Peer(node, PeerMessage::Status(status)) => self.mirror(node, status),

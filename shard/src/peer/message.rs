@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use tickspool_core::{BatchAddress, ClientId, Reply, Request, Ticket};
 
 /// The version of these messages. Nodes that differ in it do not connect.
-pub(crate) const PEER_PROTOCOL_VERSION: u16 = 2;
+pub const PEER_PROTOCOL_VERSION: u16 = 2;
 
 /// A member's place in its cluster, which outlasts its disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -102,7 +102,7 @@ impl Disk {
             }
             DiskOp::List => {
                 let path = self.path.clone();
-                let files = glommio::executor().spawn_blocking(move || list(&path)).await?;
+                let files = glommio::executor().spawn_blocking(move || list_files(&path)).await?;
                 return Ok(Progress::Done(DiskReply::Listing(files)));
             }
         }
@@ -173,7 +173,7 @@ fn allocate(path: &Path, size: u64) -> io::Result<()> {
 }
 
 /// The journal's files in a directory, with their sizes.
-pub(super) fn list(path: &Path) -> io::Result<Vec<(FileName, u64)>> {
+pub fn list_files(path: &Path) -> io::Result<Vec<(FileName, u64)>> {
     let mut files = Vec::new();
     for entry in std::fs::read_dir(path)? {
         let entry = entry?;

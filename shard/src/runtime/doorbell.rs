@@ -14,13 +14,13 @@ use crate::shard::Wake;
 
 /// Aligned so that no other thread's writes share the flag's cache line.
 #[repr(align(128))]
-pub(super) struct Doorbell {
+pub struct Doorbell {
     is_asleep: AtomicBool,
     event: OwnedFd,
 }
 
 impl Doorbell {
-    pub(super) fn new() -> io::Result<Self> {
+    fn new() -> io::Result<Self> {
         Ok(Self {
             is_asleep: AtomicBool::new(false),
             event: eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?,
@@ -28,7 +28,7 @@ impl Doorbell {
     }
 
     /// Call after sending. It costs a system call only if the owner sleeps.
-    pub(super) fn ring(&self) {
+    pub fn ring(&self) {
         // Pairs with the fence in `may_sleep`: either the owner sees what was sent, or we see that it sleeps.
         fence(Ordering::SeqCst);
         if self.is_asleep.load(Ordering::Relaxed) && self.is_asleep.swap(false, Ordering::Relaxed) {
@@ -37,19 +37,20 @@ impl Doorbell {
     }
 
     /// For news that the owner does not look for before it sleeps.
-    pub(super) fn ring_anyway(&self) {
+    pub fn ring_anyway(&self) {
         // Only a counter at 2^64 - 1 refuses. It is never read, since each write is an edge for epoll.
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());
     }
 
     /// Whether the owner may sleep until the descriptor has an edge. Follow with [`woke`](Self::woke) either way.
-    pub(super) fn may_sleep(&self, has_mail: impl FnOnce() -> bool) -> bool {
+    pub fn may_sleep(&self, has_mail: impl FnOnce() -> bool) -> bool {
         self.is_asleep.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
         !has_mail()
     }
 
-    pub(super) fn woke(&self) {
+    /// The owner is running again.
+    pub fn woke(&self) {
         self.is_asleep.store(false, Ordering::Relaxed);
     }
 }
@@ -61,24 +62,27 @@ impl AsFd for Doorbell {
 }
 
 /// Every doorbell in the process.
-pub(super) struct Doorbells {
+pub struct Doorbells {
     /// By member, and then by shard.
     members: BTreeMap<NodeId, Vec<Doorbell>>,
-    pub(super) host: Doorbell,
+    /// The node thread's.
+    pub host: Doorbell,
 }
 
 impl Doorbells {
-    pub(super) fn new(shard_counts: impl Iterator<Item = (NodeId, usize)>) -> io::Result<Self> {
+    /// Makes one for each shard of each member, and one for the node thread.
+    pub fn new(shard_counts: impl Iterator<Item = (NodeId, usize)>) -> io::Result<Self> {
         let for_member = |(node, count)| Ok((node, (0..count).map(|_| Doorbell::new()).collect::<io::Result<_>>()?));
         Ok(Self { members: shard_counts.map(for_member).collect::<io::Result<_>>()?, host: Doorbell::new()? })
     }
 
-    pub(super) fn of(&self, node: NodeId) -> &[Doorbell] {
+    /// Those of one member's shards.
+    pub fn of(&self, node: NodeId) -> &[Doorbell] {
         &self.members[&node]
     }
 
     /// Rings for a shard of the member `from`.
-    pub(super) fn ring(&self, from: NodeId, whom: Wake) {
+    pub fn ring(&self, from: NodeId, whom: Wake) {
         match whom {
             Wake::Host => self.host.ring(),
             Wake::Shard(shard) => self.of(from)[usize::from(shard.0)].ring(),

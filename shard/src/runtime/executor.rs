@@ -15,14 +15,13 @@ use futures_util::stream::FuturesUnordered;
 use glommio::io::{PollState, PollableFd};
 use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::event::{EventfdFlags, eventfd};
-use rustix::time::ClockId;
 use tickspool_journal::DiskRequest;
 
 use super::disk::{Disk, Progress, Syncing, os_error};
 use super::doorbell::Doorbells;
-use super::machine;
 use super::ring::Ring;
 use super::sockets::{Readiness, Sockets};
+use super::system;
 use crate::config::ShardConfig;
 use crate::partition::PartitionPlan;
 use crate::shard::Shard;
@@ -33,20 +32,21 @@ use crate::wiring::ShardLinks;
 const PREEMPT_NEVER: Duration = Duration::from_secs(365 * 24 * 3600);
 
 /// All that a shard's thread needs.
-pub(super) struct ShardThread {
-    pub(super) name: String,
-    pub(super) core: usize,
-    pub(super) config: ShardConfig,
+#[expect(missing_docs, reason = "each is named for what it holds")]
+pub struct ShardThread {
+    pub name: String,
+    pub core: usize,
+    pub config: ShardConfig,
     /// Each with its directory.
-    pub(super) partitions: Vec<(PartitionPlan, PathBuf)>,
-    pub(super) links: ShardLinks<TcpStream>,
-    pub(super) doorbells: Arc<Doorbells>,
-    pub(super) spins: bool,
+    pub partitions: Vec<(PartitionPlan, PathBuf)>,
+    pub links: ShardLinks<TcpStream>,
+    pub doorbells: Arc<Doorbells>,
+    pub spins: bool,
 }
 
 impl ShardThread {
     /// Runs on the calling thread until the shard has stopped.
-    pub(super) fn run(self) -> io::Result<()> {
+    pub fn run(self) -> io::Result<()> {
         // The executor's helper thread, for the few calls that block, takes this thread's name and CPUs as they are
         // before the pinning.
         let executor = LocalExecutorBuilder::new(Placement::Fixed(self.core))
@@ -72,7 +72,7 @@ impl ShardThread {
         // The reactor runs only while every task waits. Waiting for what is always there lets it run once.
         let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
         let mut in_reactor = FuturesUnordered::new();
-        let mut shard = Shard::new(config, plans, links, machine::now());
+        let mut shard = Shard::new(config, plans, links, system::now());
         let mut sleeps_in_epoll = false;
 
         while !shard.is_finished() {
@@ -83,7 +83,7 @@ impl ShardThread {
             while let Some(((partition, id), result)) = ring.next_finished() {
                 shard.disk_done(partition, id, result.map_err(Into::into));
             }
-            shard.take_input(&mut sockets, machine::now());
+            shard.take_input(&mut sockets, system::now());
             let mut start_disk_work = |shard: &mut Shard<_>| {
                 while let Some((partition, DiskRequest { id, op })) = shard.poll_disk() {
                     let disk = &disks[usize::from(partition.0 / config.shard_count)];
@@ -101,7 +101,7 @@ impl ShardThread {
             }
             start_disk_work(&mut shard)?;
 
-            let (deadline, now) = (shard.deadline(), machine::nanos(ClockId::Monotonic));
+            let (deadline, now) = (shard.deadline(), system::monotonic_nanos());
             shard.end_turn(now);
             let sleeps = !spins && deadline > now && !shard.is_finished() && doorbell.may_sleep(|| shard.has_mail());
             if sleeps {

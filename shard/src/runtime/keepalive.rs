@@ -19,7 +19,7 @@ const SILENCE_MIN: Duration = Duration::from_secs(2);
 const UNANSWERED_MIN: u8 = 2;
 
 /// Has the kernel probe the peer about once in each `interval` in which it hears nothing.
-pub(super) fn enable(socket: &TcpStream, interval: Duration) -> io::Result<()> {
+pub fn enable(socket: &TcpStream, interval: Duration) -> io::Result<()> {
     let interval = interval.clamp(Duration::from_secs(1), Duration::from_secs(3600));
     sockopt::set_socket_keepalive(socket, true)?;
     sockopt::set_tcp_keepidle(socket, 5 * interval)?;

@@ -25,7 +25,8 @@ const EVENTS_MAX: usize = 256;
 const WAKE: u64 = 0;
 const ZERO: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-pub(super) struct Sockets {
+/// One epoll set, with a timer.
+pub struct Sockets {
     epoll: OwnedFd,
     events: Vec<epoll::Event>,
     timer: OwnedFd,
@@ -33,15 +34,17 @@ pub(super) struct Sockets {
 }
 
 /// A change in one socket.
-pub(super) struct Readiness {
-    pub(super) token: u64,
-    pub(super) is_readable: bool,
-    pub(super) is_writable: bool,
-    pub(super) has_hung_up: bool,
+#[expect(missing_docs, reason = "each is named for what it holds")]
+pub struct Readiness {
+    pub token: u64,
+    pub is_readable: bool,
+    pub is_writable: bool,
+    pub has_hung_up: bool,
 }
 
 impl Sockets {
-    pub(super) fn new() -> io::Result<Self> {
+    /// Makes a set that holds only its timer.
+    pub fn new() -> io::Result<Self> {
         let sockets = Self {
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             events: Vec::with_capacity(EVENTS_MAX),
@@ -53,13 +56,13 @@ impl Sockets {
     }
 
     /// Has each new input on `source` end a sleep.
-    pub(super) fn wake_on(&self, source: impl AsFd) -> io::Result<()> {
+    pub fn wake_on(&self, source: impl AsFd) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, source, EventData::new_u64(WAKE), EventFlags::IN | EventFlags::ET)?)
     }
 
     /// Sees to it that a sleep ends by `deadline`. It may end sooner: moving the timer back would cost a system call
     /// for nearly every message, and an early turn costs less.
-    pub(super) fn wake_by(&mut self, deadline: u64, now: u64) -> io::Result<()> {
+    pub fn wake_by(&mut self, deadline: u64, now: u64) -> io::Result<()> {
         if deadline < self.armed_for || self.armed_for <= now {
             let it_value =
                 Timespec { tv_sec: (deadline / 1_000_000_000) as i64, tv_nsec: (deadline % 1_000_000_000) as _ };
@@ -70,7 +73,7 @@ impl Sockets {
     }
 
     /// What has changed. With `block`, it waits for something to, or to be interrupted.
-    pub(super) fn changes(&mut self, block: bool) -> io::Result<impl Iterator<Item = Readiness>> {
+    pub fn changes(&mut self, block: bool) -> io::Result<impl Iterator<Item = Readiness>> {
         self.events.clear();
         match epoll::wait(&self.epoll, spare_capacity(&mut self.events), (!block).then_some(&ZERO)) {
             // A completion in the thread's io_uring interrupts the wait, and is itself the news.

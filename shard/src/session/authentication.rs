@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tickspool_core::Notice;
+use tickspool_core::{Code, Notice};
 use tickspool_wire::Encoding;
 use tickspool_wire::control::{Authentication, AuthenticationResponse, Status, StatusCategory};
 
@@ -53,7 +53,7 @@ impl Session {
             let user = self.user.as_ref().map(|user| format!(" as {user:?}")).unwrap_or_default();
             context
                 .notices
-                .push_back(Notice::warning("AUTHENTICATION_FAILED", format!("{}{user}: {reason}", self.name)));
+                .push_back(Notice::warning(Code::AuthenticationFailed, format!("{}{user}: {reason}", self.name)));
             self.detach(false, context);
             self.phase = Phase::Refused(None);
         }

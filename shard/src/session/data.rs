@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
-use tickspool_core::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, ClientRequest, Notice, PartitionId, PutBatch};
+use tickspool_core::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, ClientRequest, Code, Notice, PartitionId, PutBatch};
 use tickspool_wire::{
     Ack, AckCause, Compression, ConfirmIter, DATA_BYTES_MAX, EventWriter, ExpandError, Format, Guid, MessageError, Put,
     PutIter, Transcoder,
@@ -267,7 +267,7 @@ impl Session {
         if !std::mem::replace(&mut self.puts.has_logged_refusal, true) {
             let text =
                 format!("{}: a PUT was refused, and later ones will be without a word here: {refusal}", self.name);
-            context.notices.push_back(Notice::warning("PUT_REFUSED", text));
+            context.notices.push_back(Notice::warning(Code::PutRefused, text));
         }
     }
 }

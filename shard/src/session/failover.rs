@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickspool_core::Notice;
+use tickspool_core::{Code, Notice};
 
 use super::{Context, Phase, Session};
 
@@ -32,7 +32,7 @@ impl Session {
         let may_resend = !self.puts.needs_guids() || self.puts.are_all_answered();
         if is_led_elsewhere && may_resend && Duration::from_nanos(now - first) >= STOCK_PATIENCE {
             let text = format!("{}: closed, since this node has no leader and another node may have one", self.name);
-            context.notices.push_back(Notice::warning("CLIENT_SENT_AWAY", text));
+            context.notices.push_back(Notice::warning(Code::ClientSentAway, text));
             self.connection_lost(context);
         }
     }

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
-use tickspool_core::{Notice, Profile};
+use tickspool_core::{Code, Notice, Profile};
 use tickspool_wire::control::{
     BrokerResponse, ClientIdentity, ClientLanguage, ClientType, DEVELOPMENT_VERSION, Negotiation, PROTOCOL_VERSION,
     Status,
@@ -80,7 +80,7 @@ impl Session {
     /// a refusal as final.
     pub(super) fn close_before_identity(&mut self, cause: &str, context: &mut Context) {
         let text = format!("{}: {cause}; the connection is closed", self.name);
-        context.notices.push_back(Notice::warning("PROTOCOL_ERROR", text));
+        context.notices.push_back(Notice::warning(Code::ProtocolError, text));
         self.connection_lost(context);
     }
 

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
-use tickspool_core::{ClientId, ClientRequest, Notice, PartitionId, Profile, Reply, Request, ShardId};
+use tickspool_core::{ClientId, ClientRequest, Code, Notice, PartitionId, Profile, Reply, Request, ShardId};
 use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
 use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
@@ -316,7 +316,7 @@ impl Session {
             (Phase::Client, Reply::Settled(bytes)) => self.routes.entry(from).or_default().unsettled_bytes -= bytes,
             (Phase::Client | Phase::Leaving { .. }, Reply::Evicted(reason)) => {
                 let text = format!("{}: dropped, as a new leader could not take it back: {reason}", self.name);
-                context.notices.push_back(Notice::warning("CLIENT_EVICTED", text));
+                context.notices.push_back(Notice::warning(Code::ClientEvicted, text));
                 self.connection_lost(context);
             }
             (Phase::Client, Reply::Holding(count)) => self.routes.entry(from).or_default().is_drained = count == 0,
@@ -387,7 +387,7 @@ impl Session {
             self.silent_intervals = self.silent_intervals.saturating_add(1);
             if context.config.heartbeat_interval * (self.silent_intervals - 1).into() >= HANDSHAKE_TIME_MAX {
                 let reason = format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is");
-                context.notices.push_back(Notice::warning("LIMIT_REACHED", format!("{}: {reason}", self.name)));
+                context.notices.push_back(Notice::warning(Code::LimitReached, format!("{}: {reason}", self.name)));
                 self.connection_lost(context);
             }
             return;
@@ -412,7 +412,7 @@ impl Session {
 
     fn drop_as_silent(&mut self, silence: Duration, context: &mut Context) {
         let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
-        context.notices.push_back(Notice::warning("CLIENT_SILENT", text));
+        context.notices.push_back(Notice::warning(Code::ClientSilent, text));
         self.connection_lost(context);
     }
 
@@ -453,13 +453,13 @@ impl Session {
     /// Ends a session whose bytes can no longer be trusted.
     fn refuse(&mut self, cause: impl Display, context: &mut Context) {
         let text = format!("{cause}; the connection is closed, so check that the client speaks the BlazingMQ protocol");
-        context.notices.push_back(Notice::warning("PROTOCOL_ERROR", format!("{}: {text}", self.name)));
+        context.notices.push_back(Notice::warning(Code::ProtocolError, format!("{}: {text}", self.name)));
         self.end_with(Status::new(StatusCategory::InvalidArgument, -1, text), context);
     }
 
     /// Ends a session that has reached a limit.
     pub(crate) fn turn_away(&mut self, reason: String, context: &mut Context) {
-        context.notices.push_back(Notice::warning("LIMIT_REACHED", format!("{}: {reason}", self.name)));
+        context.notices.push_back(Notice::warning(Code::LimitReached, format!("{}: {reason}", self.name)));
         self.end_with(Status::new(StatusCategory::Refused, -1, reason), context);
     }
 

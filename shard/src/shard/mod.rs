@@ -7,7 +7,7 @@ mod orders;
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-use tickspool_core::{ClientId, Notice, Output, PartitionId, Reply, Request, ShardId, Ticket};
+use tickspool_core::{ClientId, Code, Notice, Output, PartitionId, Reply, Request, ShardId, Ticket};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 
 use self::hoard::Hoard;
@@ -270,7 +270,8 @@ impl<Socket> Shard<Socket> {
         self.next_connection += 1;
         let number = self.next_connection;
         if let Err(error) = network.watch(&socket, number) {
-            return self.notify(Notice::warning("CONNECTION_REFUSED", format!("cannot watch another socket: {error}")));
+            return self
+                .notify(Notice::warning(Code::ConnectionRefused, format!("cannot watch another socket: {error}")));
         }
         session.settle_on(
             ClientId { ticket: Ticket::default(), shard: self.context.config.shard, number },
@@ -396,7 +397,7 @@ impl<Socket> Shard<Socket> {
         }
         if let count @ 1.. = std::mem::take(&mut self.notices_dropped) {
             let text = format!("{count} lines were dropped because the log could not keep up");
-            self.links.host.send(ToHost::Notice(Notice::warning("LOG_OVERFLOW", text)));
+            self.links.host.send(ToHost::Notice(Notice::warning(Code::LogOverflow, text)));
         }
         self.links.host.send(ToHost::Notice(notice));
     }

@@ -61,7 +61,7 @@ pub(crate) enum Count {
     RecycledSegments,
     ReadBacks,
     /// A line of the broker's log, by its code.
-    Notice(&'static str),
+    Notice(tickspool_core::Code),
 }
 
 /// How often each thing of interest happened.

@@ -5,7 +5,7 @@
 
 use crate::dispatch::Dispatcher;
 use crate::id::{QueueId, Sequence};
-use crate::notice::Notice;
+use crate::notice::{Code, Notice};
 use crate::record::{AppSlot, Change};
 use crate::store::queue::{Queue, Sequences, count_of};
 
@@ -20,7 +20,7 @@ impl Dispatcher {
             self.change(id, &slot.map_or(Change::Expire(queue.next), |slot| Change::Confirm(slot, &all[..])));
             self.mark_ready(id);
             let whom = app.map_or("every app".to_owned(), |app| format!("the app {app:?}"));
-            self.notify(Notice::info("QUEUE_PURGED", format!("{uri}: purged {count} messages for {whom}")));
+            self.notify(Notice::info(Code::QueuePurged, format!("{uri}: purged {count} messages for {whom}")));
         }
         Ok(count)
     }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use serde::Deserialize;
-use tickspool_shard::runtime::avoid_cores;
+use tickspool_node::runtime::avoid_cores;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};

@@ -1,6 +1,6 @@
 //! Whether a request that would store messages may go ahead: the leader's journal must take it, and a majority's too.
 
-use tickspool_core::{ClientRequest, Dispatcher, Notice, Request};
+use tickspool_core::{ClientRequest, Code, Dispatcher, Notice, Request};
 use tickspool_journal::BLOCK_BYTES;
 use tickspool_wire::{AckCause, PutIter};
 
@@ -133,7 +133,7 @@ impl Refusals {
                     && judge_for_followers(segment, storage, site) == Admission::Now
                 {
                     self.is_full = false;
-                    site.notify(Notice::info, "STORAGE_FREED", "takes messages again");
+                    site.notify(Notice::info, Code::StorageFreed, "takes messages again");
                 }
             }
             Err(AckCause::TooLarge(limit)) => {
@@ -143,7 +143,7 @@ impl Refusals {
                         "refused a message of over {limit} bytes, which is all that its segments hold; a data \
                          directory made with a larger --journal-bytes has larger segments"
                     );
-                    site.notify(Notice::warning, "MESSAGE_TOO_LARGE", text);
+                    site.notify(Notice::warning, Code::MessageTooLarge, text);
                 }
             }
             Err(_) if self.is_full => {}
@@ -155,7 +155,7 @@ impl Refusals {
                     _ => ("its journal", "raise --journal-bytes"),
                 };
                 let text = format_args!("refuses messages because {what} is full; consume some, or {remedy}");
-                site.notify(Notice::alarm, "STORAGE_FULL", text);
+                site.notify(Notice::alarm, Code::StorageFull, text);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Hands each of the journal's events to the part of the replica that waits for it.
 
 use bytes::Bytes;
-use tickspool_core::{Notice, Place};
+use tickspool_core::{Code, Notice, Place};
 use tickspool_journal::{Event, SegmentId};
 
 use super::storage::{FETCH_TOKEN, Reader, Storage};
@@ -35,7 +35,7 @@ impl Replica {
                 (Event::CheckpointFailed { .. }, _, receiver) => {
                     site.notify(
                         Notice::warning,
-                        "CHECKPOINT_FAILED",
+                        Code::CheckpointFailed,
                         "had no room for a checkpoint, and will try again",
                     );
                     match receiver {

@@ -14,7 +14,7 @@ mod stopwatch;
 mod storage;
 mod trust;
 
-use tickspool_core::{ClientRequest, Dispatcher, Notice, Request, Store, Ticket};
+use tickspool_core::{ClientRequest, Code, Dispatcher, Notice, Request, Store, Ticket};
 use tickspool_journal::{HardState, Journal, WriteMark};
 
 use self::leader::Leader;
@@ -242,7 +242,11 @@ impl Replica {
             let Role::Following(store) = self.take_role() else { unreachable!("only a follower may begin to lead") };
             self.role = Role::Leading(Box::new(Leader::new(*store, &self.storage, site)));
             if site.config.has_peers {
-                site.notify(Notice::info, "LEADING", format_args!("leads in term {}", self.storage.consensus.term()));
+                site.notify(
+                    Notice::info,
+                    Code::Leading,
+                    format_args!("leads in term {}", self.storage.consensus.term()),
+                );
             }
         }
         if let Role::Leading(leader) = &mut self.role {
@@ -274,7 +278,7 @@ impl Replica {
         let is_stalled = self.stall.1 >= STALLED_TICKS;
         if self.storage.consensus.may_propose() && (is_stalled || (site.is_retiring && !self.is_leading())) {
             if self.is_leading() {
-                site.notify(Notice::alarm, "DISK_STALLED", "has waited 2 s for a write, and gives up the lead");
+                site.notify(Notice::alarm, Code::DiskStalled, "has waited 2 s for a write, and gives up the lead");
             }
             self.step_aside(site);
         }
@@ -402,7 +406,7 @@ impl Replica {
                 let may_move = !leader.dispatcher.store().holds_unjournaled();
                 match leader.steward.tick(&self.storage.consensus, &self.plan.nodes, may_move, site) {
                     Some(Decision::Change(membership, what)) => {
-                        site.notify(Notice::info, "MEMBERSHIP", format_args!("proposes that {what}"));
+                        site.notify(Notice::info, Code::Membership, format_args!("proposes that {what}"));
                         leader.change_membership(&membership, &mut self.storage, site);
                     }
                     Some(Decision::HandOver) => leader.begin_draining(&mut self.storage, site),
@@ -423,7 +427,7 @@ impl Replica {
         }
         if !self.storage.consensus.is_leader() {
             if self.is_leading() {
-                site.notify(Notice::warning, "LEAD_LOST", "no longer leads, as it has lost touch with a majority");
+                site.notify(Notice::warning, Code::LeadLost, "no longer leads, as it has lost touch with a majority");
             }
             self.resign(site);
             self.sender = None;
@@ -443,7 +447,7 @@ impl Replica {
             }
         }
         if consensus.is_superseded() {
-            site.notify(Notice::info, "ROLLED_BACK", "drops entries that were never committed");
+            site.notify(Notice::info, Code::RolledBack, "drops entries that were never committed");
             self.close(Ending::Reopen, site);
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! What a replica hears from the others, and what it tells them of itself.
 
-use tickspool_core::Notice;
+use tickspool_core::{Code, Notice};
 
 use super::storage::ENTRY_OVERHEAD_BYTES;
 use super::{Replica, Role};
@@ -103,7 +103,7 @@ impl Replica {
         if !std::mem::replace(&mut self.is_full, true) {
             site.notify(
                 Notice::alarm,
-                "REPLICA_FULL",
+                Code::ReplicaFull,
                 "has no room to keep up with its leader; consume messages, free disk space or raise --journal-bytes",
             );
         }

@@ -1,6 +1,6 @@
 //! When a replica sends a snapshot or takes one, and how blank replicas found a cluster.
 
-use tickspool_core::{Notice, Store, Ticket};
+use tickspool_core::{Code, Notice, Store, Ticket};
 use tickspool_journal::Entry;
 
 use super::snapshot::{Installation, NO_ROOM, Receiver, Sender};
@@ -33,7 +33,7 @@ impl Replica {
         self.storage.journal.append(&Entry { index: 1, term: 1, kind: MEMBERSHIP, data, ..Entry::default() });
         site.notify(
             Notice::info,
-            "CLUSTER_FOUNDED",
+            Code::ClusterFounded,
             format_args!("has founded a cluster of {} nodes", self.plan.nodes.len()),
         );
         self.close(Ending::Reopen, site);
@@ -97,7 +97,7 @@ impl Replica {
     /// Gives up a snapshot, unless all of it has come. A recovery is what forgets the part that was stored.
     pub(super) fn end_receiving(&mut self, reason: &str, site: &mut Site) {
         if self.receiver.as_ref().is_some_and(|receiver| receiver.installation() == Installation::Receiving) {
-            site.notify(Notice::warning, "SNAPSHOT_ABANDONED", format_args!("gave up a snapshot, as {reason}"));
+            site.notify(Notice::warning, Code::SnapshotAbandoned, format_args!("gave up a snapshot, as {reason}"));
             self.close(Ending::Reopen, site);
         }
     }
@@ -131,7 +131,7 @@ impl Replica {
             // A majority without this replica has all that it has and more, so its data is of no use to anyone.
             site.notify(
                 Notice::warning,
-                "REPLICA_EMPTIED",
+                Code::ReplicaEmptied,
                 "is too far behind, and drops its stale data to make room for a snapshot",
             );
             None

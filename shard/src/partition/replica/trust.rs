@@ -13,7 +13,7 @@
 
 use std::collections::BTreeMap;
 
-use tickspool_core::Notice;
+use tickspool_core::{Code, Notice};
 use tickspool_journal::{HardState, Journal};
 
 use super::storage::Storage;
@@ -221,7 +221,7 @@ impl Trust {
         if accuser.is_some() {
             let text = "has lost what its peers saw it hold, so its data directory is an old copy; it does not vote, \
                         and is rebuilt once the others have a healthy majority without it";
-            site.notify(Notice::alarm, "OLD_COPY", text);
+            site.notify(Notice::alarm, Code::OldCopy, text);
         }
     }
 }
@@ -232,14 +232,14 @@ fn raise_alarm(node: NodeId, concern: Concern, site: &mut Site) {
             let text = format_args!(
                 "finds that node {node} runs on an old copy of its data directory, and does not count its vote"
             );
-            site.notify(Notice::alarm, "OLD_COPY", text)
+            site.notify(Notice::alarm, Code::OldCopy, text)
         }
         Concern::Diverged => {
             let text = format_args!(
                 "and node {node} have committed different entries, as happens after a node has run on an old copy of its \
                  data; whichever lacks a majority keeps its data in a folder diverged-N, and is rebuilt"
             );
-            site.notify(Notice::alarm, "REPLICAS_DIVERGED", text)
+            site.notify(Notice::alarm, Code::ReplicasDiverged, text)
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The ledger covers the other half, that damage is never delivered or silently dropped. After a stop the damage is
 //! undone and the run goes on, which also shows that the broker destroyed nothing on its way out.
 
+use tickspool_core::Code;
 use tickspool_journal::{DiskErrorKind, JournalError};
 use tickspool_shard::PartitionError;
 
@@ -30,17 +31,23 @@ pub(crate) fn check_failure(error: &PartitionError, disk: &mut Disk, is_formatte
 }
 
 /// `previous` is how the process before this one ended.
-pub(crate) fn check_notice(code: &str, previous: Option<Ending>, tally: &Tally) {
+pub(crate) fn check_notice(code: Code, previous: Option<Ending>, tally: &Tally) {
     match code {
-        "TORN_TAIL" => {
+        Code::TornTail => {
             let has_cause = previous.is_some_and(|ending| ending != Ending::Clean);
             assert!(has_cause, "the broker found a torn tail, and no write was cut short");
         }
-        "PROTOCOL_ERROR" | "PUT_REFUSED" | "MESSAGE_TOO_LARGE" => panic!("the broker blames a good client: {code}"),
-        "BAD_PEER_MESSAGE" => panic!("the broker blames a good peer"),
-        "BAD_FRAME" => assert!(tally.get(Count::AlteredBytes) > 0, "a frame failed its checksum, and none was altered"),
-        "OLD_COPY" => assert!(tally.get(Count::OldCopies) > 0, "a member is taken for an old copy, and none is"),
-        "REPLICAS_DIVERGED" => assert!(tally.get(Count::UnwitnessedCopies) > 0, "replicas have diverged, or think so"),
+        Code::ProtocolError | Code::PutRefused | Code::MessageTooLarge => {
+            panic!("the broker blames a good client: {code}")
+        }
+        Code::BadPeerMessage => panic!("the broker blames a good peer"),
+        Code::BadFrame => {
+            assert!(tally.get(Count::AlteredBytes) > 0, "a frame failed its checksum, and none was altered")
+        }
+        Code::OldCopy => assert!(tally.get(Count::OldCopies) > 0, "a member is taken for an old copy, and none is"),
+        Code::ReplicasDiverged => {
+            assert!(tally.get(Count::UnwitnessedCopies) > 0, "replicas have diverged, or think so")
+        }
         _ => {}
     }
 }

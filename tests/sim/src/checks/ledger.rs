@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use tickspool_client::{Ack, AckCause, AckStatus, Message, Position};
-use tickspool_core::{Durability, Mode};
+use tickspool_core::{Code, Durability, Mode};
 
 use super::{order, payload, quota};
 use crate::env::{Env, MILLISECOND};
@@ -366,7 +366,7 @@ impl Ledger {
     }
 
     pub(crate) fn check_order(&self, tally: &Tally) {
-        let was_full = tally.get(Count::Notice("STORAGE_FULL")) > 0;
+        let was_full = tally.get(Count::Notice(Code::StorageFull)) > 0;
         let stored = self.records.iter().enumerate().filter_map(|(id, record)| {
             let queue = &self.queues[record.posting.queue];
             // A refusal that is lost with its connection lets the resent message in behind later ones.

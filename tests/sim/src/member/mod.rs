@@ -4,7 +4,7 @@ mod clock;
 mod disk;
 mod process;
 
-use tickspool_core::Settings;
+use tickspool_core::{Code, Settings};
 use tickspool_journal::MemberFile;
 use tickspool_shard::{Channel, FromHost, NodeId, Report, Standing};
 
@@ -262,7 +262,7 @@ impl Member {
         });
         for code in process.run_host(&self.domains, env) {
             damage::check_notice(code, self.last_ending, &env.tally);
-            self.has_asked_for_room |= code == "REPLICA_FULL";
+            self.has_asked_for_room |= code == Code::ReplicaFull;
         }
         if process.has_recovered {
             self.file.formatted = true;

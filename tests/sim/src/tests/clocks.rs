@@ -1,5 +1,7 @@
 //! Members whose wall clocks are wrong.
 
+use tickspool_core::Code;
+
 use super::cluster::{cluster, plan};
 use crate::env::SECOND;
 use crate::member::Crash;
@@ -8,7 +10,7 @@ use crate::tally::Count;
 use crate::world::World;
 
 const YEAR: i64 = 365 * 24 * 3600;
-const EXPIRED: Count = Count::Notice("MESSAGES_EXPIRED");
+const EXPIRED: Count = Count::Notice(Code::MessagesExpired);
 
 #[test]
 fn a_member_that_starts_with_a_wrong_clock_says_so_and_expires_messages_on_time_when_it_leads() {
@@ -24,7 +26,7 @@ fn a_member_that_starts_with_a_wrong_clock_says_so_and_expires_messages_on_time_
         world.wait_until_healthy();
         world.run_for(posted_at + 19 * SECOND - world.env.now);
         assert_eq!(
-            (world.leader_of(0), world.count(Count::Notice("CLOCK_SKEW")), world.count(EXPIRED)),
+            (world.leader_of(0), world.count(Count::Notice(Code::ClockSkew)), world.count(EXPIRED)),
             (Some(0), 1, 0)
         );
         world.run_for(5 * SECOND);
@@ -32,7 +34,7 @@ fn a_member_that_starts_with_a_wrong_clock_says_so_and_expires_messages_on_time_
 
         world.members[0].step_clock(0);
         world.run_for(3 * SECOND);
-        assert_eq!(world.count(Count::Notice("CLOCKS_AGREE")), 1);
+        assert_eq!(world.count(Count::Notice(Code::ClocksAgree)), 1);
     }
 }
 

@@ -1,6 +1,6 @@
 //! Ways in which brokers have failed their users, played on a cluster.
 
-use tickspool_core::{Durability, Mode};
+use tickspool_core::{Code, Durability, Mode};
 
 use crate::env::{MILLISECOND, NEVER, SECOND};
 use crate::member::Crash;
@@ -9,7 +9,7 @@ use crate::tally::Count;
 use crate::world::World;
 
 pub(super) const SEEDS: u64 = 4;
-pub(super) const LEADING: Count = Count::Notice("LEADING");
+pub(super) const LEADING: Count = Count::Notice(Code::Leading);
 
 /// One partition, which member 0 leads, and one queue.
 pub(super) fn plan(seed: u64, members: usize, pace: Pace) -> Plan {
@@ -158,7 +158,7 @@ fn a_frozen_follower_or_a_stalled_disk_holds_nobody_up_for_long() {
 
         world.members[0].stall_disks(world.env.now + 6 * SECOND);
         assert!(world.longest_pause(5 * SECOND) < 2500 * MILLISECOND);
-        assert_eq!(world.count(Count::Notice("DISK_STALLED")), 1);
+        assert_eq!(world.count(Count::Notice(Code::DiskStalled)), 1);
         assert_ne!(world.leader_of(0), Some(0));
         world.finish();
     }
@@ -219,7 +219,7 @@ fn a_leader_in_the_minority_delivers_nothing_that_is_uncommitted() {
         assert!(world.leader_of(0).is_some_and(|leader| leader >= 2));
         world.drain();
         assert_eq!((world.ledger.deliveries().count(), world.count(Count::Acks)), (0, 0));
-        assert_eq!((world.count(Count::DroppedUnacked), world.count(Count::Notice("ROLLED_BACK"))), (20, 2));
+        assert_eq!((world.count(Count::DroppedUnacked), world.count(Count::Notice(Code::RolledBack))), (20, 2));
         world.finish();
     }
 }
@@ -236,7 +236,7 @@ fn a_follower_whose_place_was_reclaimed_rejoins_by_snapshot_without_an_election(
         world.post(1200);
         world.bring_up(1);
         world.wait_until_healthy();
-        assert_eq!((world.count(Count::Notice("SNAPSHOT_SENT")), world.count(LEADING)), (1, elections));
+        assert_eq!((world.count(Count::Notice(Code::SnapshotSent)), world.count(LEADING)), (1, elections));
 
         // It is next in line, so the backlog that it was sent is what consumers get.
         world.members[0].stays_down_until = NEVER;
@@ -259,7 +259,7 @@ fn a_follower_that_only_a_snapshot_can_help_still_makes_a_majority_when_the_lead
         world.take_down(0, Crash::Kill);
         world.bring_up(2);
         world.post(10);
-        assert_eq!(world.count(Count::Notice("SNAPSHOT_SENT")), 1);
+        assert_eq!(world.count(Count::Notice(Code::SnapshotSent)), 1);
         world.bring_up(0);
         world.finish();
     }

@@ -1,5 +1,7 @@
 //! A member that is started from an old copy of its directory.
 
+use tickspool_core::Code;
+
 use super::cluster::{SEEDS, cluster, plan};
 use crate::env::{MILLISECOND, NEVER, SECOND};
 use crate::member::Crash;
@@ -7,8 +9,8 @@ use crate::plan::Pace;
 use crate::tally::Count;
 use crate::world::World;
 
-const OLD_COPY: Count = Count::Notice("OLD_COPY");
-const DIVERGED: Count = Count::Notice("REPLICAS_DIVERGED");
+const OLD_COPY: Count = Count::Notice(Code::OldCopy);
+const DIVERGED: Count = Count::Notice(Code::ReplicasDiverged);
 
 impl World {
     fn shut_down(&mut self, member: usize) {
@@ -111,7 +113,7 @@ fn a_directory_that_is_put_back_as_it_was_votes_again_and_the_blank_one_in_betwe
         world.shut_down(1);
         world.members[1].loses_disk = true;
         world.bring_up(1);
-        world.wait_for("a learner", |world| world.count(Count::Notice("MEMBERSHIP")) == 1);
+        world.wait_for("a learner", |world| world.count(Count::Notice(Code::Membership)) == 1);
         world.take_down(1, Crash::Kill);
         world.members[1].restores_copy = true;
         world.bring_up(1);

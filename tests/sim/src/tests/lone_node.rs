@@ -1,6 +1,6 @@
 //! Ways in which brokers have failed their users, played on one member.
 
-use tickspool_core::{Durability, Mode};
+use tickspool_core::{Code, Durability, Mode};
 
 use crate::env::{MILLISECOND, SECOND};
 use crate::member::Activity;
@@ -42,14 +42,14 @@ fn a_power_cut_amid_writes_drops_only_an_unacked_tail_which_never_returns() {
         }
         total.absorb(&world.finish().tally);
     }
-    assert!(total.get(Count::Notice("TORN_TAIL")) >= 10 && total.get(Count::DroppedUnacked) >= 30, "{total}");
+    assert!(total.get(Count::Notice(Code::TornTail)) >= 10 && total.get(Count::DroppedUnacked) >= 30, "{total}");
 }
 
 // F17
 #[test]
 fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
-    const FULL: Count = Count::Notice("STORAGE_FULL");
-    const FREED: Count = Count::Notice("STORAGE_FREED");
+    const FULL: Count = Count::Notice(Code::StorageFull);
+    const FREED: Count = Count::Notice(Code::StorageFreed);
     for seed in 0..4 {
         let mut plan = backlog_plan(seed);
         let volume_bytes = 40 * u64::from(plan.member.segment_bytes);

@@ -1,5 +1,7 @@
 //! The seeds that `cargo test` runs.
 
+use tickspool_core::Code;
+
 use crate::tally::Count;
 use crate::{Scenario, run_seed, run_seeds};
 
@@ -40,8 +42,8 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::ShardCountChanges,
         Count::RecycledSegments,
         Count::ReadBacks,
-        Count::Notice("TORN_TAIL"),
-        Count::Notice("STORAGE_FREED"),
+        Count::Notice(Code::TornTail),
+        Count::Notice(Code::StorageFreed),
     ];
     check_seeds(300, 1, &hard_cases);
 }
@@ -49,21 +51,22 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
 #[test]
 fn three_members_keep_every_promise_in_every_hard_case() {
     let faults = [Count::Splits, Count::OneWayBlocks, Count::Pauses, Count::Wipes, Count::RebuildsForDamage];
-    let notices = ["LEAD_LOST", "ROLLED_BACK", "SNAPSHOT_SENT", "MEMBERSHIP", "STORAGE_FULL"].map(Count::Notice);
-    let deceptions = [Count::Notice("BAD_FRAME"), Count::RebuildsForDistrust, Count::Notice("CLOCK_SKEW")];
+    let notices =
+        [Code::LeadLost, Code::RolledBack, Code::SnapshotSent, Code::Membership, Code::StorageFull].map(Count::Notice);
+    let deceptions = [Count::Notice(Code::BadFrame), Count::RebuildsForDistrust, Count::Notice(Code::ClockSkew)];
     let repeats = [Count::NacksForHistory, Count::StoredUnheard];
     check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats].concat());
 }
 
 #[test]
 fn five_members_keep_every_promise() {
-    check_seeds(25, 5, &[Count::Splits, Count::Wipes, Count::Notice("SNAPSHOT_SENT")]);
+    check_seeds(25, 5, &[Count::Splits, Count::Wipes, Count::Notice(Code::SnapshotSent)]);
 }
 
 #[test]
 fn a_follower_whose_snapshots_never_fit_raises_the_alarm_that_gets_it_more_room() {
     let tally = run_seed(Scenario { seed: 2484, members: 3 }, false).unwrap().tally;
-    for case in [Count::Notice("SNAPSHOT_ABANDONED"), Count::Notice("REPLICA_FULL"), Count::BudgetsRaised] {
+    for case in [Count::Notice(Code::SnapshotAbandoned), Count::Notice(Code::ReplicaFull), Count::BudgetsRaised] {
         assert!(tally.get(case) > 0, "this seed no longer reaches {case:?}, so pin one that does:\n{tally}");
     }
 }

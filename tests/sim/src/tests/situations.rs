@@ -3,7 +3,7 @@
 //! Any change to the broker shifts what a seed does, so no seed is pinned. Each test plays seeds whose load and faults
 //! favour its situation until one has reached it. Every one of those seeds must pass.
 
-use tickspool_core::{Durability, Mode};
+use tickspool_core::{Code, Durability, Mode};
 
 use crate::env::{MILLISECOND, SECOND};
 use crate::faults::{ClusterFault, Fault};
@@ -46,13 +46,13 @@ fn crowded(seed: u64, members: usize, pace: Pace, faults: &[(u64, Fault)]) -> Pl
 #[test]
 fn a_follower_runs_out_of_room() {
     let faults = [(100, Fault::DiskSpace(Some(0)))];
-    reach(&[Count::Notice("REPLICA_FULL")], |seed| crowded(seed, 3, Pace::Choosy, &faults));
+    reach(&[Count::Notice(Code::ReplicaFull)], |seed| crowded(seed, 3, Pace::Choosy, &faults));
 }
 
 #[test]
 fn a_follower_drops_its_data_to_make_room_for_a_snapshot() {
     let faults = [(800, Fault::Cluster(ClusterFault::Outage(5 * SECOND)))];
-    reach(&[Count::Notice("REPLICA_EMPTIED")], |seed| crowded(seed, 3, Pace::Absent, &faults));
+    reach(&[Count::Notice(Code::ReplicaEmptied)], |seed| crowded(seed, 3, Pace::Absent, &faults));
 }
 
 #[test]

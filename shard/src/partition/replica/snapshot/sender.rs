@@ -1,7 +1,7 @@
 //! The leader's end of a snapshot.
 
 use bytes::Bytes;
-use tickspool_core::{BatchAddress, Census, Checkpoint, Notice, Store, Ticket};
+use tickspool_core::{BatchAddress, Census, Checkpoint, Code, Notice, Store, Ticket};
 
 use super::PATIENCE_NANOS;
 use crate::partition::replica::storage::{Reader, Storage};
@@ -147,7 +147,7 @@ impl Sender {
             SnapshotAnswer::Installed => {
                 site.notify(
                     Notice::info,
-                    "SNAPSHOT_SENT",
+                    Code::SnapshotSent,
                     format_args!("has brought node {node} up to entry {}", self.head.index),
                 );
                 storage.consensus.snapshot_installed(self.head.to, self.head.index);
@@ -164,7 +164,7 @@ impl Sender {
                 (self.received_bytes >> 20, (self.head.live_bytes + self.head.checkpoint_bytes).div_ceil(1 << 20));
             site.notify(
                 Notice::info,
-                "SNAPSHOT_PROGRESS",
+                Code::SnapshotProgress,
                 format_args!("has sent node {node} {done} of about {all} MiB"),
             );
         }

@@ -82,7 +82,7 @@ impl Process {
     }
 
     /// Does the host's work if that is due, and returns the codes of what it has logged.
-    pub(crate) fn run_host(&mut self, domains: &[(String, Settings)], env: &mut Env) -> Vec<&'static str> {
+    pub(crate) fn run_host(&mut self, domains: &[(String, Settings)], env: &mut Env) -> Vec<tickspool_core::Code> {
         let mut codes = Vec::new();
         if self.host_due > env.now {
             return codes;
@@ -118,7 +118,7 @@ impl Process {
         message: ToHost,
         domains: &[(String, Settings)],
         env: &mut Env,
-    ) -> Option<&'static str> {
+    ) -> Option<tickspool_core::Code> {
         match message {
             ToHost::Ready => self.cores[index].is_ready = true,
             ToHost::Stopped => {}

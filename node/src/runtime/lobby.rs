@@ -1,0 +1,88 @@
+//! Holds new connections until their first request has arrived, so that silent and slow ones keep nobody else waiting.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use tickspool_shard::Network;
+use tickspool_shard::runtime::Sockets;
+
+/// A request that fills this many bytes is handed on as it is, for its reader to judge.
+pub(super) const REQUEST_BYTES_MAX: usize = 8 << 10;
+
+/// Non-blocking connections in order of arrival. When it is full, a newcomer takes the place of the oldest.
+pub(super) struct Lobby {
+    waiting: VecDeque<Waiting>,
+    capacity: usize,
+    patience_nanos: u64,
+    is_whole: fn(&[u8]) -> bool,
+}
+
+struct Waiting {
+    socket: TcpStream,
+    address: SocketAddr,
+    deadline: u64,
+}
+
+impl Lobby {
+    /// `is_whole` says whether some bytes hold a whole request, or already cannot be the start of one.
+    pub(super) fn new(capacity: usize, patience: Duration, is_whole: fn(&[u8]) -> bool) -> Self {
+        Self { waiting: VecDeque::new(), capacity, patience_nanos: patience.as_nanos() as u64, is_whole }
+    }
+
+    /// Takes a connection, whose input then wakes `sockets`. Returns the one that made room for it if that one's
+    /// request has come, and otherwise closes that one.
+    pub(super) fn admit(
+        &mut self,
+        (socket, address): (TcpStream, SocketAddr),
+        sockets: &mut Sockets,
+        now: u64,
+    ) -> Option<(TcpStream, SocketAddr)> {
+        sockets.wake_on(&socket).ok()?;
+        self.waiting.push_back(Waiting { socket, address, deadline: now + self.patience_nanos });
+        let is_overfull = self.waiting.len() > self.capacity;
+        let oldest = self.waiting.pop_front_if(|_| is_overfull)?;
+        self.has_request(&oldest.socket).unwrap_or(false).then(|| oldest.leave(sockets))
+    }
+
+    /// Returns the connections whose requests have come, still unread. It closes those that have ended or are overdue.
+    pub(super) fn take_ready(&mut self, sockets: &mut Sockets, now: u64) -> Vec<(TcpStream, SocketAddr)> {
+        let mut ready = Vec::new();
+        for waiting in std::mem::take(&mut self.waiting) {
+            match self.has_request(&waiting.socket) {
+                Ok(true) => ready.push(waiting.leave(sockets)),
+                Ok(false) if now < waiting.deadline => self.waiting.push_back(waiting),
+                Ok(false) | Err(_) => {}
+            }
+        }
+        ready
+    }
+
+    /// When the oldest connection will be overdue.
+    pub(super) fn deadline(&self) -> Option<u64> {
+        self.waiting.front().map(|oldest| oldest.deadline)
+    }
+
+    /// Closes every connection.
+    pub(super) fn clear(&mut self) {
+        self.waiting.clear();
+    }
+
+    fn has_request(&self, socket: &TcpStream) -> io::Result<bool> {
+        let mut bytes = [0; REQUEST_BYTES_MAX];
+        match socket.peek(&mut bytes) {
+            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(count) => Ok(count == bytes.len() || (self.is_whole)(&bytes[..count])),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl Waiting {
+    fn leave(self, sockets: &mut Sockets) -> (TcpStream, SocketAddr) {
+        sockets.unwatch(&self.socket);
+        (self.socket, self.address)
+    }
+}

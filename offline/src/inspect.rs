@@ -1,0 +1,299 @@
+//! Verifies a stopped data directory and reads its messages. It opens no file for writing.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use tickspool_core::offline::{QueueSummary, StoredMessage};
+use tickspool_core::{BatchAddress, PartitionId, Store, StoreLimits, Timestamp};
+use tickspool_journal::{
+    Damage, FileName, Journal, JournalError, Location, MemberFile, OpenMode, Options, Position, Recovery,
+    RecoveryEvent, Scan, ScanEvent, SegmentKind,
+};
+use tickspool_wire::Guid;
+
+use crate::directory::{Access, check_not_mid_salvage, lock_stopped};
+use crate::error::{About, DirectoryError};
+use crate::files::Files;
+use crate::{Finding, identity};
+use tickspool_shard::{PartitionError, replay};
+
+const LIMITS: StoreLimits = StoreLimits { cache_bytes_max: 0, history_bytes_max: 1 << 20 };
+
+/// A data directory that is locked against brokers and salvages.
+pub struct Inspector {
+    pub(crate) path: PathBuf,
+    pub(crate) member: MemberFile,
+    member_damage: Option<Finding>,
+    _lock: File,
+}
+
+/// The result of verifying a whole directory.
+#[derive(Debug, Default)]
+pub struct Inspection {
+    /// The size of each segment.
+    pub segment_bytes: u32,
+    /// Whether it is one of several replicas.
+    pub is_replica: bool,
+    /// Each partition, in order.
+    pub partitions: Vec<PartitionSummary>,
+    /// The directory is sound if this is empty.
+    pub damage: Vec<Finding>,
+    /// What a power cut can leave, and the next start mends unaided.
+    pub notes: Vec<Finding>,
+}
+
+/// What one partition holds.
+#[derive(Debug, Default)]
+pub struct PartitionSummary {
+    /// Which one.
+    pub id: PartitionId,
+    /// The space that its files take.
+    pub disk_bytes: u64,
+    /// The space that its stored messages need.
+    pub live_bytes: u64,
+    /// Its log segments, including the one that is prepared.
+    pub log_segments: u32,
+    /// Its cold segments.
+    pub cold_segments: u32,
+    /// The segments of its checkpoint.
+    pub checkpoint_segments: u32,
+    /// The last log entry that its checkpoint includes, if it has one.
+    pub checkpoint_index: Option<u64>,
+    /// The last entry of its log, or `None` if damage keeps the log from being replayed. Its queues are then unknown.
+    pub last_index: Option<u64>,
+    /// Whether it is a replica that holds nothing: it has yet to be sent the data, or dropped its own to make room.
+    pub is_hollow: bool,
+    /// Its queues, in order of URI.
+    pub queues: Vec<QueueSummary>,
+}
+
+/// Which messages to read.
+#[derive(Clone, Debug)]
+pub struct Filter {
+    /// Only those of the queue with this URI.
+    pub queue: Option<String>,
+    /// Only those with this GUID.
+    pub guid: Option<Guid>,
+    /// Only those that arrived in this time.
+    pub arrival: Range<Timestamp>,
+}
+
+/// A partition as a broker would start with it.
+struct Recovered<'a> {
+    files: &'a Files,
+    journal: Box<Journal>,
+    store: Store,
+    is_hollow: bool,
+    /// A directory that began alone shows only in its journal that it has had peers since.
+    names_peers: bool,
+}
+
+impl Inspector {
+    /// Locks a directory. Other inspectors may share it.
+    ///
+    /// # Errors
+    /// It is in use, is no data directory, is in the middle of a salvage, or was written by a later release.
+    pub fn open(path: &Path) -> Result<Self, DirectoryError> {
+        let lock = lock_stopped(path, Access::Shared)?;
+        check_not_mid_salvage(path)?;
+        Self::with_lock(path, lock)
+    }
+
+    pub(crate) fn with_lock(path: &Path, lock: File) -> Result<Self, DirectoryError> {
+        let (member, member_damage) = identity::member(path)?;
+        let inspector = Self { path: path.to_owned(), member, member_damage, _lock: lock };
+        inspector.partitions().try_for_each(|files| identity::check_versions(path, files.partition))?;
+        Ok(inspector)
+    }
+
+    pub(crate) fn is_member_deduced(&self) -> bool {
+        self.member_damage.is_some()
+    }
+
+    /// A first start that was cut short has stored nothing, and the next one formats the partitions again.
+    fn partitions(&self) -> impl Iterator<Item = Files> {
+        let count = if self.member.formatted { self.member.partition_count as u16 } else { 0 };
+        (0..count).map(|partition| Files::new(&self.path, PartitionId(partition)))
+    }
+
+    /// Checks every frame, replays each partition as a broker would, and reads back every stored message.
+    ///
+    /// # Errors
+    /// The files cannot be opened, belong to another directory, or were written by a later release.
+    pub fn verify(&self) -> Result<Inspection, DirectoryError> {
+        let damage = self.member_damage.iter().cloned().collect();
+        let (segment_bytes, is_replica) = (self.member.segment_bytes, self.member.cluster_id == 0);
+        let mut inspection = Inspection { segment_bytes, is_replica, damage, ..Inspection::default() };
+        for files in self.partitions() {
+            let disk_bytes = disk_bytes(files.path()).about(files.path())?;
+            let mut summary = PartitionSummary { id: files.partition, disk_bytes, ..PartitionSummary::default() };
+            let damaged_ranges = self.scan(&files, &mut summary, &mut inspection)?;
+            match self.recover(&files)? {
+                Ok(recovered) => {
+                    summary.last_index = Some(recovered.journal.last_index());
+                    inspection.is_replica |= recovered.names_peers;
+                    summary.is_hollow = recovered.is_hollow;
+                    summary.live_bytes = recovered.store.live_bytes();
+                    summary.queues = recovered.store.summaries();
+                    let is_known = |address| recovered.lies_in(address, &damaged_ranges);
+                    for (address, _) in summary.queues.iter().flat_map(|queue| recovered.store.batches_of(queue.id)) {
+                        inspection.damage.extend(recovered.read(address, |_| {}).err().filter(|_| !is_known(address)));
+                    }
+                }
+                Err(finding) => inspection.damage.extend(damaged_ranges.is_empty().then_some(finding)),
+            }
+            inspection.partitions.push(summary);
+        }
+        Ok(inspection)
+    }
+
+    /// Gives `visit` each stored message that passes `filter`: a partition, and in it a queue, at a time, in order.
+    /// It stops when `visit` returns false. Returns the damage that kept it from any.
+    ///
+    /// Memory holds one partition's index and one batch.
+    ///
+    /// # Errors
+    /// As for [`verify`](Self::verify), or the filter names a queue that does not exist, or a partition is
+    /// [hollow](PartitionSummary::is_hollow), which is reported after the others have been read.
+    pub fn messages(
+        &self,
+        filter: &Filter,
+        mut visit: impl FnMut(&QueueSummary, &StoredMessage<'_>) -> bool,
+    ) -> Result<Vec<Finding>, DirectoryError> {
+        let (mut damage, mut has_queue, mut goes_on) = (Vec::new(), false, true);
+        let mut hollow = None;
+        for files in self.partitions() {
+            let Ok(recovered) = self.recover(&files)?.map_err(|finding| damage.push(finding)) else { continue };
+            hollow = hollow.or(recovered.is_hollow.then(|| files.path().to_owned()));
+            let is_chosen = |queue: &QueueSummary| filter.queue.as_ref().is_none_or(|uri| *uri == queue.uri);
+            for queue in recovered.store.summaries().into_iter().filter(is_chosen) {
+                has_queue = true;
+                for (address, _) in recovered.store.batches_of(queue.id).filter(|(_, at)| filter.arrival.contains(at)) {
+                    let read = recovered.read(address, |stored| {
+                        if goes_on && filter.guid.is_none_or(|guid| guid == stored.message.guid) {
+                            goes_on = visit(&queue, &stored);
+                        }
+                    });
+                    damage.extend(read.err());
+                    if !goes_on {
+                        return Ok(damage);
+                    }
+                }
+            }
+        }
+        match (&filter.queue, hollow) {
+            _ if !damage.is_empty() => Ok(damage),
+            (Some(_), _) if has_queue => Ok(damage),
+            (_, Some(path)) => Err(DirectoryError::Hollow(path)),
+            (Some(uri), None) => Err(DirectoryError::NoSuchQueue(uri.clone())),
+            (None, None) => Ok(damage),
+        }
+    }
+
+    fn scan(
+        &self,
+        files: &Files,
+        summary: &mut PartitionSummary,
+        inspection: &mut Inspection,
+    ) -> Result<Vec<Damage>, DirectoryError> {
+        let mut damaged_ranges = Vec::new();
+        files.scan(Scan::verify(&self.member, files.partition.0.into()), |event| {
+            match event {
+                ScanEvent::Manifest { checkpoint, .. } => summary.checkpoint_index = checkpoint.map(|meta| meta.index),
+                ScanEvent::Segment { kind: SegmentKind::Log, .. } => summary.log_segments += 1,
+                ScanEvent::Segment { kind: SegmentKind::Cold, .. } => summary.cold_segments += 1,
+                ScanEvent::Segment { kind: SegmentKind::Checkpoint, .. } => summary.checkpoint_segments += 1,
+                ScanEvent::BadManifestCopy(error) => {
+                    let file = match error {
+                        JournalError::Corrupt(corruption) => corruption.location.file,
+                        JournalError::Disk { file: Some(file), .. } => file,
+                        other => return Err(other.into()),
+                    };
+                    let cause = "this copy of the manifest is bad, and the next start rewrites it from the other";
+                    inspection.notes.push(files.finding(Location { file, offset: 0 }, cause));
+                }
+                ScanEvent::TornTail(location) => {
+                    inspection
+                        .notes
+                        .push(files.finding(location, "a write was cut short, and the next start drops it"));
+                }
+                ScanEvent::Damage(damage) => {
+                    let Damage { file, range, fault, .. } = &damage;
+                    let cause = format!("{fault} ({} bytes)", range.end - range.start);
+                    inspection.damage.push(files.finding(Location { file: *file, offset: range.start }, cause));
+                    damaged_ranges.push(damage);
+                }
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(damaged_ranges)
+    }
+
+    fn recover<'a>(&self, files: &'a Files) -> Result<Result<Recovered<'a>, Finding>, DirectoryError> {
+        let options = Options::new(&self.member, files.partition.0.into(), 0, 0);
+        let (mut recovery, mut store) = (Recovery::new(options, OpenMode::ReadOnly), Store::new(LIMITS));
+        let (mut is_hollow, mut names_peers) = (self.member.cluster_id == 0, false);
+        loop {
+            let replayed = match files.next_event(&mut recovery) {
+                RecoveryEvent::Ready { journal, .. } => {
+                    return Ok(Ok(Recovered { files, journal, store, is_hollow, names_peers }));
+                }
+                event => {
+                    is_hollow = matches!(event, RecoveryEvent::Checkpoint(_));
+                    names_peers |= match &event {
+                        RecoveryEvent::Checkpoint(meta) => tickspool_shard::names_peers(&meta.membership),
+                        RecoveryEvent::Entry { entry, .. } => matches!(tickspool_shard::records_in(entry), Ok(None)),
+                        _ => false,
+                    };
+                    replay(&mut store, event)
+                }
+            };
+            match replayed {
+                Ok(()) => {}
+                Err(PartitionError::Journal(JournalError::Corrupt(corruption))) => {
+                    return Ok(Err(files.finding(corruption.location, corruption.fault)));
+                }
+                // Each of these files has been opened already, so this is the disk failing.
+                Err(PartitionError::Journal(JournalError::Disk { file: Some(file), error, .. })) => {
+                    return Ok(Err(files.finding(Location { file, offset: 0 }, error)));
+                }
+                Err(cause) => return Err(files.error(cause)),
+            }
+        }
+    }
+}
+
+impl Recovered<'_> {
+    fn locate(&self, address: BatchAddress) -> Option<Location> {
+        self.journal.locate(Position::from_bits(address.place.0)?)
+    }
+
+    fn lies_in(&self, address: BatchAddress, damage: &[Damage]) -> bool {
+        self.locate(address).is_some_and(|Location { file, offset }| {
+            let end = offset + u64::from(address.length);
+            damage.iter().any(|it| it.file == file && it.range.start < end && offset < it.range.end)
+        })
+    }
+
+    fn read(&self, address: BatchAddress, visit: impl FnMut(StoredMessage<'_>)) -> Result<(), Finding> {
+        let unlisted = Location { file: FileName::ManifestA, offset: 0 };
+        let location = self.locate(address);
+        let location =
+            location.ok_or_else(|| self.files.finding(unlisted, "it lacks a segment that holds messages"))?;
+        let bytes = self.files.read(location.file, location.offset, address.length as usize);
+        let bytes = bytes.map_err(|cause| self.files.finding(location, cause))?;
+        self.store.messages_in(address, &bytes).map_err(|cause| self.files.finding(location, cause))?.for_each(visit);
+        Ok(())
+    }
+}
+
+fn disk_bytes(folder: &Path) -> io::Result<u64> {
+    match folder.read_dir() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+        entries => entries?.map(|entry| Ok(entry?.metadata()?.blocks() * 512)).sum(),
+    }
+}
