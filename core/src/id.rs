@@ -5,6 +5,7 @@ use std::ops::{Add, AddAssign, Sub};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+pub use tickspool_wire::admin::{NodeId, PartitionId, ShardId};
 
 macro_rules! number {
     ($(#[$doc:meta])* $name:ident($inner:ty)) => {
@@ -20,14 +21,6 @@ macro_rules! number {
     };
 }
 
-number! {
-    /// One Raft group with its journal and its queues.
-    PartitionId(u16)
-}
-number! {
-    /// One pinned core.
-    ShardId(u16)
-}
 number! {
     /// One member's stay with one leader, which all that member's requests are made under. A broker without replicas
     /// has only the default one.
@@ -63,11 +56,6 @@ number! {
     /// An even epoch holds messages that were committed before anyone saw them, so it may last for ever. An odd one
     /// holds messages that a crash could take back, and ends with its leader.
     Epoch(u64)
-}
-
-impl PartitionId {
-    /// The partition that also holds the catalog.
-    pub const CATALOG: Self = Self(0);
 }
 
 impl Sequence {
@@ -145,4 +133,13 @@ pub struct ClientId {
     pub shard: ShardId,
     /// The connection's number on that shard.
     pub number: u64,
+}
+
+/// Where a queue lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QueueAddress {
+    /// Its partition.
+    pub partition: PartitionId,
+    /// Its id there.
+    pub queue: QueueId,
 }

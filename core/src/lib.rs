@@ -8,7 +8,8 @@
 
 #![forbid(unsafe_code)]
 
-pub mod admin;
+mod catalog;
+mod controller;
 mod dispatch;
 mod domain;
 mod expression;
@@ -16,32 +17,34 @@ mod id;
 mod meter;
 mod notice;
 pub mod offline;
+pub mod query;
 mod record;
 mod request;
 mod store;
-mod text;
 
+pub use catalog::{Binding, FileKey, FileReader, NameInfo, User, Users, covers};
 pub use dispatch::{DispatchConfig, Dispatcher, Entry, PUSH_CREDIT_BYTES, Space, Watermarks};
 pub use domain::{
-    App, BUILT_IN_DOMAINS, Domain, DomainFile, DomainFileError, Durability, Limits, Mode, Settings, built_in_domain,
-    dead_letter_domain, dead_letter_origin, parse_domain_file,
+    App, BUILT_IN_DOMAINS, DOMAIN_FILE_BYTES_MAX, Domain, DomainFile, DomainFileError, Durability, Limits, Mode,
+    NotText, Settings, built_in_domain, dead_letter_domain, dead_letter_origin, decode_text, parse_domain_file,
 };
 pub use expression::{Expression, ExpressionError};
-pub use id::{ClientId, DomainId, Epoch, LogIndex, PartitionId, Place, QueueId, Sequence, ShardId, Ticket, Timestamp};
-pub use meter::{Counters, Histogram, Latencies};
+pub use id::{
+    ClientId, DomainId, Epoch, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence, ShardId, Ticket,
+    Timestamp,
+};
 pub use notice::{Code, Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
-pub use record::{Failure, QueueAddress, RECORD_VERSION};
+pub use record::{Failure, RECORD_VERSION};
 pub use request::{
-    BatchAddress, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PeerRequest, Profile, PutBatch,
-    Reader, Reply, Request, Roles, Subscription,
+    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PeerRequest, Profile,
+    PutBatch, Reader, Reply, Request, Roles, Subscription, Unresolved,
 };
 pub use store::checkpoint::Checkpoint;
-pub use store::queue::Usage;
 pub use store::relocate::Census;
 pub use store::{Store, StoreLimits};
-pub use text::{NotText, decode_text};
+pub use tickspool_wire::admin::Usage;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

@@ -9,23 +9,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tickspool_wire::admin::{CommandError, Usage};
 use tickspool_wire::control::Status;
 use tickspool_wire::{Ack, AckCause, AckStatus, EventWriter, Features, Format, Guid, Progress, Put, PutIter, Uri};
 
-use crate::admin::{Answer, Query};
-use crate::domain::{Domain, Settings};
+use crate::domain::Domain;
 use crate::expression::Expression;
-use crate::id::{ClientId, DomainId, PartitionId, Place, QueueId, Sequence};
+use crate::id::{ClientId, DomainId, PartitionId, Place, QueueAddress, QueueId, Sequence};
 use crate::notice::Notice;
-use crate::record::QueueAddress;
-use crate::store::queue::Usage;
+use crate::query::{Query, QueryResult};
 
 /// An input to a [`Dispatcher`](crate::Dispatcher).
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// From a client's session.
     Client(ClientId, ClientRequest),
-    /// From another partition, or from the host.
+    /// From another partition.
     Peer(PeerRequest),
 }
 
@@ -57,28 +56,45 @@ pub enum ClientRequest {
     Query(Box<Query>),
 }
 
-/// What partitions tell each other, and what the host answers them.
+/// What partitions tell each other.
 #[derive(Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum PeerRequest {
-    /// Answers [`Output::ReadDomain`] with the name that any redirect leads to, and the settings there.
-    DomainRead { name: String, found: Box<Result<(String, Settings), Status>> },
+    /// To the catalog.
+    Catalog(CatalogRequest),
     /// From the catalog: a domain's settings.
     Define(Arc<Domain>),
-    /// To the catalog: the partition has a new leader, which may have missed what its predecessor was told.
-    Greet(PartitionId),
     /// From the catalog: a queue that the partition should have.
     Declare(Arc<Declaration>),
-    /// To the catalog: the queue has been collected.
-    Release { domain: DomainId, name: String, address: QueueAddress },
     /// What a domain holds on the sending partition, and whether the domain's quota has refused a PUT there.
     Usage { from: PartitionId, domain: DomainId, usage: Usage, has_refused: bool },
-    /// To the catalog: a dead letter, to be passed on to the queue at `target`.
-    Route { target: Box<Uri>, letter: Box<DeadLetter> },
     /// From the catalog: a dead letter for this queue.
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
     /// To a letter's source: it is durable at its destination, or else why it is not.
     LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), LetterRefusal> },
+}
+
+/// What a partition tells the catalog.
+#[derive(Debug, Serialize, Deserialize)]
+#[expect(missing_docs, reason = "each variant's doc covers its fields")]
+pub enum CatalogRequest {
+    /// The partition has a new leader, which may have missed what its predecessor was told.
+    Greet(PartitionId),
+    /// The queue has been collected.
+    Release { domain: DomainId, name: String, address: QueueAddress },
+    /// A dead letter, to be passed on to the queue at `target`.
+    Route { target: Box<Uri>, letter: Box<DeadLetter> },
+}
+
+/// Why the catalog gives no address for a queue.
+#[derive(Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum Unresolved {
+    /// The name leads to no domain. The asker's node may have a new file for it.
+    #[error(transparent)]
+    Domain(CommandError),
+    /// The queue cannot be made now.
+    #[error("{}", .0.message)]
+    Refused(Status),
 }
 
 /// A partition's answer to a session.
@@ -86,7 +102,7 @@ pub enum PeerRequest {
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum Reply {
     /// Where the queue lives.
-    Resolved { handle: u32, outcome: Result<Arc<Declaration>, Status> },
+    Resolved { handle: u32, outcome: Result<Arc<Declaration>, Unresolved> },
     /// The roles are taken up, under these settings. The progress is that of the producer which the roles name.
     Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress> },
     /// The queue was collected after it was resolved. Resolve it again.
@@ -112,7 +128,7 @@ pub enum Reply {
     /// The client holds this many messages, and its confirms so far are durable.
     Holding(u64),
     /// The outcome of a query.
-    Answer(Answer),
+    Answer(QueryResult),
     /// From the relay, a few times a second: this node has had no leader for the partition for a moment.
     NoLeader { is_led_elsewhere: bool },
 }
@@ -126,8 +142,8 @@ pub enum Output {
     Send(PartitionId, PeerRequest),
     /// Read this batch from the journal, and hand it to [`Dispatcher::loaded`](crate::Dispatcher::loaded).
     Load(BatchAddress),
-    /// Read the file of this domain, and answer with [`PeerRequest::DomainRead`].
-    ReadDomain(String),
+    /// The catalog lacks this domain. Have the node submit its file, if it has one.
+    DomainWanted(String),
     /// Log this.
     Notice(Notice),
 }

@@ -4,38 +4,33 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-use tickspool_core::dead_letter_origin;
+use tickspool_core::Users;
+use tickspool_wire::admin::Rights;
 
-/// The domains in which a client has each right. A pattern is a name, or the start of one and `*`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Rights {
-    /// To consume.
-    pub read: Vec<String>,
-    /// To post.
-    pub write: Vec<String>,
-    /// To list, look into, purge, reload and remove. `*` also gives the commands about the whole broker.
-    pub admin: Vec<String>,
+/// A node's copy of the catalog's users.
+#[derive(Clone, Debug, Default)]
+pub struct UserTable {
+    /// The users.
+    pub users: Arc<Users>,
+    /// Whether it has come from the catalog's leader. Until then it is made of this node's own disk and `[access]`,
+    /// which may be stale. That lets an operator look into a node without a leader, but opens no queue.
+    pub is_confirmed: bool,
 }
 
-impl Rights {
-    /// Every right in every domain.
-    pub fn all() -> Self {
-        let every = || vec!["*".to_owned()];
-        Self { read: every(), write: every(), admin: every() }
+/// Whom a session has proved itself to be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Login {
+    /// The user.
+    pub user: String,
+    /// The hash that its password matched.
+    pub password_hash: String,
+}
+
+impl UserTable {
+    /// The rights of a login, or `None` if its user has been removed or given another password.
+    pub fn rights_of(&self, login: &Login) -> Option<&Rights> {
+        self.users.get(&login.user).filter(|user| user.password_hash == login.password_hash).map(|user| &user.rights)
     }
-}
-
-/// A dead-letter domain holds its origin's messages, so it has its origin's rights, or can be named in full. A pattern
-/// such as `orders.*` would match its name, and must not open the messages of `orders` for that.
-pub fn covers(patterns: &[String], domain: &str) -> bool {
-    let has_start = |pattern: &String| pattern.strip_suffix('*').is_some_and(|start| domain.starts_with(start));
-    patterns.iter().any(|pattern| pattern == domain)
-        || match dead_letter_origin(domain) {
-            Some(origin) => covers(patterns, &origin),
-            None => patterns.iter().any(has_start),
-        }
 }
 
 /// Bytes that are never printed.

@@ -1,7 +1,7 @@
 //! One core's share of a Tickspool broker.
 //!
 //! A [`Shard`] is a state machine. It holds clients' sessions and some of the partitions, and reaches the other shards
-//! and the host through [`Link`]s. It is told the time, its sockets are behind the [`Network`] trait, and its disk
+//! and the node through [`Link`]s. It is told the time, its sockets are behind the [`Network`] trait, and its disk
 //! requests are values, so the same code runs in production and under a simulator.
 //!
 //! [`runtime`] is the production side: pinned executors, epoll and O_DIRECT files.
@@ -16,20 +16,19 @@ mod message;
 mod partition;
 mod peer;
 pub mod runtime;
-pub mod sample;
 mod session;
 mod shard;
 mod wiring;
 
-pub use access::{Rights, Secret, Visitor, covers};
+pub use access::{Login, Secret, UserTable, Visitor};
 pub use config::{Now, ShardConfig};
 pub use connection::Network;
 pub use link::{Link, link};
-pub use message::{FromHost, ShardMessage, ToHost};
+pub use message::{FromNode, ShardMessage, ShardQuery, ToNode};
 pub use partition::{
     NodeReport, PartitionError, PartitionPlan, Report, Standing, clock_in_notes, names_peers, records_in, replay,
 };
 pub use peer::message::{Concern, Lane, NodeId, PEER_PROTOCOL_VERSION};
 pub use peer::{Channel, echo_peer_messages};
 pub use shard::{Shard, Wake};
-pub use wiring::{HostLink, ShardLinks, connect_members, connect_shards};
+pub use wiring::{NodeLink, ShardLinks, connect_members, connect_shards};

@@ -1,15 +1,14 @@
 //! What travels over links.
 
-use std::sync::Arc;
+use tickspool_core::query::{NodeQuestion, Query, QueryResult};
+use tickspool_core::{Notice, PartitionId, QueueId, Reply, Request};
+use tickspool_wire::control::Status;
 
-use tickspool_core::{Notice, PartitionId, PeerRequest, Reply, Request};
-
-use crate::access::{Rights, Secret, Visitor};
+use crate::access::{Login, Secret, UserTable, Visitor};
 use crate::connection::Connection;
 use crate::partition::{PartitionError, PartitionPlan, Report};
 use crate::peer::Channel;
 use crate::peer::message::NodeId;
-use crate::sample::{Finding, Inquiry};
 
 /// From one shard to another. Only shards look inside.
 pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
@@ -22,17 +21,19 @@ pub(crate) enum Payload<Socket> {
     Move(Box<Connection<Socket>>),
 }
 
-/// From the host to a shard.
-pub enum FromHost<Socket> {
+/// From the node to a shard.
+pub enum FromNode<Socket> {
     /// A new client.
     Accept(Socket, Visitor),
-    /// The answer to a [`ToHost::Authenticate`] from the session with this number.
-    Authenticated(u64, Result<Arc<Rights>, &'static str>),
-    /// A question, with the number that its [`ToHost::Found`] is to have.
-    Inquiry(u64, Inquiry),
-    /// The answer to a [`ToHost::ReadDomain`].
-    Answer(PartitionId, PeerRequest),
-    /// The answer to a [`ToHost::Command`] from the session with this number.
+    /// The answer to a [`ToNode::Authenticate`] from the session with this number.
+    Authenticated(u64, Result<Login, &'static str>),
+    /// The users from now on. Sessions that depend on a right which is gone are ended.
+    Users(UserTable),
+    /// A query, with the number that its [`ToNode::Answer`] is to have.
+    Query(u64, ShardQuery),
+    /// The answer to a [`ToNode::DomainWanted`] from this session and handle: the domain exists now, or why not.
+    DomainFound((u64, u32), Result<(), Status>),
+    /// The answer to a [`ToNode::Command`] from the session with this number.
     CommandDone(u64, String),
     /// A connection to another node that has passed the handshake. It takes the place of any other on its channel.
     Peer(Channel, Socket),
@@ -43,21 +44,36 @@ pub enum FromHost<Socket> {
         /// Whether it is to be a member.
         is_member: bool,
     },
-    /// Close the replicas, go on serving clients through the other members, and answer [`ToHost::ReplicasClosed`].
+    /// Close the replicas, go on serving clients through the other members, and answer [`ToNode::ReplicasClosed`].
     CloseReplicas,
-    /// Open replicas again, with a plan for each of the shard's partitions, and answer [`ToHost::Ready`].
+    /// Open replicas again, with a plan for each of the shard's partitions, and answer [`ToNode::Ready`].
     OpenReplicas(Vec<PartitionPlan>),
-    /// Push nothing more, and answer [`ToHost::Drained`] once no client holds a message.
+    /// Push nothing more, and answer [`ToNode::Drained`] once no client holds a message.
     Drain,
-    /// Hand over each partition that the shard leads, never lead again, and answer [`ToHost::Retired`].
+    /// Hand over each partition that the shard leads, never lead again, and answer [`ToNode::Retired`].
     Retire,
-    /// Close every connection, write out the journals, and answer [`ToHost::Stopped`].
+    /// Close every connection, write out the journals, and answer [`ToNode::Stopped`].
     Stop,
 }
 
-/// From a shard to the host, which does everything that may block.
+/// What the node asks a shard.
 #[derive(Debug)]
-pub enum ToHost {
+pub enum ShardQuery {
+    /// A query for the partition's leader, wherever that is.
+    Leader(PartitionId, Query),
+    /// The next page of the partition's queues. There are none unless this shard leads it.
+    OwnQueues(PartitionId, QueueId),
+    /// The shard's own figures.
+    Sample,
+    /// The users in this shard's replica of the catalog.
+    StoredUsers,
+    /// A question about the shard's clients.
+    Clients(NodeQuestion),
+}
+
+/// From a shard to the node, which does everything that may block.
+#[derive(Debug)]
+pub enum ToNode {
     /// Every partition of the shard has recovered, and can serve requests or hold them.
     Ready,
     /// A partition's replica cannot go on.
@@ -72,8 +88,10 @@ pub enum ToHost {
         session: u64,
         /// As the client sent it.
         text: String,
-        /// What the session may do.
-        rights: Arc<Rights>,
+        /// Whether that is a typed command as JSON, and not words.
+        is_typed: bool,
+        /// Whom the session has authenticated as.
+        login: Option<Login>,
     },
     /// A session says who it is.
     Authenticate {
@@ -84,8 +102,8 @@ pub enum ToHost {
         /// Likewise.
         password: Secret,
     },
-    /// The answer to the inquiry with this number.
-    Found(u64, Finding),
+    /// The answer to the query with this number.
+    Answer(u64, QueryResult),
     /// No client of the shard holds a message.
     Drained,
     /// No request for the data directory is in flight, and none will be made.
@@ -96,6 +114,6 @@ pub enum ToHost {
     Stopped,
     /// Log this.
     Notice(Notice),
-    /// Read this domain's file, and answer the catalog's partition with [`PeerRequest::DomainRead`].
-    ReadDomain(String),
+    /// The catalog lacks this domain, and the node may have a file for it. An open names its session and handle.
+    DomainWanted(String, Option<(u64, u32)>),
 }

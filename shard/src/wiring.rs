@@ -5,25 +5,25 @@ use std::collections::BTreeMap;
 use tickspool_core::PartitionId;
 
 use crate::link::{Link, link};
-use crate::message::{FromHost, ShardMessage, ToHost};
+use crate::message::{FromNode, ShardMessage, ToNode};
 use crate::peer::PeerRing;
 use crate::peer::message::NodeId;
 
 pub(crate) type ShardLink<Socket> = Link<ShardMessage<Socket>, ShardMessage<Socket>>;
 
-/// The host's end of its link to a shard.
-pub type HostLink<Socket> = Link<FromHost<Socket>, ToHost>;
+/// The node's end of its link to a shard.
+pub type NodeLink<Socket> = Link<FromNode<Socket>, ToNode>;
 
 /// One shard's ends of its links.
 pub struct ShardLinks<Socket> {
     /// By shard of the same member, with none for this one.
     pub(crate) shards: Vec<Option<ShardLink<Socket>>>,
     pub(crate) replicas: BTreeMap<(PartitionId, NodeId), PeerRing>,
-    pub(crate) host: Link<ToHost, FromHost<Socket>>,
+    pub(crate) node: Link<ToNode, FromNode<Socket>>,
 }
 
-/// Links each of a member's shards to every other, and to the host. Gives each shard's ends, and the host's.
-pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, HostLink<S>)> {
+/// Links each of a member's shards to every other, and to the node. Gives each shard's ends, and the node's.
+pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, NodeLink<S>)> {
     let mut all: Vec<(ShardLinks<S>, _)> = Vec::new();
     for _ in 0..shard_count {
         let mut shards = Vec::new();
@@ -33,8 +33,8 @@ pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, 
             earlier.shards.push(Some(theirs));
         }
         shards.push(None);
-        let (host, hosts_end) = link(slots);
-        all.push((ShardLinks { shards, replicas: BTreeMap::new(), host }, hosts_end));
+        let (node, node_end) = link(slots);
+        all.push((ShardLinks { shards, replicas: BTreeMap::new(), node }, node_end));
     }
     all
 }
@@ -42,7 +42,7 @@ pub fn connect_shards<S>(shard_count: u16, slots: usize) -> Vec<(ShardLinks<S>, 
 /// Links the replicas of each partition in the members of one process, which are as [`connect_shards`] gave them.
 #[expect(clippy::type_complexity, reason = "it is a list of what `connect_shards` returns")]
 pub fn connect_members<S>(
-    members: &mut [(NodeId, Vec<(ShardLinks<S>, HostLink<S>)>)],
+    members: &mut [(NodeId, Vec<(ShardLinks<S>, NodeLink<S>)>)],
     partition_count: u16,
     slots: usize,
 ) {

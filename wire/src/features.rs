@@ -33,6 +33,8 @@ pub struct Features {
     pub failover: bool,
     /// `TICKSPOOL:RESUME`, an extension: numbered and conditional posts, and queues that are kept while idle.
     pub resume: bool,
+    /// `TICKSPOOL:ADMIN`, an extension: an admin session exchanges [typed commands and answers](crate::admin).
+    pub admin: bool,
 }
 
 impl Features {
@@ -51,6 +53,7 @@ impl Features {
         cause: true,
         failover: true,
         resume: true,
+        admin: true,
     };
 
     /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
@@ -83,7 +86,7 @@ impl Features {
     }
 
     /// Field, value and flag of each feature. The values of one field are adjacent.
-    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 13] {
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 14] {
         [
             ("PROTOCOL_ENCODING", "BER", &mut self.ber),
             ("PROTOCOL_ENCODING", "JSON", &mut self.json),
@@ -98,6 +101,7 @@ impl Features {
             ("TICKSPOOL", "CAUSE", &mut self.cause),
             ("TICKSPOOL", "FAILOVER", &mut self.failover),
             ("TICKSPOOL", "RESUME", &mut self.resume),
+            ("TICKSPOOL", "ADMIN", &mut self.admin),
         ]
     }
 }

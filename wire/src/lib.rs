@@ -26,6 +26,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod admin;
 mod cause;
 mod compression;
 pub mod control;

@@ -12,7 +12,7 @@ use crate::domain::{Domain, Mode};
 use crate::id::{ClientId, PartitionId, QueueId};
 use crate::notice::{Code, Notice};
 use crate::record::{Change, Failure, Structure};
-use crate::request::{Declaration, Output, PeerRequest, Profile, Reader, Reply, Roles, Subscription};
+use crate::request::{CatalogRequest, Declaration, Output, PeerRequest, Profile, Reader, Reply, Roles, Subscription};
 use crate::store::queue::Queue;
 
 impl Dispatcher {
@@ -36,8 +36,8 @@ impl Dispatcher {
     pub(super) fn declare(&mut self, declaration: &Declaration) -> bool {
         let Declaration { address, name, domain } = declaration;
         if self.store.retired.contains(&address.queue) {
-            let release = PeerRequest::Release { domain: domain.id, name: name.clone(), address: *address };
-            self.after_commit(Output::Send(PartitionId::CATALOG, release));
+            let release = CatalogRequest::Release { domain: domain.id, name: name.clone(), address: *address };
+            self.after_commit(Output::Send(PartitionId::CATALOG, PeerRequest::Catalog(release)));
             return false;
         }
         self.define(domain);

@@ -19,7 +19,7 @@ use crate::id::{PartitionId, QueueId, Sequence, Timestamp};
 use crate::notice::{Code, Notice};
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
 use crate::record::{Change, Failure, NewChange, QueueAddress};
-use crate::request::{DeadLetter, Declaration, LetterRefusal, Output, PeerRequest};
+use crate::request::{CatalogRequest, DeadLetter, Declaration, LetterRefusal, Output, PeerRequest};
 use crate::store::queue::Queue;
 
 const RESEND_UNANSWERED: Duration = Duration::from_secs(5);
@@ -45,8 +45,7 @@ impl Postman {
 
 /// The URI of the queue that takes this queue's dead letters.
 fn destination(queue: &Queue) -> String {
-    // A dead-letter queue in the domain that it serves would otherwise pass its own poison to itself for ever.
-    let named = queue.settings().dead_letter_queue.clone().filter(|target| *target != queue.uri());
+    let named = queue.settings().dead_letter_queue.clone();
     named.unwrap_or_else(|| format!("bmq://{}/{}", dead_letter_domain(&queue.domain.name), queue.name))
 }
 
@@ -105,7 +104,10 @@ impl Dispatcher {
             let (guid, data) = (letter_guid(source, number, message.guid), Bytes::copy_from_slice(data));
             let letter = Box::new(DeadLetter { source, number, guid, format, crc, data });
             let (to, request) = match destination(queue).parse::<Uri>() {
-                Ok(target) => (PartitionId::CATALOG, PeerRequest::Route { target: target.into(), letter }),
+                Ok(target) => (
+                    PartitionId::CATALOG,
+                    PeerRequest::Catalog(CatalogRequest::Route { target: target.into(), letter }),
+                ),
                 Err(error) => (source.partition, letter.answer(Err(error.to_string().into()))),
             };
             self.outputs.push_back(Output::Send(to, request));

@@ -10,9 +10,10 @@ use super::letters::Postman;
 use super::quota::Level;
 use crate::domain::Mode;
 use crate::id::{QueueId, Sequence, Timestamp};
-use crate::meter::{Counters, Meter};
+use crate::meter::Meter;
 use crate::record::{Change, Failure};
 use crate::store::queue::Queue;
+use tickspool_wire::admin::QueueCounters;
 
 pub(super) struct LiveQueue {
     /// Messages below this are as durable as the domain asks, and may be pushed.
@@ -35,7 +36,7 @@ pub(super) struct LiveQueue {
     pub(super) timeouts_due: Option<Timestamp>,
     pub(super) wake_at: Option<Timestamp>,
     pub(super) is_ready: bool,
-    pub(super) counters: Counters,
+    pub(super) counters: QueueCounters,
 }
 
 impl LiveQueue {
@@ -54,7 +55,7 @@ impl LiveQueue {
             timeouts_due: None,
             wake_at: None,
             is_ready: false,
-            counters: Counters::default(),
+            counters: QueueCounters::default(),
         };
         live.follow(queue, now);
         live

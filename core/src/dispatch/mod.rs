@@ -18,7 +18,6 @@ mod loader;
 mod log;
 mod pace;
 mod quota;
-mod registrar;
 mod settle;
 mod sweep;
 #[cfg(test)]
@@ -31,6 +30,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
+use tickspool_wire::admin::Latencies;
 use tickspool_wire::{AckCause, EventWriter};
 
 use self::admin::Peek;
@@ -43,15 +43,15 @@ use self::log::{Deferred, Log};
 pub use self::log::{Entry, Watermarks};
 use self::pace::Pace;
 use self::quota::DomainQuotas;
-use self::registrar::Registrar;
 use self::sweep::Sweep;
+use crate::controller::{Controller, Transaction};
 use crate::domain::Durability;
 use crate::id::{ClientId, DomainId, LogIndex, PartitionId, Place, QueueId, Sequence, Ticket, Timestamp};
-use crate::meter::{Latencies, Meter};
+use crate::meter::Meter;
 use crate::notice::Notice;
 use crate::record::codec::Malformed;
 use crate::record::{NewChange, Structure};
-use crate::request::{BatchAddress, ClientRequest, Output, PeerRequest, Reply, Request};
+use crate::request::{BatchAddress, CatalogRequest, ClientRequest, Output, PeerRequest, Reply, Request};
 use crate::store::Store;
 
 /// The most messages that one call of [`Dispatcher::deliver`] looks at, and what one app of one queue usually gets
@@ -106,7 +106,8 @@ pub struct Dispatcher {
     /// Domains whose settings the catalog has not confirmed to this leader. Nothing in them expires yet, because their
     /// TTL may have been raised while the broker was down.
     unconfirmed_domains: BTreeSet<DomainId>,
-    registrar: Registrar,
+    /// It has work only on the catalog's partition.
+    controller: Controller,
     sweep: Sweep,
     peeks: Vec<Peek>,
     latencies: Latencies,
@@ -138,7 +139,7 @@ impl Dispatcher {
             pace: Pace::default(),
             quotas: DomainQuotas::default(),
             history_alarms: HistoryAlarms::default(),
-            registrar: Registrar::default(),
+            controller: Controller::default(),
             peeks: Vec::new(),
             latencies: Latencies::default(),
             outputs: VecDeque::new(),
@@ -146,10 +147,13 @@ impl Dispatcher {
             acks: EventWriter::new(),
             ranges: Vec::new(),
         };
-        dispatcher.announce_catalog();
+        dispatcher.with_controller(Ok(()), Controller::begin_term);
         dispatcher.share_usage(config.is_replicated);
         if config.is_replicated && config.partition != PartitionId::CATALOG {
-            dispatcher.outputs.push_back(Output::Send(PartitionId::CATALOG, PeerRequest::Greet(config.partition)));
+            dispatcher.outputs.push_back(Output::Send(
+                PartitionId::CATALOG,
+                PeerRequest::Catalog(CatalogRequest::Greet(config.partition)),
+            ));
         }
         dispatcher
     }
@@ -205,7 +209,8 @@ impl Dispatcher {
             ClientRequest::Confirm(records) => self.settle(client, &records, false),
             ClientRequest::Reject(records) => self.settle(client, &records, true),
             ClientRequest::Credit(bytes) => self.credit(client, bytes),
-            ClientRequest::Resolve { handle, uri } => self.resolve(client, handle, &uri, space),
+            ClientRequest::Resolve { handle, uri } => self
+                .with_controller(space, |controller, transaction| controller.resolve(client, handle, uri, transaction)),
             ClientRequest::Open { handle, declaration, profile, roles } => {
                 self.open(client, handle, &declaration, profile, &roles);
             }
@@ -221,19 +226,18 @@ impl Dispatcher {
 
     fn handle_peer(&mut self, request: PeerRequest, space: Space) {
         match request {
-            PeerRequest::DomainRead { name, found } => self.domain_read(name, *found, space),
+            PeerRequest::Catalog(request) => {
+                self.with_controller(space, |controller, transaction| controller.handle(request, transaction))
+            }
             PeerRequest::Define(domain) => {
                 self.define(&domain);
                 self.propose_history_room(domain.id);
                 self.unconfirmed_domains.remove(&domain.id);
             }
-            PeerRequest::Greet(partition) => self.remind(partition),
             PeerRequest::Declare(declaration) => drop(self.declare(&declaration)),
-            PeerRequest::Release { domain, name, address } => self.release(domain, name, address),
             PeerRequest::Usage { from, domain, usage, has_refused } => {
                 self.hear_usage(from, domain, usage, has_refused)
             }
-            PeerRequest::Route { target, letter } => self.route_letter(&target, letter, space),
             PeerRequest::Deliver { declaration, letter } => self.receive_letter(&declaration, &letter, space),
             PeerRequest::LetterAnswered { queue, number, outcome } => self.letter_answered(queue, number, outcome),
         }
@@ -364,6 +368,15 @@ impl Dispatcher {
         if self.config.is_replicated && self.log.untaken_bytes() == 0 {
             self.change(queue, &NewChange::Expire(Sequence::FIRST));
         }
+    }
+
+    /// Has the catalog's controller take one step, and logs what it decides.
+    fn with_controller(&mut self, space: Space, step: impl FnOnce(&mut Controller, &mut Transaction<'_>)) {
+        let mut transaction = Transaction::new(&mut self.store.catalog, self.config.partition_count, self.now, space);
+        step(&mut self.controller, &mut transaction);
+        let Transaction { records, outputs, .. } = transaction;
+        records.iter().for_each(|record| self.log.draft(record.len(), self.now).extend_from_slice(record));
+        outputs.into_iter().for_each(|output| self.after_commit(output));
     }
 
     fn restructure(&mut self, structure: Structure) {

@@ -6,7 +6,7 @@ use super::Dispatcher;
 use crate::id::{PartitionId, QueueId, Timestamp};
 use crate::notice::{Code, Notice};
 use crate::record::{QueueAddress, Structure};
-use crate::request::{Output, PeerRequest};
+use crate::request::{CatalogRequest, Output, PeerRequest};
 use crate::store::queue::count_of;
 
 const ROUND: Duration = Duration::from_secs(1);
@@ -46,7 +46,7 @@ impl Dispatcher {
         Vec::from_iter(self.store.domains.keys().copied()).into_iter().for_each(|id| self.watch_history_room(id));
         if self.config.is_replicated {
             self.share_usage(true);
-            self.repeat_settings();
+            self.with_controller(Ok(()), |controller, transaction| controller.repeat_settings(transaction));
         }
         self.clients.release_buffers();
         self.loader.forget_cold_queues();
@@ -120,11 +120,11 @@ impl Dispatcher {
             return false;
         }
         let address = QueueAddress { partition: self.config.partition, queue: id };
-        let release = PeerRequest::Release { domain: queue.domain.id, name: queue.name.clone(), address };
+        let release = CatalogRequest::Release { domain: queue.domain.id, name: queue.name.clone(), address };
         self.notify(Notice::info(Code::QueueCollected, format!("{} was empty and unused, and is gone", queue.uri())));
         self.queues.remove(&id);
         self.restructure(Structure::Retire(id));
-        self.after_commit(Output::Send(PartitionId::CATALOG, release));
+        self.after_commit(Output::Send(PartitionId::CATALOG, PeerRequest::Catalog(release)));
         true
     }
 }

@@ -2,14 +2,16 @@
 //!
 //! Every check runs inside a `Deserialize` implementation, because that is where the line and the key are known.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{Uri, printable};
 
+use super::text::{NotText, decode_text};
 use super::{App, Durability, Limits, Mode, Settings};
 use crate::expression::Expression;
-use crate::text::{NotText, decode_text};
 
+/// A domain's settings must fit one entry of the smallest journal.
+pub const DOMAIN_FILE_BYTES_MAX: usize = 128 << 10;
 /// The most apps in a fanout domain. It bounds what one batch can add to a log entry.
 const APPS_MAX: usize = 256;
 const ATTEMPTS_MAX: u64 = 63;
@@ -21,7 +23,7 @@ const KNOWN_KEYS: &str = "definition redirect location parameters name mode prio
     msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs exposeSequence";
 
 /// What a domain file says.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DomainFile {
     /// It defines a domain.
     Definition(Box<Settings>),
@@ -32,6 +34,9 @@ pub enum DomainFile {
 /// Why a domain file is refused.
 #[derive(Debug, thiserror::Error)]
 pub enum DomainFileError {
+    /// It is too large.
+    #[error("it is larger than the limit of {} KiB", DOMAIN_FILE_BYTES_MAX >> 10)]
+    TooLarge,
     /// It is not text.
     #[error(transparent)]
     Encoding(#[from] NotText),
@@ -52,6 +57,9 @@ pub enum DomainFileError {
 /// # Errors
 /// The file is not JSON, lacks a required key, or has a value out of range.
 pub fn parse_domain_file(bytes: &[u8]) -> Result<(DomainFile, Vec<String>), DomainFileError> {
+    if bytes.len() > DOMAIN_FILE_BYTES_MAX {
+        return Err(DomainFileError::TooLarge);
+    }
     let text = decode_text(bytes)?;
     let mut warnings = Vec::new();
     let mut json = serde_json::Deserializer::from_str(&text);

@@ -1,18 +1,23 @@
 //! Domains: the settings that a family of queues shares.
 
 mod built_in;
+mod change;
 mod dead_letters;
+mod export;
 mod file;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+pub use tickspool_wire::admin::{Durability, Mode};
 
 pub use self::built_in::{BUILT_IN_DOMAINS, built_in_domain};
 pub use self::dead_letters::{dead_letter_domain, dead_letter_origin};
-pub use self::file::{DomainFile, DomainFileError, parse_domain_file};
+pub use self::file::{DOMAIN_FILE_BYTES_MAX, DomainFile, DomainFileError, parse_domain_file};
+pub use self::text::{NotText, decode_text};
 use crate::expression::Expression;
 use crate::id::DomainId;
 
@@ -64,30 +69,6 @@ pub struct Settings {
     pub dead_letter_queue: Option<String>,
     /// Whether each delivery carries its epoch, sequence, arrival time and predecessor as properties.
     pub expose_sequence: bool,
-}
-
-/// How messages reach consumers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    /// Each message goes to one consumer.
-    Priority,
-    /// Each message goes to one consumer of each app.
-    Fanout,
-    /// Each message goes to everyone who is listening, and is then forgotten.
-    Broadcast,
-}
-
-/// What an ACK and a PUSH wait for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Durability {
-    /// The leader's append. The write follows within a millisecond.
-    Memory,
-    /// The leader's synced write.
-    Disk,
-    /// A synced write on a majority of replicas.
-    Quorum,
 }
 
 /// An independent reader of a domain's queues.

@@ -10,13 +10,13 @@ use bytes::{Bytes, BytesMut};
 use super::proof::{Candidate, is_intact};
 use super::remains::{Facts, Source};
 use super::survey::bare_store;
+use crate::catalog::Catalog;
 use crate::domain::Domain;
 use crate::id::{Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
 use crate::record::batch::{BatchWriter, Stamp};
 use crate::record::codec::Malformed;
 use crate::record::{Change, Structure};
 use crate::store::Store;
-use crate::store::catalog::Catalog;
 use crate::store::queue::{Sequences, clip};
 
 /// Small enough to leave little unused at the end of the smallest segment.

@@ -11,10 +11,10 @@ use tickspool_wire::Guid;
 use super::rebuild::Rebuild;
 use super::remains::{Facts, Remains};
 use super::survey::Survey;
+use crate::catalog::Catalog;
 use crate::domain::{Domain, Settings, built_in_domain};
 use crate::id::{QueueId, Sequence};
 use crate::record::QueueAddress;
-use crate::store::catalog::Catalog;
 use crate::store::history::History;
 use crate::store::queue::{Sequences, clip, only};
 

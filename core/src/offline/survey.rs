@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use crate::catalog::CatalogRecord;
 use crate::domain::Domain;
 use crate::id::{DomainId, PartitionId, QueueId};
 use crate::record::codec::{Malformed, frames};
@@ -32,12 +33,16 @@ impl Survey {
         for record in record::records(entry) {
             let (_, Record::Structure(structure)) = record? else { continue };
             match structure {
-                Structure::Settings(domain) | Structure::CatalogDefine(domain) => self.note_domain(&domain),
+                Structure::Settings(domain) | Structure::Catalog(CatalogRecord::Define(domain)) => {
+                    self.note_domain(&domain)
+                }
                 Structure::Create { queue, domain, name } => {
                     self.note_queue(QueueAddress { partition, queue }, domain, name);
                 }
-                Structure::CatalogAssign { domain, name, address } => self.note_queue(address, domain, name),
-                Structure::Retire(_) | Structure::HistoryRoom { .. } | Structure::CatalogRelease { .. } => {}
+                Structure::Catalog(CatalogRecord::Assign { domain, name, address }) => {
+                    self.note_queue(address, domain, name)
+                }
+                Structure::Retire(_) | Structure::HistoryRoom { .. } | Structure::Catalog(_) => {}
             }
         }
         Ok(())
@@ -48,7 +53,7 @@ impl Survey {
         let mut store = bare_store();
         for domain in self.domains() {
             store.restructure(Structure::Settings(Arc::clone(domain)));
-            store.restructure(Structure::CatalogDefine(Arc::clone(domain)));
+            store.restructure(Structure::Catalog(CatalogRecord::Define(Arc::clone(domain))));
         }
         restore_what_fits(&mut store, slice);
         store.domains.values().for_each(|share| self.note_domain(&share.domain));

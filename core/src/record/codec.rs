@@ -9,10 +9,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-use super::QueueAddress;
 use crate::domain::Domain;
-use crate::id::{DomainId, PartitionId, QueueId, Sequence};
+use crate::id::{DomainId, PartitionId, QueueAddress, QueueId, Sequence};
 
 pub(crate) const FRAME_HEADER_BYTES: usize = 8;
 
@@ -68,7 +69,11 @@ pub(crate) trait Encode: BufMut {
         self.put_u32_le(domain.id.0);
         self.put_u64_le(domain.revision);
         self.put_text(&domain.name);
-        self.put_text(&serde_json::to_string(&domain.settings).expect("settings are plain data"));
+        self.put_json(&domain.settings);
+    }
+
+    fn put_json(&mut self, settings: &impl Serialize) {
+        self.put_text(&serde_json::to_string(settings).expect("settings are plain data"));
     }
 }
 
@@ -119,8 +124,11 @@ impl<'a> Decoder<'a> {
 
     pub(crate) fn domain(&mut self) -> Result<Arc<Domain>, Malformed> {
         let (id, revision, name) = (DomainId(self.u32()?), self.u64()?, self.text()?);
-        let settings = serde_json::from_str(&self.text()?).map_err(|_| Malformed("unreadable domain settings"))?;
-        Ok(Arc::new(Domain { id, revision, name, settings }))
+        Ok(Arc::new(Domain { id, revision, name, settings: self.json()? }))
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&mut self) -> Result<T, Malformed> {
+        serde_json::from_str(&self.text()?).map_err(|_| Malformed("unreadable settings"))
     }
 
     pub(crate) fn until_end<T>(

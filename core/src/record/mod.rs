@@ -15,8 +15,10 @@ use tickspool_wire::Progress;
 
 use self::batch::Batch;
 use self::codec::{Decoder, Encode, Malformed, framed};
+use crate::catalog::CatalogRecord;
 use crate::domain::Domain;
-use crate::id::{DomainId, PartitionId, QueueId, Sequence};
+pub(crate) use crate::id::QueueAddress;
+use crate::id::{DomainId, QueueId, Sequence};
 
 /// The version of the records that this build writes, which each entry states.
 pub const RECORD_VERSION: u8 = 2;
@@ -43,6 +45,7 @@ const CATALOG_RELEASE: u32 = 13;
 const HISTORY_ROOM: u32 = 14;
 const KEEP: u32 = 15;
 const PROGRESS: u32 = 16;
+const CATALOG_SET: u32 = 17;
 
 /// A record as it is read from an entry.
 pub(crate) enum Record<'a> {
@@ -94,25 +97,7 @@ pub(crate) enum Structure {
         domain: DomainId,
         bytes: u64,
     },
-    CatalogDefine(Arc<Domain>),
-    CatalogAssign {
-        domain: DomainId,
-        name: String,
-        address: QueueAddress,
-    },
-    CatalogRelease {
-        domain: DomainId,
-        name: String,
-    },
-}
-
-/// Where a queue lives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
-pub struct QueueAddress {
-    /// Its partition.
-    pub partition: PartitionId,
-    /// Its id there.
-    pub queue: QueueId,
+    Catalog(CatalogRecord),
 }
 
 /// How a delivery failed.
@@ -199,16 +184,25 @@ impl Structure {
                 out.put_u32_le(domain.0);
                 out.put_u64_le(*bytes);
             }),
-            Self::CatalogDefine(domain) => framed(out, CATALOG_DEFINE, |out| out.put_domain(domain)),
-            Self::CatalogAssign { domain, name, address } => framed(out, CATALOG_ASSIGN, |out| {
+            Self::Catalog(record) => record.encode(out),
+        }
+    }
+}
+
+impl CatalogRecord {
+    pub(crate) fn encode(&self, out: &mut BytesMut) {
+        match self {
+            Self::Define(domain) => framed(out, CATALOG_DEFINE, |out| out.put_domain(domain)),
+            Self::Assign { domain, name, address } => framed(out, CATALOG_ASSIGN, |out| {
                 out.put_u32_le(domain.0);
                 out.put_text(name);
                 out.put_address(*address);
             }),
-            Self::CatalogRelease { domain, name } => framed(out, CATALOG_RELEASE, |out| {
+            Self::Release { domain, name } => framed(out, CATALOG_RELEASE, |out| {
                 out.put_u32_le(domain.0);
                 out.put_text(name);
             }),
+            Self::Set(setting) => framed(out, CATALOG_SET, |out| out.put_json(setting)),
         }
     }
 }
@@ -234,11 +228,15 @@ fn decode(kind: u32, mut from: Decoder<'_>) -> Result<Record<'static>, Malformed
         CREATE => Structure::Create { queue: QueueId(from.u64()?), domain: DomainId(from.u32()?), name: from.text()? },
         RETIRE => Structure::Retire(QueueId(from.u64()?)),
         HISTORY_ROOM => Structure::HistoryRoom { domain: DomainId(from.u32()?), bytes: from.u64()? },
-        CATALOG_DEFINE => Structure::CatalogDefine(from.domain()?),
+        CATALOG_DEFINE => Structure::Catalog(CatalogRecord::Define(from.domain()?)),
         CATALOG_ASSIGN => {
-            Structure::CatalogAssign { domain: DomainId(from.u32()?), name: from.text()?, address: from.address()? }
+            let (domain, name) = (DomainId(from.u32()?), from.text()?);
+            Structure::Catalog(CatalogRecord::Assign { domain, name, address: from.address()? })
         }
-        CATALOG_RELEASE => Structure::CatalogRelease { domain: DomainId(from.u32()?), name: from.text()? },
+        CATALOG_RELEASE => {
+            Structure::Catalog(CatalogRecord::Release { domain: DomainId(from.u32()?), name: from.text()? })
+        }
+        CATALOG_SET => Structure::Catalog(CatalogRecord::Set(from.json()?)),
         _ => return Ok(Record::Change(QueueId(from.u64()?), decode_change(kind, from)?)),
     };
     Ok(Record::Structure(structure))

@@ -102,13 +102,13 @@ fn structures_have_their_golden_bytes() {
         (Structure::Create { queue: QueueId(7), domain: id, name: name() }, 6, "0700000000000000 02000000 01000000 71"),
         (Structure::Retire(QueueId(7)), 7, "0700000000000000"),
         (Structure::HistoryRoom { domain: id, bytes: 9 }, 14, "02000000 0900000000000000"),
-        (Structure::CatalogDefine(domain()), 11, &settings),
+        (Structure::Catalog(CatalogRecord::Define(domain())), 11, &settings),
         (
-            Structure::CatalogAssign { domain: id, name: name(), address },
+            Structure::Catalog(CatalogRecord::Assign { domain: id, name: name(), address }),
             12,
             "02000000 01000000 71 0100 0700000000000000",
         ),
-        (Structure::CatalogRelease { domain: id, name: name() }, 13, "02000000 01000000 71"),
+        (Structure::Catalog(CatalogRecord::Release { domain: id, name: name() }), 13, "02000000 01000000 71"),
     ] {
         let mut out = BytesMut::new();
         structure.encode(&mut out);

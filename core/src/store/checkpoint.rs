@@ -13,6 +13,7 @@ use super::history::{HISTORY_PARTS, restore_format_1_guids};
 use super::queue::{Letter, Queue, Usage};
 use super::run::{Run, Sizes};
 use super::{DomainShare, Store};
+use crate::catalog::CatalogRecord;
 use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
 use crate::record::codec::{Decoder, Encode, Malformed, framed, frames};
 use crate::record::{Failure, Structure};
@@ -36,6 +37,7 @@ const OUTBOX: u32 = 112;
 const LETTERS_RECEIVED: u32 = 113;
 const HISTORY_ROOM: u32 = 116;
 const KEPT: u32 = 117;
+const CATALOG_SETTING: u32 = 130;
 
 /// Writes some frames when its turn comes.
 pub(super) type Step = Box<dyn FnOnce(&mut BytesMut)>;
@@ -102,6 +104,7 @@ impl Store {
                     out.put_address(address);
                 });
             }
+            catalog.settings().for_each(|setting| framed(out, CATALOG_SETTING, |out| out.put_json(&setting)));
             put_list(out, (CATALOG_LAST_IDS, &[]), &catalog.partitions, |out, (partition, load)| {
                 out.put_u16_le(partition.0);
                 out.put_u64_le(load.last_queue.0);
@@ -130,7 +133,7 @@ impl Store {
         let listings = self.catalog.domains.values().map(|it| settings(&it.domain) + 80 * it.queues.len());
         let domains = self.domains.values().map(|share| settings(&share.domain));
         let rest = listings.chain(domains).chain(self.queues.values().map(queue)).sum::<usize>();
-        (1024 + 17 * self.retired.len() + rest) as u64
+        (1024 + 17 * self.retired.len() + self.catalog.settings_bytes() + rest) as u64
     }
 
     /// Adds the next slice of a checkpoint to a store that began empty.
@@ -152,11 +155,12 @@ impl Store {
                 self.retired.extend(ranges.into_iter().map(|ids| QueueId(ids.start.0)..QueueId(ids.end.0)));
             }
             DOMAIN => self.restructure(Structure::Settings(from.domain()?)),
-            CATALOG_DOMAIN => self.restructure(Structure::CatalogDefine(from.domain()?)),
+            CATALOG_DOMAIN => self.restructure(Structure::Catalog(CatalogRecord::Define(from.domain()?))),
+            CATALOG_SETTING => self.restructure(Structure::Catalog(CatalogRecord::Set(from.json()?))),
             CATALOG_QUEUES => {
                 let domain = DomainId(from.u32()?);
                 for (name, address) in from.until_end(|from| Ok((from.text()?, from.address()?)))? {
-                    self.restructure(Structure::CatalogAssign { domain, name, address });
+                    self.restructure(Structure::Catalog(CatalogRecord::Assign { domain, name, address }));
                 }
             }
             CATALOG_LAST_IDS => {

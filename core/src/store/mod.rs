@@ -3,7 +3,6 @@
 //! Applying a record reads no clock and no configuration, and a record that names something unknown does nothing.
 //! The leader makes each change as it decides on it, through the same functions that recovery replays it with.
 
-pub(crate) mod catalog;
 pub(crate) mod checkpoint;
 pub(crate) mod chunks;
 mod deduplicator;
@@ -23,12 +22,12 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
-use self::catalog::Catalog;
 pub(crate) use self::deduplicator::Deduplicator;
 use self::forgetting::Schedule;
 use self::history::{HistorySize, Room};
 use self::payloads::Payloads;
 use self::queue::{Queue, Usage};
+use crate::catalog::{Catalog, Users};
 use crate::domain::{Domain, Settings};
 use crate::id::{DomainId, LogIndex, Place, QueueId, Sequence, Timestamp};
 use crate::record::batch::{Batch, MESSAGE_HEADER_BYTES, Stamp};
@@ -100,6 +99,11 @@ impl Store {
     /// The time of the last entry. The next leader's clock must not start below it.
     pub fn time(&self) -> Timestamp {
         self.time
+    }
+
+    /// The users, if this is the catalog's partition. A follower may have changes that are not committed yet.
+    pub fn users(&self) -> &Arc<Users> {
+        self.catalog.users()
     }
 
     /// The bytes that the journal must keep for the messages that are stored.
@@ -210,11 +214,7 @@ impl Store {
                 self.queues.remove(&queue);
                 self.retired.insert(queue..QueueId(queue.0 + 1));
             }
-            Structure::CatalogDefine(domain) => Rc::make_mut(&mut self.catalog).define(domain),
-            Structure::CatalogAssign { domain, name, address } => {
-                Rc::make_mut(&mut self.catalog).assign(domain, name, address);
-            }
-            Structure::CatalogRelease { domain, name } => Rc::make_mut(&mut self.catalog).release(domain, &name),
+            Structure::Catalog(record) => Rc::make_mut(&mut self.catalog).apply(record),
         }
     }
 

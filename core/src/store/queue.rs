@@ -1,10 +1,11 @@
 //! One queue's stored state: which messages exist, and who still wants each.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::{AddAssign, Range, SubAssign};
+use std::ops::Range;
 use std::sync::Arc;
 
 use rangemap::{RangeMap, RangeSet};
+pub(crate) use tickspool_wire::admin::Usage;
 
 use super::chunks::Chunks;
 use super::history::History;
@@ -19,29 +20,6 @@ pub(crate) type Sequences = RangeSet<Sequence>;
 
 /// Every sequence that a queue can have.
 pub(crate) const ALL: Range<Sequence> = Sequence(0)..Sequence(u64::MAX);
-
-/// What stored messages cost against a quota.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub struct Usage {
-    /// How many there are.
-    pub messages: u64,
-    /// The bytes of their properties and payloads, as sent.
-    pub bytes: u64,
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.messages += other.messages;
-        self.bytes += other.bytes;
-    }
-}
-
-impl SubAssign for Usage {
-    fn sub_assign(&mut self, other: Self) {
-        self.messages -= other.messages;
-        self.bytes -= other.bytes;
-    }
-}
 
 /// A message is stored for exactly as long as an app has it pending or the outbox holds it.
 #[derive(Clone, Debug)]
@@ -198,7 +176,12 @@ impl Queue {
 
     /// The sequence below which pending messages have expired by `now`, if any has.
     pub(crate) fn expired_below(&self, now: Timestamp) -> Option<Sequence> {
-        let lifetime = self.settings().lifetime()?;
+        self.expired_under(self.settings(), now)
+    }
+
+    /// The same, if the queue had these settings.
+    pub(crate) fn expired_under(&self, settings: &Settings, now: Timestamp) -> Option<Sequence> {
+        let lifetime = settings.lifetime()?;
         let has_expired = |run: &Run| run.arrival + lifetime <= now;
         if !has_expired(self.runs.first()?) {
             return None;

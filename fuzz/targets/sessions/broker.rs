@@ -9,7 +9,7 @@ use bytes::{Buf, BytesMut};
 use tickspool_core::{Durability, Expression, PartitionId, PeerRequest, Settings, ShardId, StoreLimits};
 use tickspool_journal::{FakeDisk, MemberFile, Options};
 use tickspool_shard::{
-    FromHost, HostLink, Network, NodeId, Now, PartitionPlan, Rights, Shard, ShardConfig, ToHost, Visitor,
+    FromNode, NodeLink, Network, NodeId, Now, PartitionPlan, Rights, Shard, ShardConfig, ToNode, Visitor,
     connect_shards,
 };
 use tickspool_wire::control::{Status, StatusCategory};
@@ -57,7 +57,7 @@ impl Network for Pipes {
 
 pub struct Broker {
     shard: Shard<Socket>,
-    host: HostLink<Socket>,
+    host: NodeLink<Socket>,
     disks: [FakeDisk; 2],
     now: u64,
 }
@@ -70,7 +70,7 @@ impl Broker {
     /// The connections are lost, and all that was in the journals must be read back.
     pub fn restart(&mut self, is_clean: bool) {
         if is_clean {
-            self.host.send(FromHost::Stop);
+            self.host.send(FromNode::Stop);
             self.run(2000 * MILLISECOND);
             assert!(self.shard.is_finished(), "the shard does not stop");
         }
@@ -81,7 +81,7 @@ impl Broker {
     pub fn connect(&mut self) -> Socket {
         let (socket, address) = (Socket::default(), ([127, 0, 0, 1], 1).into());
         let visitor = Visitor { address, anonymous: Rights::all().into(), is_beyond: None };
-        self.host.send(FromHost::Accept(Rc::clone(&socket), visitor));
+        self.host.send(FromNode::Accept(Rc::clone(&socket), visitor));
         socket
     }
 
@@ -172,17 +172,17 @@ fn clocks(now: u64) -> Now {
     Now { monotonic: now, wall: now + (1 << 60) }
 }
 
-fn answer(message: ToHost) -> Option<FromHost<Socket>> {
+fn answer(message: ToNode) -> Option<FromNode<Socket>> {
     Some(match message {
-        ToHost::Failed(partition, error) => panic!("partition {partition} has failed: {error}"),
-        ToHost::ReadDomain(name) => {
+        ToNode::Failed(partition, error) => panic!("partition {partition} has failed: {error}"),
+        ToNode::ReadDomain(name) => {
             let found = domain(&name).map(|settings| (name.clone(), settings));
             let found = Box::new(found.ok_or_else(|| Status::new(StatusCategory::Refused, -1, "no such domain")));
-            FromHost::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found })
+            FromNode::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found })
         }
-        ToHost::Command { session, text, .. } => FromHost::CommandDone(session, text),
-        ToHost::Authenticate { session, user, .. } => {
-            FromHost::Authenticated(session, (user == "a").then(|| Rights::all().into()).ok_or("unknown"))
+        ToNode::Command { session, text, .. } => FromNode::CommandDone(session, text),
+        ToNode::Authenticate { session, user, .. } => {
+            FromNode::Authenticated(session, (user == "a").then(|| Rights::all().into()).ok_or("unknown"))
         }
         _ => return None,
     })

@@ -19,9 +19,10 @@ mod skew;
 mod tests;
 mod validate;
 
+use std::sync::Arc;
 use tickspool_core::Code;
-use tickspool_core::admin::Answer;
-use tickspool_core::{Output, PartitionId, Place, QueueId, Request};
+
+use tickspool_core::{Output, PartitionId, Place, QueueId, Request, Users};
 use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
 
 use self::availability::Availability;
@@ -39,10 +40,10 @@ use self::site::Site;
 use self::skew::SkewAlarm;
 use self::validate::Bounds;
 use crate::config::{Now, ShardConfig};
-use crate::message::ToHost;
+use crate::message::ToNode;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, Status};
 use crate::peer::{Channel, Incoming};
-use crate::sample::PartitionSample;
+use tickspool_wire::admin::{PartitionSample, QueueSummary};
 
 const STATUS_TICKS: u64 = 2;
 const REPORT_TICKS: u64 = 4;
@@ -80,8 +81,8 @@ impl Partition {
         Self {
             site: Site::new(plan.id, config, now),
             stage: Stage::Recovering(Box::new(Recovering::new(&plan, config.has_peers))),
+            relay: config.has_peers.then(|| Relay::new(plan.id)),
             plan,
-            relay: config.has_peers.then(Relay::default),
             availability: Availability::default(),
             skew_alarm: SkewAlarm::default(),
             early: Vec::new(),
@@ -113,9 +114,15 @@ impl Partition {
         Some(self.replica()?.sample(self.relay.as_ref().map_or(0, |relay| relay.no_quorum_nacks)))
     }
 
-    pub(crate) fn own_queues(&self, after: QueueId) -> Answer {
-        let dispatcher = self.replica().and_then(Replica::dispatcher);
-        dispatcher.map_or(Answer::NoLeader, |dispatcher| Answer::Queues(dispatcher.list_queues(None, after)))
+    pub(crate) fn own_queues(&self, after: QueueId) -> Vec<QueueSummary> {
+        self.replica()
+            .and_then(Replica::dispatcher)
+            .map(|dispatcher| dispatcher.list_queues(None, after))
+            .unwrap_or_default()
+    }
+
+    pub(crate) fn stored_users(&self) -> Arc<Users> {
+        self.replica().map(|replica| Arc::clone(replica.store().users())).unwrap_or_default()
     }
 
     pub(crate) fn disk_done(&mut self, id: RequestId, result: DiskResult) {
@@ -196,7 +203,7 @@ impl Partition {
             }
             Incoming::Disconnected(lane, cause) => {
                 let channel = Channel { partition: self.plan.id, node: from, lane };
-                self.site.outgoing.push_back(Outgoing::Host(ToHost::PeerLost(channel, cause)));
+                self.site.outgoing.push_back(Outgoing::Node(ToNode::PeerLost(channel, cause)));
             }
         }
     }
@@ -327,7 +334,7 @@ impl Partition {
 
     fn fail(&mut self, error: PartitionError) {
         self.stage = Stage::Closed;
-        self.site.outgoing.push_back(Outgoing::Host(ToHost::Failed(self.plan.id, error)));
+        self.site.outgoing.push_back(Outgoing::Node(ToNode::Failed(self.plan.id, error)));
     }
 
     fn recover(&mut self) {
@@ -408,7 +415,7 @@ impl Partition {
         let leader = self.relay.as_ref().map_or(Some(self.site.config.node), Relay::leader);
         let report = self.replica().map(|replica| Report::new(replica, leader, &self.site));
         if let Some(report) = report.filter(|report| self.report.as_ref() != Some(report)) {
-            self.site.outgoing.push_back(Outgoing::Host(ToHost::Report(self.plan.id, report.clone())));
+            self.site.outgoing.push_back(Outgoing::Node(ToNode::Report(self.plan.id, report.clone())));
             self.report = Some(report);
         }
     }

@@ -8,10 +8,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tickspool_core::admin::Answer;
 use tickspool_core::{
-    ClientId, ClientRequest, Declaration, Domain, Mode, Profile, Reader, Reply, Request, Roles, Subscription, Ticket,
+    ClientId, ClientRequest, Declaration, Domain, Mode, PartitionId, Profile, Reader, Reply, Request, Roles,
+    Subscription, Ticket, Unresolved,
 };
+use tickspool_wire::admin::CommandError;
 use tickspool_wire::control::{Status, StatusCategory};
 use tickspool_wire::{AckCause, PutIter};
 
@@ -21,6 +22,8 @@ use crate::peer::message::NodeId;
 const PUT_PATIENCE_NANOS_MIN: u64 = 5_000_000_000;
 /// Likewise for finding a queue. A session reads nothing until its first is found, not even the end of its stream.
 const RESOLVE_PATIENCE_NANOS: u64 = 30_000_000_000;
+/// Likewise for a node's query. An election is over well within this time.
+const QUERY_PATIENCE_NANOS: u64 = 3_000_000_000;
 /// A client is not told of an outage this soon after it came, since a node that has just started is still connecting.
 const NEWCOMER_NANOS: u64 = 200_000_000;
 /// What other partitions say is repeated by them, so beyond this the oldest is dropped.
@@ -33,6 +36,7 @@ pub(super) enum Relayed {
 
 #[derive(Default)]
 pub(super) struct Relay {
+    partition: PartitionId,
     leader: Option<NodeId>,
     /// The newest that any leader has given. Tickets rise with the term, so a deposed leader's is never taken.
     ticket: Ticket,
@@ -77,6 +81,10 @@ struct Unanswered {
 }
 
 impl Relay {
+    pub(super) fn new(partition: PartitionId) -> Self {
+        Self { partition, ..Self::default() }
+    }
+
     pub(super) fn leader(&self) -> Option<NodeId> {
         self.leader
     }
@@ -88,9 +96,6 @@ impl Relay {
         match self.leader {
             Some(leader) => self.outputs.push_back(Relayed::ToLeader(leader, self.ticket, request)),
             None => match request {
-                Request::Client(id, ClientRequest::Query(_)) => {
-                    self.outputs.push_back(Relayed::ToSession(id, Reply::Answer(Answer::NoLeader)))
-                }
                 // There is nobody to confirm to, so there is nothing to wait for.
                 Request::Client(id, ClientRequest::Quiesce) => {
                     self.outputs.push_back(Relayed::ToSession(id, Reply::Holding(0)))
@@ -112,8 +117,8 @@ impl Relay {
             Some(client) => client.take_reply(reply),
             None => Some(reply).filter(|reply| !answers_a_request(reply)),
         };
-        let is_resolved = matches!(reply, Some(Reply::Resolved { .. }));
-        // A session says no goodbye to a catalog that it only asked the way.
+        let is_resolved = matches!(reply, Some(Reply::Resolved { .. } | Reply::Answer(_)));
+        // A query, or a session that only looked up a queue's address, never detaches, so drop its entry here.
         if matches!(reply, Some(Reply::Detached)) || (is_resolved && self.clients.get(&id).is_some_and(Client::is_idle))
         {
             self.clients.remove(&id);
@@ -131,10 +136,12 @@ impl Relay {
         self.give_up_on_overdue(now);
         (self.leader, self.ticket) = (Some(leader), ticket);
         for (&id, client) in &mut self.clients {
-            self.outputs.extend(client.give_up_on_the_unrepeatable().map(|reply| Relayed::ToSession(id, reply)));
+            self.outputs
+                .extend(client.give_up_on_the_unrepeatable(self.partition).map(|reply| Relayed::ToSession(id, reply)));
             let to_leader = |request| Relayed::ToLeader(leader, ticket, Request::Client(id, request));
             self.outputs.extend(client.repeat().into_iter().map(to_leader));
         }
+        self.clients.retain(|_, client| !client.is_idle());
         self.outputs.extend(self.unsent.drain(..).map(|request| Relayed::ToLeader(leader, ticket, request)));
     }
 
@@ -151,8 +158,9 @@ impl Relay {
         self.passed_over.take_if(|(_, passed_over)| *passed_over == ticket);
         if ticket == self.ticket && self.leader.take().is_some() {
             // A broadcast PUT is answered in the turn that takes it, so those without an answer were never sent on.
+            // The answer to a query waits for a commit, so a query stays in doubt.
             let unanswered = self.clients.values_mut().flat_map(|client| &mut client.unanswered);
-            unanswered.for_each(|unanswered| unanswered.is_in_doubt = false);
+            unanswered.for_each(|it| it.is_in_doubt &= matches!(it.request, ClientRequest::Query(_)));
         }
     }
 
@@ -175,7 +183,7 @@ impl Relay {
         }
         self.clients.retain(|&id, client| {
             for overdue in std::mem::take(&mut client.unanswered) {
-                match client.answer_if_overdue(&overdue.request, now - overdue.since) {
+                match client.answer_if_overdue(&overdue, now, self.partition) {
                     Some(reply) => {
                         if let ClientRequest::Put(put) = &overdue.request {
                             self.no_quorum_nacks += PutIter::new(&put.messages).count() as u64;
@@ -195,8 +203,6 @@ impl Relay {
 
     fn remember(&mut self, id: ClientId, request: &ClientRequest, now: u64) {
         match request {
-            // A purge that came twice, or long after its session gave up on it, would take newer messages.
-            ClientRequest::Query(_) => {}
             ClientRequest::Credit(_) | ClientRequest::Quiesce => {}
             ClientRequest::Detach { orderly: false } => drop(self.clients.remove(&id)),
             ClientRequest::Confirm(body) => self.client(id, now).unsettled.push_back(Ok(body.clone())),
@@ -231,6 +237,7 @@ impl Client {
             Reply::Acked { batch, .. } => {
                 drop(self.answered(|it| matches!(it, ClientRequest::Put(put) if put.number == *batch))?)
             }
+            Reply::Answer(_) => drop(self.answered(|request| matches!(request, ClientRequest::Query(_)))?),
             // The session is told only of bytes that it is really owed, whatever number the leader gives.
             &Reply::Settled(claimed) => {
                 let mut settled = 0;
@@ -299,7 +306,7 @@ impl Client {
 
     /// A broadcast message that may have gone out must not go out twice, so its producer is told that its fate is
     /// unknown. A reject needs no repeating, since the new leader delivers the message again.
-    fn give_up_on_the_unrepeatable(&mut self) -> impl Iterator<Item = Reply> + use<> {
+    fn give_up_on_the_unrepeatable(&mut self, partition: PartitionId) -> impl Iterator<Item = Reply> + use<> {
         let mut replies = Vec::new();
         self.unanswered.retain(|unanswered| match &unanswered.request {
             ClientRequest::Put(put)
@@ -307,6 +314,10 @@ impl Client {
                     && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
             {
                 replies.push(Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) });
+                false
+            }
+            ClientRequest::Query(query) if unanswered.is_in_doubt && !query.is_repeatable() => {
+                replies.push(Reply::Answer(Err(CommandError::NoAnswer(partition))));
                 false
             }
             _ => true,
@@ -347,8 +358,13 @@ impl Client {
         requests
     }
 
-    fn answer_if_overdue(&self, request: &ClientRequest, waited: u64) -> Option<Reply> {
-        match request {
+    fn answer_if_overdue(&self, unanswered: &Unanswered, now: u64, partition: PartitionId) -> Option<Reply> {
+        let waited = now - unanswered.since;
+        match &unanswered.request {
+            ClientRequest::Query(_) if waited >= QUERY_PATIENCE_NANOS => {
+                let error = if unanswered.is_in_doubt { CommandError::NoAnswer } else { CommandError::NoLeader };
+                Some(Reply::Answer(Err(error(partition))))
+            }
             ClientRequest::Put(put) => {
                 let remembered_ms = self.handles.get(&put.handle)?.domain.settings.deduplication_ms;
                 let is_overdue = waited >= PUT_PATIENCE_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
@@ -357,7 +373,7 @@ impl Client {
             &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_PATIENCE_NANOS => {
                 let status =
                     Status::new(StatusCategory::NotReady, -1, "this node cannot reach a majority of its cluster");
-                Some(Reply::Resolved { handle, outcome: Err(status) })
+                Some(Reply::Resolved { handle, outcome: Err(Unresolved::Refused(status)) })
             }
             _ => None,
         }

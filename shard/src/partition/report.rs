@@ -1,16 +1,15 @@
 //! One replica's view of its group, for operators.
 
-use serde::{Deserialize, Serialize};
+pub use tickspool_wire::admin::{NodeReport, Standing};
 
 use super::replica::Replica;
 use super::site::Site;
 use crate::peer::message::{Concern, NodeId};
 
 /// One replica's view of its partition's group.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
     /// `None` until the cluster has been founded, and has taken this replica in.
-    #[serde(skip)]
     pub cluster: Option<u128>,
     /// It rises with each election.
     pub term: u64,
@@ -21,44 +20,11 @@ pub struct Report {
     /// In order.
     pub nodes: Vec<NodeReport>,
     /// The frames from other nodes that have failed their checksums here, since this process started.
-    #[serde(default)]
     pub bad_frames: u64,
     /// Why this replica has to be rebuilt, if it has.
-    #[serde(skip)]
     pub concern: Option<Concern>,
     /// Whether the partition has a leader and a healthy majority without this replica.
-    #[serde(skip)]
     pub is_dispensable: bool,
-}
-
-/// One node's part in a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NodeReport {
-    /// Which one.
-    pub node: NodeId,
-    /// Its part.
-    pub standing: Standing,
-    /// The last entry in its log, or `None` if its replica is down or out of reach.
-    pub last_entry: Option<u64>,
-    /// Whether it has no room for the log or has dropped its data, however far its log goes.
-    pub needs_snapshot: bool,
-    /// Why its replica is not trusted, if it is not.
-    #[serde(default)]
-    pub concern: Option<Concern>,
-}
-
-/// A node's part in a partition.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Standing {
-    /// It counts towards a majority.
-    Voter,
-    /// It is catching up, and will vote afterwards.
-    Learner,
-    /// It has been removed, and still votes until that is safe to end.
-    Leaving,
-    /// It is connected, and is no member.
-    Outsider,
 }
 
 impl Report {

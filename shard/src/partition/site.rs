@@ -8,13 +8,13 @@ use tickspool_core::{Code, Notice, Output, PartitionId, Ticket, Timestamp};
 use super::clock::LeaderClock;
 use super::roster::Roster;
 use crate::config::{Now, ShardConfig};
-use crate::message::ToHost;
+use crate::message::ToNode;
 use crate::peer::message::{NodeId, PeerMessage};
 
 pub(crate) enum Outgoing {
     Local(Output),
     Peer(NodeId, PeerMessage),
-    Host(ToHost),
+    Node(ToNode),
 }
 
 /// It outlasts the replica, which may be closed and opened again.

@@ -4,7 +4,7 @@
 //! itself: its message is dropped, and this node goes on.
 
 use tickspool_core::{
-    BATCH_MESSAGES_MAX, ClientRequest, Declaration, PartitionId, PeerRequest, PutBatch, Reply, Request,
+    BATCH_MESSAGES_MAX, CatalogRequest, ClientRequest, Declaration, PartitionId, PeerRequest, PutBatch, Reply, Request,
 };
 use tickspool_journal::CheckpointMeta;
 use tickspool_wire::PutIter;
@@ -94,14 +94,14 @@ impl Bounds<'_> {
 
     fn check_peer_request(&self, request: &PeerRequest) -> Verdict {
         match request {
-            PeerRequest::Greet(partition) => self.check_partition(*partition),
+            PeerRequest::Catalog(CatalogRequest::Greet(partition)) => self.check_partition(*partition),
             PeerRequest::Define(domain) => counts(&[domain.revision]),
             PeerRequest::Declare(declaration) => self.check_own_queue(declaration),
-            PeerRequest::Release { address, .. } => self.check_partition(address.partition),
+            PeerRequest::Catalog(CatalogRequest::Release { address, .. }) => self.check_partition(address.partition),
             PeerRequest::Usage { from, usage, .. } => {
                 self.check_partition(*from).and(counts(&[usage.messages, usage.bytes]))
             }
-            PeerRequest::Route { letter, .. } => self.check_partition(letter.source.partition),
+            PeerRequest::Catalog(CatalogRequest::Route { letter, .. }) => self.check_partition(letter.source.partition),
             PeerRequest::Deliver { declaration, letter, .. } => self
                 .check_own_queue(declaration)
                 .and(self.check_partition(letter.source.partition))

@@ -2,25 +2,15 @@
 //!
 //! Between nodes these travel in postcard's encoding, so the order of variants and fields is part of the protocol.
 
-use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tickspool_core::{BatchAddress, ClientId, Reply, Request, Ticket};
+pub use tickspool_wire::admin::{Concern, NodeId};
 
 /// The version of these messages. Nodes that differ in it do not connect.
 pub const PEER_PROTOCOL_VERSION: u16 = 2;
-
-/// A member's place in its cluster, which outlasts its disk.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u16);
-
-impl fmt::Display for NodeId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
 
 /// One data directory, as Raft knows it. A directory that is made anew has another, so it cannot take back a vote or
 /// an acknowledgement that its predecessor gave.
@@ -177,23 +167,6 @@ pub(crate) struct Verdict {
     /// The id of the start that it is about.
     pub(crate) start_id: u64,
     pub(crate) concern: Option<Concern>,
-}
-
-/// Why a replica is not trusted. The later is the graver.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Concern {
-    /// Its directory has gone back in time, so it has forgotten votes and acknowledgements that it gave.
-    OldCopy,
-    /// Its log and another's hold different entries that both take to be committed.
-    Diverged,
-}
-
-impl Concern {
-    /// Whether a replica that is rebuilt for this may hold ACKed messages that no other has, and must keep its old data.
-    pub fn keeps_data(self) -> bool {
-        self == Self::Diverged
-    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

@@ -40,7 +40,7 @@ pub struct Channel {
 pub(crate) enum PeerEvent {
     Opened(Channel),
     Message(PartitionId, NodeId, Incoming),
-    /// What was on its way may be lost. The reason is `None` if there is no connection for the host to make again.
+    /// What was on its way may be lost. The reason is `None` if there is no connection for the node to make again.
     Closed(Channel, Option<io::Error>),
 }
 

@@ -66,14 +66,14 @@ pub struct Doorbells {
     /// By member, and then by shard.
     members: BTreeMap<NodeId, Vec<Doorbell>>,
     /// The node thread's.
-    pub host: Doorbell,
+    pub node: Doorbell,
 }
 
 impl Doorbells {
     /// Makes one for each shard of each member, and one for the node thread.
     pub fn new(shard_counts: impl Iterator<Item = (NodeId, usize)>) -> io::Result<Self> {
         let for_member = |(node, count)| Ok((node, (0..count).map(|_| Doorbell::new()).collect::<io::Result<_>>()?));
-        Ok(Self { members: shard_counts.map(for_member).collect::<io::Result<_>>()?, host: Doorbell::new()? })
+        Ok(Self { members: shard_counts.map(for_member).collect::<io::Result<_>>()?, node: Doorbell::new()? })
     }
 
     /// Those of one member's shards.
@@ -84,7 +84,7 @@ impl Doorbells {
     /// Rings for a shard of the member `from`.
     pub fn ring(&self, from: NodeId, whom: Wake) {
         match whom {
-            Wake::Host => self.host.ring(),
+            Wake::Node => self.node.ring(),
             Wake::Shard(shard) => self.of(from)[usize::from(shard.0)].ring(),
             Wake::Replica(node, partition) => self.of(node)[usize::from(partition.0) % self.of(node).len()].ring(),
         }

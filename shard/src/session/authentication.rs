@@ -1,14 +1,12 @@
-//! Authentication. A password's hash is slow on purpose, so the host has another thread check it.
-
-use std::sync::Arc;
+//! Authentication. A password's hash is slow on purpose, so the node has another thread check it.
 
 use tickspool_core::{Code, Notice};
 use tickspool_wire::Encoding;
 use tickspool_wire::control::{Authentication, AuthenticationResponse, Status, StatusCategory};
 
 use super::{Context, Phase, Session};
-use crate::access::{Rights, Secret};
-use crate::message::ToHost;
+use crate::access::{Login, Secret};
+use crate::message::ToNode;
 
 const CREDENTIALS_BYTES_MAX: usize = 1024;
 
@@ -29,7 +27,7 @@ impl Session {
             ("BASIC", Some(colon)) if is_allowed(&user) => {
                 let password = Secret(data[colon + 1..].to_vec());
                 (self.user, self.authenticating) = (user.clone(), Some(encoding));
-                return context.for_host.push_back(ToHost::Authenticate {
+                return context.for_node.push_back(ToNode::Authenticate {
                     session: self.id.number,
                     user: user.unwrap_or_default(),
                     password,
@@ -42,10 +40,36 @@ impl Session {
         self.answer_authentication(outcome, encoding, context);
     }
 
-    pub(crate) fn authenticated(&mut self, outcome: Result<Arc<Rights>, &str>, context: &mut Context) {
+    pub(crate) fn authenticated(&mut self, outcome: Result<Login, &str>, context: &mut Context) {
         let Some(encoding) = self.authenticating.take() else { return };
-        let outcome = outcome.map(|rights| self.rights = rights);
+        let outcome = outcome.map(|login| self.login = Some(login));
         self.answer_authentication(outcome, encoding, context);
+        self.follow_users(context);
+    }
+
+    /// Takes up the rights that the user has now, and ends the session if it depends on one that is gone.
+    pub(crate) fn follow_users(&mut self, context: &mut Context) {
+        // The shard that it moves to does this again.
+        if self.moving_to().is_some() {
+            return;
+        }
+        if let Some(login) = &self.login {
+            let rights = context.users.rights_of(login);
+            let loss = match rights {
+                Some(rights) => {
+                    self.handles.values().find_map(|handle| handle.check_rights(rights).err()).map(|it| it.message)
+                }
+                None => Some(format!("the user {:?} was removed, or has another password", login.user)),
+            };
+            self.rights = rights.cloned().unwrap_or_default();
+            // The node judges each command of an admin session anew.
+            if let (Some(reason), Phase::Client | Phase::Greeting) = (loss, &self.phase) {
+                return self.disconnect(&reason, context);
+            }
+        }
+        for handle in Vec::from_iter(self.handles.keys().copied()) {
+            self.work_on(handle, context);
+        }
     }
 
     fn answer_authentication(&mut self, outcome: Result<(), &str>, encoding: Encoding, context: &mut Context) {

@@ -35,6 +35,7 @@ impl Session {
         self.encoding = features.encoding();
         let (process, is_java) = (program_of(&identity.process_name), identity.sdk_language == ClientLanguage::Java);
         self.name = format!("{} ({process:?}, pid {})", self.name, identity.pid);
+        (self.process, self.greeted_at) = (process.clone(), context.now);
         // An operator must be able to look into a broker whose clients have taken every place.
         let is_operator = identity.client_type == ClientType::Admin && !self.rights.admin.is_empty();
         if let Some(limit) = self.visitor.is_beyond.filter(|_| !is_operator) {

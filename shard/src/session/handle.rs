@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tickspool_core::{Declaration, Expression, PartitionId, Reader, Roles, Subscription, Usage};
+use tickspool_core::{Declaration, Expression, PartitionId, Reader, Roles, Subscription, Usage, covers};
+use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{
     Body, ConsumerInfo, DEFAULT_APP_ID, ExpressionVersion, NO_PRIORITY, QueueHandleParameters, QueueStreamParameters,
     Status, StatusCategory, StreamParameters,
@@ -51,6 +52,18 @@ impl Handle {
 
     pub(super) fn has_roles(&self) -> bool {
         self.writers > 0 || !self.readers.is_empty()
+    }
+
+    /// Checks the roles that it has, and those that its partition is about to give it, under both names of the domain.
+    pub(super) fn check_rights(&self, rights: &Rights) -> Result<(), Status> {
+        let Some((uri, declaration)) = &self.queue else { return Ok(()) };
+        let mut flags = match self.requests.front() {
+            Some((_, Body::OpenQueue(open))) if self.is_waiting => open.handle_parameters.flags,
+            _ => 0,
+        };
+        flags |= if self.writers > 0 { QueueHandleParameters::WRITE } else { 0 };
+        flags |= if self.readers.is_empty() { 0 } else { QueueHandleParameters::READ };
+        check_rights(rights, flags, uri.domain()).and(check_rights(rights, flags, &declaration.domain.name))
     }
 
     /// Checks an open, and returns its URI and those of its roles that are new.
@@ -191,4 +204,16 @@ fn subscription(id: u32, expression: Expression, consumers: &[ConsumerInfo]) -> 
         let window = Usage { messages: top.max_unconfirmed_messages as u64, bytes: top.max_unconfirmed_bytes as u64 };
         Subscription { id, expression, priority: top.consumer_priority, window }
     }))
+}
+
+pub(super) fn check_rights(rights: &Rights, flags: u64, domain: &str) -> Result<(), Status> {
+    for (flag, name, patterns) in
+        [(QueueHandleParameters::READ, "read", &rights.read), (QueueHandleParameters::WRITE, "write", &rights.write)]
+    {
+        if flags & flag != 0 && !covers(patterns, domain) {
+            let text = format!("this client has no {name} right for {domain}; authenticate as a user who has");
+            return Err(Status::new(StatusCategory::Refused, -1, text));
+        }
+    }
+    Ok(())
 }

@@ -17,12 +17,12 @@ mod subscribed;
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 use std::io::IoSlice;
-use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use rustc_hash::FxHashMap;
 use tickspool_core::{ClientId, ClientRequest, Code, Notice, PartitionId, Profile, Reply, Request, ShardId};
+use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
 use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
 
@@ -33,9 +33,9 @@ pub(crate) use self::failover::{EXCUSE, PULSE_INTERVAL};
 use self::handle::Handle;
 use self::outbox::Outbox;
 use self::subscribed::Subscribed;
-use crate::access::{Rights, Visitor};
+use crate::access::{Login, UserTable, Visitor};
 use crate::config::ShardConfig;
-use crate::message::ToHost;
+use crate::message::ToNode;
 
 /// A connection that has been silent through this many probes is dropped.
 const MISSED_HEARTBEATS_MAX: u8 = 10;
@@ -55,9 +55,10 @@ pub(crate) struct Context {
     pub(crate) config: ShardConfig,
     pub(crate) requests: VecDeque<(PartitionId, Request)>,
     pub(crate) notices: VecDeque<Notice>,
-    pub(crate) for_host: VecDeque<ToHost>,
+    pub(crate) for_node: VecDeque<ToNode>,
     /// How many have begun, by the client's process name and host.
     pub(crate) sessions: BTreeMap<String, u64>,
+    pub(crate) users: UserTable,
     /// The broker is stopping.
     pub(crate) is_draining: bool,
     /// The start of this turn, in monotonic nanoseconds.
@@ -70,13 +71,14 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(config: ShardConfig) -> Self {
-        let (requests, notices, for_host, sessions, transcoder, expansions) = Default::default();
+        let (requests, notices, for_node, sessions, transcoder, expansions) = Default::default();
         Self {
             config,
             requests,
             notices,
-            for_host,
+            for_node,
             sessions,
+            users: UserTable::default(),
             is_draining: false,
             now: 0,
             excuses_until: 0,
@@ -131,9 +133,15 @@ pub(crate) struct Session {
     /// For the log.
     name: String,
     visitor: Visitor,
+    /// The name of its program.
+    process: String,
+    /// When it said who it is.
+    greeted_at: u64,
+    /// Whom it says that it is.
     user: Option<String>,
-    rights: Arc<Rights>,
-    /// The encoding of the request whose password the host is checking.
+    login: Option<Login>,
+    rights: Rights,
+    /// The encoding of the request whose password the node is checking.
     authenticating: Option<Encoding>,
     phase: Phase,
     home: Home,
@@ -162,7 +170,10 @@ impl Session {
             id: ClientId::default(),
             name: visitor.address.to_string(),
             user: None,
-            rights: Arc::new(Rights::clone(&visitor.anonymous)),
+            process: String::new(),
+            greeted_at: 0,
+            login: None,
+            rights: Rights::clone(&visitor.anonymous),
             visitor,
             authenticating: None,
             phase: Phase::Greeting,
@@ -189,9 +200,7 @@ impl Session {
         self.id = id;
         if self.moving_to().is_some() {
             self.home = Home::Found;
-            for handle in self.handles.keys().copied().collect::<Vec<_>>() {
-                self.work_on(handle, context);
-            }
+            self.follow_users(context);
         }
     }
 
@@ -454,22 +463,28 @@ impl Session {
     fn refuse(&mut self, cause: impl Display, context: &mut Context) {
         let text = format!("{cause}; the connection is closed, so check that the client speaks the BlazingMQ protocol");
         context.notices.push_back(Notice::warning(Code::ProtocolError, format!("{}: {text}", self.name)));
-        self.end_with(Status::new(StatusCategory::InvalidArgument, -1, text), context);
+        self.end_with(Status::new(StatusCategory::InvalidArgument, -1, text), false, context);
     }
 
     /// Ends a session that has reached a limit.
     pub(crate) fn turn_away(&mut self, reason: String, context: &mut Context) {
         context.notices.push_back(Notice::warning(Code::LimitReached, format!("{}: {reason}", self.name)));
-        self.end_with(Status::new(StatusCategory::Refused, -1, reason), context);
+        self.end_with(Status::new(StatusCategory::Refused, -1, reason), false, context);
     }
 
-    fn end_with(&mut self, status: Status, context: &mut Context) {
+    /// Ends a session through no fault of its client's, so the messages that it holds count no failed attempt.
+    pub(crate) fn disconnect(&mut self, reason: &str, context: &mut Context) {
+        context.notices.push_back(Notice::info(Code::ClientDisconnected, format!("{}: {reason}", self.name)));
+        self.end_with(Status::new(StatusCategory::Refused, -1, reason), true, context);
+    }
+
+    fn end_with(&mut self, status: Status, is_orderly: bool, context: &mut Context) {
         self.input = BytesMut::new();
         if matches!(self.phase, Phase::Greeting) {
             return self.refuse_identity(status, context);
         }
         self.release_withheld();
-        self.detach(false, context);
+        self.detach(is_orderly, context);
         self.phase = Phase::Refused(Some(status));
         self.finish_refusing();
     }

@@ -5,16 +5,17 @@
 
 use std::sync::Arc;
 
-use tickspool_core::{ClientRequest, Declaration, Domain, Durability, Mode, PartitionId, Reply};
+use tickspool_core::{ClientRequest, Declaration, Domain, Durability, Mode, PartitionId, Reply, Unresolved};
+use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{
     Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, OpenQueueResponse,
-    QueueHandleParameters, RoutingConfiguration, Status, StatusCategory,
+    RoutingConfiguration, Status, StatusCategory,
 };
 use tickspool_wire::{Progress, Uri};
 
-use super::handle::{Handle, unknown};
+use super::handle::{Handle, check_rights, unknown};
 use super::{Context, Home, Session};
-use crate::access::{Rights, covers};
+use crate::message::ToNode;
 
 /// Reading pauses while this many requests are unanswered.
 pub(super) const REQUESTS_WAITING_MAX: usize = 256;
@@ -52,10 +53,18 @@ impl Session {
         match reply {
             Reply::Resolved { outcome: Ok(declaration), .. } => self.resolved(number, declaration, context),
             Reply::Retired { .. } => handle.queue = None,
-            Reply::Resolved { outcome: Err(status), .. } | Reply::Opened { outcome: Err(status), .. } => {
-                if self.home == Home::Asking {
-                    self.home = Home::Unknown;
+            Reply::Resolved { outcome: Err(Unresolved::Domain(_)), .. } => {
+                if let Some((_, Body::OpenQueue(open))) = handle.requests.front()
+                    && let Ok(uri) = Uri::parse(&open.handle_parameters.uri)
+                {
+                    handle.is_waiting = true;
+                    context
+                        .for_node
+                        .push_back(ToNode::DomainWanted(uri.domain().to_owned(), Some((self.id.number, number))));
                 }
+            }
+            Reply::Resolved { outcome: Err(Unresolved::Refused(status)), .. }
+            | Reply::Opened { outcome: Err(status), .. } => {
                 self.finish_request(number, Err(status));
             }
             Reply::Opened { outcome: Ok(domain), progress, .. } => {
@@ -68,6 +77,16 @@ impl Session {
         }
     }
 
+    /// The node has looked for a file of the domain that the catalog lacked. If it had one, the open starts again.
+    pub(crate) fn domain_found(&mut self, number: u32, outcome: Result<(), Status>, context: &mut Context) {
+        let Some(handle) = self.handles.get_mut(&number) else { return };
+        handle.is_waiting = false;
+        if let Err(status) = outcome {
+            self.finish_request(number, Err(status));
+        }
+        self.work_on(number, context);
+    }
+
     /// Serves a handle's requests until one has to wait for a partition.
     pub(super) fn work_on(&mut self, number: u32, context: &mut Context) {
         while let Some(handle) = self.handles.get_mut(&number).filter(|handle| !handle.is_waiting) {
@@ -75,6 +94,10 @@ impl Session {
                 if !handle.has_roles() {
                     self.handles.remove(&number);
                 }
+                return;
+            }
+            // A user's rights may be stale. The open goes as far as the catalog, which tells the client of an outage.
+            if self.login.is_some() && !context.users.is_confirmed && handle.queue.is_some() {
                 return;
             }
             let step =
@@ -116,6 +139,9 @@ impl Session {
         let Some(handle) = self.handles.get_mut(&number) else { return };
         let Some((id, request)) = handle.requests.pop_front() else { return };
         self.requests_waiting -= 1;
+        if self.home == Home::Asking {
+            self.home = Home::Unknown;
+        }
         let response = match (request, outcome) {
             (_, Err(status)) => Body::Status(status),
             (Body::OpenQueue(open), Ok(Some((domain, progress)))) => {
@@ -187,16 +213,4 @@ fn next_step(
         _ => unreachable!("only queue requests are kept"),
     };
     Ok((handle.partition().ok_or_else(|| unknown("that queue id is not open"))?, request))
-}
-
-fn check_rights(rights: &Rights, flags: u64, domain: &str) -> Result<(), Status> {
-    for (flag, name, patterns) in
-        [(QueueHandleParameters::READ, "read", &rights.read), (QueueHandleParameters::WRITE, "write", &rights.write)]
-    {
-        if flags & flag != 0 && !covers(patterns, domain) {
-            let text = format!("this client has no {name} right for {domain}; authenticate as a user who has");
-            return Err(Status::new(StatusCategory::Refused, -1, text));
-        }
-    }
-    Ok(())
 }

@@ -3,6 +3,7 @@
 mod hoard;
 mod liveness;
 mod orders;
+mod turns;
 
 use std::collections::VecDeque;
 
@@ -11,14 +12,14 @@ use tickspool_core::{ClientId, Code, Notice, Output, PartitionId, Reply, Request
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 
 use self::hoard::Hoard;
+use self::turns::Turns;
 use crate::config::{Now, ShardConfig};
 use crate::connection::{Connection, Network};
 use crate::link::Link;
-use crate::message::{Payload, ShardMessage, ToHost};
+use crate::message::{Payload, ShardMessage, ToNode};
 use crate::partition::{Outgoing, Partition, PartitionPlan};
 use crate::peer::message::NodeId;
 use crate::peer::{Channel, PeerEvent, Peers};
-use crate::sample::{Finding, Turns};
 use crate::session::Context;
 use crate::wiring::{ShardLink, ShardLinks};
 
@@ -32,8 +33,8 @@ const NOTICES_WAITING_MAX: usize = 4096;
 /// Whom a shard has sent something, and who may be asleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wake {
-    /// The host.
-    Host,
+    /// The node.
+    Node,
     /// Another shard of the same member.
     Shard(ShardId),
     /// The shard that holds this partition in another member of the process.
@@ -128,7 +129,7 @@ impl<Socket> Shard<Socket> {
         self.notice_freeze(now);
         (self.now, self.context.now) = (now, now.monotonic);
         self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
-        self.receive_from_host(network);
+        self.receive_from_node(network);
         self.receive_from_siblings(network);
         self.receive_from_peers(network);
         self.read_sockets(network);
@@ -160,7 +161,7 @@ impl<Socket> Shard<Socket> {
                 match outgoing {
                     Outgoing::Local(output) => self.route_output(from, output),
                     Outgoing::Peer(node, message) => self.peers.send(from, node, message),
-                    Outgoing::Host(news) => self.links.host.send(news),
+                    Outgoing::Node(news) => self.links.node.send(news),
                 }
             }
         }
@@ -177,8 +178,8 @@ impl<Socket> Shard<Socket> {
                 wake(Wake::Shard(shard));
             }
         }
-        if self.links.host.flush() {
-            wake(Wake::Host);
+        if self.links.node.flush() {
+            wake(Wake::Node);
         }
     }
 
@@ -193,7 +194,7 @@ impl<Socket> Shard<Socket> {
             return self.now.monotonic;
         }
         let has_overflow = self.siblings().any(|link| link.overflow_len() > 0)
-            || self.links.host.overflow_len() > 0
+            || self.links.node.overflow_len() > 0
             || self.peers.has_overflow();
         let retry = has_overflow.then_some(self.now.monotonic + OVERFLOW_RETRY_NANOS);
         self.partitions
@@ -208,7 +209,7 @@ impl<Socket> Shard<Socket> {
 
     /// Whether a link holds something for this shard.
     pub fn has_mail(&self) -> bool {
-        self.links.host.inbound_len() > 0 || self.peers.has_mail() || self.siblings().any(|link| link.inbound_len() > 0)
+        self.links.node.inbound_len() > 0 || self.peers.has_mail() || self.siblings().any(|link| link.inbound_len() > 0)
     }
 
     /// Whether its replicas have closed since the last call. Their files must be closed before the next turn, which may
@@ -217,9 +218,9 @@ impl<Socket> Shard<Socket> {
         std::mem::take(&mut self.has_released_files)
     }
 
-    /// Whether it has stopped, and the host has been told.
+    /// Whether it has stopped, and the node has been told.
     pub fn is_finished(&self) -> bool {
-        self.phase == Phase::Stopped && self.links.host.overflow_len() == 0
+        self.phase == Phase::Stopped && self.links.node.overflow_len() == 0
     }
 
     fn siblings(&self) -> impl Iterator<Item = &ShardLink<Socket>> {
@@ -242,7 +243,7 @@ impl<Socket> Shard<Socket> {
                     self.partition(channel.partition).lane_changed(channel.node, channel.lane, false);
                     cause
                         .into_iter()
-                        .for_each(|cause| self.links.host.send(ToHost::PeerLost(channel, cause.to_string())));
+                        .for_each(|cause| self.links.node.send(ToNode::PeerLost(channel, cause.to_string())));
                 }
             }
         }
@@ -349,7 +350,7 @@ impl<Socket> Shard<Socket> {
         while let Some((partition, request)) = self.context.requests.pop_front() {
             self.send_request(partition, request);
         }
-        self.context.for_host.drain(..).for_each(|message| self.links.host.send(message));
+        self.context.for_node.drain(..).for_each(|message| self.links.node.send(message));
         while let Some(notice) = self.context.notices.pop_front() {
             self.notify(notice);
         }
@@ -362,7 +363,7 @@ impl<Socket> Shard<Socket> {
             }
             Output::Reply(client, reply) => self.send_to(client.shard, Payload::Reply(client.number, from, reply)),
             Output::Send(partition, request) => self.send_request(partition, Request::Peer(request)),
-            Output::ReadDomain(name) => self.links.host.send(ToHost::ReadDomain(name)),
+            Output::DomainWanted(name) => self.links.node.send(ToNode::DomainWanted(name, None)),
             Output::Notice(notice) => self.notify(notice),
             Output::Load(_) => unreachable!("a partition does its own reads"),
         }
@@ -383,22 +384,20 @@ impl<Socket> Shard<Socket> {
 
     fn take_reply(&mut self, number: u64, from: PartitionId, reply: Reply) {
         match reply {
-            Reply::Answer(answer) => {
-                self.links.host.send(ToHost::Found(number & !orders::INQUIRY, Finding::Answer(answer)))
-            }
+            Reply::Answer(answer) => self.links.node.send(ToNode::Answer(number & !orders::FROM_NODE, answer)),
             reply => self.with_session(number, |session, context| session.take_reply(from, reply, context)),
         }
     }
 
     fn notify(&mut self, notice: Notice) {
-        if self.links.host.overflow_len() >= NOTICES_WAITING_MAX {
+        if self.links.node.overflow_len() >= NOTICES_WAITING_MAX {
             self.notices_dropped += 1;
             return;
         }
         if let count @ 1.. = std::mem::take(&mut self.notices_dropped) {
             let text = format!("{count} lines were dropped because the log could not keep up");
-            self.links.host.send(ToHost::Notice(Notice::warning(Code::LogOverflow, text)));
+            self.links.node.send(ToNode::Notice(Notice::warning(Code::LogOverflow, text)));
         }
-        self.links.host.send(ToHost::Notice(notice));
+        self.links.node.send(ToNode::Notice(notice));
     }
 }

@@ -1,10 +1,12 @@
 //! Describes queues, and works out why one is stuck.
 
-use crate::admin::{AppSummary, ConsumerDetail, QUEUES_PER_PAGE, QueueDetail, QueueSummary, WindowDetail};
+use tickspool_wire::admin::{AppSummary, ConsumerDetail, QueueDetail, QueueSummary, WindowDetail};
+
 use crate::dispatch::Dispatcher;
 use crate::dispatch::app::App;
 use crate::dispatch::clients::Outlet;
 use crate::id::QueueId;
+use crate::query::QUEUES_PER_PAGE;
 use crate::request::Subscription;
 use crate::store::queue::{Queue, Usage, count_of};
 
@@ -68,7 +70,7 @@ impl Dispatcher {
             domain: queue.domain.name.clone(),
             name: queue.name.clone(),
             partition: self.config.partition,
-            id,
+            id: id.0,
             mode: queue.settings().mode,
             stored: queue.usage,
             limit: Usage { messages: limits.messages, bytes: limits.bytes },
@@ -104,7 +106,7 @@ impl Dispatcher {
     /// Why an app's messages are not going out, if they are not.
     fn diagnose(&self, app: &App, queue: &Queue) -> Option<String> {
         let Some(state) = app.state(queue) else {
-            return Some("is not listed in the domain's file, so it gets nothing".to_owned());
+            return Some("is not listed in the domain's settings, so it gets nothing".to_owned());
         };
         let (waiting, unmatched) =
             (count_of(&state.pending).checked_sub(app.held()).filter(|&it| it > 0)?, app.unmatched(state));

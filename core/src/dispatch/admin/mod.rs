@@ -4,77 +4,78 @@ mod describe;
 mod peek;
 mod purge;
 
-use std::sync::Arc;
+use tickspool_wire::admin::{CommandError, DeduplicationUsage};
 
 pub(super) use self::peek::Peek;
 use super::Dispatcher;
-use crate::admin::{Answer, DeduplicationUsage, Query};
-use crate::id::{ClientId, QueueId};
+use crate::domain::Domain;
+use crate::id::{ClientId, QueueId, Sequence};
+use crate::query::{Query, QueryAnswer, QueryResult};
+use crate::record::{Change, Structure};
 use crate::request::{Output, Reply};
-use crate::store::queue::Queue;
+use crate::store::queue::{Queue, Sequences, clip, count_of};
 
 impl Dispatcher {
     pub(super) fn query(&mut self, asker: ClientId, query: Query) {
-        let answer = match query {
-            Query::Domains => {
-                let listings = self.store.catalog.domains.values().filter(|listing| !listing.queues.is_empty());
-                Answer::Domains(listings.map(|listing| Arc::clone(&listing.domain)).collect())
+        let result = match query {
+            Query::Catalog(query) => {
+                return self
+                    .with_controller(Ok(()), |controller, transaction| controller.query(asker, query, transaction));
             }
-            Query::Reload { domain } => return self.reload(asker, &domain),
             Query::Define(domain) => {
                 self.define(&domain);
-                Answer::Done
+                Ok(QueryAnswer::Done)
             }
-            Query::Block { domain, is_blocked } => {
-                self.block(domain, is_blocked);
-                Answer::Done
+            Query::CountDropped(next) => Ok(QueryAnswer::Count(
+                self.queues_in(Some(&next.name)).map(|queue| self.count_dropped(queue, &next)).sum(),
+            )),
+            Query::Queues { domain, after } => Ok(QueryAnswer::Queues(self.list_queues(domain.as_deref(), after))),
+            Query::Describe { queue } | Query::Peek { queue, .. } if !self.queues.contains_key(&queue) => {
+                Ok(QueryAnswer::QueueGone)
             }
-            Query::Queues { domain, after } => Answer::Queues(self.list_queues(domain.as_deref(), after)),
-            Query::Describe { domain, queue } => {
-                self.find(&domain, &queue).map_or(Answer::NoSuchQueue, |id| Answer::Queue(Box::new(self.describe(id))))
-            }
-            Query::Peek { domain, queue, app, start, count, with_data } => {
-                let Some(id) = self.find(&domain, &queue) else { return self.answer_query(asker, Answer::NoSuchQueue) };
-                match Peek::new(asker, &self.store.queues[&id], app.as_deref(), (start, count), with_data) {
+            Query::Describe { queue } => Ok(QueryAnswer::Queue(Box::new(self.describe(queue)))),
+            Query::Peek { queue, app, start, count, with_data } => {
+                match Peek::new(asker, &self.store.queues[&queue], app.as_deref(), (start, count), with_data) {
                     Ok(peek) => return self.peeks.push(peek),
-                    Err(refusal) => Answer::Refused(refusal),
+                    Err(refusal) => Err(refusal),
                 }
             }
-            Query::Purge { domain, queue: Some(queue), app } => match self.find(&domain, &queue) {
-                Some(id) => self.purge(id, app.as_deref()).map_or_else(Answer::Refused, Answer::Count),
-                None => Answer::NoSuchQueue,
-            },
-            Query::Purge { domain, queue: None, .. } => {
-                let queues = Vec::from_iter(self.queues_in(Some(&domain)).map(|queue| queue.id));
-                Answer::Count(queues.into_iter().filter_map(|id| self.purge(id, None).ok()).sum())
-            }
-            Query::Deduplication => {
-                // A scrape must not wait for a majority, so this answer does not wait for a commit.
-                let answer = Answer::Deduplication(self.deduplication_usage());
-                return self.outputs.push_back(Output::Reply(asker, Reply::Answer(answer)));
-            }
+            Query::Purge { queues, app } => queues
+                .into_iter()
+                .map(|id| self.purge(id, app.as_deref()))
+                .sum::<Result<_, _>>()
+                .map(QueryAnswer::Count),
             Query::Collect => {
                 let queues = Vec::from_iter(self.queues_in(None).map(|queue| queue.id));
-                Answer::Count(
+                Ok(QueryAnswer::Count(
                     queues.into_iter().filter(|&id| self.collect_if_unused_for(id, Default::default())).count() as u64,
-                )
+                ))
             }
-            Query::Delete { domain, queue: Some(queue) } => {
-                self.find(&domain, &queue).map_or(Answer::NoSuchQueue, |id| self.delete(id))
-            }
-            Query::Delete { domain, queue: None } => {
-                let queues = Vec::from_iter(self.queues_in(Some(&domain)).map(|queue| queue.id));
-                Answer::Count(queues.into_iter().filter(|&id| self.delete_if_unused(id)).count() as u64)
-            }
+            Query::Delete { queues, with_messages } => self.delete(queues, with_messages).map(QueryAnswer::Count),
         };
-        self.answer_query(asker, answer);
+        self.answer_query(asker, result);
     }
 
-    pub(super) fn answer_query(&mut self, asker: ClientId, answer: Answer) {
-        self.after_commit(Output::Reply(asker, Reply::Answer(answer)));
+    pub(super) fn answer_query(&mut self, asker: ClientId, result: QueryResult) {
+        self.after_commit(Output::Reply(asker, Reply::Answer(result)));
     }
 
-    fn deduplication_usage(&self) -> Vec<DeduplicationUsage> {
+    /// The messages that an app would lose at once if the queue followed `next`.
+    fn count_dropped(&self, queue: &Queue, next: &Domain) -> u64 {
+        let expired = Sequence(0)..queue.expired_under(&next.settings, self.now).unwrap_or_default();
+        let mut dropped = Sequences::new();
+        for (app, state) in queue.settings().apps.iter().zip(&queue.apps) {
+            if !next.settings.apps.iter().any(|kept| kept.name == app.name) {
+                dropped.extend(state.pending.iter().cloned());
+            } else if !expired.is_empty() {
+                dropped.extend(state.pending.overlapping(&expired).map(|range| clip(range, &expired)));
+            }
+        }
+        count_of(&dropped)
+    }
+
+    /// How much of its room for deduplication each domain has used.
+    pub fn deduplication_usage(&self) -> Vec<DeduplicationUsage> {
         let usages = self.store.domains.values().map(|share| {
             let room = self.store.room_of(share);
             DeduplicationUsage {
@@ -88,14 +89,29 @@ impl Dispatcher {
         usages.collect()
     }
 
-    fn delete(&mut self, id: QueueId) -> Answer {
-        let queue = &self.store.queues[&id];
-        let (uri, messages) = (queue.uri(), queue.usage.messages);
-        match messages {
-            _ if self.delete_if_unused(id) => Answer::Count(1),
-            0 => Answer::Refused(format!("{uri} is open; stop its clients first")),
-            _ => Answer::Refused(format!("{uri} holds {messages} message(s); consume or purge them first")),
+    /// Deletes all of the queues or none, and returns how many messages they held.
+    fn delete(&mut self, ids: Vec<QueueId>, with_messages: bool) -> Result<u64, CommandError> {
+        for (queue, live) in ids.iter().filter_map(|id| self.store.queues.get(id).zip(self.queues.get(id))) {
+            let (uri, messages) = (queue.uri(), queue.usage.messages);
+            if messages > 0 && !with_messages {
+                return Err(CommandError::QueueNotEmpty { uri, messages });
+            } else if live.is_attached() {
+                return Err(CommandError::QueueOpen { uri });
+            }
         }
+        let mut messages = 0;
+        for id in ids {
+            messages += self.purge(id, None)?;
+            // What is left are dead letters on their way out, which no purge takes.
+            while self.store.queues.get(&id).is_some_and(|queue| !queue.outbox.is_empty()) {
+                self.change(id, &Change::LetterSent);
+            }
+            // The catalog may have given out an id that has not reached this partition yet. No open may create it later.
+            if !self.delete_if_unused(id) && !self.store.retired.contains(&id) {
+                self.restructure(Structure::Retire(id));
+            }
+        }
+        Ok(messages)
     }
 
     fn queues_in(&self, domain: Option<&str>) -> impl Iterator<Item = &Queue> {
@@ -104,9 +120,5 @@ impl Dispatcher {
             .values()
             .map(|queue| &**queue)
             .filter(move |queue| domain.is_none_or(|it| it == queue.domain.name))
-    }
-
-    fn find(&self, domain: &str, name: &str) -> Option<QueueId> {
-        self.queues_in(Some(domain)).find(|queue| queue.name == name).map(|queue| queue.id)
     }
 }

@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
+use tickspool_wire::admin::{CommandError, MessagePage, PeekStart, StoredData, StoredMessage};
 
 use super::purge::backlog_of;
-use crate::admin::{Answer, PEEK_BYTES_MAX, PEEK_MESSAGES_MAX, PeekStart, StoredMessage};
 use crate::dispatch::loader::{Bookmark, Cursor};
 use crate::dispatch::{APP_STEPS_MAX, Dispatcher};
 use crate::id::{ClientId, QueueId, Sequence};
+use crate::query::{PEEK_BYTES_MAX, PEEK_MESSAGES_MAX, QueryAnswer};
 use crate::store::queue::{Queue, count_of};
 
 pub(crate) struct Peek {
@@ -29,7 +30,7 @@ impl Peek {
         app: Option<&str>,
         (start, count): (PeekStart, u64),
         with_data: bool,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, CommandError> {
         let (_, backlog) = backlog_of(queue, app)?;
         let mut to_skip = match start {
             PeekStart::Offset(offset @ 0..) => offset.unsigned_abs(),
@@ -55,7 +56,7 @@ impl Dispatcher {
         for mut peek in std::mem::take(&mut self.peeks) {
             if self.advance_peek(&mut peek) {
                 let next = peek.wanted.front().map(|rest| rest.start.0);
-                self.answer_query(peek.asker, Answer::Messages { messages: peek.found, next });
+                self.answer_query(peek.asker, Ok(QueryAnswer::Messages(MessagePage { messages: peek.found, next })));
             } else {
                 self.peeks.push(peek);
             }
@@ -90,7 +91,7 @@ impl Dispatcher {
                 guid: message.guid,
                 arrival_ns: batch.stamp.arrival.0,
                 bytes: message.data.len() as u32,
-                data: data_bytes.map(|_| (message.format, Bytes::copy_from_slice(message.data))),
+                data: data_bytes.map(|_| (message.format, StoredData(Bytes::copy_from_slice(message.data)))),
             });
             (peek.data_bytes, peek.bookmark) = (data_bytes, cursor.bookmark);
             range.start = sequence + 1;

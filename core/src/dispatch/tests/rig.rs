@@ -9,6 +9,7 @@ use tickspool_wire::{
     ReceiptIter, Stamp, Value, frame, write_properties,
 };
 
+use crate::query::{CatalogQuery, Query};
 use crate::*;
 
 pub(super) const LIMITS: StoreLimits = StoreLimits { cache_bytes_max: 1 << 20, history_bytes_max: 1 << 20 };
@@ -26,7 +27,6 @@ pub(super) struct Got {
 
 pub(super) struct Rig {
     pub(super) dispatcher: Dispatcher,
-    settings: Settings,
     limits: StoreLimits,
     now: Timestamp,
     pub(super) log: Vec<Entry>,
@@ -99,7 +99,6 @@ impl Rig {
         let now = Timestamp(1 << 60);
         let mut rig = Self {
             dispatcher: dispatcher(Store::new(limits), 0, now),
-            settings,
             limits,
             now,
             log: Vec::new(),
@@ -112,6 +111,12 @@ impl Rig {
             loads: 0,
             closes: 0,
         };
+        rig.ask_catalog(CatalogQuery::Apply {
+            name: "d".to_owned(),
+            revision: 0,
+            file: DomainFile::Definition(Box::new(settings)),
+        });
+        rig.watch();
         rig.ask(PRODUCER, ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().unwrap()) });
         rig.open(PRODUCER, Roles { writer: true, ..Roles::default() });
         rig
@@ -131,6 +136,7 @@ impl Rig {
         self.now = self.now + Duration::from_millis(1);
         self.dispatcher = dispatcher(self.replay(Store::new(self.limits), 0), kept, self.now);
         (self.durable, self.committed) = (None, None);
+        self.watch();
         self.open(PRODUCER, Roles { writer: true, ..Roles::default() });
     }
 
@@ -216,6 +222,14 @@ impl Rig {
         has_more
     }
 
+    fn ask_catalog(&mut self, query: CatalogQuery) {
+        self.ask(u64::MAX, ClientRequest::Query(Box::new(Query::Catalog(query))));
+    }
+
+    fn watch(&mut self) {
+        self.ask_catalog(CatalogQuery::Watch { node: NodeId(1), users_revision: None });
+    }
+
     fn open(&mut self, client: u64, roles: Roles) {
         let profile = Profile { features: Features::ALL, producer: PRODUCER_ID, ..Profile::default() };
         let declaration = self.declaration.clone().unwrap();
@@ -232,11 +246,7 @@ impl Rig {
                     (&self.log[(address.place.0 >> 32) as usize - 1], address.place.0 as u32 as usize);
                 self.dispatcher.loaded(address, entry.data.slice(offset..offset + address.length as usize)).unwrap();
             }
-            Output::ReadDomain(name) => {
-                let found = Box::new(Ok((name.clone(), self.settings.clone())));
-                self.dispatcher.handle(Request::Peer(PeerRequest::DomainRead { name, found }), Ok(()));
-            }
-            Output::Notice(_) => {}
+            Output::Notice(_) | Output::DomainWanted(_) => {}
         }
     }
 

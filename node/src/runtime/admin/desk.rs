@@ -42,7 +42,7 @@ impl Desk {
     /// Has the host do something, without waiting for it.
     pub(crate) fn tell_host(&self, errand: impl FnOnce(&mut Broker) + Send + 'static) {
         if self.errands.send(Box::new(errand)).is_ok() {
-            self.doorbells.host.ring_anyway();
+            self.doorbells.node.ring_anyway();
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Broker;
 use super::member::State;
 use crate::runtime::admin::{ClusterCommand, table};
-use tickspool_shard::FromHost;
+use tickspool_shard::FromNode;
 use tickspool_shard::{Concern, NodeId};
 use tickspool_shard::{NodeReport, Report, Standing};
 
@@ -147,7 +147,7 @@ impl Broker {
         };
         let Some(partition) = self.reports().position(|report| !is_done(report)) else { return "SUCCESS".to_owned() };
         let shards = self.members.iter_mut().flat_map(|member| &mut member.shards);
-        shards.for_each(|shard| shard.link.send(FromHost::ChangeMembership { node, is_member }));
+        shards.for_each(|shard| shard.link.send(FromNode::ChangeMembership { node, is_member }));
         format!(
             "PENDING: partition {partition} has not changed yet; it will not if that leaves it without a live majority"
         )

@@ -7,7 +7,7 @@ use super::Broker;
 use super::member::State;
 use crate::runtime::BrokerError;
 use tickspool_shard::Concern;
-use tickspool_shard::FromHost;
+use tickspool_shard::FromNode;
 use tickspool_shard::{PartitionError, Report};
 
 /// A partition may be without a leader for this many checks, a second apart, before that raises an alarm.
@@ -99,7 +99,7 @@ impl Broker {
                     error.cause()
                 ),
             }
-            self.members[member].enter(State::Closing { rebuilds }, || FromHost::CloseReplicas);
+            self.members[member].enter(State::Closing { rebuilds }, || FromNode::CloseReplicas);
         } else if !matches!(self.members[member].state, State::Closing { .. } | State::Down) {
             self.failure.get_or_insert(error);
         }

@@ -12,12 +12,12 @@ use tickspool_journal::Options;
 use crate::runtime::error::Describe;
 use crate::runtime::{BrokerConfig, BrokerError, machine};
 use tickspool_offline::DataDirectory;
-use tickspool_shard::FromHost;
+use tickspool_shard::FromNode;
 use tickspool_shard::NodeId;
 use tickspool_shard::ShardConfig;
 use tickspool_shard::runtime::Doorbells;
 use tickspool_shard::runtime::ShardThread;
-use tickspool_shard::{HostLink, ShardLinks};
+use tickspool_shard::{NodeLink, ShardLinks};
 use tickspool_shard::{PartitionPlan, Report, Standing};
 
 /// A checkpoint holds the deduplication history, and two checkpoints must fit the journal beside the messages.
@@ -49,7 +49,7 @@ pub(super) struct Member {
 
 pub(super) struct ShardHandle {
     pub(super) core: usize,
-    pub(super) link: HostLink<TcpStream>,
+    pub(super) link: NodeLink<TcpStream>,
     /// `None` once it has been joined.
     pub(super) thread: Option<JoinHandle<io::Result<()>>>,
     has_ended: Arc<AtomicBool>,
@@ -70,7 +70,7 @@ impl Member {
     /// Starts the next of its shards, one on each of `cores`.
     pub(super) fn spawn_shard(
         &mut self,
-        (links, link): (ShardLinks<TcpStream>, HostLink<TcpStream>),
+        (links, link): (ShardLinks<TcpStream>, NodeLink<TcpStream>),
         cores: &[usize],
         broker: &BrokerConfig,
         doorbells: &Arc<Doorbells>,
@@ -108,7 +108,7 @@ impl Member {
             let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| shard.run()));
             let outcome = outcome.unwrap_or_else(|_| std::process::abort());
             ended.store(true, Ordering::Release);
-            doorbells.host.ring();
+            doorbells.node.ring();
             outcome
         });
         let thread = Some(thread.doing("cannot start a thread")?);
@@ -116,13 +116,13 @@ impl Member {
         Ok(())
     }
 
-    pub(super) fn link_to(&mut self, partition: PartitionId) -> &mut HostLink<TcpStream> {
+    pub(super) fn link_to(&mut self, partition: PartitionId) -> &mut NodeLink<TcpStream> {
         let owner = usize::from(partition.0) % self.shards.len();
         &mut self.shards[owner].link
     }
 
     /// Tells every shard something that each will answer.
-    pub(super) fn enter(&mut self, state: State, message: impl Fn() -> FromHost<TcpStream>) {
+    pub(super) fn enter(&mut self, state: State, message: impl Fn() -> FromNode<TcpStream>) {
         self.state = state;
         for shard in &mut self.shards {
             shard.has_answered = false;
@@ -143,7 +143,7 @@ impl Member {
         let plans = (0..self.shards.len()).map(|index| self.plans(index, self.shards.len(), config));
         for (plans, shard) in plans.collect::<Result<Vec<_>, _>>()?.into_iter().zip(&mut self.shards) {
             shard.has_answered = false;
-            shard.link.send(FromHost::OpenReplicas(plans));
+            shard.link.send(FromNode::OpenReplicas(plans));
         }
         self.state = State::Recovering;
         self.reports.fill(Report::default());

@@ -30,7 +30,7 @@ use super::peers::{Arrival, PeerNetwork};
 use super::{BrokerConfig, DEFAULT_ADMIN_LISTEN, domains, machine, validate};
 use tickspool_shard::runtime::Doorbells;
 use tickspool_shard::runtime::Sockets;
-use tickspool_shard::{FromHost, ToHost};
+use tickspool_shard::{FromNode, ToNode};
 use tickspool_shard::{connect_members, connect_shards};
 
 const RING_SLOTS: usize = 1024;
@@ -80,7 +80,7 @@ impl Broker {
         let shard_counts = layout.places.iter().map(|place| (place.directory.node(), place.cores.len()));
         let doorbells = Arc::new(Doorbells::new(shard_counts).doing("cannot set up epoll")?);
         let sockets = Sockets::new().doing("cannot set up epoll")?;
-        sockets.wake_on(&doorbells.host).doing("cannot set up epoll")?;
+        sockets.wake_on(&doorbells.node).doing("cannot set up epoll")?;
         let operators = Operators::new(&config, layout.partition_count, Arc::clone(&doorbells))?;
         let http = http.and_then(|listener| {
             let address = listener.local_addr().doing("cannot serve HTTP")?;
@@ -219,10 +219,10 @@ impl Broker {
                 self.sockets.wake_by(due, now).doing("cannot set a timer")?;
             }
             let has_news = |shard: &ShardHandle| shard.link.inbound_len() > 0 || shard.awaits_join();
-            if doorbells.host.may_sleep(|| is_done(self) || self.shards().any(has_news)) {
+            if doorbells.node.may_sleep(|| is_done(self) || self.shards().any(has_news)) {
                 self.sockets.changes(true).doing("cannot wait for events")?.for_each(drop);
             }
-            doorbells.host.woke();
+            doorbells.node.woke();
         }
     }
 
@@ -232,7 +232,7 @@ impl Broker {
             let member = self.member_for_client();
             let shards = &mut self.members[member].shards;
             let shard = self.clients_accepted % shards.len();
-            shards[shard].link.send(FromHost::Accept(socket, visitor));
+            shards[shard].link.send(FromNode::Accept(socket, visitor));
         }
     }
 
@@ -240,7 +240,7 @@ impl Broker {
         while let Some(arrival) = self.peers.as_ref().and_then(PeerNetwork::next_arrival) {
             match arrival {
                 Arrival::Connected(channel, socket) => {
-                    self.members[0].link_to(channel.partition).send(FromHost::Peer(channel, socket))
+                    self.members[0].link_to(channel.partition).send(FromNode::Peer(channel, socket))
                 }
                 Arrival::Trouble(text) => self.troubles.log("PEER_UNREACHABLE", text),
             }
@@ -270,41 +270,41 @@ impl Broker {
     }
 
     /// Returns the answer, if it calls for one.
-    fn take_message(&mut self, index: usize, shard: usize, message: ToHost) -> Option<FromHost<std::net::TcpStream>> {
+    fn take_message(&mut self, index: usize, shard: usize, message: ToNode) -> Option<FromNode<std::net::TcpStream>> {
         let member = &mut self.members[index];
         match (message, member.state) {
-            (ToHost::ReadDomain(name), _) => {
+            (ToNode::ReadDomain(name), _) => {
                 let found = Box::new(domains::find(self.config.domains.as_deref(), &name));
-                return Some(FromHost::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found }));
+                return Some(FromNode::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found }));
             }
-            (ToHost::Command { session, text, rights }, _) => {
+            (ToNode::Command { session, text, rights }, _) => {
                 return self.operators.command((index, shard), session, text, rights);
             }
-            (ToHost::Authenticate { session, user, password }, _) => {
+            (ToNode::Authenticate { session, user, password }, _) => {
                 return self.operators.authenticate((index, shard), session, user, password);
             }
-            (ToHost::Found(inquiry, finding), _) => self.operators.found(inquiry, finding),
-            (ToHost::Drained, _) => self.draining.iter_mut().for_each(|(awaited, _)| *awaited -= 1),
-            (ToHost::Notice(notice), _) => log(&notice),
-            (ToHost::Report(partition, report), _) => {
+            (ToNode::Found(inquiry, finding), _) => self.operators.found(inquiry, finding),
+            (ToNode::Drained, _) => self.draining.iter_mut().for_each(|(awaited, _)| *awaited -= 1),
+            (ToNode::Notice(notice), _) => log(&notice),
+            (ToNode::Report(partition, report), _) => {
                 self.peers
                     .iter()
                     .zip(report.cluster)
                     .for_each(|(peers, cluster)| peers.learn_cluster(partition, cluster));
                 member.reports[usize::from(partition.0)] = report;
             }
-            (ToHost::PeerLost(channel, cause), _) => {
+            (ToNode::PeerLost(channel, cause), _) => {
                 self.peers.iter().for_each(|peers| peers.lost(channel));
                 self.troubles.log("PEER_LOST", format!("a connection to node {} has ended: {cause}", channel.node));
             }
-            (ToHost::Failed(partition, cause), _) => self.replica_failed(index, partition, cause),
-            (ToHost::Ready, State::Recovering) if member.answered(shard) => {
+            (ToNode::Failed(partition, cause), _) => self.replica_failed(index, partition, cause),
+            (ToNode::Ready, State::Recovering) if member.answered(shard) => {
                 member.state = State::Up;
                 self.failure = self.failure.take().or(member.directory.mark_formatted().err().map(Into::into));
             }
-            (ToHost::ReplicasClosed, State::Closing { .. }) if member.answered(shard) => self.replicas_closed(index),
-            (ToHost::Retired, State::Retiring) if member.answered(shard) => member.state = State::Retired,
-            (ToHost::Ready | ToHost::ReplicasClosed | ToHost::Retired | ToHost::Stopped, _) => {}
+            (ToNode::ReplicasClosed, State::Closing { .. }) if member.answered(shard) => self.replicas_closed(index),
+            (ToNode::Retired, State::Retiring) if member.answered(shard) => member.state = State::Retired,
+            (ToNode::Ready | ToNode::ReplicasClosed | ToNode::Retired | ToNode::Stopped, _) => {}
         }
         None
     }

@@ -12,7 +12,7 @@ use super::member::State;
 use crate::runtime::admin::{Desk, Errand, Passwords, Workers, run_command};
 use crate::runtime::error::Describe;
 use crate::runtime::{BrokerConfig, BrokerError};
-use tickspool_shard::FromHost;
+use tickspool_shard::FromNode;
 use tickspool_shard::runtime::Doorbells;
 use tickspool_shard::sample::{Finding, Inquiry};
 use tickspool_shard::{Rights, Secret};
@@ -68,13 +68,13 @@ impl Operators {
         session: u64,
         text: String,
         rights: Arc<Rights>,
-    ) -> Option<FromHost<TcpStream>> {
+    ) -> Option<FromNode<TcpStream>> {
         let desk = self.desk.clone();
         let is_taken = self
             .commands
-            .offer(move || answer(&desk, seat, FromHost::CommandDone(session, run_command(&text, &rights, &desk))));
+            .offer(move || answer(&desk, seat, FromNode::CommandDone(session, run_command(&text, &rights, &desk))));
         (!is_taken).then(|| {
-            FromHost::CommandDone(session, format!("error: the limit is {COMMANDS_WAITING_MAX} commands waiting"))
+            FromNode::CommandDone(session, format!("error: the limit is {COMMANDS_WAITING_MAX} commands waiting"))
         })
     }
 
@@ -85,21 +85,21 @@ impl Operators {
         session: u64,
         user: String,
         password: Secret,
-    ) -> Option<FromHost<TcpStream>> {
+    ) -> Option<FromNode<TcpStream>> {
         if let Some(rights) = self.passwords.recognise(&user, &password.0) {
-            return Some(FromHost::Authenticated(session, Ok(rights)));
+            return Some(FromNode::Authenticated(session, Ok(rights)));
         }
         let (desk, passwords) = (self.desk.clone(), Arc::clone(&self.passwords));
         let is_taken = self.password_checks.offer(move || {
             let outcome = passwords.verify(&user, &password.0).ok_or("the user or the password is wrong");
-            answer(&desk, seat, FromHost::Authenticated(session, outcome));
+            answer(&desk, seat, FromNode::Authenticated(session, outcome));
         });
         (!is_taken)
-            .then_some(FromHost::Authenticated(session, Err("the limit is 1,024 passwords waiting to be checked")))
+            .then_some(FromNode::Authenticated(session, Err("the limit is 1,024 passwords waiting to be checked")))
     }
 }
 
-fn answer(desk: &Desk, (member, shard): Seat, message: FromHost<TcpStream>) {
+fn answer(desk: &Desk, (member, shard): Seat, message: FromNode<TcpStream>) {
     desk.tell_host(move |broker| broker.members[member].shards[shard].link.send(message));
 }
 
@@ -149,7 +149,7 @@ impl Broker {
         if link.overflow_len() < INQUIRIES_MAX {
             operators.last_inquiry += 1;
             operators.inquiries.insert(operators.last_inquiry, sender);
-            link.send(FromHost::Inquiry(operators.last_inquiry, inquiry));
+            link.send(FromNode::Inquiry(operators.last_inquiry, inquiry));
         }
         if operators.inquiries.len() > INQUIRIES_MAX {
             operators.inquiries.pop_first();

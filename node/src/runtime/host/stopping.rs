@@ -8,7 +8,7 @@ use tickspool_shard::runtime::monotonic_nanos;
 use super::Broker;
 use super::member::State;
 use crate::runtime::BrokerError;
-use tickspool_shard::FromHost;
+use tickspool_shard::FromNode;
 use tickspool_shard::runtime::Doorbells;
 
 /// Stops a broker from another thread.
@@ -26,7 +26,7 @@ impl Stopper {
     /// Has [`Broker::run`] stop in good order and return. A second call ends its wait for consumers.
     pub fn stop(&self) {
         self.requests.fetch_add(1, Ordering::Relaxed);
-        self.doorbells.host.ring();
+        self.doorbells.node.ring();
     }
 
     pub(super) fn requests(&self) -> usize {
@@ -50,7 +50,7 @@ impl Broker {
         self.members
             .iter_mut()
             .flat_map(|member| &mut member.shards)
-            .for_each(|shard| shard.link.send(FromHost::Drain));
+            .for_each(|shard| shard.link.send(FromNode::Drain));
         let outcome = self.serve_until(false, |broker| {
             let is_over = |(awaited, until)| awaited == 0 || monotonic_nanos() >= until;
             broker.draining.is_some_and(is_over) || broker.failure.is_some() || broker.stopper.requests() > 1
@@ -64,7 +64,7 @@ impl Broker {
         if !self.config.has_peers() {
             return Ok(());
         }
-        self.members.iter_mut().for_each(|member| member.enter(State::Retiring, || FromHost::Retire));
+        self.members.iter_mut().for_each(|member| member.enter(State::Retiring, || FromNode::Retire));
         let has_lost_shard = |broker: &Self| broker.shards().any(|shard| shard.thread.is_none());
         self.serve_until(false, |broker| {
             has_lost_shard(broker) || broker.members.iter().all(|it| it.state == State::Retired)
@@ -73,7 +73,7 @@ impl Broker {
 
     pub(super) fn stop_shards(&mut self) -> Result<(), BrokerError> {
         self.listener.close();
-        self.members.iter_mut().for_each(|member| member.enter(State::Retired, || FromHost::Stop));
+        self.members.iter_mut().for_each(|member| member.enter(State::Retired, || FromNode::Stop));
         self.serve_until(false, |broker| broker.shards().all(|shard| shard.thread.is_none()))
     }
 }

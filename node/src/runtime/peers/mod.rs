@@ -98,7 +98,7 @@ impl PeerNetwork {
 impl Exchange {
     fn announce(&self, arrival: Arrival) {
         if self.arrivals.send(arrival).is_ok() {
-            self.doorbells.host.ring_anyway();
+            self.doorbells.node.ring_anyway();
         }
     }
 }

@@ -28,7 +28,7 @@ use super::recovery::{self, Recovering};
 use super::site::Site;
 use super::{PartitionError, PartitionPlan};
 use crate::peer::message::{NodeId, PeerMessage};
-use crate::sample::{LeaderSample, PartitionSample};
+use tickspool_wire::admin::{LeaderSample, PartitionSample};
 
 /// A leader whose log has not moved on its disk for this long, 2 s, steps aside.
 const STALLED_TICKS: u32 = 80;
@@ -162,6 +162,10 @@ impl Replica {
         if let Role::Leading(leader) = &self.role { Some(&leader.dispatcher) } else { None }
     }
 
+    pub(super) fn store(&self) -> &Store {
+        self.role.store()
+    }
+
     pub(super) fn sample(&self, no_quorum_nacks: u64) -> PartitionSample {
         let counters = self.storage.journal.counters();
         PartitionSample {
@@ -174,6 +178,7 @@ impl Replica {
             padding_bytes: counters.padding_bytes,
             checkpoints: counters.checkpoints,
             no_quorum_nacks,
+            deduplication: self.dispatcher().map(|dispatcher| dispatcher.deduplication_usage()).unwrap_or_default(),
             leader: match &self.role {
                 Role::Leading(leader) => {
                     Some(LeaderSample { latencies: *leader.dispatcher.latencies(), stages: leader.stopwatch.stages })

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use tickspool_journal::Durable;
 
-use crate::sample::Stages;
+use tickspool_wire::admin::Stages;
 
 #[derive(Default)]
 pub(super) struct Stopwatch {

@@ -6,7 +6,7 @@ mod process;
 
 use tickspool_core::{Code, Settings};
 use tickspool_journal::MemberFile;
-use tickspool_shard::{Channel, FromHost, NodeId, Report, Standing};
+use tickspool_shard::{Channel, FromNode, NodeId, Report, Standing};
 
 use self::clock::Clock;
 pub(crate) use self::disk::{Activity, Disk};
@@ -201,11 +201,11 @@ impl Member {
 
     pub(crate) fn connected(&mut self, channel: Channel, socket: Socket, env: &mut Env) {
         let process = self.process.as_mut().expect("only a process connects");
-        process.tell_owner(channel.partition, FromHost::Peer(channel, socket), env);
+        process.tell_owner(channel.partition, FromNode::Peer(channel, socket), env);
     }
 
     pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool, env: &mut Env) {
-        self.process.iter_mut().for_each(|it| it.tell_all(|| FromHost::ChangeMembership { node, is_member }, env));
+        self.process.iter_mut().for_each(|it| it.tell_all(|| FromNode::ChangeMembership { node, is_member }, env));
     }
 
     pub(crate) fn restart_with_more_room(&mut self, env: &mut Env) {

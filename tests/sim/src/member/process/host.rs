@@ -1,7 +1,7 @@
 //! A stand-in for the host thread.
 
 use tickspool_core::{PartitionId, PeerRequest, Settings};
-use tickspool_shard::{Channel, FromHost, Report, Rights, ToHost, Visitor};
+use tickspool_shard::{Channel, FromNode, Report, Rights, ToNode, Visitor};
 
 use super::{Process, STALL_NANOS_MAX, Setup, WAKE_NANOS_MAX};
 use crate::env::{Env, MILLISECOND, NEVER};
@@ -24,19 +24,19 @@ impl Process {
     pub(crate) fn stop(&mut self, env: &mut Env) {
         match self.phase {
             Phase::Retiring | Phase::Stopping => {}
-            _ if self.has_peers => self.enter(Phase::Retiring, || FromHost::Retire, env),
-            _ => self.enter(Phase::Stopping, || FromHost::Stop, env),
+            _ if self.has_peers => self.enter(Phase::Retiring, || FromNode::Retire, env),
+            _ => self.enter(Phase::Stopping, || FromNode::Stop, env),
         }
     }
 
     pub(crate) fn close_replicas(&mut self, env: &mut Env) {
-        self.enter(Phase::ClosingReplicas, || FromHost::CloseReplicas, env);
+        self.enter(Phase::ClosingReplicas, || FromNode::CloseReplicas, env);
     }
 
     pub(crate) fn open_replicas(&mut self, setup: &Setup, env: &mut Env) {
         let shard_count = self.links.len();
         for (shard, (link, core)) in self.links.iter_mut().zip(&mut self.cores).enumerate() {
-            link.send(FromHost::OpenReplicas(setup.plans(shard, shard_count, env)));
+            link.send(FromNode::OpenReplicas(setup.plans(shard, shard_count, env)));
             core.is_ready = false;
         }
         (self.phase, self.has_recovered) = (Phase::Serving, false);
@@ -44,12 +44,12 @@ impl Process {
         self.ring_host(env);
     }
 
-    pub(crate) fn tell_all(&mut self, message: impl Fn() -> FromHost<Socket>, env: &mut Env) {
+    pub(crate) fn tell_all(&mut self, message: impl Fn() -> FromNode<Socket>, env: &mut Env) {
         self.links.iter_mut().for_each(|link| link.send(message()));
         self.ring_host(env);
     }
 
-    pub(crate) fn tell_owner(&mut self, partition: PartitionId, message: FromHost<Socket>, env: &mut Env) {
+    pub(crate) fn tell_owner(&mut self, partition: PartitionId, message: FromNode<Socket>, env: &mut Env) {
         let owner = usize::from(partition.0) % self.links.len();
         self.links[owner].send(message);
         self.ring_host(env);
@@ -65,7 +65,7 @@ impl Process {
         self.dial_at = self.dial_at.min(at);
     }
 
-    fn enter(&mut self, phase: Phase, message: impl Fn() -> FromHost<Socket>, env: &mut Env) {
+    fn enter(&mut self, phase: Phase, message: impl Fn() -> FromNode<Socket>, env: &mut Env) {
         (self.phase, self.awaited) = (phase, self.links.len());
         self.tell_all(message, env);
     }
@@ -99,7 +99,7 @@ impl Process {
                 let shard = env.rng.usize(..self.links.len());
                 let visitor =
                     Visitor { address: ([127, 0, 0, 1], 1).into(), anonymous: Rights::all().into(), is_beyond: None };
-                self.links[shard].send(FromHost::Accept(socket, visitor));
+                self.links[shard].send(FromNode::Accept(socket, visitor));
             }
         }
         for (link, core) in self.links.iter_mut().zip(&mut self.cores) {
@@ -115,15 +115,15 @@ impl Process {
     fn hear(
         &mut self,
         index: usize,
-        message: ToHost,
+        message: ToNode,
         domains: &[(String, Settings)],
         env: &mut Env,
     ) -> Option<tickspool_core::Code> {
         match message {
-            ToHost::Ready => self.cores[index].is_ready = true,
-            ToHost::Stopped => {}
-            ToHost::Report(partition, report) => self.reports[usize::from(partition.0)] = report,
-            ToHost::PeerLost(channel, cause) => {
+            ToNode::Ready => self.cores[index].is_ready = true,
+            ToNode::Stopped => {}
+            ToNode::Report(partition, report) => self.reports[usize::from(partition.0)] = report,
+            ToNode::PeerLost(channel, cause) => {
                 env.say(format_args!("lost {channel:?}: {cause}"));
                 let is_blamed = cause.contains("message") || cause.contains("never sent");
                 assert!(!is_blamed, "a peer was blamed for what it sent: {cause}");
@@ -131,7 +131,7 @@ impl Process {
                     self.redial(channel, env.now);
                 }
             }
-            ToHost::Failed(partition, error) => {
+            ToNode::Failed(partition, error) => {
                 env.say(format_args!("partition {partition} has failed: {error}"));
                 match self.phase {
                     Phase::Serving if self.has_peers && error.is_corruption() => self.close_replicas(env),
@@ -140,23 +140,23 @@ impl Process {
                 }
                 self.failures.push((partition, error));
             }
-            ToHost::ReplicasClosed if self.answered(Phase::ClosingReplicas) => self.phase = Phase::ReplicasClosed,
-            ToHost::Retired if self.answered(Phase::Retiring) => self.enter(Phase::Stopping, || FromHost::Stop, env),
-            ToHost::ReplicasClosed | ToHost::Retired => {}
-            news @ (ToHost::Command { .. } | ToHost::Authenticate { .. } | ToHost::Found(..) | ToHost::Drained) => {
+            ToNode::ReplicasClosed if self.answered(Phase::ClosingReplicas) => self.phase = Phase::ReplicasClosed,
+            ToNode::Retired if self.answered(Phase::Retiring) => self.enter(Phase::Stopping, || FromNode::Stop, env),
+            ToNode::ReplicasClosed | ToNode::Retired => {}
+            news @ (ToNode::Command { .. } | ToNode::Authenticate { .. } | ToNode::Found(..) | ToNode::Drained) => {
                 unreachable!("nothing called for {news:?}")
             }
-            ToHost::Notice(notice) => {
+            ToNode::Notice(notice) => {
                 env.say(format_args!("{}: {}", notice.code, notice.text));
                 env.tally.note(Count::Notice(notice.code));
                 env.tally.add(Count::Removals, notice.text.ends_with("is removed").into());
                 env.tally.add(Count::DroppedLearners, notice.text.ends_with("its learner goes").into());
                 return Some(notice.code);
             }
-            ToHost::ReadDomain(name) => {
+            ToNode::ReadDomain(name) => {
                 let domain = domains.iter().find(|(known, _)| *known == name).expect("only known domains are used");
                 let answer = PeerRequest::DomainRead { name, found: Box::new(Ok(domain.clone())) };
-                self.links[index].send(FromHost::Answer(PartitionId::CATALOG, answer));
+                self.links[index].send(FromNode::Answer(PartitionId::CATALOG, answer));
             }
         }
         None

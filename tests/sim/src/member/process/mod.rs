@@ -7,7 +7,7 @@ use std::time::Duration;
 use tickspool_core::{PartitionId, ShardId, StoreLimits};
 use tickspool_journal::{DiskRequest, DiskResult, MemberFile, Options, RequestId};
 use tickspool_shard::{
-    Channel, HostLink, Lane, NodeId, PartitionError, PartitionPlan, Report, Shard, ShardConfig, ToHost, Wake,
+    Channel, Lane, NodeId, NodeLink, PartitionError, PartitionPlan, Report, Shard, ShardConfig, ToNode, Wake,
     connect_shards,
 };
 
@@ -84,7 +84,7 @@ pub(super) struct Process {
     has_peers: bool,
     turn_nanos_max: u64,
     cores: Vec<Core>,
-    links: Vec<HostLink<Socket>>,
+    links: Vec<NodeLink<Socket>>,
     host_due: u64,
     backlog: Vec<Socket>,
     ready_at: Option<u64>,
@@ -169,7 +169,7 @@ impl Process {
     /// Returns the bytes of memory that it held.
     pub(super) fn end(mut self, env: &mut Env) -> u64 {
         for message in self.links.iter_mut().flat_map(|link| std::iter::from_fn(|| link.receive())) {
-            if let ToHost::Notice(notice) = message {
+            if let ToNode::Notice(notice) = message {
                 env.tally.note(Count::Notice(notice.code));
             }
         }
@@ -247,7 +247,7 @@ impl Process {
         for whom in rung {
             match whom {
                 Wake::Shard(shard) => self.cores[usize::from(shard.0)].ring(env),
-                Wake::Host => self.ring_host(env),
+                Wake::Node => self.ring_host(env),
                 Wake::Replica(..) => unreachable!("each member is a process of its own"),
             }
         }
