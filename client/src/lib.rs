@@ -32,6 +32,7 @@
 //! once. [`Post::key`] and [`Post::number`] make posting safe to repeat, and [`QueueOptions::resumable`] lets a producer
 //! go on where an earlier run ended.
 
+pub mod admin;
 mod config;
 mod driver;
 mod error;

@@ -55,9 +55,9 @@ pub enum CatalogQuery {
     List,
     /// Where one queue of a domain is, or all of them.
     Locate { domain: String, queue: Option<String> },
-    /// Make a name what a domain file says.
-    Apply { name: String, revision: u64, file: DomainFile },
-    /// Remove a name, or take its removal back.
+    /// Make a name what a domain file says, or on a dry run only check that it could be.
+    Apply { name: String, revision: u64, file: DomainFile, is_dry_run: bool },
+    /// Remove a name, or have a removed dead-letter domain follow its origin again.
     Rebind { name: String, revision: u64, binding: Binding },
     /// The users.
     Users,

@@ -3,13 +3,16 @@
 mod admin;
 #[cfg(target_env = "gnu")]
 mod allocator;
+mod broker_address;
 mod check;
 mod commands;
 mod completions;
 mod doctor;
 mod inspect;
+mod message_json;
 mod salvage;
 mod serve;
+mod terminal;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -27,6 +30,8 @@ enum Command {
     Top(admin::top::Args),
     Queue(admin::queue::Args),
     Domain(admin::domain::Args),
+    User(admin::user::Args),
+    Client(admin::client::Args),
     Cluster(admin::cluster::Args),
     Admin(admin::raw::Args),
     HashPassword(admin::password::Args),
@@ -48,6 +53,8 @@ fn main() -> ExitCode {
         Command::Top(args) => admin::top::run(args),
         Command::Queue(args) => admin::queue::run(args),
         Command::Domain(args) => admin::domain::run(args),
+        Command::User(args) => admin::user::run(args),
+        Command::Client(args) => admin::client::run(args),
         Command::Cluster(args) => admin::cluster::run(args),
         Command::Admin(args) => admin::raw::run(args),
         Command::HashPassword(args) => admin::password::run(args),

@@ -10,8 +10,8 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use tickspool_client::{Client, Post, Queue, QueueOptions, Subscription, Value};
-use tickspool_node::runtime::{Access, Broker, BrokerConfig, allowed_cores};
-use tickspool_shard::Rights;
+use tickspool_node::runtime::{Broker, allowed_cores};
+use tickspool_node::{Access, BrokerConfig};
 use tickspool_tests::Domain;
 
 use self::counting::allocations;
@@ -26,7 +26,7 @@ fn config(folder: &Path) -> BrokerConfig {
     BrokerConfig {
         listen: any_port,
         admin_listen: Some(any_port),
-        access: Access { anonymous: Rights::all(), ..Access::default() },
+        access: Access::open(),
         connections_max: 16,
         shutdown_timeout: Duration::ZERO,
         data_dirs: vec![folder.join("data")],
@@ -74,7 +74,7 @@ fn messages_cost_no_allocation_in_the_steady_state() {
     }
     let (config, (started, starting)) = (config(folder.path()), mpsc::channel());
     let host = std::thread::spawn(move || {
-        let broker = Broker::start(config).unwrap();
+        let broker = Broker::start(config, std::sync::Arc::new(drop)).unwrap();
         started.send((broker.address().unwrap(), broker.stopper())).unwrap();
         broker.run().unwrap();
     });

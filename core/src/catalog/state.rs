@@ -180,18 +180,12 @@ impl Catalog {
 
     /// At most what [`settings`](Self::settings) take in a checkpoint.
     pub(crate) fn settings_bytes(&self) -> usize {
-        let user_bytes = |user: &User| {
-            let patterns = user.rights.read.iter().chain(&user.rights.write).chain(&user.rights.admin);
-            user.password_hash.len() + patterns.map(|pattern| pattern.len() + 3).sum::<usize>()
-        };
         let name_bytes = |(name, (_, binding)): (&String, &(u64, Binding))| {
             128 + name.len() + if let Binding::Alias(target) = binding { target.len() } else { 0 }
         };
         let keys = self.files_read.values().flat_map(|(_, digests)| digests.keys());
-        let users =
-            self.users.by_name.iter().map(|(name, user)| 192 + 2 * name.len() + user.as_ref().map_or(0, user_bytes));
         let files = keys.map(|(FileKey::Domain(name) | FileKey::User(name))| 192 + 2 * name.len());
-        self.names.iter().map(name_bytes).chain(users).chain(files).sum()
+        self.names.iter().map(name_bytes).chain(files).sum::<usize>() + self.users.bytes()
     }
 
     pub(crate) fn users(&self) -> &Arc<Users> {

@@ -25,7 +25,20 @@ pub struct Users {
     pub by_name: BTreeMap<String, Option<User>>,
 }
 
+impl User {
+    /// About what it takes as JSON.
+    pub fn bytes(&self) -> usize {
+        let patterns = self.rights.read.iter().chain(&self.rights.write).chain(&self.rights.admin);
+        self.password_hash.len() + patterns.map(|pattern| pattern.len() + 3).sum::<usize>()
+    }
+}
+
 impl Users {
+    /// At most what they take in a checkpoint.
+    pub(crate) fn bytes(&self) -> usize {
+        self.by_name.iter().map(|(name, user)| 192 + 6 * name.len() + user.as_ref().map_or(0, User::bytes)).sum()
+    }
+
     /// The user with this name, unless it has been removed.
     pub fn get(&self, name: &str) -> Option<&User> {
         self.by_name.get(name)?.as_ref()

@@ -24,7 +24,7 @@ use crate::query::{CatalogQuery, QueryAnswer, QueryResult};
 use crate::request::{CatalogRequest, Output, Reply};
 
 /// Every node holds all users in memory, and is sent them again at each change.
-const USERS_MAX: usize = 10_000;
+const USERS_BYTES_MAX: usize = 16 << 20;
 
 /// What the catalog's leader keeps for one term.
 #[derive(Default)]
@@ -89,7 +89,9 @@ impl Controller {
                 });
                 Ok(QueryAnswer::Addresses(queues.copied().collect()))
             }
-            CatalogQuery::Apply { name, revision, file } => names::apply(name, revision, file, transaction),
+            CatalogQuery::Apply { name, revision, file, is_dry_run } => {
+                names::apply(name, revision, file, is_dry_run, transaction)
+            }
             CatalogQuery::Rebind { name, revision, binding } => {
                 // A removal that is repeated may be waiting for a release that was lost, which this brings about again.
                 transaction.partitions().for_each(|partition| placement::declare_queues(partition, transaction));
@@ -140,8 +142,11 @@ impl Controller {
         if users.revision != revision && users.by_name.get(&name) != Some(&user) {
             return Err(CommandError::Conflict("the users".to_owned()));
         }
-        if user.is_some() && users.get(&name).is_none() && users.iter().count() >= USERS_MAX {
-            return Err(CommandError::Limit { limit: USERS_MAX as u64, what: "users".to_owned() });
+        if user.is_some() && users.get(&name).is_none() && users.bytes() >= USERS_BYTES_MAX {
+            return Err(CommandError::Limit {
+                limit: USERS_BYTES_MAX as u64 >> 20,
+                what: "MiB of users and rights".to_owned(),
+            });
         }
         transaction.set(CatalogSetting::User { name, revision: users.revision + 1, user });
         self.watchers.tell_all(transaction);

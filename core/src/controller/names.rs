@@ -12,12 +12,18 @@ use crate::query::{QueryAnswer, QueryResult};
 use crate::request::{Output, PeerRequest};
 
 /// Domains and aliases together, removed ones included.
-const NAMES_MAX: usize = 65_536;
+const NAMES_MAX: usize = 16_384;
 /// Format 1 stored the built-in domains with this TTL, which their users never asked for.
 const FORMAT_1_BUILT_IN_TTL_SECONDS: u64 = 7 * 24 * 3600;
 
 /// Makes `name` what the file says. Whether the operator accepts a loss of messages was settled before.
-pub(super) fn apply(name: String, revision: u64, file: DomainFile, transaction: &mut Transaction<'_>) -> QueryResult {
+pub(super) fn apply(
+    name: String,
+    revision: u64,
+    file: DomainFile,
+    is_dry_run: bool,
+    transaction: &mut Transaction<'_>,
+) -> QueryResult {
     let catalog = transaction.catalog();
     let current = catalog.describe(&name);
     // A query that is repeated after a change of leader may find its own work done.
@@ -28,11 +34,12 @@ pub(super) fn apply(name: String, revision: u64, file: DomainFile, transaction: 
         return Err(CommandError::Limit { limit: NAMES_MAX as u64, what: "domains and aliases".to_owned() });
     }
     current.check_can_become(&file)?;
+    if let DomainFile::Redirect(target) = &file {
+        check_alias(catalog, &name, target)?;
+    }
     match file {
-        DomainFile::Redirect(target) => {
-            check_alias(catalog, &name, &target)?;
-            bind(name.clone(), Binding::Alias(target), transaction);
-        }
+        _ if is_dry_run => {}
+        DomainFile::Redirect(target) => bind(name.clone(), Binding::Alias(target), transaction),
         DomainFile::Definition(settings) => {
             let letters = dead_letter_domain(&name);
             if catalog.binding(&letters) == Some(&Binding::DeadLetters) {

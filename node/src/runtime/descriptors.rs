@@ -4,12 +4,13 @@ use std::io;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::error::{BrokerError, Describe};
-use super::{BrokerConfig, admin};
+use super::http;
+use crate::config::BrokerConfig;
+use crate::error::{BrokerError, Describe};
 use tickspool_shard::Lane;
 
-/// The host's listeners, epoll and timer, and the files that it opens for a moment, such as domain files.
-const HOST: u64 = 32;
+/// The node thread's listeners, epoll and timer, and the files that it opens for a moment, such as domain files.
+const NODE_THREAD: u64 = 32;
 /// A shard's rings, epoll, timer and doorbells.
 const EACH_SHARD: u64 = 16;
 /// Beside its segments, a partition has manifests, second handles on files that are being opened or zeroed, and its
@@ -45,8 +46,8 @@ impl ClientLimit {
         });
         let inherited = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
         let reserved = inherited
-            + HOST
-            + admin::HTTP_CONNECTIONS_MAX as u64
+            + NODE_THREAD
+            + http::CONNECTIONS_MAX as u64
             + EACH_SHARD * members.max(config.cores.len() as u64)
             + EACH_PARTITION * members * partitions
             + segment_files

@@ -9,14 +9,13 @@ use tickspool_shard::Network;
 use tickspool_shard::runtime::Sockets;
 
 /// A request that fills this many bytes is handed on as it is, for its reader to judge.
-pub(super) const REQUEST_BYTES_MAX: usize = 8 << 10;
+const REQUEST_BYTES_MAX: usize = 8 << 10;
 
 /// Non-blocking connections in order of arrival. When it is full, a newcomer takes the place of the oldest.
 pub(super) struct Lobby {
     waiting: VecDeque<Waiting>,
     capacity: usize,
     patience_nanos: u64,
-    is_whole: fn(&[u8]) -> bool,
 }
 
 struct Waiting {
@@ -26,9 +25,8 @@ struct Waiting {
 }
 
 impl Lobby {
-    /// `is_whole` says whether some bytes hold a whole request, or already cannot be the start of one.
-    pub(super) fn new(capacity: usize, patience: Duration, is_whole: fn(&[u8]) -> bool) -> Self {
-        Self { waiting: VecDeque::new(), capacity, patience_nanos: patience.as_nanos() as u64, is_whole }
+    pub(super) fn new(capacity: usize, patience: Duration) -> Self {
+        Self { waiting: VecDeque::new(), capacity, patience_nanos: patience.as_nanos() as u64 }
     }
 
     /// Takes a connection, whose input then wakes `sockets`. Returns the one that made room for it if that one's
@@ -73,7 +71,7 @@ impl Lobby {
         let mut bytes = [0; REQUEST_BYTES_MAX];
         match socket.peek(&mut bytes) {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => Ok(count == bytes.len() || (self.is_whole)(&bytes[..count])),
+            Ok(count) => Ok(count == bytes.len() || !matches!(tickspool_wire::frame(&bytes[..count]), Ok(None))),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             Err(error) => Err(error),
         }

@@ -6,7 +6,7 @@ use rustix::io_uring::{io_uring_params, io_uring_setup};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::error::{BrokerError, Describe};
+use crate::error::{BrokerError, Describe};
 
 /// The least memlock limit that a shard starts under.
 pub const MEMLOCK_BYTES_MIN: u64 = 512 << 10;

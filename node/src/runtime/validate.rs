@@ -9,8 +9,9 @@ use tickspool_core::PartitionId;
 use tickspool_journal::{BUDGET_BYTES_MIN, MemberFile, budget_bytes_min, segment_bytes_for};
 
 use super::descriptors::ClientLimit;
-use super::error::{BrokerError, Describe};
-use super::{BrokerConfig, machine};
+use super::machine;
+use crate::config::BrokerConfig;
+use crate::error::{BrokerError, Describe};
 use tickspool_offline::{partition_path, read_member};
 
 impl BrokerConfig {

@@ -2,10 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{bail, ensure};
+use anyhow::ensure;
+use tickspool_client::admin::{AdminClient, Answer, Command, NodeId};
+use tickspool_node::text::{Encoding, View, render};
 
-use super::session::{self, Session};
+use crate::broker_address::BrokerAddress;
 use crate::serve::node_id;
+use crate::terminal::print;
 
 const CHANGE_PATIENCE: Duration = Duration::from_secs(10);
 const CHANGE_POLL: Duration = Duration::from_millis(100);
@@ -17,7 +20,7 @@ pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    session: session::Args,
+    broker: BrokerAddress,
 }
 
 #[derive(clap::Subcommand)]
@@ -46,43 +49,30 @@ enum Action {
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let mut session = args.session.connect()?;
-    let text = match args.action {
-        Action::Status { json } => return status(&mut session, json),
+    let mut admin = args.broker.connect_admin()?;
+    match args.action {
+        Action::Status { json } => {
+            let answer = admin.run(&Command::ClusterStatus)?;
+            print(&render(&answer, View::Usual).encode(if json { Encoding::JsonCompact } else { Encoding::Text }))?;
+            ensure!(matches!(answer, Answer::Cluster(status) if status.healthy), "the cluster is not healthy");
+            Ok(())
+        }
         Action::Add { node } => {
-            change(&mut session, "ADD", node)?;
-            format!("node {node} is a member, and votes once it has caught up")
+            change(&mut admin, node, true)?;
+            print(&format!("node {node} is a member, and votes once it has caught up"))
         }
         Action::Remove { node } => {
-            change(&mut session, "REMOVE", node)?;
-            format!("node {node} is removed, and can be stopped")
-        }
-    };
-    super::print(&text)
-}
-
-fn status(session: &mut Session, json: bool) -> anyhow::Result<()> {
-    let encoding = if json { "JSON_COMPACT" } else { "TEXT" };
-    let answer = session.run(&format!("ENCODING {encoding} CLUSTERS CLUSTER local STATUS"))?;
-    super::print(&answer)?;
-    // The verdict is taken from the answer that was printed, since a second one could differ from it.
-    let is_healthy = match json {
-        true => serde_json::from_str::<serde_json::Value>(&answer)?["healthy"] == true,
-        false => answer.lines().last() == Some("healthy"),
-    };
-    ensure!(is_healthy, "the cluster is not healthy");
-    Ok(())
-}
-
-fn change(session: &mut Session, verb: &str, node: u16) -> anyhow::Result<()> {
-    let began = Instant::now();
-    loop {
-        let answer = session.run(&format!("CLUSTERS CLUSTER local {verb} {node}"))?;
-        match answer.strip_prefix("PENDING: ") {
-            Some(_) if began.elapsed() < CHANGE_PATIENCE => std::thread::sleep(CHANGE_POLL),
-            Some(reason) => bail!("{reason}; it is safe to ask again"),
-            None if answer == "SUCCESS" => return Ok(()),
-            None => bail!("{answer}"),
+            change(&mut admin, node, false)?;
+            print(&format!("node {node} is removed, and can be stopped"))
         }
     }
+}
+
+fn change(admin: &mut AdminClient, node: u16, is_member: bool) -> anyhow::Result<()> {
+    let began = Instant::now();
+    while let Answer::Pending { reason } = admin.run(&Command::ChangeMembership { node: NodeId(node), is_member })? {
+        ensure!(began.elapsed() < CHANGE_PATIENCE, "{reason}; it is safe to ask again");
+        std::thread::sleep(CHANGE_POLL);
+    }
+    Ok(())
 }

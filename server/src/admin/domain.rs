@@ -1,15 +1,22 @@
-//! `tickspool domain`: lists domains, and reloads, purges or removes one.
+//! `tickspool domain`: lists domains, and creates, changes, purges or removes one.
 
-use super::{Asking, Consent, domain_name};
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
-/// List domains, or describe, reload, purge or remove one
+use anyhow::Context;
+use tickspool_client::admin::Command;
+use tickspool_core::{DOMAIN_FILE_BYTES_MAX, decode_text, parse_domain_file};
+
+use super::flags::{ChangeFlags, Confirmation, Request, domain_name};
+
+/// List domains, or create, change, export, purge or remove one
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  tickspool domain reload trading.orders")]
+#[command(after_help = "Example:\n  tickspool domain apply trading.orders orders.json")]
 pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    asking: Asking,
+    request: Request,
 }
 
 #[derive(clap::Args)]
@@ -27,43 +34,76 @@ enum Action {
     /// Show a domain's settings, its use of its quota and its queues
     #[command(after_help = "Example:\n  tickspool domain describe local.priority")]
     Describe(Name),
-    /// Read a domain's file again, and apply it to every queue
+    /// Create or change a domain or an alias, in the whole cluster, and print what changes
+    #[command(after_help = "Example:\n  tickspool domain apply trading.orders orders.json --dry-run")]
+    Apply {
+        #[command(flatten)]
+        name: Name,
+        /// A domain file on this machine, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        change: ChangeFlags,
+    },
+    /// Print the settings in force, as a file that `apply` takes
+    #[command(after_help = "Example:\n  tickspool domain export trading.orders > orders.json")]
+    Export(Name),
+    /// Apply the file that the answering node has for a domain in its --domains folder
     #[command(after_help = "Example:\n  tickspool domain reload trading.orders")]
-    Reload(Name),
+    Reload {
+        #[command(flatten)]
+        name: Name,
+        #[command(flatten)]
+        change: ChangeFlags,
+    },
     /// Drop the messages of every queue in a domain
     #[command(after_help = "Example:\n  tickspool domain purge trading.orders --yes")]
     Purge {
         #[command(flatten)]
         name: Name,
         #[command(flatten)]
-        consent: Consent,
+        confirmation: Confirmation,
     },
-    /// Drop a domain's queues and refuse opens. Then delete its file, and run this again with --finalize
+    /// Remove an alias, or a domain with its queues and their messages. No file that a node still has brings it back
     #[command(after_help = "Example:\n  tickspool domain remove trading.orders")]
     Remove {
         #[command(flatten)]
         name: Name,
-        /// The second step: forget the domain
+        /// After a removal, tell the answering node that the domain's file is deleted, so that a new one will count
         #[arg(long)]
         finalize: bool,
         #[command(flatten)]
-        consent: Consent,
+        confirmation: Confirmation,
     },
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    args.asking.print(&match args.action {
-        Action::List => "DOMAINS LIST".to_owned(),
-        Action::Describe(Name { domain }) => format!("DOMAINS DOMAIN {domain} INFOS"),
-        Action::Reload(Name { domain }) => format!("DOMAINS RECONFIGURE {domain}"),
-        Action::Purge { name: Name { domain }, consent } => {
-            consent.ask(&format!("Drop every message of every queue in {domain}?"))?;
-            format!("DOMAINS DOMAIN {domain} PURGE")
+    args.request.run(&match args.action {
+        Action::List => Command::ListDomains,
+        Action::Describe(Name { domain }) => Command::DescribeDomain { domain },
+        Action::Apply { name: Name { domain }, file, change } => {
+            let file = read_file(&file).with_context(|| format!("cannot use the domain file {file:?}"))?;
+            Command::ApplyDomain { domain, file, consent: change.consent() }
         }
-        Action::Remove { name: Name { domain }, finalize: true, .. } => format!("DOMAINS REMOVE {domain} FINALIZE"),
-        Action::Remove { name: Name { domain }, consent, .. } => {
-            consent.ask(&format!("Remove {domain}, with its queues and their messages?"))?;
-            format!("DOMAINS REMOVE {domain}")
+        Action::Export(Name { domain }) => Command::ExportDomain { domain },
+        Action::Reload { name: Name { domain }, change } => Command::ReloadDomain { domain, consent: change.consent() },
+        Action::Purge { name: Name { domain }, confirmation } => {
+            confirmation.ask(&format!("Drop every message of every queue in {domain}?"))?;
+            Command::PurgeDomain { domain }
+        }
+        Action::Remove { name: Name { domain }, finalize: true, .. } => Command::FinalizeRemoval { domain },
+        Action::Remove { name: Name { domain }, confirmation, .. } => {
+            confirmation.ask(&format!("Remove {domain}, with any queues and messages that are its own?"))?;
+            Command::RemoveDomain { domain }
         }
     })
+}
+
+/// The broker checks it too. Checking it here names the file by its path.
+fn read_file(path: &Path) -> anyhow::Result<String> {
+    let input: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    let mut bytes = Vec::new();
+    input.take(DOMAIN_FILE_BYTES_MAX as u64 + 1).read_to_end(&mut bytes)?;
+    parse_domain_file(&bytes)?;
+    Ok(decode_text(&bytes)?)
 }

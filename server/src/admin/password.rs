@@ -1,11 +1,9 @@
-//! `tickspool hash-password`, and how the other commands are given a user.
+//! `tickspool hash-password`, and how a new password is read.
 
 use std::io::IsTerminal;
-use std::os::unix::ffi::OsStringExt;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 
-const PASSWORD_VARIABLE: &str = "TICKSPOOL_PASSWORD";
 const PASSWORD_BYTES_MAX: usize = 512;
 
 /// Read a password, and print its hash for the configuration file
@@ -14,6 +12,11 @@ const PASSWORD_BYTES_MAX: usize = 512;
 pub(crate) struct Args {}
 
 pub(crate) fn run(_: Args) -> anyhow::Result<()> {
+    crate::terminal::print(&read_and_hash()?)
+}
+
+/// Asks on a terminal, and otherwise takes the first line of standard input.
+pub(super) fn read_and_hash() -> anyhow::Result<String> {
     let password = if std::io::stdin().is_terminal() {
         rpassword::prompt_password("Password: ")?
     } else {
@@ -22,23 +25,5 @@ pub(crate) fn run(_: Args) -> anyhow::Result<()> {
         tickspool_core::decode_text(&bytes)?.lines().next().unwrap_or_default().to_owned()
     };
     ensure!((1..=PASSWORD_BYTES_MAX).contains(&password.len()), "give a password of 1 to {PASSWORD_BYTES_MAX} bytes");
-    super::print(&tickspool_node::runtime::hash_password(password.as_bytes())?)
-}
-
-/// A password is never a flag, since anyone on the machine can read those.
-#[derive(Debug, clap::Args)]
-#[group(skip)]
-pub(crate) struct Login {
-    /// Authenticate as this user, with the password in $TICKSPOOL_PASSWORD
-    #[arg(long, value_name = "NAME", global = true)]
-    user: Option<String>,
-}
-
-impl Login {
-    pub(crate) fn credentials(&self) -> anyhow::Result<Option<(&str, Vec<u8>)>> {
-        let Some(user) = &self.user else { return Ok(None) };
-        let password =
-            std::env::var_os(PASSWORD_VARIABLE).with_context(|| format!("--user needs ${PASSWORD_VARIABLE}"))?;
-        Ok(Some((user, password.into_vec())))
-    }
+    Ok(tickspool_node::runtime::hash_password(password.as_bytes())?)
 }

@@ -1,9 +1,11 @@
 //! `tickspool queue`: lists queues, looks into one, and purges or deletes it.
 
 use anyhow::ensure;
+use tickspool_client::admin::Command;
 use tickspool_wire::Uri;
 
-use super::{Asking, Consent, domain_name, peek};
+use super::flags::{Confirmation, Request, domain_name};
+use super::peek;
 
 /// List queues, see why one is stuck, peek at its messages, or purge or delete it
 #[derive(clap::Args)]
@@ -12,7 +14,7 @@ pub(crate) struct Args {
     #[command(subcommand)]
     action: Action,
     #[command(flatten)]
-    asking: Asking,
+    request: Request,
 }
 
 #[derive(clap::Subcommand)]
@@ -31,7 +33,7 @@ enum Action {
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
     },
-    /// Show stored messages without consuming them
+    /// Show stored messages without consuming them. With --json each is a line that `post --json` takes
     #[command(after_help = "Example:\n  tickspool queue peek bmq://local.priority/trades --offset -5")]
     Peek {
         /// The queue. With ?id=APP, only what that app has yet to confirm
@@ -51,7 +53,7 @@ enum Action {
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
         #[command(flatten)]
-        consent: Consent,
+        confirmation: Confirmation,
     },
     /// Delete a queue that is empty and has no client, even one that is kept for its readers or producers
     #[command(after_help = "Example:\n  tickspool queue delete bmq://local.priority/trades")]
@@ -60,27 +62,32 @@ enum Action {
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
         #[command(flatten)]
-        consent: Consent,
+        confirmation: Confirmation,
     },
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let about = |uri: &Uri| format!("DOMAINS DOMAIN {} QUEUE {}", uri.domain(), uri.queue());
-    args.asking.print(&match args.action {
-        Action::List { domain } => format!("QUEUES LIST {}", domain.unwrap_or_default()),
-        Action::Describe { uri } => format!("{} INTERNALS", about(&uri)),
+    let names = |uri: &Uri| (uri.domain().to_owned(), uri.queue().to_owned());
+    args.request.run(&match args.action {
+        Action::List { domain } => Command::ListQueues { domain },
+        Action::Describe { uri } => {
+            let (domain, queue) = names(&uri);
+            Command::DescribeQueue { domain, queue }
+        }
         Action::Peek { uri, offset, count } => {
-            return peek::run(&mut args.asking.session.connect()?, &uri, offset, count, args.asking.json);
+            return peek::run(&mut args.request.broker.connect_admin()?, &uri, offset, count, args.request.json);
         }
-        Action::Delete { uri, consent } => {
+        Action::Delete { uri, confirmation } => {
             ensure!(uri.app_id().is_none(), "a queue is deleted for all of its apps; leave out ?id=");
-            consent
+            confirmation
                 .ask(&format!("Delete {uri}, and forget what its producers have posted and its readers have read?"))?;
-            format!("{} DELETE", about(&uri))
+            let (domain, queue) = names(&uri);
+            Command::DeleteQueue { domain, queue }
         }
-        Action::Purge { uri, consent } => {
-            consent.ask(&format!("Drop every message of {uri}?"))?;
-            format!("{} PURGE {}", about(&uri), uri.app_id().unwrap_or("*"))
+        Action::Purge { uri, confirmation } => {
+            confirmation.ask(&format!("Drop every message of {uri}?"))?;
+            let (domain, queue) = names(&uri);
+            Command::PurgeQueue { domain, queue, app: uri.app_id().map(str::to_owned) }
         }
     })
 }

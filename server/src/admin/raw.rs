@@ -1,6 +1,10 @@
 //! `tickspool admin`: sends a command as it is typed.
 
-use super::{Asking, Consent};
+use tickspool_client::admin::{Answer, Command, Consent};
+use tickspool_node::text::{self, Encoding, Style};
+
+use super::flags::{Confirmation, Request};
+use crate::terminal::print;
 
 /// Send an admin command in BlazingMQ's syntax. HELP lists them
 #[derive(clap::Args)]
@@ -10,16 +14,30 @@ pub(crate) struct Args {
     #[arg(required = true, allow_negative_numbers = true)]
     words: Vec<String>,
     #[command(flatten)]
-    consent: Consent,
+    confirmation: Confirmation,
     #[command(flatten)]
-    asking: Asking,
+    request: Request,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    let command = args.words.join(" ");
-    let destroys = |word: &str| ["PURGE", "REMOVE", "DELETE"].iter().any(|verb| word.eq_ignore_ascii_case(verb));
-    if command.split_whitespace().any(destroys) {
-        args.consent.ask(&format!("Run {command}?"))?;
-    }
-    args.asking.print(&command)
+    let words = args.words.join(" ");
+    let (Style::Words(encoding, view), command) = text::parse(&words, false) else { unreachable!("these are words") };
+    let answer = match command? {
+        None => Answer::Done,
+        Some(mut command) => {
+            match &mut command {
+                Command::ReloadDomain { consent, .. } if args.confirmation.yes => *consent = Consent::Yes,
+                Command::PurgeDomain { .. }
+                | Command::PurgeQueue { .. }
+                | Command::RemoveDomain { .. }
+                | Command::DeleteQueue { .. }
+                | Command::ChangeMembership { is_member: false, .. } => {
+                    args.confirmation.ask(&format!("Run {words}?"))?
+                }
+                _ => {}
+            }
+            args.request.broker.connect_admin()?.run(&command)?
+        }
+    };
+    print(&text::render(&answer, view).encode(if args.request.json { Encoding::JsonPretty } else { encoding }))
 }

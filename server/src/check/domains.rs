@@ -1,9 +1,9 @@
-//! Checks domain files, and what they say of each other, with the lookups that the broker makes at their first use.
+//! Checks domain files, and what they say of each other, as a broker with an empty catalog would find them.
 
 use std::path::Path;
 
-use tickspool_core::{DomainFile, Limits, Mode, Settings};
-use tickspool_node::runtime::{domain_file_path, read_domain_file, resolve_domain};
+use tickspool_core::{DomainFile, Limits, Mode, Settings, dead_letter_origin, parse_domain_file};
+use tickspool_node::runtime::Folder;
 use tickspool_wire::{Uri, is_valid_domain};
 
 use super::findings::Findings;
@@ -17,7 +17,7 @@ pub(super) fn check_folder(folder: &Path, findings: &mut Findings) {
     paths.retain(|path| file_name(path).to_lowercase().contains(".json") && !file_name(path).starts_with('.'));
     paths.sort();
     if paths.is_empty() {
-        findings.warn(folder, "it has no <domain>.json, so every open would be refused");
+        findings.warn(folder, "it has no <domain>.json, so it creates no domain");
     }
     for path in &paths {
         let name = file_name(path);
@@ -25,7 +25,7 @@ pub(super) fn check_folder(folder: &Path, findings: &mut Findings) {
             findings.warn(path, "it is never read: its name is not a domain's with .json after it");
             continue;
         };
-        match domain_file_path(folder, domain).filter(|first| first != path) {
+        match Folder(folder.to_owned()).path_of(domain).filter(|first| first != path) {
             Some(first) => findings.warn(path, format!("it is never read: {first:?} comes first")),
             None => check_file(path, Some((folder, domain)), findings),
         }
@@ -39,8 +39,8 @@ pub(super) fn check_file(path: &Path, place: Option<(&Path, &str)>, findings: &m
         Err(cause) => return findings.error(path, cause),
     };
     match file {
-        DomainFile::Redirect(target) => match place.map(|(folder, domain)| resolve_domain(Some(folder), domain)) {
-            Some(Err(status)) => findings.error(path, format!("it cannot be an alias of {target}: {}", status.message)),
+        DomainFile::Redirect(target) => match place.map(|(folder, domain)| resolve(folder, domain)) {
+            Some(Err(cause)) => findings.error(path, format!("it cannot be an alias of {target}: {cause}")),
             _ => findings.ok(path, format!("an alias of {target}")),
         },
         DomainFile::Definition(settings) => {
@@ -59,13 +59,13 @@ fn check_dead_letters(path: &Path, (folder, domain): (&Path, &str), source: &Set
     let name = match &named {
         Some(uri) => uri.domain(),
         // The broker derives this domain from the source's own settings, unless it has a file.
-        None if source.attempts_max > 0 && domain_file_path(folder, &implicit).is_some() => &implicit,
+        None if source.attempts_max > 0 && Folder(folder.to_owned()).path_of(&implicit).is_some() => &implicit,
         None => return,
     };
     let about = |text: &str| format!("its dead letters go to the domain {name}, {text}");
-    let target = match resolve_domain(Some(folder), name) {
-        Ok((_, target)) => target,
-        Err(status) => return findings.error(path, about(&format!("which cannot be used: {}", status.message))),
+    let target = match resolve(folder, name) {
+        Ok(target) => target,
+        Err(cause) => return findings.error(path, about(&format!("which cannot be used: {cause}"))),
     };
     if target.mode == Mode::Broadcast {
         findings.error(path, about("which is broadcast, and would not keep them"));
@@ -75,6 +75,37 @@ fn check_dead_letters(path: &Path, (folder, domain): (&Path, &str), source: &Set
         findings.warn(path, about("which is not on disk, so a restart loses them"));
     } else if target.apps.iter().all(|app| !app.subscriptions.is_empty()) {
         findings.warn(path, about("which refuses those that match none of its subscriptions"));
+    }
+}
+
+fn read_domain_file(path: &Path) -> Result<(DomainFile, Vec<String>), String> {
+    parse_domain_file(&Folder::read_file(path).map_err(|error| error.to_string())?).map_err(|error| error.to_string())
+}
+
+/// The settings that a name leads to, by way of an alias or as another domain's dead letters.
+fn resolve(folder: &Path, name: &str) -> Result<Settings, String> {
+    match file_for(folder, name)? {
+        DomainFile::Definition(settings) => Ok(*settings),
+        DomainFile::Redirect(target) => match file_for(folder, &target)? {
+            DomainFile::Definition(settings) => Ok(*settings),
+            DomainFile::Redirect(next) => {
+                Err(format!("{name} redirects to {target}, which redirects again; point it at {next}"))
+            }
+        },
+    }
+}
+
+/// A dead-letter domain without a file is as if it had one that follows its origin's.
+fn file_for(folder: &Path, name: &str) -> Result<DomainFile, String> {
+    match (Folder(folder.to_owned()).path_of(name), dead_letter_origin(name)) {
+        (Some(path), _) => read_domain_file(&path)
+            .map(|(file, _)| file)
+            .map_err(|cause| format!("the domain file {name}.json is refused: {cause}")),
+        (None, Some(origin)) => match file_for(folder, &origin)? {
+            DomainFile::Definition(settings) => Ok(DomainFile::Definition(Box::new(settings.for_dead_letters()))),
+            DomainFile::Redirect(target) => Ok(DomainFile::Redirect(tickspool_core::dead_letter_domain(&target))),
+        },
+        (None, None) => Err(format!("there is no domain {name}; add {name}.json to the folder")),
     }
 }
 

@@ -7,8 +7,8 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
-use tickspool_node::runtime::Access;
-use tickspool_shard::Rights;
+use tickspool_node::Access;
+use tickspool_wire::admin::Rights;
 
 use self::findings::Findings;
 use crate::serve::{self, AccessMissing};
@@ -85,9 +85,12 @@ fn check_config(args: serve::Args, findings: &mut Findings) {
         }
         Err(error) => findings.error(&path, error),
     }
-    let Access { anonymous, users } = &config.access;
+    let Access { anonymous, users, .. } = &config.access;
     if users.is_empty() && *anonymous == Rights::default() {
-        findings.warn(&path, "its [access] gives nobody any right, so every open would be refused");
+        findings.warn(
+            &path,
+            "its [access] gives nobody any right, so every open would be refused unless the cluster has users already",
+        );
     }
     // A folder that cannot be read is among the faults that the broker's own validation reports.
     for folder in config.domains.iter().filter(|folder| folder.read_dir().is_ok()) {

@@ -5,18 +5,14 @@ use std::time::{Duration, Instant};
 use anyhow::bail;
 use tickspool_client::{Config, Event};
 
-use super::system::warn;
-use crate::admin::password::Login;
+use crate::broker_address::BrokerAddress;
+use crate::terminal::warn;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(super) struct Args {
-    /// The broker; repeat it to name several, which take over from one that fails [default: $BMQ_BROKER_URI, or localhost:30114]
-    #[arg(long = "broker", value_name = "HOST:PORT")]
-    brokers: Vec<String>,
-
     #[command(flatten)]
-    login: Login,
+    broker: BrokerAddress,
 
     /// How long to keep trying after the connection is lost
     #[arg(long, value_name = "TIME", default_value = "1m", value_parser = humantime::parse_duration)]
@@ -25,12 +21,7 @@ pub(super) struct Args {
 
 impl Args {
     pub(super) fn config(&self) -> anyhow::Result<Config> {
-        let config = if self.brokers.is_empty() { Config::from_env() } else { Config::with_brokers(&self.brokers) };
-        Ok(self
-            .login
-            .credentials()?
-            .into_iter()
-            .fold(config, |config, (user, password)| config.credentials(user, password)))
+        self.broker.config()
     }
 
     pub(super) fn watch(&self) -> Watch {

@@ -4,7 +4,6 @@ pub(crate) mod bench;
 mod connection;
 pub(crate) mod consume;
 pub(crate) mod post;
-pub(crate) mod system;
 
 use tickspool_client::Compression;
 

@@ -1,6 +1,7 @@
 //! Checks of the kernel, and of the limits that this process runs under.
 
-use tickspool_node::runtime::{BrokerConfig, BrokerError, MEMLOCK_BYTES_MIN, probe_io_uring};
+use tickspool_node::runtime::{MEMLOCK_BYTES_MIN, probe_io_uring};
+use tickspool_node::{BrokerConfig, BrokerError};
 
 use super::host::Host;
 use super::report::{Check, Finding};

@@ -4,8 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
-use tickspool_node::runtime::Access;
-use tickspool_shard::Rights;
+use tickspool_node::Access;
 
 /// A listener can be reached from other machines, and the settings have no `[access]`.
 #[derive(Debug)]
@@ -42,7 +41,7 @@ pub(super) fn resolve(listen: SocketAddr, http: Option<SocketAddr>, access: Opti
         let mut listeners = [("--listen", listen)].into_iter().chain(http.map(|http| ("--admin-listen", http)));
         return match listeners.find(|&(_, address)| !is_loopback(address)) {
             Some((flag, address)) => Err(AccessMissing { flag, address, has_local_clients }.into()),
-            None => Ok(Access { anonymous: Rights::all(), ..Access::default() }),
+            None => Ok(Access::open()),
         };
     };
     ensure!(

@@ -6,8 +6,9 @@ use std::path::Path;
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
-use tickspool_node::runtime::{ClusterConfig, Secret};
+use tickspool_node::ClusterConfig;
 use tickspool_shard::NodeId;
+use tickspool_shard::Secret;
 
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
 

@@ -11,7 +11,9 @@ mod values;
 use std::io::Write;
 use std::path::PathBuf;
 
-use tickspool_node::runtime::{Broker, BrokerConfig};
+use tickspool_core::{Code, Notice};
+use tickspool_node::BrokerConfig;
+use tickspool_node::runtime::{Broker, LogSink};
 
 pub(crate) use self::access::AccessMissing;
 pub(crate) use self::cluster::node_id;
@@ -58,9 +60,9 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (format, level) = (settings.log_format.unwrap_or_default(), settings.log_level.unwrap_or_default());
     let config = settings.into_config()?;
     let log = Log::start(format, level, config.cores.clone())?;
-    let outcome = serve(config);
+    let outcome = serve(config, &log.sink());
     if let (Err(error), Format::Json) = (&outcome, format) {
-        tracing::error!("FATAL: {error:#}");
+        log.sink()(Notice::alarm(Code::Fatal, format!("{error:#}")));
     }
     let is_read = log.close();
     // The caller would print the cause: into JSON, or to a reader that will never let it finish.
@@ -70,12 +72,12 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-fn serve(config: BrokerConfig) -> anyhow::Result<()> {
-    let stopper = signals::watch(config.cores.clone())?;
-    let broker = Broker::start(config)?;
+fn serve(config: BrokerConfig, log: &LogSink) -> anyhow::Result<()> {
+    let stopper = signals::watch(config.cores.clone(), log.clone())?;
+    let broker = Broker::start(config, log.clone())?;
     stopper.get_or_init(|| broker.stopper());
     let address = broker.address()?;
-    notify(&format!("READY=1\nSTATUS=listening on {address}"));
+    notify(&format!("READY=1\nSTATUS=listening on {address}"), log);
     // Whoever started us may not be reading, and that is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "listening on {address}");
     Ok(broker.run()?)

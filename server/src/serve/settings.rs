@@ -9,7 +9,8 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use tickspool_bench::Cores;
-use tickspool_node::runtime::{Access, BrokerConfig, allowed_cores};
+use tickspool_node::runtime::allowed_cores;
+use tickspool_node::{Access, BrokerConfig};
 
 use super::cluster::{self, Peer};
 use super::values::{Address, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};

@@ -9,8 +9,6 @@ use crate::member::{Member, index_of, node_of};
 use crate::network::{NetworkPlan, Port, socket_pair};
 use crate::tally::Count;
 
-const REDIAL_PAUSE: u64 = 100 * MILLISECOND;
-
 #[derive(Default)]
 pub(crate) struct Fabric {
     /// Until when nothing passes from one member to another.
@@ -20,21 +18,21 @@ pub(crate) struct Fabric {
 }
 
 impl Fabric {
-    /// Makes the connections that a member lacks, as far as they can be made.
+    /// Makes the connections that a member's node has asked for, as far as they can be made.
     pub(crate) fn dial(&mut self, from: usize, members: &mut [Member], plan: NetworkPlan, env: &mut Env) {
         self.ports.retain(|(.., port)| !port.is_closed());
-        for channel in members[from].take_unconnected() {
+        for channel in members[from].take_dials() {
             let to = index_of(channel.node);
             let is_blocked = |path| self.blocked.get(&path).is_some_and(|&until| until > env.now);
             if is_blocked((from, to)) || is_blocked((to, from)) || !members[to].takes_peers(env) {
-                members[from].redial(channel, env.now + REDIAL_PAUSE);
+                members[from].dialled(channel, None, env);
                 continue;
             }
             env.tally.note(Count::PeerConnections);
             let (ours, theirs) = socket_pair(plan, env);
             self.ports.extend([(from, to, Port::clone(&ours)), (to, from, Port::clone(&theirs))]);
-            members[from].connected(channel, ours, env);
-            members[to].connected(Channel { node: node_of(from), ..channel }, theirs, env);
+            members[from].dialled(channel, Some(ours), env);
+            members[to].peer_connected(Channel { node: node_of(from), ..channel }, theirs, env);
         }
     }
 

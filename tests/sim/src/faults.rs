@@ -147,7 +147,7 @@ impl World {
             Fault::ReadError => member.any_disk(env).fail_next_read(),
             Fault::DiskSpace(free_bytes) => {
                 self.ledger.disk_has_filled |= free_bytes.is_some();
-                member.disks.iter_mut().for_each(|disk| disk.leave_free(free_bytes));
+                member.storage.disks.iter_mut().for_each(|disk| disk.leave_free(free_bytes));
             }
             Fault::ClockStep(seconds) => member.step_clock(seconds),
             Fault::DropConnection => {

@@ -153,7 +153,7 @@ impl World {
     fn lacks_voter(&self) -> bool {
         let all_vote =
             |report: &Group| report.nodes.iter().all(|it| it.standing == Standing::Voter && it.concern.is_none());
-        !self.members.iter().all(|member| member.reports().iter().all(all_vote))
+        !self.members.iter().all(|member| member.reports().into_iter().all(all_vote))
     }
 
     fn readmit_removed(&mut self) {
@@ -174,7 +174,7 @@ impl World {
                 && report.nodes.iter().all(has_all)
         };
         let is_healthy =
-            |member: &Member| member.serving_since().is_some() && member.reports().iter().enumerate().all(is_well);
+            |member: &Member| member.serving_since().is_some() && member.reports().into_iter().enumerate().all(is_well);
         while count > 1 && !self.members.iter().all(is_healthy) {
             let reports = || Vec::from_iter(self.members.iter().map(Member::reports));
             assert!(self.env.now < began + HEALING_MAX, "the cluster does not become healthy: {:?}", reports());

@@ -54,7 +54,7 @@ impl World {
     /// The member that most recently knew itself to lead a partition, among those that are running.
     pub(crate) fn leader_of(&self, partition: usize) -> Option<usize> {
         let reports =
-            self.members.iter().enumerate().filter_map(|(index, it)| Some((index, it.reports().get(partition)?)));
+            self.members.iter().enumerate().filter_map(|(index, it)| Some((index, *it.reports().get(partition)?)));
         let claims = reports.filter(|(index, report)| report.leader.map(index_of) == Some(*index));
         claims.max_by_key(|(_, report)| report.term).map(|(index, _)| index)
     }

@@ -41,6 +41,8 @@ pub enum Command {
     FinalizeRemoval { domain: String },
     /// The queues of one domain, or of all that the caller may see: `Queues`.
     ListQueues { domain: Option<String> },
+    /// The queues that the answering node leads, which needs no majority: `Queues`.
+    ListOwnQueues,
     /// A queue's consumers, and why its messages wait: `Queue`.
     DescribeQueue { domain: String, queue: String },
     /// Stored messages, which are not consumed: `Messages`. With `app`, only those that it has yet to confirm.

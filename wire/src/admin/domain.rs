@@ -110,3 +110,10 @@ impl fmt::Display for DomainChange {
         write!(formatter, "this change to {} can lose messages: {risks}. It drops {} now", self.name, self.dropped)
     }
 }
+
+impl fmt::Display for SettingChange {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [from, to] = [&self.from, &self.to].map(|value| value.as_deref().unwrap_or("none"));
+        write!(formatter, "{} from {from} to {to}", self.key)
+    }
+}

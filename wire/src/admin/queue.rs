@@ -43,6 +43,13 @@ pub struct QueueSummary {
     pub counters: QueueCounters,
 }
 
+impl QueueSummary {
+    /// The queue's URI.
+    pub fn uri(&self) -> String {
+        format!("bmq://{}/{}", self.domain, self.name)
+    }
+}
+
 /// One app's part in a queue.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AppSummary {

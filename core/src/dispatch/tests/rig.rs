@@ -114,6 +114,7 @@ impl Rig {
         rig.ask_catalog(CatalogQuery::Apply {
             name: "d".to_owned(),
             revision: 0,
+            is_dry_run: false,
             file: DomainFile::Definition(Box::new(settings)),
         });
         rig.watch();

@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use tickspool_core::admin::QueueSummary;
-use tickspool_core::{Counters, Histogram};
-use tickspool_shard::sample::{LeaderSample, ShardSample};
+use tickspool_client::admin::{Histogram, LeaderSample, QueueCounters, QueueSummary, ShardSample};
 
 /// The times that are shown, in the order of [`histograms`]. The indented ones are the parts of an ACK's.
 pub(super) const LATENCIES: [&str; 6] =
@@ -48,7 +46,8 @@ impl Figures {
         let counted: HashMap<_, _> = old.queues.iter().map(|it| ((&it.domain, &it.name), it.counters)).collect();
         let queue_row = |summary: &QueueSummary| {
             let before = counted.get(&(&summary.domain, &summary.name)).copied().unwrap_or_default();
-            let of = |count: fn(&Counters) -> u64| rate(count(&summary.counters).saturating_sub(count(&before)) as f64);
+            let of =
+                |count: fn(&QueueCounters) -> u64| rate(count(&summary.counters).saturating_sub(count(&before)) as f64);
             QueueRow {
                 summary: summary.clone(),
                 puts: of(|it| it.puts),

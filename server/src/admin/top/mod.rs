@@ -10,17 +10,15 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, KeyCode, KeyModifiers};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use tickspool_shard::sample::ShardSample;
+use tickspool_client::admin::{AdminClient, Answer, Command};
 
 use self::figures::Sample;
 use self::screen::Screen;
-use super::session::{self, Session};
-use crate::commands::system::{SIGNAL_CHECK_INTERVAL, stop_flag};
+use crate::broker_address::BrokerAddress;
+use crate::terminal::{SIGNAL_CHECK_INTERVAL, stop_flag};
 
 const INTERVAL_MIN: Duration = Duration::from_millis(100);
 
@@ -32,7 +30,7 @@ const INTERVAL_MIN: Duration = Duration::from_millis(100);
 #[command(after_help = "Example:\n  tickspool top --broker 10.0.0.1:30114 --interval 500ms")]
 pub(crate) struct Args {
     #[command(flatten)]
-    session: session::Args,
+    broker: BrokerAddress,
     /// How often to ask the broker
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = humantime::parse_duration)]
     interval: Duration,
@@ -41,7 +39,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     ensure!(args.interval >= INTERVAL_MIN, "give an --interval of at least {INTERVAL_MIN:?}");
     ensure!(std::io::stdout().is_terminal(), "this needs a terminal; a script can use `tickspool queue list --json`");
-    let mut session = args.session.connect()?;
+    let mut session = args.broker.connect_admin()?;
     let mut screen = Screen::default();
     screen.update(Ok(sample(&mut session)?));
 
@@ -86,11 +84,11 @@ fn show(
     Ok(())
 }
 
-fn watch(args: &Args, session: Session, sender: &SyncSender<anyhow::Result<Sample>>) {
+fn watch(args: &Args, session: AdminClient, sender: &SyncSender<anyhow::Result<Sample>>) {
     let mut session = Some(session);
     loop {
         std::thread::sleep(args.interval);
-        let connected = session.take().map_or_else(|| args.session.connect(), Ok);
+        let connected = session.take().map_or_else(|| args.broker.connect_admin(), Ok);
         let sampled = connected.and_then(|mut it| sample(&mut it).inspect(|_| session = Some(it)));
         if sender.send(sampled).is_err() {
             return;
@@ -98,16 +96,10 @@ fn watch(args: &Args, session: Session, sender: &SyncSender<anyhow::Result<Sampl
     }
 }
 
-fn sample(session: &mut Session) -> anyhow::Result<Sample> {
-    #[derive(Deserialize)]
-    struct Stats {
-        shards: Vec<ShardSample>,
+fn sample(session: &mut AdminClient) -> anyhow::Result<Sample> {
+    let (shards, at) = (session.run(&Command::ShowShards)?, Instant::now());
+    match (shards, session.run(&Command::ListQueues { domain: None })?) {
+        (Answer::Shards(shards), Answer::Queues(queues)) => Ok(Sample { shards, at, queues }),
+        _ => bail!("the broker's answers are not those to our commands"),
     }
-    let Stats { shards } = ask(session, "STAT SHOW")?;
-    Ok(Sample { shards, at: Instant::now(), queues: ask(session, "QUEUES LIST")? })
-}
-
-fn ask<T: DeserializeOwned>(session: &mut Session, command: &str) -> anyhow::Result<T> {
-    let answer = session.run(&format!("ENCODING JSON_COMPACT {command}"))?;
-    serde_json::from_str(&answer).with_context(|| format!("the answer to {command} is not one of this release"))
 }

@@ -6,9 +6,7 @@ use ratatui::Terminal;
 use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
 use serde_json::{from_value, json};
-use tickspool_core::admin::QueueSummary;
-use tickspool_core::{Counters, Histogram, Latencies};
-use tickspool_shard::sample::{LeaderSample, Stages};
+use tickspool_client::admin::{Histogram, Latencies, LeaderSample, QueueCounters, QueueSummary, Stages};
 
 use super::figures::Sample;
 use super::screen::Screen;
@@ -18,7 +16,7 @@ fn queue(name: &str, puts: u64, stored: u64) -> QueueSummary {
         "domain": "trades", "name": name, "partition": 0, "id": 1, "mode": "priority", "apps": [],
         "stored": { "messages": stored, "bytes": stored * 1024 }, "limit": { "messages": 1000, "bytes": 1 << 30 },
         "oldest_age_ms": 90_000, "producers": 1, "consumers": 2,
-        "counters": Counters { puts, pushes: puts / 2, ..Counters::default() },
+        "counters": QueueCounters { puts, pushes: puts / 2, ..QueueCounters::default() },
     });
     from_value(summary).unwrap()
 }
@@ -32,7 +30,7 @@ fn sample(at: Instant, busy_seconds: f64, acks: &[(u64, u64)], queues: Vec<Queue
         "turns": Histogram { sum_seconds: busy_seconds, ..Histogram::default() },
         "partitions": [{
             "partition": 0, "budget_bytes": 100, "allocated_bytes": 50, "live_bytes": 10, "writes": 0, "leader": leader,
-            "written_bytes": 0, "padding_bytes": 0, "checkpoints": 0, "no_quorum_nacks": 0,
+            "written_bytes": 0, "padding_bytes": 0, "checkpoints": 0, "no_quorum_nacks": 0, "deduplication": [],
         }],
     });
     Sample { at, shards: vec![from_value(shard).unwrap()], queues }

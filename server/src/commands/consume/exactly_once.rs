@@ -8,7 +8,7 @@ use tickspool_client::Error;
 use tickspool_client::modes::{ExactlyOnce, OutputFile, Source};
 
 use super::Args;
-use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL, warn};
+use crate::terminal::{self, SIGNAL_CHECK_INTERVAL, warn};
 
 /// A batch is one set of syncs, so it needs a wide window to be fast.
 const WINDOW: u32 = 32_768;
@@ -28,7 +28,7 @@ pub(super) fn run(args: &Args, path: &Path) -> anyhow::Result<()> {
     if args.count.is_some_and(|count| count > 0 && consumer.total() >= count) {
         warn(format_args!("{path:?} has had {} messages already, and --count covers all runs", consumer.total()));
     }
-    let stop = system::stop_flag()?;
+    let stop = terminal::stop_flag()?;
 
     let pumped = pump(&mut consumer, args, &stop, lacks_line_feed);
     // The state lists every confirm that the broker may have missed, so a failure to take leave costs nothing.

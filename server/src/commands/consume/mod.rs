@@ -15,7 +15,7 @@ use tickspool_client::{Client, Delivery, Error, Queue, QueueOptions, Subscriptio
 use self::format::Format;
 use self::output::Output;
 use super::connection;
-use super::system::{self, warn};
+use crate::terminal::{self, warn};
 
 const WINDOW: u32 = 1000;
 
@@ -93,7 +93,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let mut client = Client::connect(args.connection.config()?)?;
     let options = args.subscriptions(args.window(0)).into_iter().fold(QueueOptions::reader(), QueueOptions::subscribe);
     let queue = client.open(&args.uri, options)?;
-    let stop = system::stop_flag()?;
+    let stop = terminal::stop_flag()?;
 
     let mut consumer = Consumer { client, queue, output, written: VecDeque::new(), unreadable: 0 };
     let pumped = consumer.pump(&args, &stop);

@@ -13,7 +13,7 @@ use anyhow::{Context, ensure};
 use tickspool_client::{Delivery, Message};
 
 use super::format::Format;
-use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL};
+use crate::terminal::{self, SIGNAL_CHECK_INTERVAL};
 
 /// A batch ends with the message that takes it past this size.
 const BATCH_BYTES: usize = 1 << 20;
@@ -59,7 +59,7 @@ impl Output {
     }
 
     pub(super) fn standard() -> anyhow::Result<Self> {
-        ensure!(!system::was_standard_output_closed(), "cannot write to standard output, which is closed");
+        ensure!(!terminal::was_standard_output_closed(), "cannot write to standard output, which is closed");
         // The standard library's handle has a buffer, which would hide how much was really written.
         let file = io::stdout().as_fd().try_clone_to_owned();
         file.and_then(|file| Self::new(file.into(), "standard output".into()))
@@ -156,7 +156,7 @@ impl Output {
 
     /// Fails if the reader of a pipe has gone, which on a quiet queue no write would find out.
     pub(super) fn check_open(&self) -> anyhow::Result<()> {
-        let [closed] = system::wait([(Some(self.file.as_fd()), 0)], Duration::ZERO)?;
+        let [closed] = terminal::wait([(Some(self.file.as_fd()), 0)], Duration::ZERO)?;
         self.explain(if closed { Err(io::Error::from_raw_os_error(libc::EPIPE)) } else { Ok(()) })
     }
 
@@ -171,7 +171,7 @@ impl Output {
             }
             // A signal cuts a blocked write short only if some bytes have gone; otherwise the write starts again.
             let timeout = if stopping { STOP_PATIENCE } else { SIGNAL_CHECK_INTERVAL };
-            match system::wait([(Some(self.file.as_fd()), libc::POLLOUT)], timeout)? {
+            match terminal::wait([(Some(self.file.as_fd()), libc::POLLOUT)], timeout)? {
                 [false] if stopping => return Ok(()),
                 [false] => continue,
                 [true] => {}

@@ -3,6 +3,7 @@
 use std::io::BufRead;
 
 use anyhow::bail;
+use encoding_rs::{Decoder, DecoderResult, UTF_8};
 
 use super::tally::Failure;
 
@@ -11,30 +12,23 @@ const LINE_BYTES_MAX: usize = (64 << 20) + 1;
 /// Stands for bad UTF-16 in decoded text, where it cannot otherwise occur.
 const UNDECODABLE: u8 = 0xff;
 
-/// Byte-order marks. That of UTF-32 begins like that of UTF-16, so it comes first.
-const MARKS: [(&[u8], Encoding); 5] = [
-    (b"\xff\xfe\0\0", Encoding::Foreign("UTF-32")),
-    (b"\0\0\xfe\xff", Encoding::Foreign("UTF-32")),
-    (b"\xff\xfe", Encoding::Utf16(u16::from_le_bytes)),
-    (b"\xfe\xff", Encoding::Utf16(u16::from_be_bytes)),
-    (b"\xef\xbb\xbf", Encoding::Bytes),
-];
+/// The encoding is judged once this much has come, or a whole line.
+const START_BYTES: usize = 4;
 
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Default)]
 enum Encoding {
     #[default]
     Undecided,
+    /// UTF-8, or lines of binary data, which are posted as they are.
     Bytes,
-    Utf16(fn([u8; 2]) -> u16),
-    /// One that is refused, by its name for `iconv`.
-    Foreign(&'static str),
+    Utf16(Decoder),
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Lines {
     encoding: Encoding,
-    /// The start of a byte-order mark or of a UTF-16 character.
-    undecoded: Vec<u8>,
+    /// The first bytes, until there are enough to show the encoding.
+    first_bytes: Vec<u8>,
     text: Vec<u8>,
     /// Where the next line starts in `text`, and how far it is known to have no line feed.
     start: usize,
@@ -64,22 +58,14 @@ impl Lines {
             self.text.drain(..std::mem::take(&mut self.scanned));
             self.overflowed = true;
         }
-        if let Encoding::Bytes = self.encoding {
-            self.text.extend_from_slice(bytes);
-        } else {
-            self.undecoded.extend_from_slice(bytes);
-            self.decode();
-        }
-        if let Encoding::Foreign(name) = self.encoding {
-            bail!("it looks like {name}; convert it with `iconv -f {name} -t UTF-8`, or post binary data with --raw");
-        }
-        Ok(())
+        self.decode(bytes)
     }
 
     /// Notes the end of the input, which also ends its last line.
     pub(super) fn end(&mut self) {
         self.ended = true;
-        self.decode();
+        // An input that was too short to be judged before is too short to be refused.
+        let _ = self.decode(&[]);
         let inner = self.text.strip_suffix(b"\r").unwrap_or(&self.text);
         self.has_bare_returns = !self.is_whole && self.taken == 0 && !inner.contains(&b'\n') && inner.contains(&b'\r');
         if self.is_whole || self.text[self.start..].last().map_or(self.overflowed, |&last| last != b'\n') {
@@ -141,52 +127,49 @@ impl Lines {
         self.ended && self.start == self.text.len()
     }
 
-    fn decode(&mut self) {
-        if let Encoding::Undecided = self.encoding {
-            let may_grow_into = |mark: &[u8]| mark.len() > self.undecoded.len() && mark.starts_with(&self.undecoded);
-            let may_be_wide = self.undecoded.len() < 4 && !self.undecoded.contains(&b'\n');
-            if !self.ended && (may_be_wide || MARKS.iter().any(|(mark, _)| may_grow_into(mark))) {
-                return;
+    fn decode(&mut self, mut bytes: &[u8]) -> anyhow::Result<()> {
+        match &mut self.encoding {
+            Encoding::Undecided => {
+                self.first_bytes.extend_from_slice(bytes);
+                if self.first_bytes.len() >= START_BYTES || self.first_bytes.contains(&b'\n') || self.ended {
+                    let start = std::mem::take(&mut self.first_bytes);
+                    refuse_wide_text(&start)?;
+                    let (encoding, mark_length) = encoding_rs::Encoding::for_bom(&start).unwrap_or((UTF_8, 0));
+                    self.encoding = if encoding == UTF_8 {
+                        Encoding::Bytes
+                    } else {
+                        Encoding::Utf16(encoding.new_decoder_without_bom_handling())
+                    };
+                    return self.decode(&start[mark_length..]);
+                }
             }
-            let found = MARKS.into_iter().find(|(mark, _)| self.undecoded.starts_with(mark));
-            let (mark, encoding) = found.unwrap_or((b"", unmarked_encoding(&self.undecoded)));
-            self.undecoded.drain(..mark.len());
-            self.encoding = encoding;
+            Encoding::Bytes => self.text.extend_from_slice(bytes),
+            Encoding::Utf16(decoder) => loop {
+                let mut decoded = [0; 4096];
+                let (result, read, written) =
+                    decoder.decode_to_utf8_without_replacement(bytes, &mut decoded, self.ended);
+                self.text.extend_from_slice(&decoded[..written]);
+                bytes = &bytes[read..];
+                match result {
+                    DecoderResult::InputEmpty => break,
+                    DecoderResult::OutputFull => {}
+                    DecoderResult::Malformed(..) => self.text.push(UNDECODABLE),
+                }
+            },
         }
-        match self.encoding {
-            Encoding::Bytes => self.text.append(&mut self.undecoded),
-            Encoding::Utf16(unit) => self.decode_utf16(unit),
-            Encoding::Undecided | Encoding::Foreign(_) => {}
-        }
-    }
-
-    fn decode_utf16(&mut self, unit: fn([u8; 2]) -> u16) {
-        let (mut pairs, _) = self.undecoded.as_chunks();
-        // A leading surrogate waits for its other half.
-        if let Some((_, whole)) = pairs.split_last().filter(|(last, _)| (0xd800..0xdc00).contains(&unit(**last))) {
-            pairs = whole;
-        }
-        for decoded in char::decode_utf16(pairs.iter().copied().map(unit)) {
-            match decoded {
-                Ok(character) => self.text.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes()),
-                Err(_) => self.text.push(UNDECODABLE),
-            }
-        }
-        let used = pairs.len() * 2;
-        self.undecoded.drain(..used);
-        if self.ended && !self.undecoded.is_empty() {
-            self.text.push(UNDECODABLE);
-        }
+        Ok(())
     }
 }
 
-/// Two printable characters of UTF-16 could also be binary data, so without a mark it is neither decoded nor posted.
-fn unmarked_encoding(start: &[u8]) -> Encoding {
-    match start {
-        [b' '..=b'~', 0, b' '..=b'~', 0, ..] => Encoding::Foreign("UTF-16LE"),
-        [0, b' '..=b'~', 0, b' '..=b'~', ..] => Encoding::Foreign("UTF-16BE"),
-        _ => Encoding::Bytes,
-    }
+/// Such text would be cut in the middle of its characters, and posted as nonsense.
+fn refuse_wide_text(start: &[u8]) -> anyhow::Result<()> {
+    let name = match start {
+        [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] => "UTF-32",
+        [b' '..=b'~', 0, b' '..=b'~', 0, ..] => "UTF-16LE",
+        [0, b' '..=b'~', 0, b' '..=b'~', ..] => "UTF-16BE",
+        _ => return Ok(()),
+    };
+    bail!("it looks like {name}; convert it with `iconv -f {name} -t UTF-8`, or post binary data with --raw")
 }
 
 #[cfg(test)]

@@ -14,8 +14,8 @@ use self::lines::Lines;
 use self::poster::Poster;
 use self::property::Property;
 use self::resume::Mismatch;
-use super::system::warn;
 use super::{Algorithm, connection};
+use crate::terminal::warn;
 
 /// No more input is read while this much awaits its ACK.
 const UNACKED_MESSAGES_MAX: usize = 1 << 16;

@@ -14,7 +14,7 @@ use super::lines::Lines;
 use super::property::Property;
 use super::resume::{self, Line, Past, Resume};
 use super::tally::{Failure, Tally};
-use crate::commands::system::{self, SIGNAL_CHECK_INTERVAL, warn};
+use crate::terminal::{self, SIGNAL_CHECK_INTERVAL, warn};
 
 const READ_BYTES: usize = 256 << 10;
 
@@ -48,7 +48,7 @@ impl<'a> Poster<'a> {
 
     /// Waits on the input and the socket together, so that a line leaves at once however slowly the next one comes.
     pub(super) fn pump(&mut self, lines: &mut Lines) -> anyhow::Result<()> {
-        let (stop, mut watch) = (system::stop_flag()?, self.args.connection.watch());
+        let (stop, mut watch) = (terminal::stop_flag()?, self.args.connection.watch());
         let mut input = File::from(io::stdin().as_fd().try_clone_to_owned().context("cannot read standard input")?);
         let mut chunk = vec![0; READ_BYTES];
         // Why the rest of the input stays unposted. The ACKs that are due are still awaited.
@@ -82,7 +82,7 @@ impl<'a> Poster<'a> {
             let timeout = if moved { Default::default() } else { self.client.timeout().min(SIGNAL_CHECK_INTERVAL) };
             let watched_input = (wants_input && !is_blocked).then(|| input.as_fd());
             let watched = [(watched_input, libc::POLLIN), (self.client.descriptor(), socket_events)];
-            if let [true, _] = system::wait(watched, timeout).context("cannot wait for input")? {
+            if let [true, _] = terminal::wait(watched, timeout).context("cannot wait for input")? {
                 halt = read(&mut input, &mut chunk, lines).context("cannot read standard input").err();
             }
         }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use tickspool_client::{Ack, AckCause, AckStatus};
 
-use crate::commands::system::warn;
+use crate::terminal::warn;
 
 /// How long a failure waits for the following lines to join it in one report.
 const REPORT_DELAY: Duration = Duration::from_secs(1);

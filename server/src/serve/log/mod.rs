@@ -3,7 +3,6 @@
 mod line;
 mod repeats;
 
-use std::fmt::{self, Write as _};
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,11 +12,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
 use serde::Deserialize;
-use tickspool_node::runtime::avoid_cores;
-use tracing::field::Field;
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tickspool_core::{Code, Notice, Severity};
+use tickspool_node::runtime::{LogSink, avoid_cores};
 
+pub(super) use self::line::Format;
 use self::line::Line;
 use self::repeats::Repeats;
 
@@ -25,14 +23,6 @@ const QUEUED_LINES_MAX: usize = 4096;
 /// How long a stopping broker waits for its log's reader.
 const CLOSE_PATIENCE: Duration = Duration::from_secs(2);
 const CLOSE_POLL: Duration = Duration::from_millis(1);
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Format {
-    #[default]
-    Text,
-    Json,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, clap::ValueEnum, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -47,26 +37,38 @@ pub(super) struct Log {
     /// `None` ends the log.
     queue: SyncSender<Option<Line>>,
     writer: JoinHandle<()>,
+    dropped: Arc<AtomicU64>,
+    least: Severity,
 }
 
 impl Log {
-    /// Takes over the events of `tracing`, for good. The thread keeps off `shard_cores`.
+    /// Its thread keeps off `shard_cores`.
     pub(super) fn start(format: Format, level: Level, shard_cores: Vec<usize>) -> anyhow::Result<Self> {
         let (queue, lines) = mpsc::sync_channel(QUEUED_LINES_MAX);
-        let intake = Intake { queue: queue.clone(), dropped: Arc::default() };
-        let dropped = Arc::clone(&intake.dropped);
+        let dropped = Arc::<AtomicU64>::default();
+        let counted = Arc::clone(&dropped);
         let writer = std::thread::Builder::new().name("log".to_owned()).spawn(move || {
-            // If this is refused, the host thread is refused too, and says so.
+            // If this is refused, the node thread is refused too, and says so.
             let _ = avoid_cores(&shard_cores);
-            write_all(&lines, &dropped, format);
+            write_all(&lines, &counted, format);
         });
-        let filter = match level {
-            Level::Error => LevelFilter::ERROR,
-            Level::Warn => LevelFilter::WARN,
-            Level::Info => LevelFilter::INFO,
+        let least = match level {
+            Level::Error => Severity::Alarm,
+            Level::Warn => Severity::Warning,
+            Level::Info => Severity::Info,
         };
-        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(intake).with(filter))?;
-        Ok(Self { queue, writer: writer.context("cannot start a thread")? })
+        Ok(Self { queue, writer: writer.context("cannot start a thread")?, dropped, least })
+    }
+
+    pub(super) fn sink(&self) -> LogSink {
+        let (queue, dropped, least) = (self.queue.clone(), Arc::clone(&self.dropped), self.least);
+        Arc::new(move |notice| {
+            if notice.severity >= least
+                && let Err(TrySendError::Full(_)) = queue.try_send(Some(Line::new(notice)))
+            {
+                dropped.fetch_add(1, Relaxed);
+            }
+        })
     }
 
     /// Writes what is left. Returns false if standard error would not take it in time.
@@ -77,26 +79,6 @@ impl Log {
             std::thread::sleep(CLOSE_POLL);
         }
         self.writer.is_finished()
-    }
-}
-
-struct Intake {
-    queue: SyncSender<Option<Line>>,
-    dropped: Arc<AtomicU64>,
-}
-
-impl<S: tracing::Subscriber> Layer<S> for Intake {
-    fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
-        let mut text = String::new();
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            let _ = match field.name() {
-                "message" => write!(text, "{value:?}"),
-                name => write!(text, " {name}={value:?}"),
-            };
-        });
-        if let Err(TrySendError::Full(_)) = self.queue.try_send(Some(Line::new(*event.metadata().level(), &text))) {
-            self.dropped.fetch_add(1, Relaxed);
-        }
     }
 }
 
@@ -114,8 +96,8 @@ fn write_all(lines: &Receiver<Option<Line>>, dropped: &AtomicU64, format: Format
         let now = Instant::now();
         repeats.take_due(now).into_iter().chain(line.and_then(|line| repeats.admit(line, now))).for_each(write);
         if let count @ 1.. = dropped.swap(0, Relaxed) {
-            let text = format!("LOG_DROPPED: {count} lines were dropped, because standard error took them too slowly");
-            write(Line::new(tracing::Level::ERROR, &text));
+            let text = format!("{count} lines were dropped, because standard error took them too slowly");
+            write(Line::new(Notice::alarm(Code::LogDropped, text)));
         }
         if is_over {
             return repeats.take_all().into_iter().for_each(write);

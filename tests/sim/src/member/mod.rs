@@ -3,18 +3,24 @@
 mod clock;
 mod disk;
 mod process;
+mod storage;
+mod system;
 
-use tickspool_core::{Code, Settings};
+use tickspool_core::{Code, DomainFile, NodeId};
 use tickspool_journal::MemberFile;
-use tickspool_shard::{Channel, FromNode, NodeId, Report, Standing};
+use tickspool_node::DialFailure;
+use tickspool_shard::{Channel, Report};
+use tickspool_wire::admin::{Answer, Command, CommandError, Standing};
 
 use self::clock::Clock;
 pub(crate) use self::disk::{Activity, Disk};
-use self::process::{Phase, Process, Setup};
+use self::process::Process;
+use self::storage::Storage;
+use self::system::Files;
 use crate::checks::{bounds, damage};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::network::Socket;
-use crate::plan::{MemberPlan, Plan, domain_name};
+use crate::plan::{Plan, QueuePlan, domain_name};
 use crate::tally::Count;
 
 /// A write this old has been vouched for. Damage to a newer one cannot be told from a torn tail.
@@ -57,14 +63,18 @@ pub(crate) fn index_of(node: NodeId) -> usize {
     usize::from(node.0) - 1
 }
 
+/// What has become of an admin command.
+pub(crate) enum CommandState {
+    Running,
+    /// Its process has ended, so it may or may not have been carried out.
+    Lost,
+    Answered(Result<Answer, CommandError>),
+}
+
 pub(crate) struct Member {
     node: NodeId,
-    nodes: Vec<NodeId>,
-    plan: MemberPlan,
-    file: MemberFile,
-    domains: Vec<(String, Settings)>,
-    /// By partition.
-    pub(crate) disks: Vec<Disk>,
+    pub(crate) storage: Storage,
+    pub(crate) files: Files,
     clock: Clock,
     process: Option<Process>,
     /// When the next process starts, as under a supervisor.
@@ -86,10 +96,9 @@ pub(crate) struct Member {
     /// Whether it has ever been a voter in every partition.
     pub(crate) has_voted: bool,
     pub(crate) has_asked_for_room: bool,
-    /// The host would have kept its directory for good.
-    pub(crate) was_rebuilt_for_divergence: bool,
-    is_replacement: bool,
-    history_bytes: u64,
+    last_command: u64,
+    /// Commands up to this number were given to processes that have ended.
+    last_lost_command: u64,
     paused_until: u64,
     /// Until then its log may go unvouched for.
     held_up_until: u64,
@@ -97,23 +106,18 @@ pub(crate) struct Member {
 
 impl Member {
     pub(crate) fn new(index: usize, plan: &Plan, env: &mut Env) -> Self {
-        let domains = plan.queues.iter().enumerate().map(|(number, queue)| (domain_name(number), queue.settings()));
+        let files = Files::default();
+        let file_of = |queue: &QueuePlan| DomainFile::Definition(Box::new(queue.settings())).export();
+        files
+            .0
+            .borrow_mut()
+            .extend(plan.queues.iter().enumerate().map(|(number, queue)| (domain_name(number), file_of(queue))));
         let mut clock = Clock::default();
         clock.has_peers = plan.members > 1;
         Self {
             node: node_of(index),
-            nodes: (0..plan.members).map(node_of).collect(),
-            plan: plan.member,
-            file: MemberFile {
-                cluster_id: (plan.members == 1).into(),
-                member_id: node_of(index).0.into(),
-                incarnation: env.rng.u128(..),
-                partition_count: plan.member.partitions.into(),
-                segment_bytes: plan.member.segment_bytes,
-                formatted: false,
-            },
-            domains: domains.collect(),
-            disks: (0..plan.member.partitions).map(|partition| Disk::new(partition, &plan.member, env)).collect(),
+            storage: Storage::new(index, (0..plan.members).map(node_of).collect(), plan, env),
+            files,
             clock,
             process: None,
             start_at: 0,
@@ -130,9 +134,8 @@ impl Member {
             stays_down_until: 0,
             has_voted: false,
             has_asked_for_room: false,
-            was_rebuilt_for_divergence: false,
-            is_replacement: false,
-            history_bytes: plan.history_bytes(index),
+            last_command: 0,
+            last_lost_command: 0,
             paused_until: 0,
             held_up_until: 0,
         }
@@ -144,7 +147,7 @@ impl Member {
 
     #[cfg(test)]
     pub(crate) fn incarnation(&self) -> u128 {
-        self.file.incarnation
+        self.storage.file.incarnation
     }
 
     pub(crate) fn has_copy(&self) -> bool {
@@ -153,9 +156,9 @@ impl Member {
 
     /// Copies the directory as it is at this instant, as a snapshot of its volume would while the process runs.
     pub(crate) fn take_copy(&mut self) {
-        let mut disks = self.disks.clone();
+        let mut disks = self.storage.disks.clone();
         disks.iter_mut().for_each(Disk::end_requests);
-        self.copy = Some((self.file, disks));
+        self.copy = Some((self.storage.file, disks));
     }
 
     pub(crate) fn serving_since(&self) -> Option<u64> {
@@ -164,12 +167,12 @@ impl Member {
 
     /// Takes a new connection, or returns false if nothing listens.
     pub(crate) fn accept(&mut self, socket: Socket, env: &mut Env) -> bool {
-        self.process.as_mut().map(|process| process.accept(socket, env)).is_some()
+        self.process.as_mut().is_some_and(|process| process.accept(socket, env))
     }
 
     pub(crate) fn due(&self) -> u64 {
         let Some(process) = &self.process else { return self.start_at.max(self.stays_down_until) };
-        let due = self.disks.iter().map(Disk::due).fold(process.due(), u64::min);
+        let due = self.storage.disks.iter().map(Disk::due).fold(process.due(), u64::min);
         due.max(self.paused_until).min(self.crash.map_or(NEVER, |(at, _)| at))
     }
 
@@ -178,8 +181,8 @@ impl Member {
     }
 
     /// By partition. There are none while it is down.
-    pub(crate) fn reports(&self) -> &[Report] {
-        self.process.as_ref().map_or(&[], |process| &process.reports)
+    pub(crate) fn reports(&self) -> Vec<&Report> {
+        self.process.as_ref().map(|process| process.node.reports()).unwrap_or_default()
     }
 
     pub(crate) fn takes_peers(&self, env: &Env) -> bool {
@@ -187,31 +190,57 @@ impl Member {
     }
 
     pub(crate) fn dial_due(&self) -> u64 {
-        let dialling = self.process.as_ref().filter(|process| process.serving_since().is_some());
-        dialling.map_or(NEVER, |process| process.dial_at.max(self.paused_until))
+        self.process.as_ref().filter(|process| !process.requests.dials.is_empty()).map_or(NEVER, |_| self.paused_until)
     }
 
-    pub(crate) fn take_unconnected(&mut self) -> Vec<Channel> {
-        self.process.as_mut().map(Process::take_unconnected).unwrap_or_default()
+    pub(crate) fn take_dials(&mut self) -> Vec<Channel> {
+        self.process.as_mut().map(|process| std::mem::take(&mut process.requests.dials)).unwrap_or_default()
     }
 
-    pub(crate) fn redial(&mut self, channel: Channel, at: u64) {
-        self.process.iter_mut().for_each(|process| process.redial(channel, at));
+    /// Tells the node whether a connection that it asked for was made.
+    pub(crate) fn dialled(&mut self, channel: Channel, socket: Option<Socket>, env: &mut Env) {
+        let process = self.process.as_mut().expect("only a process dials");
+        let failure = || DialFailure { reason: format!("node {} does not answer", channel.node), is_refusal: false };
+        process.node.dialled(channel, socket.ok_or_else(failure), self.clock.read(env.now).monotonic);
+        process.wake_node(env);
     }
 
-    pub(crate) fn connected(&mut self, channel: Channel, socket: Socket, env: &mut Env) {
-        let process = self.process.as_mut().expect("only a process connects");
-        process.tell_owner(channel.partition, FromNode::Peer(channel, socket), env);
+    pub(crate) fn peer_connected(&mut self, channel: Channel, socket: Socket, env: &mut Env) {
+        let process = self.process.as_mut().expect("only a process takes peers");
+        process.node.peer_connected(channel, socket);
+        process.wake_node(env);
+    }
+
+    /// Gives the node an admin command, and returns its number.
+    pub(crate) fn submit(&mut self, command: Command, env: &mut Env) -> u64 {
+        self.last_command += 1;
+        match &mut self.process {
+            Some(process) => {
+                process.node.submit(self.last_command, command);
+                process.wake_node(env);
+            }
+            None => self.last_lost_command = self.last_command,
+        }
+        self.last_command
+    }
+
+    /// An answer is given only once.
+    pub(crate) fn command_state(&mut self, number: u64) -> CommandState {
+        match self.process.as_mut().and_then(|process| process.requests.answers.remove(&number)) {
+            Some(outcome) => CommandState::Answered(outcome),
+            None if number <= self.last_lost_command => CommandState::Lost,
+            None => CommandState::Running,
+        }
     }
 
     pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool, env: &mut Env) {
-        self.process.iter_mut().for_each(|it| it.tell_all(|| FromNode::ChangeMembership { node, is_member }, env));
+        self.submit(Command::ChangeMembership { node, is_member }, env);
     }
 
     pub(crate) fn restart_with_more_room(&mut self, env: &mut Env) {
         env.tally.note(Count::BudgetsRaised);
-        self.plan.budget_bytes *= 3;
-        self.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.plan.budget_bytes);
+        self.storage.plan.budget_bytes *= 3;
+        self.storage.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.storage.plan.budget_bytes);
         self.stop(env);
     }
 
@@ -225,7 +254,7 @@ impl Member {
     }
 
     pub(crate) fn stall_disks(&mut self, until: u64) {
-        self.disks.iter_mut().for_each(|disk| disk.stall(until));
+        self.storage.disks.iter_mut().for_each(|disk| disk.stall(until));
         self.held_up_until = self.held_up_until.max(until);
     }
 
@@ -242,13 +271,14 @@ impl Member {
         if let Some((_, crash)) = self.crash.filter(|&(at, _)| at <= env.now) {
             return Some(self.end(if crash == Crash::Kill { Ending::Killed } else { Ending::PowerCut }, env));
         }
-        for disk in &mut self.disks {
+        for disk in &mut self.storage.disks {
             while let Some((id, result)) = disk.take_completion(env) {
                 process.disk_done(disk.partition, id, result, env);
             }
         }
-        process.turn_shards(&self.clock, env, |partition, request, is_recovering, env| {
-            let disk = &mut self.disks[usize::from(partition.0)];
+        let is_recovering = !self.storage.has_recovered;
+        process.turn_shards(&self.clock, env, |partition, request, env| {
+            let disk = &mut self.storage.disks[usize::from(partition.0)];
             let activity = disk.submit(request, is_recovering, env);
             let Some(index) = self.ambushes.iter().position(|ambush| ambush.activity == activity) else { return };
             match self.ambushes[index].spared.checked_sub(1) {
@@ -260,68 +290,19 @@ impl Member {
                 }
             }
         });
-        for code in process.run_host(&self.domains, env) {
+        process.turn_node(&mut self.storage, &self.clock, env);
+        for code in process.requests.logged.drain(..) {
             damage::check_notice(code, self.last_ending, &env.tally);
             self.has_asked_for_room |= code == Code::ReplicaFull;
         }
-        if process.has_recovered {
-            self.file.formatted = true;
-            self.disks.iter_mut().for_each(Disk::has_recovered);
-        }
-        if process.reports.iter().all(|report| report.standing_of(self.node) == Standing::Voter) {
-            (self.has_voted, self.is_replacement) = (true, false);
-        }
-        if process.phase == Phase::Serving
-            && process.has_recovered
-            && let Some(concern) = Report::reason_to_rebuild(&process.reports)
-        {
-            self.was_rebuilt_for_divergence |= concern.keeps_data();
-            env.tally.note(Count::RebuildsForDistrust);
-            process.close_replicas(env);
-        }
-        if process.phase == Phase::ReplicasClosed {
-            self.rebuild(env);
+        self.has_voted = self.has_voted
+            || process.node.reports().iter().all(|report| report.standing_of(self.node) == Standing::Voter);
+        if !process.node.is_finished() || self.storage.disks.iter().any(Disk::is_busy) {
             return None;
         }
-        if !process.has_exited() || self.disks.iter().any(Disk::is_busy) {
-            return None;
-        }
-        let has_failed = self.check_failures(env);
+        let (failure, has_failed) = (process.node.take_failure(), self.storage.check_failures(env));
+        assert!(has_failed || failure.is_none(), "the broker stopped, and no replica had failed: {failure:?}");
         Some(self.end(if has_failed { Ending::Failed } else { Ending::Clean }, env))
-    }
-
-    fn check_failures(&mut self, env: &mut Env) -> bool {
-        let failures = self.process.as_mut().map(|process| std::mem::take(&mut process.failures)).unwrap_or_default();
-        for (partition, error) in &failures {
-            damage::check_failure(error, &mut self.disks[usize::from(partition.0)], self.file.formatted, env);
-        }
-        !failures.is_empty()
-    }
-
-    /// What the host does for a replica that is damaged or distrusted: it opens a blank one in its place, in the running process.
-    fn rebuild(&mut self, env: &mut Env) {
-        let is_damaged = self.check_failures(env);
-        env.tally.add(Count::RebuildsForDamage, is_damaged.into());
-        self.replace_disks(env);
-        self.is_replacement = true;
-        let setup = self.setup();
-        self.process.iter_mut().for_each(|process| process.open_replicas(&setup, env));
-    }
-
-    fn replace_disks(&mut self, env: &mut Env) {
-        env.say(format_args!("the disks are empty"));
-        self.disks = (0..self.plan.partitions).map(|partition| Disk::new(partition, &self.plan, env)).collect();
-        self.file = MemberFile { incarnation: env.rng.u128(..), formatted: false, ..self.file };
-    }
-
-    fn setup(&self) -> Setup {
-        Setup {
-            plan: self.plan,
-            file: self.file,
-            nodes: self.nodes.clone(),
-            is_replacement: self.is_replacement,
-            history_bytes: self.history_bytes,
-        }
     }
 
     fn start(&mut self, env: &mut Env) {
@@ -332,29 +313,31 @@ impl Member {
         env.say(format_args!("start, with {} shards", self.shard_count));
         if std::mem::take(&mut self.loses_disk) {
             env.tally.note(Count::Wipes);
-            self.replace_disks(env);
+            self.storage.replace_disks(env);
         }
         if let Some((file, disks)) = self.copy.take_if(|_| std::mem::take(&mut self.restores_copy)) {
             env.say(format_args!("the disks are an old copy"));
             env.tally.note(Count::OldCopies);
-            (self.file, self.disks, self.last_ending) = (file, disks, Some(Ending::Killed));
-            self.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.plan.budget_bytes);
+            (self.storage.file, self.storage.disks, self.last_ending) = (file, disks, Some(Ending::Killed));
+            self.storage.disks.iter_mut().for_each(|disk| disk.budget_bytes = self.storage.plan.budget_bytes);
         }
         self.clock.restart(env);
         self.paused_until = 0;
-        self.process = Some(Process::start(&self.setup(), self.shard_count, &self.clock, env));
+        self.process = Some(Process::start(&self.storage, self.files.clone(), self.shard_count, &self.clock, env));
     }
 
     fn end(&mut self, ending: Ending, env: &mut Env) -> Ending {
         env.say(format_args!("end: {ending:?}"));
         let process = self.process.take().expect("only a process can end");
-        let (has_served, connections) = (process.has_recovered, process.connections_max);
+        let (has_served, connections) = (std::mem::take(&mut self.storage.has_recovered), process.connections_max);
+        self.last_lost_command = self.last_command;
+        self.storage.failures.clear();
         match ending {
             Ending::Clean => env.tally.note(Count::CleanStops),
             Ending::Failed => {}
             Ending::Killed => env.tally.note(Count::Kills),
             Ending::PowerCut => {
-                let is_doing = |activity| self.disks.iter().any(|disk| disk.is_doing(activity)).into();
+                let is_doing = |activity| self.storage.disks.iter().any(|disk| disk.is_doing(activity)).into();
                 env.tally.note(Count::PowerCuts);
                 env.tally.add(Count::CutsInRecovery, is_doing(Activity::Recovery));
                 env.tally.add(Count::CutsInCheckpoint, is_doing(Activity::Checkpoint));
@@ -362,8 +345,13 @@ impl Member {
                 env.tally.add(Count::CutsInCompaction, is_doing(Activity::Compaction));
             }
         }
-        self.disks.iter_mut().for_each(|disk| disk.process_ended(ending == Ending::PowerCut, env));
-        bounds::check_heap(process.end(env), &self.plan, connections, self.nodes.len() > 1);
+        self.storage.disks.iter_mut().for_each(|disk| disk.process_ended(ending == Ending::PowerCut, env));
+        bounds::check_heap(
+            process.end(&self.clock, env),
+            &self.storage.plan,
+            connections,
+            self.storage.nodes.len() > 1,
+        );
 
         // A stop in the middle of a recovery leaves the journal as the crash before it did.
         let is_at_rest = ending == Ending::Clean && has_served;
@@ -385,7 +373,7 @@ impl Member {
 
     fn scatter_leftovers(&mut self, env: &mut Env) {
         for (first, second) in [(0, 1), (1, 2), (1, 0), (2, 1)] {
-            if let Ok([disk, donor]) = self.disks.get_disjoint_mut([first, second]) {
+            if let Ok([disk, donor]) = self.storage.disks.get_disjoint_mut([first, second]) {
                 disk.take_leftovers(donor, env);
             }
         }
@@ -393,8 +381,8 @@ impl Member {
 
     pub(crate) fn any_disk(&mut self, env: &mut Env) -> &mut Disk {
         // The first partition has the busiest queue.
-        let partition = if env.rng.bool() { 0 } else { env.rng.usize(..self.disks.len()) };
-        &mut self.disks[partition]
+        let partition = if env.rng.bool() { 0 } else { env.rng.usize(..self.storage.disks.len()) };
+        &mut self.storage.disks[partition]
     }
 
     /// Sends SIGTERM.
@@ -415,7 +403,7 @@ impl Member {
     }
 
     pub(crate) fn flip_bit(&mut self, env: &mut Env) {
-        let has_recovered = self.serving_since().is_some() && self.process.iter().all(|it| it.has_recovered);
+        let has_recovered = self.serving_since().is_some() && self.storage.has_recovered;
         if let Some(before) = env.now.checked_sub(VOUCHED_AFTER).filter(|&at| has_recovered && at >= self.held_up_until)
         {
             self.any_disk(env).flip_bit(before, env);
@@ -426,10 +414,10 @@ impl Member {
     pub(crate) fn heal(&mut self) {
         self.ambushes.clear();
         self.harm_at_rest = None;
-        self.disks.iter_mut().for_each(Disk::heal);
+        self.storage.disks.iter_mut().for_each(Disk::heal);
     }
 
     pub(crate) fn repair_damage(&mut self, env: &Env) {
-        self.disks.iter_mut().for_each(|disk| disk.repair(env));
+        self.storage.disks.iter_mut().for_each(|disk| disk.repair(env));
     }
 }

@@ -107,7 +107,7 @@ fn a_follower_whose_write_fails_stops_and_the_other_two_go_on() {
         let mut world = cluster(plan(seed, 3, Pace::Prompt), 0);
         let elections = world.count(LEADING);
         world.members[1].stays_down_until = NEVER;
-        world.members[1].disks[0].fail_write_after(3);
+        world.members[1].storage.disks[0].fail_write_after(3);
         assert!(world.longest_pause(SECOND) < 50 * MILLISECOND);
         // The disk's own checks are that the error was named, and that no request followed it.
         assert!(world.members[1].is_down());

@@ -99,7 +99,7 @@ fn a_member_that_has_diverged_is_found_out_and_is_the_only_one_rebuilt_however_f
         world.bring_up(0);
         world.wait_until_healthy();
         assert!(world.count(DIVERGED) >= 2, "both sides should raise the alarm");
-        assert!(world.members[0].was_rebuilt_for_divergence);
+        assert!(world.members[0].storage.was_rebuilt_for_divergence);
         assert_eq!(incarnations(&world)[1..], before[1..]);
         world.post(10);
     }

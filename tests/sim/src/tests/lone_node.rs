@@ -31,7 +31,7 @@ fn a_power_cut_amid_writes_drops_only_an_unacked_tail_which_never_returns() {
         for _ in 0..3 {
             let acks = world.count(Count::Acks);
             world.post_until("a frame and another write to be in flight", |world| {
-                let disk = &world.members[0].disks[0];
+                let disk = &world.members[0].storage.disks[0];
                 world.count(Count::Acks) > acks && disk.is_doing(Activity::Log) && disk.writes_in_flight() > 1
             });
             // The producer goes too, or it would resend the tail and hide what became of it.
@@ -56,7 +56,7 @@ fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
         // It is the volume that runs out, not the journal's budget.
         (plan.member.budget_bytes, plan.member.preallocates) = (2 * volume_bytes, false);
         let mut world = World::new(plan, false);
-        world.members[0].disks[0].leave_free(Some(volume_bytes));
+        world.members[0].storage.disks[0].leave_free(Some(volume_bytes));
 
         world.post_until("60% of the volume to be held", |world| {
             world.count(Count::AckedBytes) >= volume_bytes * 6 / 10
@@ -66,7 +66,7 @@ fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
         assert_eq!((world.count(Count::NacksForSpace), world.count(FULL)), (0, 0));
 
         world.ledger.disk_has_filled = true;
-        world.members[0].disks[0].leave_free(Some(0));
+        world.members[0].storage.disks[0].leave_free(Some(0));
         world.post_until("a NACK", |world| world.count(Count::NacksForSpace) > 0);
         // The journal asks for a file again every second, and that must not ring the alarm again.
         for _ in 0..3 {
@@ -77,7 +77,7 @@ fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
         world.run_for(SECOND);
         assert_eq!((world.count(FULL), world.count(FREED)), (1, 0));
 
-        let disk = &mut world.members[0].disks[0];
+        let disk = &mut world.members[0].storage.disks[0];
         disk.leave_free(Some(volume_bytes - disk.used_bytes()));
         world.run_for(2 * SECOND);
         let (acks, nacks) = (world.count(Count::Acks), world.count(Count::NacksForSpace));

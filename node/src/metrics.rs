@@ -1,0 +1,241 @@
+//! The figures that Prometheus scrapes. They are copies that shards have sent, so there is no registry to keep.
+
+use prometheus::TextEncoder;
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
+use tickspool_wire::admin::{
+    AppSummary, ClusterStatus, DeduplicationUsage, Histogram, LeaderSample, PartitionSample, PartitionStatus,
+    QueueSummary, ShardSample,
+};
+
+/// Something that has figures, with its labels.
+type Subject<'a, T> = (Vec<LabelPair>, &'a T);
+/// A family: its name, what it means, and its figure for one subject.
+type Family<T, V> = (&'static str, &'static str, fn(&T) -> V);
+
+#[rustfmt::skip]
+const QUEUES: [Family<QueueSummary, f64>; 16] = [
+    ("queue_put_messages_total", "PUTs received.", |it| it.counters.puts as f64),
+    ("queue_put_bytes_total", "Their properties and payloads, as sent.", |it| it.counters.put_bytes as f64),
+    ("queue_ack_messages_total", "PUTs accepted.", |it| it.counters.acks as f64),
+    ("queue_nack_messages_total", "PUTs refused, for quota or space.", |it| it.counters.nacks as f64),
+    ("queue_push_messages_total", "Deliveries, repeats included.", |it| it.counters.pushes as f64),
+    ("queue_push_bytes_total", "Their properties and payloads.", |it| it.counters.push_bytes as f64),
+    ("queue_confirm_messages_total", "Deliveries confirmed by their holders.", |it| it.counters.confirms as f64),
+    ("queue_poison_messages_total", "Messages given up on.", |it| it.counters.poisoned as f64),
+    ("queue_expired_messages_total", "Messages that outlived their TTL.", |it| it.counters.expired as f64),
+    ("queue_messages", "Messages stored.", |it| it.stored.messages as f64),
+    ("queue_bytes", "Their size against the quota.", |it| it.stored.bytes as f64),
+    ("queue_limit_messages", "The quota in messages.", |it| it.limit.messages as f64),
+    ("queue_limit_bytes", "The quota in bytes.", |it| it.limit.bytes as f64),
+    ("queue_oldest_message_age_seconds", "The age of the oldest stored message.", |it| it.oldest_age_ms.unwrap_or(0) as f64 / 1e3),
+    ("queue_producers", "Writers attached.", |it| it.producers.into()),
+    ("queue_consumers", "Readers attached.", |it| it.consumers.into()),
+];
+#[rustfmt::skip]
+const QUEUE_TIMES: [Family<QueueSummary, (f64, u64)>; 3] = [
+    ("queue_ack_time_seconds", "From a PUT's admission to its ACK.", |it| (it.counters.ack_seconds, it.counters.acks)),
+    ("queue_wait_time_seconds", "From arrival to a PUSH.", |it| (it.counters.queue_seconds, it.counters.pushes)),
+    ("queue_confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| (it.counters.confirm_seconds, it.counters.confirms)),
+];
+const APPS: [Family<AppSummary, f64>; 3] = [
+    ("app_backlog_messages", "Messages that the app has yet to confirm.", |it| it.backlog as f64),
+    ("app_unconfirmed_messages", "Those that its consumers hold.", |it| it.unconfirmed as f64),
+    ("app_consumers", "Its readers.", |it| it.consumers.into()),
+];
+#[rustfmt::skip]
+const DEDUPLICATION: [Family<DeduplicationUsage, f64>; 4] = [
+    ("deduplication_keys", "Keys that the domain remembers on the partition.", |it| it.keys as f64),
+    ("deduplication_limit_keys", "At this many, a new key is refused.", |it| it.keys_max as f64),
+    ("deduplication_producers", "Pairs of a producer and a queue that it remembers.", |it| it.producers as f64),
+    ("deduplication_limit_producers", "At this many, a new pair is refused.", |it| it.producers_max as f64),
+];
+const SHARDS: [Family<ShardSample, f64>; 3] = [
+    ("shard_connections", "Clients connected.", |it| it.connections as f64),
+    ("shard_hops_total", "Requests and replies sent to other shards.", |it| it.hops as f64),
+    ("shard_longest_turn_seconds", "The longest turn in the last 30 to 60 s.", |it| it.longest_turn_seconds),
+];
+#[rustfmt::skip]
+const PARTITIONS: [Family<PartitionSample, f64>; 9] = [
+    ("partition_is_leader", "1 if this replica leads.", |it| u8::from(it.leader.is_some()).into()),
+    ("partition_no_quorum_nacks_total", "PUTs answered UNKNOWN for want of a leader.", |it| it.no_quorum_nacks as f64),
+    ("journal_budget_bytes", "What the journal may take.", |it| it.budget_bytes as f64),
+    ("journal_allocated_bytes", "What its files take.", |it| it.allocated_bytes as f64),
+    ("journal_live_bytes", "What its messages need.", |it| it.live_bytes as f64),
+    ("journal_writes_total", "Synced writes of the log.", |it| it.writes as f64),
+    ("journal_written_bytes_total", "Their size.", |it| it.written_bytes as f64),
+    ("journal_padding_bytes_total", "The part of that which only fills a block.", |it| it.padding_bytes as f64),
+    ("journal_checkpoints_total", "Checkpoints published.", |it| it.checkpoints as f64),
+];
+#[rustfmt::skip]
+const LEADERS: [Family<LeaderSample, Histogram>; 6] = [
+    ("ack_time_seconds", "From a PUT's admission to its ACK, for each message.", |it| it.latencies.ack),
+    ("ack_queueing_seconds", "From an entry's append to the start of its write.", |it| it.stages.queueing),
+    ("ack_sync_seconds", "An entry's write and sync.", |it| it.stages.sync),
+    ("ack_replication_seconds", "From an entry's sync until a majority has it.", |it| it.stages.replication),
+    ("wait_time_seconds", "From a message's arrival to a PUSH.", |it| it.latencies.queue),
+    ("confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| it.latencies.confirm),
+];
+#[rustfmt::skip]
+const GROUPS: [Family<PartitionStatus, f64>; 3] = [
+    ("peer_bad_frames_total", "Frames from other nodes that failed their checksums.", |it| it.bad_frames as f64),
+    ("partition_has_leader", "1 if a leader is within reach.", |it| u8::from(it.leader.is_some()).into()),
+    ("partition_term", "It rises with each election.", |it| it.term as f64),
+];
+
+const REPLICAS: [Family<u64, f64>; 1] =
+    [("replica_lag_entries", "Entries of the leader's log that the replica lacks, if it is within reach.", |&lag| {
+        lag as f64
+    })];
+
+/// The page for `queues`, which this node leads. `silent` shards have sent no sample.
+pub(crate) fn page(status: &ClusterStatus, samples: &[ShardSample], silent: usize, queues: &[QueueSummary]) -> String {
+    let (mut page, unlabelled) = (Page::default(), [(Vec::new(), &(status.healthy, silent))]);
+    page.add(
+        &[(
+            "cluster_healthy",
+            "1 if every partition has a leader, and every member is up and votes.",
+            |it: &(bool, _)| f64::from(u8::from(it.0)),
+        )],
+        &unlabelled,
+    );
+    page.add(
+        &[("shards_silent", "Shards that did not answer this scrape within 2 s.", |it: &(_, usize)| it.1 as f64)],
+        &unlabelled,
+    );
+
+    let groups =
+        Vec::from_iter(status.partitions.iter().enumerate().map(|(id, it)| (vec![label("partition", id)], it)));
+    page.add(&GROUPS, &groups);
+    let lags = Vec::from_iter(groups.iter().flat_map(|(labels, group)| {
+        let leader_entry = group.nodes.iter().find(|it| Some(it.node) == group.leader).and_then(|it| it.last_entry);
+        group
+            .nodes
+            .iter()
+            .filter_map(move |it| Some((with(labels, "node", it.node), leader_entry?.saturating_sub(it.last_entry?))))
+    }));
+    page.add(&REPLICAS, &Vec::from_iter(lags.iter().map(|(labels, lag)| (labels.clone(), lag))));
+
+    let shards = Vec::from_iter(samples.iter().map(|it| (vec![label("node", it.node), label("shard", it.shard)], it)));
+    page.add(&SHARDS, &shards);
+    page.add(&[("shard_turn_seconds", "The length of each turn.", |it: &ShardSample| it.turns)], &shards);
+    let sessions = shards
+        .iter()
+        .flat_map(|(labels, it)| it.sessions.iter().map(|(name, count)| (with(labels, "client", name), count)));
+    page.add(
+        &[("sessions_total", "Sessions begun, by the client's process name and host.", |&count: &u64| count as f64)],
+        &Vec::from_iter(sessions),
+    );
+
+    let replicas = samples.iter().flat_map(|shard| {
+        shard.partitions.iter().map(|it| (vec![label("node", shard.node), label("partition", it.partition)], it))
+    });
+    let replicas = Vec::from_iter(replicas);
+    page.add(&PARTITIONS, &replicas);
+    page.add(
+        &LEADERS,
+        &Vec::from_iter(replicas.iter().filter_map(|(labels, it)| Some((labels.clone(), it.leader.as_ref()?)))),
+    );
+    let usages = replicas.iter().flat_map(|(_, replica)| {
+        replica
+            .deduplication
+            .iter()
+            .map(|it| (vec![label("domain", &it.domain), label("partition", replica.partition)], it))
+    });
+    page.add(&DEDUPLICATION, &Vec::from_iter(usages));
+
+    let domains = Vec::from_iter(queues.chunk_by(|a, b| a.domain == b.domain));
+    let domains = Vec::from_iter(domains.iter().map(|queues| (vec![label("domain", &queues[0].domain)], queues)));
+    page.add(
+        &[("domain_queues", "The domain's queues that this node leads.", |queues: &&[QueueSummary]| {
+            queues.len() as f64
+        })],
+        &domains,
+    );
+    let queues =
+        Vec::from_iter(queues.iter().map(|it| (vec![label("domain", &it.domain), label("queue", &it.name)], it)));
+    page.add(&QUEUES, &queues);
+    page.add(&QUEUE_TIMES, &queues);
+    page.add(
+        &APPS,
+        &Vec::from_iter(
+            queues.iter().flat_map(|(labels, it)| it.apps.iter().map(|app| (with(labels, "app", &app.name), app))),
+        ),
+    );
+    page.0
+}
+
+fn label(name: &str, value: impl ToString) -> LabelPair {
+    let mut label = LabelPair::default();
+    label.set_name(name.to_owned());
+    label.set_value(value.to_string());
+    label
+}
+
+fn with(labels: &[LabelPair], name: &str, value: impl ToString) -> Vec<LabelPair> {
+    [labels, &[label(name, value)]].concat()
+}
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn add<T, V: Figure>(&mut self, families: &[Family<T, V>], subjects: &[Subject<'_, T>]) {
+        for (name, help, figure) in families.iter().filter(|_| !subjects.is_empty()) {
+            let mut family = MetricFamily::default();
+            family.set_name(format!("tickspool_{name}"));
+            family.set_help((*help).to_owned());
+            for (labels, subject) in subjects {
+                let mut metric = Metric::from_label(labels.clone());
+                family.set_field_type(figure(subject).write(name, &mut metric));
+                family.mut_metric().push(metric);
+            }
+            TextEncoder.encode_utf8(&[family], &mut self.0).expect("the family has a name and a metric");
+        }
+    }
+}
+
+trait Figure {
+    /// Puts the figure into a metric of the family `name`, and returns that family's type.
+    fn write(self, name: &str, metric: &mut Metric) -> MetricType;
+}
+
+impl Figure for f64 {
+    fn write(self, name: &str, metric: &mut Metric) -> MetricType {
+        let (mut counter, mut gauge) = (proto::Counter::default(), proto::Gauge::default());
+        counter.set_value(self);
+        gauge.set_value(self);
+        metric.set_counter(counter);
+        metric.set_gauge(gauge);
+        if name.ends_with("_total") { MetricType::COUNTER } else { MetricType::GAUGE }
+    }
+}
+
+/// A sum and a count.
+impl Figure for (f64, u64) {
+    fn write(self, _: &str, metric: &mut Metric) -> MetricType {
+        let mut summary = proto::Summary::default();
+        summary.set_sample_sum(self.0);
+        summary.set_sample_count(self.1);
+        metric.set_summary(summary);
+        MetricType::SUMMARY
+    }
+}
+
+impl Figure for Histogram {
+    fn write(self, _: &str, metric: &mut Metric) -> MetricType {
+        let (mut histogram, mut total) = (proto::Histogram::default(), 0);
+        let buckets = self.counts.into_iter().enumerate().map(|(index, count)| {
+            let mut bucket = proto::Bucket::default();
+            total += count;
+            bucket.set_cumulative_count(total);
+            bucket.set_upper_bound(Histogram::bound(index));
+            bucket
+        });
+        // The encoder adds the bucket that has no end.
+        histogram.set_bucket(buckets.filter(|bucket| bucket.upper_bound().is_finite()).collect());
+        histogram.set_sample_count(total);
+        histogram.set_sample_sum(self.sum_seconds);
+        metric.set_histogram(histogram);
+        MetricType::HISTOGRAM
+    }
+}

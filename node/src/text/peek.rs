@@ -1,0 +1,124 @@
+//! Turns the messages of a peek into its answer. Each is shown whole, or in parts if it alone is too large, and an
+//! answer that a limit ends says where to go on.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+use serde_json::{Map, Value as Json, json};
+use tickspool_wire::admin::{MessagePage, StoredData, StoredMessage};
+use tickspool_wire::{Format, Properties, Transcoder, Value, printable};
+
+use super::output::{Output, table};
+
+const PREVIEW_BYTES: usize = 60;
+/// The most JSON in one answer that has contents. The partition counted stored bytes, which expansion and escapes can multiply.
+const JSON_BYTES_MAX: usize = 6 << 20;
+/// A message with more JSON than one answer holds goes in parts of this size, before base64.
+const PART_BYTES: usize = 4 << 20;
+/// JSON spends six bytes on a control character, so text that has more of them than this goes as base64.
+const CONTROL_CHARACTERS_MAX: usize = 1 << 20;
+
+/// `received` names a message that is being sent in parts, and how many bytes of its JSON the asker has.
+pub(super) fn answer(page: &MessagePage, received: Option<(u64, usize)>) -> Output {
+    let (messages, mut next) = (&page.messages, page.next);
+    let (mut transcoder, mut json_bytes) = (Transcoder::new(), 0);
+    let (mut rows, mut entries, mut next_part) = (Vec::new(), Vec::new(), None);
+    for message in messages {
+        let (mut entry, row) = describe(message, &mut transcoder);
+        let json = if message.data.is_some() { entry.to_string() } else { String::new() };
+        json_bytes += json.len();
+        if json_bytes > JSON_BYTES_MAX {
+            if !entries.is_empty() {
+                next = Some(message.sequence);
+                break;
+            }
+            let start = received.filter(|it| it.0 == message.sequence).map_or(0, |it| it.1.min(json.len()));
+            let end = json.len().min(start + PART_BYTES);
+            let part =
+                json!({ "offset": start, "total": json.len(), "base64": BASE64.encode(&json.as_bytes()[start..end]) });
+            entry = json!({ "sequence": message.sequence, "part": part });
+            next_part = (end < json.len()).then(|| format!("@{}+{end}", message.sequence));
+        }
+        rows.push(row);
+        entries.push(entry);
+    }
+    let heading = if messages.iter().any(|message| message.data.is_some()) { "PAYLOAD" } else { "" };
+    let mut text = table(["SEQUENCE", "GUID", "ARRIVAL", "BYTES", heading], rows);
+    text.extend(
+        next.map(|next| format!("\n! one answer holds no more; ask for the rest with @{next} as the offset\n")),
+    );
+    if let Some((offset, last)) = next_part.or(next.map(|next| format!("@{next}"))).zip(entries.last_mut()) {
+        last["continue_from"] = offset.into();
+    }
+    Output { text, json: entries.into() }
+}
+
+/// One message as JSON, and as a row of the table.
+fn describe(message: &StoredMessage, transcoder: &mut Transcoder) -> (Json, [String; 5]) {
+    let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns));
+    let (sequence, guid, arrival) = (message.sequence, message.guid.to_string(), arrival.to_string());
+    let mut entry = json!({ "sequence": sequence, "guid": guid, "arrival": arrival, "bytes": message.bytes });
+    let mut shown = String::new();
+    if let Some((format, StoredData(data))) = &message.data {
+        match Contents::of(transcoder, *format, data) {
+            Ok(Contents { properties, payload }) => {
+                let named = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property(&value));
+                entry["properties"] = Map::from_iter(properties.into_iter().map(named)).into();
+                entry["payload"] = text_or_base64(payload);
+                shown = preview(payload);
+            }
+            Err(cause) => {
+                shown = format!("(unreadable: {cause})");
+                (entry["unreadable"], entry["data"]) = (cause.into(), base64(data));
+            }
+        }
+    }
+    (entry, [sequence.to_string(), guid, arrival, message.bytes.to_string(), shown])
+}
+
+/// The start of a payload, as a table shows it.
+pub fn preview(payload: &[u8]) -> String {
+    if payload.len() <= PREVIEW_BYTES {
+        return printable(payload);
+    }
+    let is_inside_character = |&end: &usize| payload[end] & 0xc0 == 0x80;
+    let end = (PREVIEW_BYTES - 3..=PREVIEW_BYTES).rfind(|end| !is_inside_character(end)).unwrap_or(PREVIEW_BYTES);
+    printable(&payload[..end]) + "…"
+}
+
+/// A stored message, expanded.
+pub struct Contents<'a> {
+    /// Its properties.
+    pub properties: Properties<'a>,
+    /// Its payload.
+    pub payload: &'a [u8],
+}
+
+impl<'a> Contents<'a> {
+    /// # Errors
+    /// Why the data cannot be read.
+    pub fn of(transcoder: &'a mut Transcoder, format: Format, data: &'a [u8]) -> Result<Self, String> {
+        let (format, data) = transcoder.expand(format, data).map_err(|error| error.to_string())?;
+        let properties = Properties::parse(data, format.style).map_err(|error| error.to_string())?;
+        Ok(Self { payload: &data[properties.area_len()..], properties })
+    }
+}
+
+fn property(value: &Value<'_>) -> Json {
+    match value {
+        Value::Bool(value) => json!(value),
+        Value::String(bytes) => text_or_base64(bytes),
+        Value::Binary(bytes) => base64(bytes),
+        integer => json!(integer.as_i64()),
+    }
+}
+
+fn text_or_base64(bytes: &[u8]) -> Json {
+    let fits = bytes.iter().filter(|&&byte| byte < b' ').count() <= CONTROL_CHARACTERS_MAX;
+    str::from_utf8(bytes).ok().filter(|_| fits).map_or_else(|| base64(bytes), |text| json!(text))
+}
+
+fn base64(bytes: &[u8]) -> Json {
+    json!({ "base64": BASE64.encode(bytes) })
+}

@@ -1,0 +1,40 @@
+//! The flags that say which broker a command uses, and as whom.
+
+use std::os::unix::ffi::OsStringExt;
+
+use anyhow::Context;
+use tickspool_client::Config;
+use tickspool_client::admin::{AdminClient, AdminError};
+
+const PASSWORD_VARIABLE: &str = "TICKSPOOL_PASSWORD";
+
+/// A password is never a flag, since anyone on the machine can read those.
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub(crate) struct BrokerAddress {
+    /// The broker; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
+    #[arg(long = "broker", value_name = "HOST:PORT", global = true)]
+    brokers: Vec<String>,
+    /// Authenticate as this user, with the password in $TICKSPOOL_PASSWORD
+    #[arg(long, value_name = "NAME", global = true)]
+    user: Option<String>,
+}
+
+impl BrokerAddress {
+    pub(crate) fn config(&self) -> anyhow::Result<Config> {
+        let config = if self.brokers.is_empty() { Config::from_env() } else { Config::with_brokers(&self.brokers) };
+        let Some(user) = &self.user else { return Ok(config) };
+        let password =
+            std::env::var_os(PASSWORD_VARIABLE).with_context(|| format!("--user needs ${PASSWORD_VARIABLE}"))?;
+        Ok(config.credentials(user, password.into_vec()))
+    }
+
+    pub(crate) fn connect_admin(&self) -> anyhow::Result<AdminClient> {
+        AdminClient::connect(&self.config()?).map_err(|error| match &error {
+            AdminError::Connection { cause, .. } if cause.kind() == std::io::ErrorKind::ConnectionRefused => {
+                anyhow::anyhow!("{error}; start one, or give --broker")
+            }
+            _ => error.into(),
+        })
+    }
+}
