@@ -17,11 +17,11 @@ mod format;
 mod journal;
 mod options;
 mod position;
-mod procedure;
 mod reader;
 mod recovery;
 mod scan;
 mod stream;
+mod task;
 
 pub use disk::{
     BLOCK_BYTES, DiskError, DiskErrorKind, DiskOp, DiskReply, DiskRequest, DiskResult, FileName, ForeignFileName,

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 
+use crate::format::Geometry;
 use crate::format::frame::{FRAME_HEADER_BYTES, FrameHeader, frame_offset};
 use crate::format::segment::{SegmentHeader, SegmentKey};
-use crate::options::Geometry;
-use crate::procedure::{Io, Ticket};
+use crate::task::{Io, PendingRequest};
 use crate::{BLOCK_BYTES, Corruption, DiskOp, Entry, Fault, FileName, JournalError};
 
 const CHUNK_BYTES: u32 = 1 << 20;
@@ -31,13 +31,13 @@ pub(crate) struct Reader {
     geometry: Geometry,
     /// Nothing at or after this offset is read.
     limit: u32,
-    /// Stand zeros in for blocks that cannot be read, and go on.
+    /// Whether a block that cannot be read counts as zeros, in place of an error.
     tolerant: bool,
     chunks: VecDeque<Bytes>,
     /// The offsets that `chunks` covers.
     held: Range<u32>,
     /// Reads in flight for the bytes after `held`, each with its length.
-    ahead: VecDeque<(Ticket, u32)>,
+    ahead: VecDeque<(PendingRequest, u32)>,
 }
 
 impl Reader {
@@ -78,7 +78,7 @@ impl Reader {
         Ok(joined.freeze())
     }
 
-    fn read(&self, offset: u32, length: u32) -> Ticket {
+    fn read(&self, offset: u32, length: u32) -> PendingRequest {
         self.io.submit(DiskOp::Read { file: self.file, offset: offset.into(), length: length as usize })
     }
 
@@ -89,8 +89,8 @@ impl Reader {
             self.ahead.push_back((self.read(offset, length), length));
             offset += length;
         }
-        let (ticket, length) = self.ahead.pop_front().expect("the range ends within the limit");
-        let chunk = match ticket.reply().await.map(|reply| reply.into_data()) {
+        let (request, length) = self.ahead.pop_front().expect("the range ends within the limit");
+        let chunk = match request.reply().await.map(|reply| reply.into_data()) {
             Ok(data) if data.len() == length as usize => data,
             Ok(data) if self.tolerant => zero_filled(&data, length),
             Ok(data) => return Err(Fault::Short.at(self.file, self.held.end + data.len() as u32).into()),

@@ -9,9 +9,9 @@ use std::mem;
 use bytes::{Bytes, BytesMut};
 
 use crate::format::frame::{self, ENTRY_HEADER_BYTES, EntryHeader, FRAME_HEADER_BYTES, FrameHeader, frame_offset};
-use crate::format::manifest::LogPoint;
+use crate::format::manifest::{LogPoint, Manifest};
 use crate::format::segment::{SegmentHeader, SegmentKey};
-use crate::options::{Geometry, Identity};
+use crate::format::{Geometry, Identity};
 use crate::{BLOCK_BYTES, Entry, HardState, Position, SegmentId};
 
 /// Headers are cut from a shared buffer of this size, so that they cost no allocation each.
@@ -23,6 +23,12 @@ pub(crate) struct StreamContext {
     pub(crate) identity: Identity,
     pub(crate) geometry: Geometry,
     pub(crate) boot: u32,
+}
+
+impl StreamContext {
+    pub(crate) fn of(manifest: &Manifest) -> Self {
+        Self { identity: manifest.identity, geometry: manifest.geometry, boot: manifest.boot }
+    }
 }
 
 #[derive(Debug)]

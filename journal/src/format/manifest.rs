@@ -23,11 +23,10 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::envelope;
-use super::segment::SegmentKey;
-use crate::options::{Geometry, Identity};
+use super::geometry::{Geometry, RECORD_BYTES};
+use super::segment::{Identity, SegmentKey};
 use crate::{BLOCK_BYTES, CheckpointMeta, FileName, FormatError, SegmentId, SegmentKind};
 
-pub(crate) const RECORD_BYTES: u32 = 32;
 const MAGIC: [u8; 8] = *b"TSPLMANI";
 const VERSION: u32 = 2;
 /// The limit on a journal's [notes](crate::Journal::set_notes).

@@ -9,7 +9,7 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::envelope;
-use crate::options::Geometry;
+use super::geometry::Geometry;
 use crate::{BLOCK_BYTES, FormatError};
 
 const MAGIC: [u8; 8] = *b"TSPLMEMB";
@@ -32,7 +32,7 @@ const _: () = assert!(size_of::<Body>() == 56);
 /// The contents of a data directory's member file. The caller stores it, by write, sync and rename.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemberFile {
-    /// The id of the cluster of one that the member began as, or 0 if it was made with peers: its log then has the id.
+    /// The cluster's id, if the member began as a lone node. It is 0 for one made with peers, whose log has the id.
     pub cluster_id: u128,
     /// The member's id in the cluster.
     pub member_id: u64,

@@ -2,6 +2,10 @@
 
 mod envelope;
 pub(crate) mod frame;
+mod geometry;
 pub(crate) mod manifest;
 pub(crate) mod member;
 pub(crate) mod segment;
+
+pub(crate) use self::geometry::Geometry;
+pub(crate) use self::segment::Identity;

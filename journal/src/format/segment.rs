@@ -9,11 +9,17 @@ use zerocopy::little_endian::{U32, U64, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::envelope;
-use crate::options::Identity;
 use crate::{FormatError, SegmentId};
 
 const MAGIC: [u8; 8] = *b"TSPLSEGM";
 const VERSION: u32 = 1;
+
+/// Whose files these are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Identity {
+    pub(crate) incarnation: u128,
+    pub(crate) partition: u32,
+}
 
 /// What a segment holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,8 +9,12 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Journal, Phase};
+use super::event::Counters;
+use super::log::LogActivity;
+use super::segments::Segments;
+use super::timer::{Phase, Timer};
 use crate::format::manifest::SegmentFile;
+use crate::format::segment::SegmentKey;
 use crate::stream::Frame;
 use crate::{BLOCK_BYTES, DiskOp, SegmentId, SegmentKind};
 
@@ -19,7 +23,7 @@ pub(super) const FRAME_BYTES_MAX: u32 = 256 << 10;
 
 /// A synced write of this size takes little longer than one of a block.
 const WRITE_BYTES_MIN: u32 = 32 << 10;
-/// Zeros are not synced, and have to outrun a log that gives each small frame a block.
+/// Zeros are not synced, and must stay ahead of a log that spends a whole block on each small frame.
 const ZERO_BYTES_MIN: u32 = 64 << 10;
 const WRITE_BYTES_MAX: u32 = 1 << 20;
 const PAUSE: u64 = 1_000_000;
@@ -31,7 +35,9 @@ const SATURATED_FRAME_BYTES: u32 = 48 << 10;
 const ZERO_LEAD_BYTES: u32 = 512 << 10;
 
 #[derive(Debug, Default)]
-pub(super) struct Background {
+pub(super) struct BackgroundWriter {
+    segment_bytes: u32,
+    preallocate: bool,
     /// The checkpoint or cold frame that is partly written.
     job: Option<Job>,
     in_flight: Option<Write>,
@@ -50,15 +56,15 @@ struct Job {
 
 #[derive(Debug)]
 enum Write {
-    Frame { segment: SegmentId },
+    Frame { key: SegmentKey, bytes: u32 },
     Zeros { slot: u32, segment: Option<SegmentId>, range: Range<u32> },
 }
 
-impl Background {
-    pub(super) fn is_zeroing(&self, file: SegmentFile, wanted: &Range<u32>) -> bool {
-        matches!(&self.in_flight, Some(Write::Zeros { slot, range, .. })
-            if *slot == file.slot && range.start < wanted.end && wanted.start < range.end)
-    }
+pub(super) enum Finished {
+    /// The cold frame with this number is durable.
+    ColdFrame(u64),
+    /// A segment file has been written to its end.
+    ZeroedFile,
 }
 
 impl Job {
@@ -73,125 +79,145 @@ impl Job {
     }
 }
 
-impl Journal {
-    pub(super) fn poll_background(&mut self) -> Option<DiskOp> {
-        if self.background.in_flight.is_some() {
-            return None;
-        }
-        if mem::take(&mut self.background.pause_pending) && self.phase == Phase::Running {
-            self.background.resume_at = self.now.saturating_add(PAUSE);
-        }
-        if self.background.job.is_none() {
-            self.background.job = self.next_job();
-        }
-        if self.background.job.is_some() { self.poll_job() } else { self.poll_zeros() }
+/// Until when the log counts as active.
+fn active_until(log: &LogActivity) -> u64 {
+    log.last_write_at.map_or(0, |at| at.saturating_add(LOG_ACTIVE))
+}
+
+impl BackgroundWriter {
+    pub(super) fn new(segment_bytes: u32, preallocate: bool) -> Self {
+        Self { segment_bytes, preallocate, ..Self::default() }
     }
 
-    fn next_job(&mut self) -> Option<Job> {
-        let draft = self.checkpoints.draft.as_mut().filter(|draft| draft.stream.has_sealed());
-        let mut frame = draft.map_or(&mut self.cold.stream, |draft| &mut draft.stream).take()?;
-        Some(Job { parts: mem::take(&mut frame.parts).into(), offset: frame.offset, frame })
+    /// Whether zeros are on their way to any of the range `wanted` in `file`.
+    pub(super) fn is_zeroing(&self, file: SegmentFile, wanted: &Range<u32>) -> bool {
+        matches!(&self.in_flight, Some(Write::Zeros { slot, range, .. })
+            if *slot == file.slot && range.start < wanted.end && wanted.start < range.end)
     }
 
-    fn log_active_until(&self) -> u64 {
-        self.log.last_write_at.map_or(0, |at| at.saturating_add(LOG_ACTIVE))
-    }
-
-    fn poll_job(&mut self) -> Option<DiskOp> {
-        // When producers wait for the space that this work frees, holding it back helps nobody.
-        let urgent = self.phase == Phase::Closing || self.room() < self.entry_bytes_max() as u64;
-        if !urgent && !self.is_due(self.background.resume_at) {
-            return None;
-        }
-        // Matching the log's frames keeps this work's share of the disk as the load grows.
-        let bytes_max = match (urgent, self.now < self.log_active_until()) {
-            (false, true) => self.log.frame_bytes_mean.next_multiple_of(BLOCK_BYTES).max(WRITE_BYTES_MIN),
-            (false, false) => FRAME_BYTES_MAX,
-            (true, _) => WRITE_BYTES_MAX,
-        };
-        let job = self.background.job.as_mut()?;
-        let (key, offset) = (job.frame.header.key, job.offset);
-        let bytes = bytes_max.min(job.frame.end() - offset);
-        job.offset += bytes;
-        match key.kind {
-            SegmentKind::Cold => self.counters.cold_bytes += u64::from(bytes),
-            _ => self.counters.checkpoint_bytes += u64::from(bytes),
-        }
-        self.background.in_flight = Some(Write::Frame { segment: key.id });
-        let file = self.segments.hold(key.id).name();
-        Some(DiskOp::Write { file, offset: offset.into(), parts: job.take_parts(bytes as usize) })
-    }
-
-    fn poll_zeros(&mut self) -> Option<DiskOp> {
-        let (lead, bytes_max) = match self.phase {
-            Phase::Starting if self.options.preallocate => (0, WRITE_BYTES_MAX),
-            Phase::Running if self.now < self.log_active_until() => (ZERO_LEAD_BYTES, ZERO_BYTES_MIN),
-            Phase::Running => (ZERO_LEAD_BYTES, FRAME_BYTES_MAX),
-            _ => return None,
-        };
-        let (file, segment, start) = self.unwritten_part(lead.min(self.segment_bytes() / 16))?;
-        let saturated = self.log.frame_bytes_mean >= SATURATED_FRAME_BYTES;
-        if !self.is_due(self.background.resume_at.max(if saturated { self.log_active_until() } else { 0 })) {
-            return None;
-        }
-        let range = start..self.segment_bytes().min(start + bytes_max);
-        let op = DiskOp::WriteZeros { file: file.name(), offset: start.into(), length: range.len() };
-        if let Some(id) = segment {
-            self.segments.hold(id);
-        }
-        self.background.in_flight = Some(Write::Zeros { slot: file.slot, segment, range });
-        Some(op)
-    }
-
-    /// The next place that has never been written: in the head, in the segment after it or, to preallocate, in a spare.
-    fn unwritten_part(&self, lead: u32) -> Option<(SegmentFile, Option<SegmentId>, u32)> {
-        let log_part = |id: SegmentId, from: u32| {
-            let file = self.segments[id].file?;
-            Some((file, Some(id), file.written_bytes.max(from))).filter(|part| part.2 < self.segment_bytes())
-        };
-        // Everything before the stream's end belongs to frames, written or not.
-        log_part(self.log.head(), (self.log.stream.end() + lead).next_multiple_of(BLOCK_BYTES))
-            .or_else(|| log_part(self.log.next?, 0))
-            .or_else(|| {
-                let spares = if self.phase == Phase::Starting { &self.segments.spares[..] } else { &[] };
-                let file = spares.iter().map(|spare| spare.file).find(|it| it.written_bytes < self.segment_bytes())?;
-                Some((file, None, file.written_bytes))
-            })
-    }
-
-    pub(super) fn background_written(&mut self) {
-        self.background.pause_pending = true;
-        match self.background.in_flight.take().expect("a background write was in flight") {
-            Write::Frame { segment } => {
-                if let Some(Job { frame, .. }) = self.background.job.take_if(|job| job.offset == job.frame.end()) {
-                    self.segments.written(segment, frame.end());
-                    if frame.header.key.kind == SegmentKind::Cold {
-                        self.cold_frame_written(frame.header.number);
-                    }
-                }
-                self.segments.release(segment);
-            }
-            Write::Zeros { slot, segment, range } => {
-                let file = match segment {
-                    Some(id) => self.segments[id].file.as_mut(),
-                    None => self.segments.spares.iter_mut().map(|spare| &mut spare.file).find(|it| it.slot == slot),
-                };
-                let file = file.expect("recovery carries out one request at a time, so a spare is still one");
-                file.written_bytes = file.written_bytes.max(range.end);
-                self.counters.zero_bytes += range.len() as u64;
-                if let Some(id) = segment {
-                    self.segments.release(id);
-                }
-                // The manifest remembers that the file is written, so that a restart does not write it again.
-                if range.end == self.segment_bytes() && (self.phase == Phase::Starting || self.log.is_idle()) {
-                    self.manifest.request_update();
-                }
-            }
+    /// Takes the next checkpoint or cold frame from `next`, unless a frame is partly written or a write is in flight.
+    pub(super) fn refill(&mut self, next: impl FnOnce() -> Option<Frame>) {
+        if self.in_flight.is_none() && self.job.is_none() {
+            self.job =
+                next().map(|mut frame| Job { parts: mem::take(&mut frame.parts).into(), offset: frame.offset, frame });
         }
     }
 
     /// Drops what is left of an abandoned checkpoint's frame.
-    pub(super) fn cancel_checkpoint_write(&mut self) {
-        self.background.job.take_if(|job| job.frame.header.key.kind == SegmentKind::Checkpoint);
+    pub(super) fn cancel_checkpoint(&mut self) {
+        self.job.take_if(|job| job.frame.header.key.kind == SegmentKind::Checkpoint);
+    }
+
+    /// `is_full` says that producers wait for the space that this work frees, so holding it back would help nobody.
+    pub(super) fn poll(
+        &mut self,
+        phase: Phase,
+        log: &LogActivity,
+        is_full: bool,
+        segments: &mut Segments,
+        timer: &mut Timer,
+    ) -> Option<DiskOp> {
+        if self.in_flight.is_some() {
+            return None;
+        }
+        if mem::take(&mut self.pause_pending) && phase == Phase::Running {
+            self.resume_at = timer.now().saturating_add(PAUSE);
+        }
+        let Some(job) = &mut self.job else { return self.poll_zeros(phase, log, segments, timer) };
+        let urgent = is_full || phase == Phase::Closing;
+        if !urgent && !timer.is_due(self.resume_at) {
+            return None;
+        }
+        // Matching the log's frames keeps this work's share of the disk as the load grows.
+        let bytes_max = match (urgent, timer.now() < active_until(log)) {
+            (false, true) => log.frame_bytes_mean.next_multiple_of(BLOCK_BYTES).max(WRITE_BYTES_MIN),
+            (false, false) => FRAME_BYTES_MAX,
+            (true, _) => WRITE_BYTES_MAX,
+        };
+        let (key, offset) = (job.frame.header.key, job.offset);
+        let bytes = bytes_max.min(job.frame.end() - offset);
+        job.offset += bytes;
+        self.in_flight = Some(Write::Frame { key, bytes });
+        let file = segments.hold(key.id).name();
+        Some(DiskOp::Write { file, offset: offset.into(), parts: job.take_parts(bytes as usize) })
+    }
+
+    fn poll_zeros(
+        &mut self,
+        phase: Phase,
+        log: &LogActivity,
+        segments: &mut Segments,
+        timer: &mut Timer,
+    ) -> Option<DiskOp> {
+        let (lead, bytes_max) = match phase {
+            Phase::Starting if self.preallocate => (0, WRITE_BYTES_MAX),
+            Phase::Running if timer.now() < active_until(log) => (ZERO_LEAD_BYTES, ZERO_BYTES_MIN),
+            Phase::Running => (ZERO_LEAD_BYTES, FRAME_BYTES_MAX),
+            _ => return None,
+        };
+        // Zeros go to the first place never written: in the head, in the next segment or, to preallocate, in a spare.
+        // Everything before the log's end belongs to frames, written or not.
+        let head_from = (log.end + lead.min(self.segment_bytes / 16)).next_multiple_of(BLOCK_BYTES);
+        let in_log = |id: SegmentId, from| Some((segments[id].file?, Some(id), from));
+        let spares = segments.spares().take_while(|_| phase == Phase::Starting).map(|file| (file, None, 0));
+        let (file, segment, start) = (in_log(log.head, head_from).into_iter())
+            .chain(segments.next_log().into_iter().filter_map(|id| in_log(id, 0)))
+            .chain(spares)
+            .map(|(file, segment, from)| (file, segment, file.written_bytes.max(from)))
+            .find(|(_, _, start)| *start < self.segment_bytes)?;
+        let saturated = log.frame_bytes_mean >= SATURATED_FRAME_BYTES;
+        if !timer.is_due(self.resume_at.max(if saturated { active_until(log) } else { 0 })) {
+            return None;
+        }
+        let range = start..self.segment_bytes.min(start + bytes_max);
+        let op = DiskOp::WriteZeros { file: file.name(), offset: start.into(), length: range.len() };
+        if let Some(id) = segment {
+            segments.hold(id);
+        }
+        self.in_flight = Some(Write::Zeros { slot: file.slot, segment, range });
+        Some(op)
+    }
+
+    /// Takes the completion of the write in flight, and returns what that write finished, if anything.
+    pub(super) fn complete(&mut self, segments: &mut Segments, counters: &mut Counters) -> Option<Finished> {
+        self.pause_pending = true;
+        match self.in_flight.take().expect("a background write was in flight") {
+            Write::Frame { key, bytes } => {
+                let is_cold = key.kind == SegmentKind::Cold;
+                *(if is_cold { &mut counters.cold_bytes } else { &mut counters.checkpoint_bytes }) += u64::from(bytes);
+                let job = self.job.take_if(|job| job.offset == job.frame.end());
+                if let Some(job) = &job {
+                    segments.written(key.id, job.frame.end());
+                }
+                segments.release(key.id);
+                job.filter(|_| is_cold).map(|job| Finished::ColdFrame(job.frame.header.number))
+            }
+            Write::Zeros { slot, segment, range } => {
+                segments.zeroed(slot, segment, range.end);
+                counters.zero_bytes += range.len() as u64;
+                if let Some(id) = segment {
+                    segments.release(id);
+                }
+                (range.end == self.segment_bytes).then_some(Finished::ZeroedFile)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::segments::tests::with_spares;
+
+    #[test]
+    fn zeros_keep_ahead_of_the_log_and_pause_between_writes() {
+        let (mut writer, (_, mut segments)) = (BackgroundWriter::new(1 << 20, false), with_spares(1));
+        let log = LogActivity { head: segments.begin_log(), end: 8192, last_write_at: Some(0), frame_bytes_mean: 0 };
+        let offsets = [0, 0, PAUSE].map(|now| {
+            let op = writer.poll(Phase::Running, &log, false, &mut segments, &mut Timer::at(now))?;
+            assert!(writer.complete(&mut segments, &mut Counters::default()).is_none());
+            if let DiskOp::WriteZeros { offset, .. } = op { Some(offset >> 10) } else { None }
+        });
+        assert_eq!(offsets, [Some(8 + 64), None, Some(8 + 128)]);
     }
 }

@@ -7,66 +7,100 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 
 use super::background::FRAME_BYTES_MAX;
-use super::{Event, Journal};
-use crate::stream::{Stream, StreamContext};
-use crate::{Entry, Position, SegmentKind};
+use super::segments::Segments;
+use crate::stream::{Frame, Stream, StreamContext};
+use crate::{Entry, Position, SegmentId, SegmentKind};
 
-#[derive(Debug)]
-pub(super) struct Cold {
-    pub(super) stream: Stream,
-    /// Counts of appends: all of them, those that are durable, and those whose event the owner has taken.
+/// How many cold appends have reached each stage.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct ColdCounts {
     pub(super) appended: u64,
     pub(super) durable: u64,
+    /// The owner has taken the event that says that they are durable.
     pub(super) reported: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct ColdWriter {
+    stream: Stream,
+    counts: ColdCounts,
     /// Whether a cold segment has been begun since the last checkpoint was published.
-    pub(super) began_segment: bool,
+    began_segment: bool,
     /// The appends that are not durable yet, each with the number of its frame.
     pending: VecDeque<(u64, Position)>,
 }
 
-impl Cold {
+impl ColdWriter {
     pub(super) fn new(context: StreamContext) -> Self {
         let stream = Stream::new(context, FRAME_BYTES_MAX);
-        Self { stream, appended: 0, durable: 0, reported: 0, began_segment: false, pending: VecDeque::new() }
+        Self { stream, counts: ColdCounts::default(), began_segment: false, pending: VecDeque::new() }
     }
-}
 
-impl Journal {
-    /// Stores a copy of live data at low priority. [`Event::ColdDurable`] follows.
-    ///
-    /// Returns `None` if there is no space for it: publish a checkpoint, which frees the segments emptied so far, and
-    /// go on. Even a full journal takes one segment of cold data for each checkpoint.
-    ///
-    /// # Panics
-    /// If the data exceeds [`Self::entry_bytes_max`].
-    pub fn append_cold(&mut self, data: Bytes) -> Option<Position> {
-        self.assert_writable();
-        assert!(data.len() <= self.entry_bytes_max(), "the data does not fit a segment");
-        if !self.cold.stream.fits(data.len() as u32) {
-            let beyond_checkpoints = self.segments.spares.len() > self.checkpoint_reserve();
-            let beyond_essentials = self.free_segments() > self.checkpoint_reserve() + self.essential_reserve();
-            if !(beyond_checkpoints && (beyond_essentials || self.cold_reserve() > 0)) {
-                return None;
-            }
-            self.cold.stream.switch(Some(self.segments.begin_background(SegmentKind::Cold)?));
-            self.cold.began_segment = true;
+    pub(super) fn counts(&self) -> ColdCounts {
+        self.counts
+    }
+
+    pub(super) fn head(&self) -> Option<SegmentId> {
+        self.stream.head()
+    }
+
+    /// The files to keep free, since compaction may always begin one segment between two checkpoints.
+    pub(super) fn reserve(&self) -> usize {
+        usize::from(!self.began_segment)
+    }
+
+    /// Returns `None` if the data needs a new segment and may not have one.
+    pub(super) fn append(&mut self, data: Bytes, may_begin_segment: bool, segments: &mut Segments) -> Option<Position> {
+        if !self.stream.fits(data.len() as u32) {
+            let key = may_begin_segment.then(|| segments.begin_background(SegmentKind::Cold))??;
+            self.stream.switch(Some(key));
+            self.began_segment = true;
         }
-        let position = self.cold.stream.push(&Entry { data, ..Entry::default() });
-        self.cold.pending.push_back((self.cold.stream.last_frame(), position));
-        self.cold.appended += 1;
-        self.segments[position.segment()].cold_appends = self.cold.appended;
+        let position = self.stream.push(&Entry { data, ..Entry::default() });
+        self.pending.push_back((self.stream.last_frame(), position));
+        self.counts.appended += 1;
+        segments.note_cold_append(position.segment(), self.counts.appended);
         Some(position)
     }
 
-    /// The cold bytes that wait for their turn to be written. The journal sets no limit on them.
-    pub fn unwritten_cold_bytes(&self) -> u64 {
-        self.cold.stream.queued_bytes()
+    pub(super) fn take_frame(&mut self) -> Option<Frame> {
+        self.stream.take()
     }
 
-    pub(super) fn cold_frame_written(&mut self, number: u64) {
-        while let Some((_, position)) = self.cold.pending.pop_front_if(|(frame, _)| *frame <= number) {
-            self.cold.durable += 1;
-            self.events.push_back(Event::ColdDurable { position });
+    /// Takes the next append that is durable now that the frame `number` is.
+    pub(super) fn pop_durable(&mut self, number: u64) -> Option<Position> {
+        let (_, position) = self.pending.pop_front_if(|(frame, _)| *frame <= number)?;
+        self.counts.durable += 1;
+        Some(position)
+    }
+
+    pub(super) fn note_reported(&mut self) {
+        self.counts.reported += 1;
+    }
+
+    /// Stops appending to a segment that the next manifest drops.
+    pub(super) fn close_if_leaving(&mut self, segments: &Segments) {
+        if self.head().is_some_and(|head| segments[head].leaving) {
+            self.stream.switch(None);
         }
+    }
+
+    pub(super) fn checkpoint_published(&mut self) {
+        self.began_segment = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::segments::tests::with_spares;
+
+    #[test]
+    fn only_a_new_segment_needs_permission_and_an_append_is_durable_with_its_frame() {
+        let (manifest, mut segments) = with_spares(1);
+        let mut cold = ColdWriter::new(StreamContext::of(&manifest));
+        let [refused, first, second] = [false, true, false].map(|may| cold.append("data".into(), may, &mut segments));
+        assert!(refused.is_none() && second.is_some() && cold.reserve() == 0);
+        assert_eq!([0, 1, 1, 1].map(|frame| cold.pop_durable(frame)), [None, first, second, None]);
     }
 }

@@ -2,19 +2,22 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::ops::Range;
 
-use super::{Journal, Phase, Terms};
+use super::event::Counters;
+use super::segments::Segments;
+use super::terms::Terms;
+use super::timer::{Phase, Timer};
 use crate::format::frame::{FRAME_HEADER_BYTES, frame_offset};
-use crate::format::segment::SegmentKey;
-use crate::recovery::Replayed;
+use crate::format::manifest::{LogPoint, Manifest, SegmentFile};
 use crate::stream::{Frame, Stream, StreamContext};
-use crate::{DiskOp, Entry, HardState, Position, SegmentId};
+use crate::{DiskOp, Entry, HardState, Location, Position, SegmentId};
 
 /// A frame this large already writes at the disk's full rate.
 const FRAME_BYTES_MAX: u32 = 1 << 20;
 /// How long an append waits when nobody calls `write_by`.
 const WRITE_DELAY_MAX: u64 = 1_000_000;
-/// How long the log is idle before an empty frame vouches for the last one.
+/// How long the log is idle before an empty frame is written to vouch for the last one: to prove that it was durable.
 const VOUCH_DELAY: u64 = 100_000_000;
 
 /// How much of the log is durable.
@@ -27,7 +30,7 @@ pub struct Durable {
     pub term: u64,
     /// The hard state in the last durable frame.
     pub hard_state: HardState,
-    /// Every [`Journal::write_mark`] up to this one has been reached.
+    /// Every [write mark](crate::Journal::write_mark) up to this one has been reached.
     pub mark: WriteMark,
     /// When the write that reached it began.
     pub write_began: u64,
@@ -37,21 +40,61 @@ pub struct Durable {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WriteMark(pub(super) u64);
 
-#[derive(Debug)]
-pub(super) struct Log {
-    pub(super) stream: Stream,
-    pub(super) terms: Terms,
-    pub(super) durable: Durable,
-    /// The segment that follows the head, listed in the manifest ahead of time.
-    pub(super) next: Option<SegmentId>,
-    /// The last durable frame whose loss would matter: one with entries, or a new term or vote.
-    pub(super) vouched_frame: u64,
-    /// When the last frame write started.
+/// The state of the log at its end, as recovery found it.
+pub(crate) struct Replayed {
+    /// Where the next frame goes.
+    pub(crate) end: LogPoint,
+    pub(crate) previous_checksum: Option<u32>,
+    pub(crate) hard_state: HardState,
+    pub(crate) last_index: u64,
+    pub(crate) terms: Terms,
+    /// The last frame whose loss would matter: one with entries, or a new term or vote.
+    pub(crate) vouched_frame: u64,
+    /// The space that the log takes after the checkpoint.
+    pub(crate) log_bytes: u64,
+    pub(crate) torn_tail: Option<Location>,
+}
+
+impl Replayed {
+    /// The state before any frame after the checkpoint has been read.
+    pub(crate) fn at_checkpoint(manifest: &Manifest) -> Self {
+        let (index, term) = manifest.checkpoint.as_ref().map_or((0, 0), |listed| (listed.meta.index, listed.meta.term));
+        Self {
+            end: manifest.start,
+            previous_checksum: None,
+            hard_state: HardState { term: manifest.term, vote: manifest.vote, commit: index },
+            last_index: index,
+            terms: Terms::new(index, term),
+            vouched_frame: manifest.vouched_frame,
+            log_bytes: 0,
+            torn_tail: None,
+        }
+    }
+}
+
+/// Where and how fast the log is writing, so that background writes can keep out of its way.
+pub(super) struct LogActivity {
+    pub(super) head: SegmentId,
+    /// Where the next frame would start in the head segment.
+    pub(super) end: u32,
     pub(super) last_write_at: Option<u64>,
-    /// A moving average of the sizes of recent frames.
     pub(super) frame_bytes_mean: u32,
+}
+
+#[derive(Debug)]
+pub(super) struct LogWriter {
+    write_interval_min: u64,
+    stream: Stream,
+    terms: Terms,
+    durable: Durable,
+    /// The last durable frame whose loss would matter: one with entries, or a new term or vote.
+    vouched_frame: u64,
+    /// When the last frame write started.
+    last_write_at: Option<u64>,
+    /// A moving average of the sizes of recent frames.
+    frame_bytes_mean: u32,
     /// A snapshot is taking the log's place. A further frame would fit only one of the two that a recovery may find.
-    pub(super) is_ended: bool,
+    is_ended: bool,
     /// The commit index as given, which may be ahead of the entries.
     commit: u64,
     /// For each supersede that is not durable yet: its frame, and the last index that it kept.
@@ -59,28 +102,30 @@ pub(super) struct Log {
     /// The frame being written, without its parts.
     writing: Option<Frame>,
     write_by: Option<u64>,
-    /// Whether the last durable frame matters and has nothing after it.
+    /// Whether `vouched_frame` is the last frame, so that nothing on disk proves yet that it was durable.
     unvouched: bool,
     idle_since: Option<u64>,
+    needs_manifest_update: bool,
+    segment_waits: u64,
 }
 
-impl Log {
-    pub(super) fn new(context: StreamContext, head: SegmentKey, replayed: Replayed) -> Self {
+impl LogWriter {
+    pub(super) fn new(
+        context: StreamContext,
+        write_interval_min: u64,
+        replayed: Replayed,
+        segments: &Segments,
+    ) -> Self {
         let Replayed { end, hard_state, last_index, terms, vouched_frame, .. } = replayed;
         let mut stream = Stream::new(context, FRAME_BYTES_MAX);
         (stream.hard_state, stream.last_index) = (hard_state, last_index);
-        stream.resume(head, end, replayed.previous_checksum.unwrap_or(0), replayed.log_bytes);
+        stream.resume(segments[end.segment].key, end, replayed.previous_checksum.unwrap_or(0), replayed.log_bytes);
+        let (term, mark) = (terms.of(last_index), WriteMark(end.frame - 1));
         Self {
+            write_interval_min,
             stream,
-            durable: Durable {
-                index: last_index,
-                term: terms.of(last_index),
-                hard_state,
-                mark: WriteMark(end.frame - 1),
-                write_began: 0,
-            },
+            durable: Durable { index: last_index, term, hard_state, mark, write_began: 0 },
             terms,
-            next: None,
             vouched_frame,
             last_write_at: None,
             frame_bytes_mean: 0,
@@ -91,212 +136,238 @@ impl Log {
             write_by: None,
             unvouched: false,
             idle_since: None,
+            needs_manifest_update: false,
+            segment_waits: 0,
         }
+    }
+
+    /// The frames, for reading their sizes and positions.
+    pub(super) fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     pub(super) fn head(&self) -> SegmentId {
         self.stream.head().expect("the log always has a head")
     }
 
+    pub(super) fn durable(&self) -> Durable {
+        self.durable
+    }
+
+    pub(super) fn vouched_frame(&self) -> u64 {
+        self.vouched_frame
+    }
+
+    pub(super) fn segment_waits(&self) -> u64 {
+        self.segment_waits
+    }
+
     pub(super) fn is_idle(&self) -> bool {
         self.writing.is_none() && self.stream.peek().is_none()
+    }
+
+    pub(super) fn unwritten_bytes(&self) -> u64 {
+        self.stream.queued_bytes() + self.writing.as_ref().map_or(0, |frame| frame.header.length.into())
+    }
+
+    pub(super) fn activity(&self) -> LogActivity {
+        let Self { last_write_at, frame_bytes_mean, .. } = *self;
+        LogActivity { head: self.head(), end: self.stream.end(), last_write_at, frame_bytes_mean }
+    }
+
+    /// Whether the manifest must be updated for the log's sake. If so, the caller must begin that update.
+    pub(super) fn take_manifest_request(&mut self, segments: &Segments) -> bool {
+        // A segment that had to wait for its file can be listed once it has one.
+        let next = &segments[self.stream.peek().map_or(self.head(), |frame| frame.header.key.id)];
+        mem::take(&mut self.needs_manifest_update) || (!next.listed && next.file.is_some())
     }
 
     pub(super) fn write_by(&mut self, deadline: u64) {
         self.write_by = Some(self.write_by.map_or(deadline, |earlier| earlier.min(deadline)));
     }
 
+    /// Ends the open frame. Returns where the next one goes, and the space that the log takes up to there.
+    pub(super) fn seal(&mut self) -> (LogPoint, u64) {
+        self.stream.seal();
+        let next = LogPoint { segment: self.head(), offset: self.stream.end(), frame: self.stream.last_frame() + 1 };
+        (next, self.stream.sealed_bytes())
+    }
+
+    pub(super) fn end_for_snapshot(&mut self) {
+        self.is_ended = true;
+    }
+
+    pub(super) fn append(&mut self, entry: &Entry, segments: &mut Segments) -> Position {
+        assert!(entry.index <= self.stream.last_index + 1, "the entry leaves a gap in the log");
+        let supersedes = entry.index <= self.stream.last_index;
+        if supersedes {
+            self.limit_commit(entry.index - 1);
+        }
+        self.make_room(entry.data.len() as u32, segments);
+        let position = self.stream.push(entry);
+        self.stream.last_index = entry.index;
+        self.terms.append(entry.index, entry.term);
+        self.limit_commit(entry.index);
+        if supersedes {
+            self.supersedes.push_back((self.stream.last_frame(), entry.index - 1));
+            self.durable.index = self.durable.index.min(entry.index - 1);
+            self.durable.term = self.terms.of(self.durable.index);
+        }
+        self.stream.seal_if_full();
+        position
+    }
+
+    pub(super) fn set_hard_state(&mut self, hard_state: HardState, segments: &mut Segments) {
+        let old = self.stream.hard_state;
+        if (hard_state.term, hard_state.vote) != (old.term, old.vote) {
+            self.write_frame_now(segments);
+        }
+        self.stream.hard_state = hard_state;
+        self.commit = self.commit.max(hard_state.commit);
+        self.limit_commit(self.stream.last_index);
+    }
+
     /// A frame must never claim a commit for an entry that is not in the log once that frame is.
     fn limit_commit(&mut self, last_index: u64) {
         self.stream.hard_state.commit = self.commit.min(last_index);
     }
-}
 
-impl Journal {
-    /// The most data that one entry, cold blob or checkpoint slice may hold.
-    pub fn entry_bytes_max(&self) -> usize {
-        self.context.geometry.entry_bytes_max() as usize
-    }
-
-    /// Adds an entry to the log, without copying its data, and returns where that data will lie.
-    ///
-    /// The entry is written within 1 ms, or sooner by [`Self::write_by`]. Check [`Self::room`] or
-    /// [`Self::essential_room`] first: beyond those, the entry takes the space of checkpoints, and then waits for space.
-    /// Superseding an entry that the checkpoint in progress includes abandons that checkpoint.
-    ///
-    /// # Panics
-    /// If the index leaves a gap or supersedes a committed entry, or the data exceeds [`Self::entry_bytes_max`].
-    pub fn append(&mut self, entry: &Entry) -> Position {
-        self.assert_writable();
-        assert!(entry.data.len() <= self.entry_bytes_max(), "the entry does not fit a segment");
-        assert!(entry.index <= self.last_index() + 1, "the entry leaves a gap in the log");
-        let supersedes = entry.index <= self.last_index();
-        if supersedes {
-            let committed = self.log.stream.sealed_commit().max(self.checkpoints.committed_index());
-            assert!(entry.index > committed, "the entry supersedes a committed one");
-            self.abandon_from(entry.index);
-            self.log.limit_commit(entry.index - 1);
+    /// Has the open frame written at once, or an empty one if none is open.
+    fn write_frame_now(&mut self, segments: &mut Segments) {
+        if !self.stream.has_open() {
+            self.make_room(0, segments);
+            self.stream.open_frame();
         }
-        self.make_log_room(entry.data.len() as u32);
-        let log = &mut self.log;
-        let position = log.stream.push(entry);
-        log.stream.last_index = entry.index;
-        log.terms.append(entry.index, entry.term);
-        log.limit_commit(entry.index);
-        if supersedes {
-            log.supersedes.push_back((log.stream.last_frame(), entry.index - 1));
-            log.durable.index = log.durable.index.min(entry.index - 1);
-            log.durable.term = log.terms.of(log.durable.index);
-        }
-        log.stream.seal_if_full();
-        position
+        self.write_by(0);
     }
 
-    /// Records the consensus state. Call it after appending the entries that `commit` covers.
-    ///
-    /// A new term or vote is written at once. A new commit index alone causes no write, and goes with the next frame.
-    pub fn set_hard_state(&mut self, hard_state: HardState) {
-        self.assert_writable();
-        let old = self.log.stream.hard_state;
-        if (hard_state.term, hard_state.vote) != (old.term, old.vote) {
-            self.open_log_frame();
-            self.log.write_by(0);
-        }
-        self.log.stream.hard_state = hard_state;
-        self.log.commit = self.log.commit.max(hard_state.commit);
-        self.log.limit_commit(self.last_index());
-    }
-
-    /// Starts writing everything appended so far no later than `deadline`, or as soon as the write in flight is done.
-    pub fn write_by(&mut self, deadline: u64) {
-        self.log.write_by(deadline);
-        self.wake();
-    }
-
-    /// The index of the last entry appended, or of the checkpoint, or 0.
-    pub fn last_index(&self) -> u64 {
-        self.log.stream.last_index
-    }
-
-    /// How much of the log is durable.
-    pub fn durable(&self) -> Durable {
-        self.log.durable
-    }
-
-    /// Stands for every entry, term and vote given so far. They are durable once [`Durable::mark`] has reached it.
-    pub fn write_mark(&self) -> WriteMark {
-        WriteMark(self.log.stream.last_frame())
-    }
-
-    /// The bytes of the log that are not durable yet. The journal sets no limit on them: stop appending when they grow.
-    pub fn unwritten_bytes(&self) -> u64 {
-        self.log.stream.queued_bytes() + self.log.writing.as_ref().map_or(0, |frame| frame.header.length.into())
-    }
-
-    fn open_log_frame(&mut self) {
-        if !self.log.stream.has_open() {
-            self.make_log_room(0);
-            self.log.stream.open_frame();
-        }
-    }
-
-    fn make_log_room(&mut self, data_bytes: u32) {
-        assert!(!self.log.is_ended, "a snapshot has ended the log");
-        if self.log.stream.fits(data_bytes) {
+    fn make_room(&mut self, data_bytes: u32, segments: &mut Segments) {
+        assert!(!self.is_ended, "a snapshot has ended the log");
+        if self.stream.fits(data_bytes) {
             return;
         }
-        let next = self.log.next.take().unwrap_or_else(|| self.segments.begin_log().id);
-        if !self.segments[next].listed {
-            self.counters.segment_waits += 1;
-            self.manifest.request_update();
+        let next = segments.begin_log();
+        if !segments[next].listed {
+            self.segment_waits += 1;
+            self.needs_manifest_update = true;
         }
-        self.log.stream.switch(Some(self.segments[next].key));
+        self.stream.switch(Some(segments[next].key));
     }
 
-    pub(super) fn poll_log(&mut self) -> Option<DiskOp> {
-        if self.log.writing.is_some() {
-            // An append made now is late once the write in flight has taken this long.
-            if self.log.stream.has_open() {
-                self.log.write_by(self.now.saturating_add(WRITE_DELAY_MAX));
+    /// Returns whether the log is idle and its last frame now needs a successor, for [`Self::vouch`].
+    ///
+    /// Until a frame has a successor, damage to it looks like a torn write, and recovery would drop it.
+    pub(super) fn poll_vouch(&mut self, phase: Phase, timer: &mut Timer) -> bool {
+        if !self.is_idle() {
+            return false;
+        }
+        self.write_by = None;
+        let closing = phase == Phase::Closing;
+        let commit_unwritten = self.stream.hard_state != self.durable.hard_state;
+        if self.is_ended || !(self.unvouched || (closing && commit_unwritten)) {
+            return false;
+        }
+        let idle_since = *self.idle_since.get_or_insert(timer.now());
+        closing || timer.is_due(idle_since.saturating_add(VOUCH_DELAY))
+    }
+
+    pub(super) fn vouch(&mut self, has_room: bool, segments: &mut Segments) {
+        if has_room || self.stream.fits(0) {
+            self.write_frame_now(segments);
+        } else if mem::take(&mut self.unvouched) {
+            // The manifest can vouch too, and needs no space.
+            self.needs_manifest_update = true;
+        }
+    }
+
+    /// Starts the next frame's write if it is due. `is_zeroing` tells whether zeros are on their way to a range.
+    pub(super) fn poll(
+        &mut self,
+        phase: Phase,
+        is_zeroing: impl Fn(SegmentFile, &Range<u32>) -> bool,
+        segments: &Segments,
+        timer: &mut Timer,
+    ) -> Option<DiskOp> {
+        let latest = timer.now().saturating_add(WRITE_DELAY_MAX);
+        if self.writing.is_some() {
+            // The open frame's delay runs during this write too.
+            if self.stream.has_open() {
+                self.write_by(latest);
             }
             return None;
         }
-        if self.log.stream.peek().is_none() {
-            self.log.write_by = None;
-            self.vouch_when_due();
-        }
-        let frame = self.log.stream.peek()?;
-        let (segment, range) = (&self.segments[frame.header.key.id], frame.offset..frame.end());
+        let frame = self.stream.peek()?;
+        let (segment, range) = (&segments[frame.header.key.id], frame.offset..frame.end());
         // Recovery looks only in listed segments, and zeros that landed after the frame would erase it.
-        let file = segment.file.filter(|file| segment.listed && !self.background.is_zeroing(*file, &range))?;
-        if !self.log.stream.has_sealed() && !self.is_open_frame_due() {
-            return None;
+        let file = segment.file.filter(|file| segment.listed && !is_zeroing(*file, &range))?;
+        if !self.stream.has_sealed() {
+            self.write_by(latest);
+            let allowed = self.last_write_at.map(|at| at.saturating_add(self.write_interval_min));
+            if phase != Phase::Closing && !timer.is_due(self.write_by.max(allowed).unwrap_or(0)) {
+                return None;
+            }
         }
-        let mut frame = self.log.stream.take()?;
-        if !self.log.stream.has_open() {
-            self.log.write_by = None;
+        let mut frame = self.stream.take()?;
+        if !self.stream.has_open() {
+            self.write_by = None;
         }
         let op = DiskOp::Write { file: file.name(), offset: frame.offset.into(), parts: mem::take(&mut frame.parts) };
-        self.log.writing = Some(frame);
-        self.log.last_write_at = Some(self.now);
+        self.writing = Some(frame);
+        self.last_write_at = Some(timer.now());
         Some(op)
     }
 
-    fn is_open_frame_due(&mut self) -> bool {
-        self.log.write_by(self.now.saturating_add(WRITE_DELAY_MAX));
-        let allowed = self.log.last_write_at.map(|at| at.saturating_add(self.options.write_interval_min));
-        self.phase == Phase::Closing || self.is_due(self.log.write_by.max(allowed).unwrap_or(0))
-    }
-
-    /// Until a frame has a successor, damage to it looks like a torn write, and recovery would drop it.
-    fn vouch_when_due(&mut self) {
-        let closing = self.phase == Phase::Closing;
-        let commit_unwritten = self.log.stream.hard_state != self.log.durable.hard_state;
-        if self.log.is_ended || !(self.log.unvouched || (closing && commit_unwritten)) {
-            return;
-        }
-        let idle_since = *self.log.idle_since.get_or_insert(self.now);
-        if !closing && !self.is_due(idle_since.saturating_add(VOUCH_DELAY)) {
-            return;
-        }
-        if self.log.stream.fits(0) || self.essential_room() > 0 {
-            self.open_log_frame();
-            self.log.write_by(0);
-        } else if mem::take(&mut self.log.unvouched) {
-            // The manifest can vouch too, and needs no space.
-            self.manifest.request_update();
-        }
-    }
-
-    pub(super) fn frame_written(&mut self) {
-        let log = &mut self.log;
-        let frame = log.writing.take().expect("a frame was being written");
+    pub(super) fn complete(&mut self, phase: Phase, segments: &mut Segments, counters: &mut Counters) {
+        let frame = self.writing.take().expect("a frame was being written");
         let (header, bytes) = (frame.header, frame.end() - frame.offset);
-        let (old, new) = (log.durable.hard_state, header.hard_state);
-        log.unvouched = header.length > FRAME_HEADER_BYTES || (new.term, new.vote) != (old.term, old.vote);
-        if log.unvouched {
-            log.vouched_frame = header.number;
+        let (old, new) = (self.durable.hard_state, header.hard_state);
+        self.unvouched = header.length > FRAME_HEADER_BYTES || (new.term, new.vote) != (old.term, old.vote);
+        if self.unvouched {
+            self.vouched_frame = header.number;
         }
-        while log.supersedes.pop_front_if(|(frame, _)| *frame <= header.number).is_some() {}
-        let index = log.supersedes.iter().fold(header.last_index, |index, (_, kept)| index.min(*kept));
-        log.durable = Durable {
+        while self.supersedes.pop_front_if(|(frame, _)| *frame <= header.number).is_some() {}
+        let index = self.supersedes.iter().fold(header.last_index, |index, (_, kept)| index.min(*kept));
+        self.durable = Durable {
             index,
-            term: log.terms.of(index),
+            term: self.terms.of(index),
             hard_state: new,
             mark: WriteMark(header.number),
-            write_began: log.last_write_at.unwrap_or(0),
+            write_began: self.last_write_at.unwrap_or(0),
         };
-        log.terms.forget_before(new.commit);
-        log.idle_since = None;
-        log.frame_bytes_mean = log.frame_bytes_mean - log.frame_bytes_mean / 8 + bytes.min(FRAME_BYTES_MAX) / 8;
+        self.terms.forget_before(new.commit);
+        self.idle_since = None;
+        self.frame_bytes_mean = self.frame_bytes_mean - self.frame_bytes_mean / 8 + bytes.min(FRAME_BYTES_MAX) / 8;
 
-        self.segments.written(header.key.id, frame.end());
-        self.counters.frames += 1;
-        self.counters.bytes += u64::from(bytes);
-        self.counters.padding_bytes += u64::from(frame.end() - frame_offset(frame.offset) - header.length);
-        // From then on the manifest vouches for a segment that has been begun, or for a log that was closed.
-        if frame.offset == 0 || (self.phase == Phase::Closing && self.log.is_idle()) {
-            self.manifest.request_update();
-        }
+        segments.written(header.key.id, frame.end());
+        counters.frames += 1;
+        counters.bytes += u64::from(bytes);
+        counters.padding_bytes += u64::from(frame.end() - frame_offset(frame.offset) - header.length);
+        // The update lets the manifest vouch for a segment that has been begun, or for a log that was closed.
+        self.needs_manifest_update |= frame.offset == 0 || (phase == Phase::Closing && self.is_idle());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::segments::tests::with_spares;
+
+    #[test]
+    fn a_frame_waits_for_its_segment_to_be_listed_and_a_supersede_lowers_the_durable_index() {
+        let (manifest, mut segments) = with_spares(1);
+        let head = segments.begin_log();
+        let mut log = LogWriter::new(StreamContext::of(&manifest), 0, Replayed::at_checkpoint(&manifest), &segments);
+        let entry = |index, term| Entry { index, term, ..Entry::default() };
+        log.append(&entry(1, 1), &mut segments);
+        log.append(&entry(2, 1), &mut segments);
+        let mut writes =
+            |at, segments: &_| log.poll(Phase::Running, |_, _| false, segments, &mut Timer::at(at)).is_some();
+        assert!(!writes(0, &segments));
+        segments.mark_listed(head);
+        assert_eq!([0, WRITE_DELAY_MAX].map(|at| writes(at, &segments)), [false, true]);
+        log.complete(Phase::Running, &mut segments, &mut Counters::default());
+        assert_eq!(log.durable().index, 2);
+        log.append(&entry(2, 2), &mut segments);
+        assert_eq!((log.durable().index, log.durable().term), (1, 1));
     }
 }

@@ -5,8 +5,8 @@
 
 use bytes::Bytes;
 
-use super::{Journal, Phase};
-use crate::format::manifest::{Manifest, NOTES_BYTES_MAX};
+use super::segments::Segments;
+use crate::format::manifest::Manifest;
 use crate::{DiskOp, FileName, SegmentId, SegmentKind};
 
 #[derive(Debug)]
@@ -26,7 +26,6 @@ struct Update {
     in_flight: bool,
     /// The log segments that it lists for the first time.
     introduces: Vec<SegmentId>,
-    publishes: bool,
     notes: Bytes,
 }
 
@@ -39,94 +38,72 @@ impl ManifestWriter {
     pub(super) fn request_update(&mut self) {
         self.stale = true;
     }
-}
 
-impl Journal {
-    /// Replaces the notes: a few opaque bytes that belong to this directory and not to its log, so that they outlast
-    /// any checkpoint or snapshot. They go with the manifest's next update, which is at the close at the latest.
-    ///
-    /// # Panics
-    /// If they exceed [`NOTES_BYTES_MAX`].
-    pub fn set_notes(&mut self, notes: Bytes) {
-        assert!(notes.len() <= NOTES_BYTES_MAX, "the notes are too long");
-        self.manifest.notes = notes;
+    pub(super) fn is_stale(&self) -> bool {
+        self.stale
     }
 
-    /// Updates the manifest now, unless the notes are durable already or the journal is closing.
-    pub fn write_notes(&mut self) {
-        if self.phase == Phase::Running && self.manifest.notes != self.manifest.durable_notes {
-            self.manifest.request_update();
-            self.wake();
-        }
+    pub(super) fn is_updating(&self) -> bool {
+        self.update.is_some()
     }
 
-    /// The notes that a recovery is sure to find, unless it finds later ones.
-    pub fn durable_notes(&self) -> &Bytes {
-        &self.manifest.durable_notes
+    pub(super) fn set_notes(&mut self, notes: Bytes) {
+        self.notes = notes;
     }
 
-    pub(super) fn poll_manifest(&mut self) -> Option<DiskOp> {
-        if self.manifest.update.is_none() {
-            let publishes = self.stage_checkpoint();
-            if publishes || self.manifest.stale || self.log_waits_for_listing() {
-                self.begin_update(publishes);
-            }
-        }
-        let update = self.manifest.update.as_mut().filter(|update| !update.in_flight)?;
+    pub(super) fn has_new_notes(&self) -> bool {
+        self.notes != self.durable_notes
+    }
+
+    pub(super) fn durable_notes(&self) -> &Bytes {
+        &self.durable_notes
+    }
+
+    /// Starts an update to `manifest`, after adding the next generation, the notes and the segments to it.
+    pub(super) fn begin_update(&mut self, mut manifest: Manifest, segments: &Segments) {
+        self.generation += 1;
+        self.stale = false;
+        (manifest.generation, manifest.notes) = (self.generation, self.notes.clone());
+        segments.list_in(&mut manifest);
+        let logs = manifest.segments_of(SegmentKind::Log).map(|listed| listed.key.id);
+        let introduces = logs.filter(|id| !segments[*id].listed).collect();
+        let (bytes, notes) = (manifest.encode(), manifest.notes);
+        self.update = Some(Update { bytes, copy: FileName::ManifestA, in_flight: false, introduces, notes });
+    }
+
+    pub(super) fn poll(&mut self) -> Option<DiskOp> {
+        let update = self.update.as_mut().filter(|update| !update.in_flight)?;
         update.in_flight = true;
         Some(DiskOp::Write { file: update.copy, offset: 0, parts: vec![update.bytes.clone()] })
     }
 
-    /// True once a segment that had to wait for its file has one.
-    fn log_waits_for_listing(&self) -> bool {
-        let id = self.log.stream.peek().map_or(self.log.head(), |frame| frame.header.key.id);
-        !self.segments[id].listed && self.segments[id].file.is_some()
-    }
-
-    fn begin_update(&mut self, publishes: bool) {
-        self.manifest.generation += 1;
-        self.manifest.stale = false;
-        let published = self.checkpoints.staged.as_ref().unwrap_or(&self.checkpoints.published);
-        let leaving = self.segments.iter().filter(|segment| segment.leaving).filter_map(|segment| segment.file);
-        let manifest = Manifest {
-            identity: self.context.identity,
-            geometry: self.context.geometry,
-            generation: self.manifest.generation,
-            boot: self.context.boot,
-            next_segment: self.segments.next_id,
-            term: self.log.durable.hard_state.term,
-            vote: self.log.durable.hard_state.vote,
-            vouched_frame: self.log.vouched_frame,
-            start: published.start,
-            checkpoint: published.checkpoint.clone(),
-            segments: self.segments.listing(),
-            spares: self.segments.spares.iter().map(|spare| spare.file).chain(leaving).collect(),
-            notes: self.manifest.notes.clone(),
-        };
-        let logs = manifest.segments_of(SegmentKind::Log).map(|listed| listed.key.id);
-        let introduces = logs.filter(|id| !self.segments[*id].listed).collect();
-        self.manifest.update = Some(Update {
-            bytes: manifest.encode(),
-            copy: FileName::ManifestA,
-            in_flight: false,
-            introduces,
-            publishes,
-            notes: manifest.notes,
-        });
-    }
-
-    pub(super) fn manifest_written(&mut self) {
-        let update = self.manifest.update.take().expect("an update was in flight");
+    /// Takes the completion of a write, and returns whether both copies now hold the update.
+    pub(super) fn complete(&mut self, segments: &mut Segments) -> bool {
+        let update = self.update.take().expect("an update was in flight");
         if update.copy == FileName::ManifestA {
-            self.manifest.update = Some(Update { copy: FileName::ManifestB, in_flight: false, ..update });
-            return;
+            self.update = Some(Update { copy: FileName::ManifestB, in_flight: false, ..update });
+            return false;
         }
-        self.manifest.durable_notes = update.notes;
-        for id in update.introduces {
-            self.segments[id].listed = true;
-        }
-        if update.publishes {
-            self.checkpoint_published();
+        self.durable_notes = update.notes;
+        update.introduces.into_iter().for_each(|id| segments.mark_listed(id));
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::segments::tests::with_spares;
+
+    #[test]
+    fn an_update_counts_only_once_both_copies_hold_it() {
+        let (manifest, mut segments) = with_spares(1);
+        let (mut writer, segment) = (ManifestWriter::new(&manifest), segments.begin_log());
+        writer.set_notes("notes".into());
+        writer.begin_update(manifest, &segments);
+        for (copy, done) in [(FileName::ManifestA, false), (FileName::ManifestB, true)] {
+            assert!(writer.poll().unwrap().file() == Some(copy) && writer.poll().is_none());
+            assert_eq!([writer.complete(&mut segments), segments[segment].listed, !writer.has_new_notes()], [done; 3]);
         }
     }
 }

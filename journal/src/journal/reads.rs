@@ -3,12 +3,14 @@
 //! A log write waits behind the reads that the disk already has, so few are in flight at once. The others wait here,
 //! where neighbours become one request: a backlog of small batches is then read at the disk's rate in bytes.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 
 use bytes::Bytes;
 
-use super::{Event, Journal, Purpose};
-use crate::{BLOCK_BYTES, DiskOp, Fault, FileName, Position, Unreadable};
+use super::event::Event;
+use super::segments::Segments;
+use crate::{BLOCK_BYTES, Corruption, DiskOp, Fault, FileName, Position};
 
 /// No further request is started while this many, or this much, is in flight.
 const REQUESTS_IN_FLIGHT_MAX: usize = 8;
@@ -17,7 +19,7 @@ const BYTES_IN_FLIGHT_MAX: u64 = 256 << 10;
 const JOINED_BYTES_MAX: u64 = 128 << 10;
 
 #[derive(Debug)]
-pub(super) struct Read {
+struct Read {
     position: Position,
     length: usize,
     token: u64,
@@ -48,7 +50,7 @@ impl Span {
         self.blocks.end - self.blocks.start
     }
 
-    /// It takes in no block that is not wanted, so joined reads keep no more memory alive than they would apart.
+    /// A span includes no block that is not wanted, so joined reads keep no more memory alive than they would apart.
     fn can_take(&self, read: &Read) -> bool {
         let blocks = read.blocks();
         read.file == self.reads[0].file
@@ -57,59 +59,68 @@ impl Span {
     }
 }
 
-impl Journal {
-    /// Whether a range lies within the durable part of a segment that has not been recycled.
-    pub fn is_readable(&self, position: Position, length: usize) -> bool {
-        let end = self.segments.get(position.segment()).map_or(0, |segment| segment.end);
-        end > 0 && end.checked_sub(position.offset()).is_some_and(|available| length <= available as usize)
+#[derive(Debug, Default)]
+pub(super) struct ReadQueue {
+    waiting: VecDeque<Read>,
+    requests_in_flight: usize,
+    bytes_in_flight: u64,
+}
+
+impl ReadQueue {
+    /// Queues a read, and holds its segment's file until it completes.
+    pub(super) fn push(&mut self, position: Position, length: usize, token: u64, segments: &mut Segments) {
+        self.waiting.push_back(Read { position, length, token, file: segments.hold(position.segment()).name() });
     }
 
-    /// Reads a range, which may span several entries of one segment. [`Event::Read`] follows, in no fixed order.
-    ///
-    /// The segment's file is not reused until then. The journal checks no checksum here, and sets no limit on the
-    /// reads that wait their turn.
-    ///
-    /// # Errors
-    /// If the range is not [readable](Self::is_readable).
-    pub fn read(&mut self, position: Position, length: usize, token: u64) -> Result<(), Unreadable> {
-        if !self.is_readable(position, length) {
-            return Err(Unreadable { position, length });
-        }
-        if length == 0 {
-            self.events.push_back(Event::Read { token, data: Bytes::new() });
-        } else {
-            let file = self.segments.hold(position.segment()).name();
-            self.reads.push_back(Read { position, length, token, file });
-        }
-        self.wake();
-        Ok(())
-    }
-
-    pub(super) fn poll_read(&mut self) -> Option<(DiskOp, Purpose)> {
-        let (requests, bytes) =
-            self.in_flight.iter().fold((0, 0), |(requests, bytes), request| match &request.purpose {
-                Purpose::Read(span) => (requests + 1, bytes + span.length()),
-                _ => (requests, bytes),
-            });
-        let first = self.reads.pop_front_if(|_| requests < REQUESTS_IN_FLIGHT_MAX && bytes < BYTES_IN_FLIGHT_MAX)?;
+    pub(super) fn poll(&mut self) -> Option<(DiskOp, Span)> {
+        let has_room = self.requests_in_flight < REQUESTS_IN_FLIGHT_MAX && self.bytes_in_flight < BYTES_IN_FLIGHT_MAX;
+        let first = self.waiting.pop_front_if(|_| has_room)?;
         let mut span = Span { blocks: first.blocks(), reads: vec![first] };
-        while let Some(read) = self.reads.pop_front_if(|read| span.can_take(read)) {
+        while let Some(read) = self.waiting.pop_front_if(|read| span.can_take(read)) {
             span.blocks.end = span.blocks.end.max(read.blocks().end);
             span.reads.push(read);
         }
+        self.requests_in_flight += 1;
+        self.bytes_in_flight += span.length();
         let op = DiskOp::Read { file: span.reads[0].file, offset: span.blocks.start, length: span.length() as usize };
-        Some((op, Purpose::Read(span)))
+        Some((op, span))
     }
 
-    pub(super) fn read_done(&mut self, span: &Span, blocks: &Bytes) {
-        self.counters.read_bytes += blocks.len() as u64;
+    /// Cuts the blocks that the disk returned into one event for each read. Fails if the file ended early.
+    pub(super) fn complete(
+        &mut self,
+        span: &Span,
+        blocks: &Bytes,
+        segments: &mut Segments,
+        events: &mut VecDeque<Event>,
+    ) -> Result<(), Corruption> {
+        self.requests_in_flight -= 1;
+        self.bytes_in_flight -= span.length();
         for read in &span.reads {
-            self.segments.release(read.position.segment());
+            segments.release(read.position.segment());
             let [start, end] = [read.bytes().start, read.bytes().end].map(|at| (at - span.blocks.start) as usize);
             if blocks.len() < end {
-                return self.fail(Fault::Short.at(read.file, span.blocks.start + blocks.len() as u64).into());
+                return Err(Fault::Short.at(read.file, span.blocks.start + blocks.len() as u64));
             }
-            self.events.push_back(Event::Read { token: read.token, data: blocks.slice(start..end) });
+            events.push_back(Event::Read { token: read.token, data: blocks.slice(start..end) });
         }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::journal::segments::tests::with_spares;
+
+    #[test]
+    fn reads_of_touching_blocks_share_a_request_and_a_large_one_holds_back_the_rest() {
+        let (mut reads, (_, mut segments)) = (ReadQueue::default(), with_spares(1));
+        let segment = segments.begin_log();
+        for (offset, length) in [(4100, 10), (8200, 10), (20480, 256 << 10), (4100, 10)] {
+            reads.push(Position::new(segment, offset), length, 0, &mut segments);
+        }
+        let requests = Vec::from_iter(std::iter::from_fn(|| reads.poll()).map(|(_, span)| span.blocks));
+        assert_eq!(requests, [4096..12288, 20480..20480 + (256 << 10)]);
     }
 }

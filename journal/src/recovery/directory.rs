@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::format::manifest::{Manifest, SegmentFile};
-use crate::options::{Geometry, Identity};
-use crate::procedure::Io;
+use crate::format::{Geometry, Identity};
+use crate::task::Io;
 use crate::{
     Corruption, DiskErrorKind, DiskOp, DiskReply, Fault, FileName, FormatError, JournalError, OpenMode, Options,
 };
@@ -30,7 +30,7 @@ impl Directory {
         for (file, copy) in copies.iter_mut().filter(|(file, _)| sizes.contains_key(file)) {
             *copy = read_manifest(io, *file, geometry).await;
         }
-        // Cases M1 and M2. Nothing is done on the strength of a manifest until both copies hold it, so either will do.
+        // Cases M1 and M2. Nothing relies on a manifest until both copies hold it, so either will do.
         copies.sort_by_key(|(file, copy)| {
             (copy.as_ref().ok().map(|manifest| manifest.generation), *file == FileName::ManifestA)
         });

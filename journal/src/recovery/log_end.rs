@@ -1,21 +1,21 @@
 //! Decides what it means that the next frame of the log is not where the last one ended.
 
+use crate::format::Geometry;
 use crate::format::frame::frame_offset;
 use crate::format::manifest::{ListedSegment, LogPoint, Manifest};
 use crate::format::segment::SegmentHeader;
-use crate::options::Geometry;
-use crate::procedure::Io;
 use crate::reader::Reader;
+use crate::task::Io;
 use crate::{BLOCK_BYTES, Corruption, Fault, JournalError, Location};
 
 /// What the first two blocks of a segment show.
-pub(super) struct Opening {
+pub(super) struct SegmentStart {
     header: Option<SegmentHeader>,
     /// The number of the first frame, if the header or that frame's own header is intact.
     first_frame: Option<u64>,
 }
 
-impl Opening {
+impl SegmentStart {
     /// Reads two blocks only, so that a prepared segment costs a restart nothing. Damage to both goes unseen only in
     /// the moment before the manifest is rewritten, which happens after the first frame of every segment.
     pub(super) async fn read(io: &Io, geometry: Geometry, segment: &ListedSegment) -> Result<Self, JournalError> {
@@ -37,7 +37,7 @@ impl Opening {
 /// returns the place of a torn write, if one left a trace (cases L1 to L4).
 ///
 /// `reader` and `offset` are where the frame should be, in the first of `segments`; the others are the later ones.
-pub(super) async fn judge(
+pub(super) async fn classify(
     io: &Io,
     manifest: &Manifest,
     segments: &[ListedSegment],
@@ -52,8 +52,8 @@ pub(super) async fn judge(
         trace = Some(Location { file: reader.file, offset: offset.into() });
     }
     for (distance, later) in segments[1..].iter().enumerate() {
-        let opening = Opening::read(io, geometry, later).await?;
-        if opening.first_frame.is_none() && later.end == 0 {
+        let start = SegmentStart::read(io, geometry, later).await?;
+        if start.first_frame.is_none() && later.end == 0 {
             continue;
         }
         // The manifest saw this segment end here and the next one begun, so it is the next one's start that is gone.
@@ -61,7 +61,7 @@ pub(super) async fn judge(
             damage = Fault::SegmentHeader.at(later.file.name(), 0u32);
         }
         let mut reader = Reader::new(io, later.file.name(), geometry, geometry.segment_bytes);
-        newest = newest.max(opening.first_frame).max(newest_frame(&mut reader, later, 0, geometry).await?);
+        newest = newest.max(start.first_frame).max(newest_frame(&mut reader, later, 0, geometry).await?);
     }
     if newest > Some(frame) || manifest.vouched_frame >= frame { Err(damage.into()) } else { Ok(trace) }
 }

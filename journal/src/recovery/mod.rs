@@ -1,14 +1,14 @@
 //! Opens a partition's directory: replays what it holds, makes that durable, and yields the journal.
 //!
 //! A log frame is written only once the frame before it is durable. So a crash can tear the last frame alone, and any
-//! sign of a later frame *vouches* for it. The manifest vouches too, for the frames that were durable when it was
-//! written. These cases follow; each has a test named after its label.
+//! sign of a later frame *vouches* for a frame: it proves that the frame was once durable. The manifest vouches too,
+//! for the frames that were durable when it was written. Each case below has a test named after its label.
 //!
 //! | Case | Found | Cause | Decision |
 //! |---|---|---|---|
 //! | L1 | no frame after the last, nothing vouches | a stop between writes | the log ends |
-//! | L2 | part of a frame, nothing vouches | a cut during its write | torn tail: the log ends before it |
-//! | L3 | part of a segment's first write, nothing vouches | a cut during that write | torn tail; the segment is dropped |
+//! | L2 | part of a frame, nothing vouches | a power cut during its write | torn tail: the log ends before it |
+//! | L3 | part of a segment's first write, nothing vouches | a power cut during that write | torn tail; the segment is dropped |
 //! | L4 | frames with another salt | the file was recycled | as L1 |
 //! | L5 | a whole last frame | perhaps a kill before its flush | accepted, then synced |
 //! | L6 | a bad frame, and a later one in its segment | damage | corruption |
@@ -16,11 +16,11 @@
 //! | L8 | a bad frame that the manifest vouches for | damage | corruption |
 //! | L9 | a bad segment header, and a second frame | damage | corruption |
 //! | S1 | a listed segment is missing or short | damage | corruption |
-//! | S2 | an unlisted segment file | a cut while preparing or recycling | a spare; removed if short |
+//! | S2 | an unlisted segment file | a power cut while preparing or recycling | a spare; removed if short |
 //! | C1 | a bad frame in the published checkpoint | damage | corruption |
-//! | C2 | an unpublished checkpoint | a cut before its manifest | ignored, as S2 |
-//! | M1 | two valid manifests that differ | a cut between their writes | the newer counts |
-//! | M2 | one valid manifest | a cut during a write, or damage | it counts; the other is rewritten |
+//! | C2 | an unpublished checkpoint | a power cut before its manifest | ignored, as S2 |
+//! | M1 | two valid manifests that differ | a power cut between their writes | the newer counts |
+//! | M2 | one valid manifest | a power cut during a write, or damage | it counts; the other is rewritten |
 //! | M3 | no valid manifest | damage, or a first start | corruption, unless new and without segments |
 //! | M4 | a manifest of a later version, or of another member | an operator's mistake | refused untouched |
 
@@ -28,19 +28,17 @@ pub(crate) mod directory;
 mod log_end;
 mod replay;
 
-use std::fmt;
-
 use bytes::Bytes;
 
 use self::directory::Directory;
 use crate::format::frame::frame_offset;
 use crate::format::manifest::Manifest;
-use crate::procedure::{Io, Outbox, Procedure};
+use crate::journal::Replayed;
+use crate::task::{DiskTask, EventSink, Io};
 use crate::{
     BLOCK_BYTES, CheckpointMeta, DiskOp, DiskRequest, DiskResult, Entry, HardState, Journal, JournalError, Location,
     OpenMode, Options, Position, RequestId, SegmentKind, budget_bytes_min,
 };
-pub(crate) use replay::Replayed;
 
 /// What a recovery finds, in this order. `Bytes` in an event share a read buffer of 1 MiB: copy what you keep.
 #[derive(Debug)]
@@ -76,14 +74,15 @@ pub enum RecoveryEvent {
 /// taken before further requests, memory stays within a few MiB, the largest frame, and the uncommitted entries.
 ///
 /// A recovery stays on the thread that made it.
-pub struct Recovery(Procedure<RecoveryEvent>);
+#[derive(Debug)]
+pub struct Recovery(DiskTask<RecoveryEvent>);
 
 impl Recovery {
     /// Starts a recovery. The directory itself must exist.
     pub fn new(options: Options, mode: OpenMode) -> Self {
-        Self(Procedure::start(move |io, events| async move {
+        Self(DiskTask::start(move |io, events| async move {
             let outcome = recover(&io, &events, options, mode).await;
-            io.quiesce().await;
+            io.wait_until_idle().await;
             events.emit(outcome.unwrap_or_else(RecoveryEvent::Failed));
         }))
     }
@@ -104,15 +103,9 @@ impl Recovery {
     }
 }
 
-impl fmt::Debug for Recovery {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Recovery").finish_non_exhaustive()
-    }
-}
-
 async fn recover(
     io: &Io,
-    events: &Outbox<RecoveryEvent>,
+    events: &EventSink<RecoveryEvent>,
     options: Options,
     mode: OpenMode,
 ) -> Result<RecoveryEvent, JournalError> {
@@ -129,7 +122,7 @@ async fn recover(
     let replayed = replay::log(io, events, &mut manifest).await?;
     let (hard_state, torn_tail) = (replayed.hard_state, replayed.torn_tail);
 
-    // Segments after the end hold at most a torn write. Unlisting them retires their salts, and that write with them.
+    // Segments after the end hold at most a torn write. Once unlisted they get new salts, so it can never pass as valid.
     manifest.segments.retain(|segment| {
         let keep = segment.key.kind != SegmentKind::Log || segment.key.id <= replayed.end.segment;
         manifest.spares.extend((!keep).then_some(segment.file));
@@ -145,8 +138,8 @@ async fn recover(
         make_durable(io, &directory, &manifest, &replayed).await?;
     }
     let mut journal = Box::new(Journal::new(options, mode, manifest, replayed));
-    settle(io, &mut journal).await?;
-    journal.start(io.quiesce().await);
+    allocate_first_segments(io, &mut journal).await?;
+    journal.start(io.wait_until_idle().await);
     Ok(RecoveryEvent::Ready { journal, hard_state, torn_tail })
 }
 
@@ -158,7 +151,7 @@ async fn make_durable(
     replayed: &Replayed,
 ) -> Result<(), JournalError> {
     // A killed process can leave writes that we have read but that a power cut would still undo: the last frame, a
-    // manifest, a new file. The manifest below must not vouch for them, or overwrite the other copy, until they last.
+    // manifest, a new file. The manifest below must not vouch for them, or overwrite the other copy, before a sync.
     let head = manifest.segments.iter().find(|segment| segment.key.id == replayed.end.segment);
     for file in head.map(|head| &head.file).into_iter().chain(&manifest.spares) {
         io.run(DiskOp::Sync { file: file.name() }).await?;
@@ -176,7 +169,7 @@ async fn make_durable(
 }
 
 /// Lets the journal allocate its reserve and its first segments, so that it starts with its true room.
-async fn settle(io: &Io, journal: &mut Journal) -> Result<(), JournalError> {
+async fn allocate_first_segments(io: &Io, journal: &mut Journal) -> Result<(), JournalError> {
     while let Some(request) = journal.poll_request(0) {
         journal.handle_completion(request.id, io.submit(request.op).outcome().await);
     }

@@ -3,33 +3,18 @@
 use std::collections::VecDeque;
 
 use super::RecoveryEvent;
-use super::log_end::{self, Opening};
+use super::log_end::{self, SegmentStart};
 use crate::format::frame::{KIND_CHECKPOINT_END, KIND_SLICE, frame_offset};
 use crate::format::manifest::{ListedSegment, LogPoint, Manifest};
-use crate::journal::Terms;
-use crate::procedure::{Io, Outbox};
+use crate::journal::Replayed;
 use crate::reader::{IntactFrame, Reader};
-use crate::{Corruption, Entry, Fault, FileName, HardState, JournalError, Location, Position, SegmentKind};
-
-/// The state of the log at its end.
-pub(crate) struct Replayed {
-    /// Where the next frame goes.
-    pub(crate) end: LogPoint,
-    pub(crate) previous_checksum: Option<u32>,
-    pub(crate) hard_state: HardState,
-    pub(crate) last_index: u64,
-    pub(crate) terms: Terms,
-    /// The last frame whose loss would matter: one with entries, or a new term or vote.
-    pub(crate) vouched_frame: u64,
-    /// The space that the log takes after the checkpoint.
-    pub(crate) log_bytes: u64,
-    pub(crate) torn_tail: Option<Location>,
-}
+use crate::task::{EventSink, Io};
+use crate::{Corruption, Entry, Fault, FileName, HardState, JournalError, Position, SegmentKind};
 
 /// Yields the published checkpoint. It was durable before it was listed, so any fault is corruption (case C1).
 pub(super) async fn checkpoint(
     io: &Io,
-    events: &Outbox<RecoveryEvent>,
+    events: &EventSink<RecoveryEvent>,
     manifest: &Manifest,
 ) -> Result<(), JournalError> {
     let Some(checkpoint) = &manifest.checkpoint else { return Ok(()) };
@@ -57,10 +42,10 @@ pub(super) async fn checkpoint(
 /// Yields the entries after the checkpoint, and notes in `manifest` where each segment turned out to end.
 pub(super) async fn log(
     io: &Io,
-    events: &Outbox<RecoveryEvent>,
+    events: &EventSink<RecoveryEvent>,
     manifest: &mut Manifest,
 ) -> Result<Replayed, JournalError> {
-    let mut replay = Replay::new(events, manifest);
+    let mut replay = Replay { events, state: Replayed::at_checkpoint(manifest), held: VecDeque::new() };
     let segments = manifest.log_from_start();
     let ends = if segments.is_empty() { Vec::new() } else { replay.follow(io, manifest, &segments).await? };
     for (segment, end) in segments.iter().zip(ends) {
@@ -72,28 +57,13 @@ pub(super) async fn log(
 }
 
 struct Replay<'a> {
-    events: &'a Outbox<RecoveryEvent>,
+    events: &'a EventSink<RecoveryEvent>,
     state: Replayed,
     /// The entries above the commit index, which a later frame may still supersede.
     held: VecDeque<(Entry, Position)>,
 }
 
-impl<'a> Replay<'a> {
-    fn new(events: &'a Outbox<RecoveryEvent>, manifest: &Manifest) -> Self {
-        let (index, term) = manifest.checkpoint.as_ref().map_or((0, 0), |listed| (listed.meta.index, listed.meta.term));
-        let state = Replayed {
-            end: manifest.start,
-            previous_checksum: None,
-            hard_state: HardState { term: manifest.term, vote: manifest.vote, commit: index },
-            last_index: index,
-            terms: Terms::new(index, term),
-            vouched_frame: manifest.vouched_frame,
-            log_bytes: 0,
-            torn_tail: None,
-        };
-        Self { events, state, held: VecDeque::new() }
-    }
-
+impl Replay<'_> {
     /// Follows the chain of frames to its end. Returns where it ended in each segment that it reached.
     async fn follow(
         &mut self,
@@ -120,13 +90,13 @@ impl<'a> Replay<'a> {
                 Err(damage) => damage,
             };
             if let Some(next) = segments.get(1).filter(|_| offset > 0)
-                && Opening::read(io, geometry, next).await?.continues(self.state.end)
+                && SegmentStart::read(io, geometry, next).await?.continues(self.state.end)
             {
                 (segments, reader, offset) = (&segments[1..], open(next), 0);
                 continue;
             }
             let frame = self.state.end.frame;
-            self.state.torn_tail = log_end::judge(io, manifest, segments, (reader, offset), frame, damage).await?;
+            self.state.torn_tail = log_end::classify(io, manifest, segments, (reader, offset), frame, damage).await?;
             return Ok(ends);
         }
     }
@@ -166,7 +136,7 @@ impl<'a> Replay<'a> {
         for (entry, position) in self.held {
             self.events.emit(RecoveryEvent::Entry { entry, position });
         }
-        // A cut can fall between a term's first entries and its hard state. No vote of that term was durable then.
+        // A power cut can fall between a term's first entries and its hard state. No vote of that term was durable then.
         let last_term = self.state.terms.of(self.state.last_index);
         if last_term > self.state.hard_state.term {
             self.state.hard_state = HardState { term: last_term, vote: 0, ..self.state.hard_state };

@@ -9,9 +9,9 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use self::walk::Walk;
-use crate::options::{Geometry, Identity};
-use crate::procedure::{Io, Outbox, Procedure};
+use crate::format::{Geometry, Identity};
 use crate::recovery::directory::Directory;
+use crate::task::{DiskTask, EventSink, Io};
 use crate::{
     CheckpointMeta, DiskRequest, DiskResult, Entry, Fault, FileName, JournalError, Location, MemberFile, Position,
     RequestId, SegmentId, SegmentKind,
@@ -31,7 +31,7 @@ pub enum ScanEvent {
         /// The term when the manifest was written. Entries may have a later one.
         term: u64,
     },
-    /// One copy of the manifest is bad and the other is valid. A power cut can cause this, and the next start mends it.
+    /// One copy of the manifest is bad and the other is valid. A power cut can cause this, and the next start repairs it.
     BadManifestCopy(JournalError),
     /// The events that follow come from this segment.
     Segment {
@@ -76,7 +76,7 @@ pub enum ScanEvent {
     },
     /// Bytes that were once durable and are now damaged.
     Damage(Damage),
-    /// The remains of a last write that nothing vouches for. This is not damage, and none of it is yielded.
+    /// Part of a last write that was never shown to be durable. This is not damage, and none of it is yielded.
     TornTail(Location),
     /// The end. No request is in flight.
     Finished {
@@ -130,7 +130,8 @@ impl fmt::Display for Damage {
 
 /// An offline pass over one partition's directory. It is driven like a [`Recovery`](crate::Recovery), until
 /// [`ScanEvent::Finished`] or [`ScanEvent::Failed`].
-pub struct Scan(Procedure<ScanEvent>);
+#[derive(Debug)]
+pub struct Scan(DiskTask<ScanEvent>);
 
 impl Scan {
     /// Checks every frame of every segment, and yields no entries, cold data or slices.
@@ -152,9 +153,9 @@ impl Scan {
     fn start(member: &MemberFile, partition: u32, yields_data: bool) -> Self {
         let identity = Identity { incarnation: member.incarnation, partition };
         let geometry = Geometry::new(member.segment_bytes).expect("a valid segment size");
-        Self(Procedure::start(move |io, events| async move {
+        Self(DiskTask::start(move |io, events| async move {
             let outcome = scan(&io, &events, identity, geometry, yields_data).await;
-            io.quiesce().await;
+            io.wait_until_idle().await;
             events.emit(outcome.unwrap_or_else(ScanEvent::Failed));
         }))
     }
@@ -175,15 +176,9 @@ impl Scan {
     }
 }
 
-impl fmt::Debug for Scan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scan").finish_non_exhaustive()
-    }
-}
-
 async fn scan(
     io: &Io,
-    events: &Outbox<ScanEvent>,
+    events: &EventSink<ScanEvent>,
     identity: Identity,
     geometry: Geometry,
     yields_data: bool,

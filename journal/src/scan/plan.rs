@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use crate::format::manifest::Manifest;
 use crate::format::segment::{SegmentHeader, SegmentKey};
-use crate::options::{Geometry, Identity};
-use crate::procedure::Io;
+use crate::format::{Geometry, Identity};
 use crate::reader::Reader;
 use crate::recovery::directory::Directory;
+use crate::task::Io;
 use crate::{BLOCK_BYTES, FileName, JournalError, SegmentId, SegmentKind};
 
 pub(super) struct Plan {

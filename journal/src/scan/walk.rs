@@ -7,16 +7,16 @@ use bytes::Bytes;
 
 use super::plan::Plan;
 use super::{Damage, LostEntries, ScanEvent};
+use crate::format::Geometry;
 use crate::format::frame::{
     self, ENTRY_HEADER_BYTES, EntryHeader, FRAME_HEADER_BYTES, FrameHeader, KIND_CHECKPOINT_END, frame_offset,
 };
-use crate::options::Geometry;
-use crate::procedure::{Io, Outbox};
 use crate::reader::Reader;
+use crate::task::{EventSink, Io};
 use crate::{BLOCK_BYTES, CheckpointMeta, Corruption, Entry, Fault, JournalError, Location, Position, SegmentKind};
 
 pub(super) struct Walk<'a> {
-    events: &'a Outbox<ScanEvent>,
+    events: &'a EventSink<ScanEvent>,
     yields_data: bool,
     /// The log's last index before the present place, if it is known.
     last_index: Option<u64>,
@@ -27,7 +27,7 @@ pub(super) struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub(super) fn new(events: &'a Outbox<ScanEvent>, yields_data: bool) -> Self {
+    pub(super) fn new(events: &'a EventSink<ScanEvent>, yields_data: bool) -> Self {
         Self { events, yields_data, last_index: None, unresolved: Vec::new(), frames: 0, damaged_ranges: 0 }
     }
 

@@ -198,7 +198,7 @@ impl Run {
     }
 
     fn compact(&mut self) {
-        let closed: Vec<_> = self.rig.journal.segments().filter(|segment| segment.before_head).collect();
+        let closed: Vec<_> = self.rig.journal.segments().filter(|segment| !segment.open).collect();
         let Some(source) = self.rng.choice(closed) else { return };
         for (index, _) in self.model.live.iter().filter(|(_, position)| position.segment() == source.id) {
             if let Some(position) = self.rig.journal.append_cold(self.model.log[*index as usize - 1].data.clone()) {
