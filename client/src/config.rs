@@ -98,8 +98,8 @@ impl Config {
     }
 
     /// How long the first connection keeps trying once every broker has failed. By default it does not.
-    pub fn wait_for_broker(self, patience: Duration) -> Self {
-        Self { wait_for_broker: patience.min(TIMEOUT_MAX), ..self }
+    pub fn wait_for_broker(self, wait_max: Duration) -> Self {
+        Self { wait_for_broker: wait_max.min(TIMEOUT_MAX), ..self }
     }
 
     /// How long one broker has to accept a connection, and then to answer it. By default that is 5 s, but each of
@@ -126,7 +126,7 @@ impl Config {
     /// How long a broker may be silent before it counts as lost, from 100 ms up to the broker's own limit of about 30 s.
     ///
     /// By default it is about 1 s if there are several Tickspool nodes to choose from, and otherwise the broker's limit.
-    /// Other brokers also fall silent under back-pressure, so a short time can leave one that is sound.
+    /// Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
         Self { silence_timeout: Some(timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX)), ..self }
     }

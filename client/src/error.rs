@@ -1,9 +1,10 @@
 //! Everything that can go wrong, and what to do about it.
 
+use std::fmt;
+
 use tickspool_wire::printable;
 
-use crate::modes::{LogFault, Mode};
-use crate::{Ack, AckStatus, Delivery, MessageError, StatusCategory, Uri, UriError};
+use crate::{Ack, AckStatus, Delivery, Guid, MessageError, StatusCategory, Uri, UriError};
 
 /// Why a call failed. Only `Connect`, `ConnectionLost` and `Stopped` end the client.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -15,7 +16,7 @@ pub enum Error {
     /// ACKs that nobody takes fill the buffer, so waiting would not help.
     #[error("too many ACKs wait to be taken; call next_ack or wait_for_acks, or post without ACKs")]
     AcksNotTaken,
-    /// The broker did not accept a post, or its fate is unknown.
+    /// The broker did not accept a post, or its result is unknown.
     #[error("message {} was not acknowledged: {}", .0.guid, explain(.0))]
     PostFailed(Ack),
     /// A message was refused before it was sent.
@@ -107,6 +108,14 @@ pub enum Error {
     System(String),
 }
 
+impl Ack {
+    /// The GUID, or [`Error::PostFailed`].
+    #[inline]
+    pub fn result(self) -> Result<Guid, Error> {
+        if self.is_success() { Ok(self.guid) } else { Err(Error::PostFailed(self)) }
+    }
+}
+
 fn explain(ack: &Ack) -> String {
     match ack.cause {
         None => explain_status(ack.status).into(),
@@ -125,5 +134,87 @@ fn explain_status(status: AckStatus) -> &'static str {
         AckStatus::StorageFailure => "the broker's store is full or has failed (STORAGE_FAILURE)",
         AckStatus::NotReady => "the broker is not ready (NOT_READY)",
         AckStatus::Unknown => "it may or may not be stored (UNKNOWN); post it again with the same GUID",
+    }
+}
+
+/// Why a consumer cannot go on from its log or checkpoint. None of these is ever taken for a fresh start.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LogFault {
+    /// Its checksum or its content is wrong.
+    #[error("it is damaged; restore it, or delete it to start afresh, which may repeat or lose effects")]
+    Damaged,
+    /// Another mode wrote it, or a later version.
+    #[error("it was written by another mode or version")]
+    OtherFormat,
+    /// It follows the queue or app with this URI.
+    #[error("it belongs to {}; give each queue and app its own", printable(.0))]
+    OtherQueue(String),
+    /// Its state was computed by these steps.
+    #[error("it is a checkpoint of other processing steps, \"{}\"", printable(.0))]
+    OtherSteps(String),
+    /// Its state is not of the type asked for.
+    #[error("its state is of another type; give changed steps a new name and a new checkpoint")]
+    OtherState,
+    /// The broker's queue is not the one that it follows. See [`Source::accept_new_queue`](crate::modes::Source).
+    #[error(
+        "the broker does not know the last message recorded there, so the broker has lost data or is a different one; if that is expected, accept the new queue"
+    )]
+    QueueReplaced,
+    /// Something else has it open.
+    #[error("another process is using it")]
+    InUse,
+    /// The file that it appends to is no longer as it was left.
+    #[error("the output {0:?} has lost or changed what was written to it; put that back, or remove both")]
+    OutputChanged(std::path::PathBuf),
+    /// A commit or a batch failed part of the way.
+    #[error("an earlier step failed part of the way; open the consumer again to go on from what is saved")]
+    Interrupted,
+    /// Its storage failed, in these words.
+    #[error("{0}")]
+    Failed(String),
+}
+
+impl LogFault {
+    pub(crate) fn failed(error: impl ToString) -> Self {
+        Self::Failed(error.to_string())
+    }
+
+    pub(crate) fn of(self, log_name: &str) -> Error {
+        Error::Log { name: log_name.into(), fault: self }
+    }
+}
+
+/// A delivery mode, as errors name it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Mode {
+    /// [`AtMostOnce`](crate::modes::AtMostOnce).
+    AtMostOnce,
+    /// [`AtLeastOnce::open`](crate::modes::AtLeastOnce::open).
+    AtLeastOnce,
+    /// [`AtLeastOnce::with_duplicates_allowed`](crate::modes::AtLeastOnce::with_duplicates_allowed).
+    DuplicatesAllowed,
+    /// [`ExactlyOnce`](crate::modes::ExactlyOnce).
+    ExactlyOnce,
+    /// [`Checkpointed`](crate::modes::Checkpointed).
+    Checkpointed,
+}
+
+impl Mode {
+    pub(crate) fn keeps_log(self) -> bool {
+        matches!(self, Self::ExactlyOnce | Self::Checkpointed)
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::AtMostOnce => "at-most-once",
+            Self::AtLeastOnce => "at-least-once",
+            Self::DuplicatesAllowed => "duplicates-allowed",
+            Self::ExactlyOnce => "exactly-once",
+            Self::Checkpointed => "checkpointed",
+        })
     }
 }

@@ -12,7 +12,7 @@ pub enum Event {
     Completed {
         /// The queue.
         queue: Queue,
-        /// How it ended. After a failed open or any close, the handle is dead.
+        /// How it ended. After a failed open or any close, the handle is no longer valid.
         result: Result<(), Error>,
     },
     /// The connection ended. Posts are kept meanwhile; confirms fail.
@@ -24,7 +24,7 @@ pub enum Event {
     Reconnected,
     /// A queue is open again, with its subscriptions.
     QueueReopened(Queue),
-    /// A queue could not be reopened, and its handle is dead.
+    /// A queue could not be reopened, and its handle is no longer valid.
     QueueLost {
         /// The queue.
         queue: Queue,
@@ -49,6 +49,6 @@ pub enum Event {
     },
     /// 2,000 messages wait to be taken.
     SlowConsumer,
-    /// The wait is down to 50 messages again.
+    /// After `SlowConsumer`: no more than 50 messages wait to be taken.
     CaughtUp,
 }

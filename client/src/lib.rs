@@ -25,7 +25,7 @@
 //! | `AsyncClient` | Tokio, with the `tokio` feature | one that writes while your code is busy |
 //! | [`protocol::Protocol`] | your own I/O, or a simulator | none, and no socket or clock either |
 //!
-//! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and rides out a
+//! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and survives a
 //! broker's restart: it reconnects, reopens its queues and resends what was not acknowledged.
 //!
 //! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or exactly

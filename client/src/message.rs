@@ -63,7 +63,7 @@ impl Message {
         self.subscription.into()
     }
 
-    /// Whether it is a redelivery, or had been set aside for want of a matching subscription.
+    /// Whether it is a redelivery, or had been set aside because no subscription matched.
     #[inline]
     pub fn is_out_of_order(&self) -> bool {
         self.out_of_order
@@ -75,13 +75,13 @@ impl Message {
         self.stamp().map(Stamp::position)
     }
 
-    /// When it reached the broker, by the broker's clock. Only a Tickspool broker says.
+    /// When it reached the broker, by the broker's clock. Only a Tickspool broker reports it.
     #[inline]
     pub fn arrival(&self) -> Option<SystemTime> {
         self.stamp().map(|stamp| SystemTime::UNIX_EPOCH + Duration::from_nanos(stamp.arrival_ns))
     }
 
-    /// How many earlier deliveries failed. Only a Tickspool broker says.
+    /// How many earlier deliveries failed. Only a Tickspool broker reports it.
     #[inline]
     pub fn failed_attempts(&self) -> Option<u32> {
         self.stamp().map(|stamp| stamp.attempts.into())

@@ -1,6 +1,6 @@
 //! A message to post, and its result.
 
-use crate::{AckCause, AckStatus, Compression, Error, Guid, Progress, Queue, Value};
+use crate::{AckCause, AckStatus, Compression, Guid, Progress, Queue, Value};
 
 /// A message to post. A reference to any bytes or text converts into one.
 ///
@@ -26,7 +26,7 @@ pub(crate) enum Name {
     Guid(Guid),
     Key(Guid),
     Number(u64),
-    /// Its GUID is fresh, and the producer's progress keeps out a repeat.
+    /// Its GUID is fresh, and the producer's progress prevents a repeat.
     Reaching(Progress),
 }
 
@@ -159,7 +159,7 @@ pub struct Ack {
     pub guid: Guid,
     /// The result, as the standard protocol puts it. [`is_in_doubt`](Self::is_in_doubt) tells what a failure means.
     pub status: AckStatus,
-    /// Why the broker did not store the message this time, with the limit that it met. Only a Tickspool broker says.
+    /// Why the broker did not store the message this time, with the limit that it met. Only a Tickspool broker reports it.
     pub cause: Option<AckCause>,
     pub(crate) is_in_doubt: bool,
 }
@@ -172,7 +172,7 @@ impl Ack {
     }
 
     /// Whether the queue had accepted this key, number or GUID before, and so stored nothing now. That is a success.
-    /// After a lost connection, the earlier copy may have been this very post. Only a Tickspool broker says.
+    /// After a lost connection, the earlier copy may have been this very post. Only a Tickspool broker reports it.
     #[inline]
     pub fn is_duplicate(&self) -> bool {
         self.cause == Some(AckCause::Duplicate)
@@ -183,11 +183,5 @@ impl Ack {
     #[inline]
     pub fn is_in_doubt(&self) -> bool {
         self.is_in_doubt
-    }
-
-    /// The GUID, or [`Error::PostFailed`].
-    #[inline]
-    pub fn result(self) -> Result<Guid, Error> {
-        if self.is_success() { Ok(self.guid) } else { Err(Error::PostFailed(self)) }
     }
 }

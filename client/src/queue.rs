@@ -1,6 +1,6 @@
 //! The handle of an open queue, and the options to open one with.
 
-use crate::Error;
+use crate::Uri;
 
 const PRIORITIES: std::ops::Range<i32> = -(1 << 30)..1 << 30;
 /// With these two limits a configure request fits a control event.
@@ -75,7 +75,7 @@ impl QueueOptions {
     }
 
     /// Has the broker keep the queue for good, where it would otherwise collect one that stays empty and unused. Its
-    /// [positions](crate::Message::position) then keep their meaning. Only a Tickspool broker heeds this.
+    /// [positions](crate::Message::position) then keep their meaning. Other brokers ignore this.
     pub fn keep(self) -> Self {
         Self { keep: true, ..self }
     }
@@ -106,6 +106,20 @@ impl QueueOptions {
     /// [`progress`]: crate::Client::progress
     pub fn resumable(self) -> Self {
         Self { resumable: true, ..self }
+    }
+
+    pub(crate) fn validate(&self, uri: &Uri, has_producer_name: bool) -> Result<(), &'static str> {
+        if self.write && uri.app_id().is_some() {
+            Err("a writer takes no ?id=; open the bare URI to post, and the app's to read")
+        } else if !self.read && !self.subscriptions.is_empty() {
+            Err("only a reader has subscriptions")
+        } else if !self.read && self.exclusive {
+            Err("only a reader can be exclusive")
+        } else if self.resumable && !(self.write && has_producer_name) {
+            Err("only a writer with a name is resumable; set Config::producer")
+        } else {
+            Subscription::validate(&self.subscriptions)
+        }
     }
 }
 
@@ -144,7 +158,7 @@ impl Subscription {
         Self { priority, ..self }
     }
 
-    pub(crate) fn validate(subscriptions: &[Self]) -> Result<(), Error> {
+    pub(crate) fn validate(subscriptions: &[Self]) -> Result<(), &'static str> {
         let expressions = || subscriptions.iter().filter_map(|subscription| subscription.expression.as_deref());
         let fault = if subscriptions.iter().any(|subscription| !PRIORITIES.contains(&subscription.priority)) {
             "a priority must lie between -1073741824 and 1073741823"
@@ -157,6 +171,6 @@ impl Subscription {
         } else {
             return Ok(());
         };
-        Err(Error::Invalid(fault))
+        Err(fault)
     }
 }

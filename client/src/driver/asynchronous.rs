@@ -13,7 +13,7 @@ use super::engine::Engine;
 use super::{shared_methods, steps};
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
-/// [`Client`](crate::Client) for Tokio, with the same methods and the same keeper thread. That thread is no part of the
+/// [`Client`](crate::Client) for Tokio, with the same methods and the same flusher thread. That thread is no part of the
 /// runtime, so posts and confirms leave even while a task blocks the runtime's only thread.
 ///
 /// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
@@ -113,7 +113,7 @@ impl AsyncClient {
     /// Sends what is buffered, and waits until a message, an ACK or an event can be taken.
     pub async fn wait(&mut self) -> Result<(), Error> {
         self.cooperative_turn().await;
-        self.run(steps::news).await
+        self.run(steps::anything_to_take).await
     }
 
     /// Tells the broker that a message is done with, as [`Client::confirm`](crate::Client::confirm) does.
@@ -177,8 +177,8 @@ impl AsyncClient {
                 return Ok(None);
             }
             if !progress {
-                let patience = self.engine.patience(deadline);
-                tokio::time::timeout(patience, self.sleep()).await.unwrap_or(Ok(()))?;
+                let wait_max = self.engine.wait_time(deadline);
+                tokio::time::timeout(wait_max, self.sleep()).await.unwrap_or(Ok(()))?;
             }
             progress = self.cooperative_turn().await;
             expired = deadline.is_some_and(|deadline| self.engine.now() >= deadline);

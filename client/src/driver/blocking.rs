@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::{shared_methods, steps};
+use super::{blocking_methods, shared_methods, steps};
 use crate::protocol::Protocol;
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
 /// A blocking client. Its I/O happens in its calls, on the caller's thread.
 ///
-/// While the caller is busy elsewhere, a second thread, the keeper, writes what was posted or confirmed and sends signs
-/// of life. A program that leaves that thread no CPU must call [`flush`](Self::flush) after each burst.
+/// While the caller is busy elsewhere, a second thread, the flusher, writes what was posted or confirmed and sends
+/// heartbeats. A program that leaves that thread no CPU must call [`flush`](Self::flush) after each burst.
 ///
 /// End with [`close`](Self::close): to the broker, a client that is merely dropped has crashed.
 ///
@@ -41,12 +41,6 @@ impl Client {
     pub fn connect(config: impl Into<Config>) -> Result<Self, Error> {
         let mut engine = Engine::new(config.into(), true)?;
         engine.block_on(steps::connected).map(|()| Self { engine })
-    }
-
-    /// Opens a queue, creating it if need be.
-    pub fn open(&mut self, uri: impl AsRef<str>, options: QueueOptions) -> Result<Queue, Error> {
-        let queue = self.engine.protocol.open(self.engine.now(), uri, options)?;
-        self.engine.block_on(steps::completed(queue)).map(|()| queue)
     }
 
     /// Posts one message and waits for its ACK. Any result but success is [`Error::PostFailed`].
@@ -106,12 +100,6 @@ impl Client {
         self.engine.block_until(self.engine.deadline_after(timeout), steps::received)
     }
 
-    /// Sends what is buffered, and waits until a message, an ACK or an event can be taken. False after `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
-        self.engine.resolving_turn();
-        Ok(self.engine.block_until(self.engine.deadline_after(timeout), steps::news)?.is_some())
-    }
-
     /// Tells the broker that a message is done with.
     ///
     /// While more messages wait to be taken, the confirms of up to a millisecond share a write, which needs no
@@ -132,31 +120,6 @@ impl Client {
         Ok(())
     }
 
-    /// Replaces a reader's subscriptions; none pauses it. If the broker refuses, the old ones stay.
-    pub fn configure(
-        &mut self,
-        queue: Queue,
-        subscriptions: impl IntoIterator<Item = Subscription>,
-    ) -> Result<(), Error> {
-        self.engine.start_configure(queue, subscriptions)?;
-        self.engine.block_on(steps::completed(queue))
-    }
-
-    /// Closes a queue, once its posts are acknowledged. Its unconfirmed messages go back to the broker.
-    pub fn close_queue(&mut self, queue: Queue) -> Result<(), Error> {
-        self.engine.start_close_queue(queue)?;
-        self.engine.block_on(steps::completed(queue))
-    }
-
-    /// Sends what is buffered, waits for the ACKs still due, and takes leave of the broker.
-    ///
-    /// A failed post whose ACK was never taken is reported here. Without a connection it ends at once, and open posts
-    /// fail as unknown.
-    pub fn close(mut self) -> Result<(), Error> {
-        self.engine.protocol.stop(self.engine.now());
-        self.engine.block_on(steps::stopped)
-    }
-
     /// Keeps output and timers going while messages already received keep the caller from waiting.
     fn catch_up(&mut self) {
         if self.engine.is_overdue() {
@@ -164,6 +127,7 @@ impl Client {
         }
     }
 
+    blocking_methods!();
     shared_methods!();
 }
 
@@ -191,7 +155,7 @@ impl Client {
         outcome
     }
 
-    /// Writes what is buffered, and leaves to the keeper what the socket does not take.
+    /// Writes what is buffered, and leaves to the flusher what the socket does not take.
     #[inline]
     pub(crate) fn write(&mut self) {
         if self.engine.protocol.has_output() {

@@ -27,7 +27,7 @@ pub(super) struct Engine {
     started: Instant,
     last_turn: Duration,
     connection: Option<Connection>,
-    wants_keeper: bool,
+    wants_flusher: bool,
     /// The broker whose name the driver must resolve next.
     pub(super) unresolved: Option<usize>,
     /// The addresses of that name that are still to be tried, last first.
@@ -37,13 +37,13 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn new(config: Config, wants_keeper: bool) -> Result<Self, Error> {
+    pub(super) fn new(config: Config, wants_flusher: bool) -> Result<Self, Error> {
         Ok(Self {
             protocol: Protocol::new(config, identity()?)?,
             started: Instant::now(),
             last_turn: Duration::ZERO,
             connection: None,
-            wants_keeper,
+            wants_flusher,
             unresolved: None,
             addresses: Vec::new(),
             attempts: 0,
@@ -73,18 +73,18 @@ impl Engine {
         self.now() >= self.last_turn + TURN_INTERVAL
     }
 
-    /// Whether a post that was just added calls for a turn. Without a connection, the turns only serve to get one.
+    /// Whether to take a turn after adding a post. Without a connection, turns are needed only to reconnect.
     pub(super) fn should_write(&self) -> bool {
         self.protocol.is_connected() || self.is_overdue()
     }
 
-    /// Adds a post to a burst that the keeper will write. `None` means that the caller must post it and take a turn.
+    /// Adds a post to a burst that the flusher will write. `None` means that the caller must post it and take a turn.
     #[inline]
     pub(super) fn post_in_burst(&mut self, queue: Queue, post: &Post<'_>) -> Option<Result<Token, Error>> {
         let Self { connection, protocol, started, last_turn, .. } = self;
         // Only the first post of a burst reads the clock.
         let is_idle = || started.elapsed() >= *last_turn + TURN_INTERVAL;
-        connection.as_mut()?.sender.join_burst(is_idle, |pending| protocol.post_into(pending, queue, post))
+        connection.as_mut()?.sender.join_burst(is_idle, |pending| pending.post(protocol, queue, post))
     }
 
     /// Like [`post_in_burst`](Self::post_in_burst). A confirm waits for others only while more messages do.
@@ -94,11 +94,11 @@ impl Engine {
             return None;
         }
         let Self { connection, protocol, .. } = self;
-        connection.as_mut()?.sender.join_burst(|| false, |pending| protocol.confirm_into(pending, delivery))
+        connection.as_mut()?.sender.join_burst(|| false, |pending| pending.confirm(protocol, delivery))
     }
 
     /// How long to wait for the socket: until the protocol's next deadline, or the caller's.
-    pub(super) fn patience(&self, deadline: Option<Duration>) -> Duration {
+    pub(super) fn wait_time(&self, deadline: Option<Duration>) -> Duration {
         let deadline = deadline.into_iter().chain(self.protocol.deadline()).min();
         deadline.map_or(Duration::ZERO, |deadline| deadline.saturating_sub(self.now()))
     }
@@ -117,7 +117,7 @@ impl Engine {
         progress |= self.write(now);
         progress |= self.read(now);
         self.protocol.handle_time(now);
-        self.start_keeper();
+        self.start_flusher();
         progress |= self.follow_actions();
         if self.protocol.has_output() {
             progress |= self.write(now);
@@ -129,7 +129,7 @@ impl Engine {
         let mut acted = false;
         while let Some(action) = self.protocol.poll_action() {
             acted = true;
-            self.hang_up();
+            self.drop_connection();
             self.unresolved = if let Action::Connect(broker) = action { Some(broker) } else { None };
         }
         acted
@@ -147,12 +147,12 @@ impl Engine {
         self.attempts += 1;
         self.addresses.rotate_left(rotation);
         self.addresses.reverse();
-        self.dial(error.unwrap_or_else(|| io::Error::other("the name has no address")));
+        self.connect_next(error.unwrap_or_else(|| io::Error::other("the name has no address")));
     }
 
     /// Tries the next address. With none left, `error` is why the broker cannot be reached.
-    fn dial(&mut self, mut error: io::Error) {
-        self.hang_up();
+    fn connect_next(&mut self, mut error: io::Error) {
+        self.drop_connection();
         while let Some(address) = self.addresses.pop() {
             match start_connecting(address).map(Arc::new) {
                 Ok(socket) => {
@@ -170,11 +170,11 @@ impl Engine {
         let Some(connection) = self.connection.as_mut().filter(|c| !c.established) else { return false };
         let socket = &connection.socket;
         match (socket.take_error(), socket.peer_addr()) {
-            (Ok(Some(error)) | Err(error), _) => self.dial(error),
+            (Ok(Some(error)) | Err(error), _) => self.connect_next(error),
             (Ok(None), Err(_)) => return false,
             // Retrying a local port that nobody listens on can join a socket to itself, and keep the broker off it.
             (Ok(None), Ok(peer)) if socket.local_addr().is_ok_and(|local| local == peer) => {
-                self.dial(io::ErrorKind::ConnectionRefused.into());
+                self.connect_next(io::ErrorKind::ConnectionRefused.into());
             }
             (Ok(None), Ok(_)) => {
                 connection.established = true;
@@ -205,24 +205,24 @@ impl Engine {
                 return true;
             }
         };
-        self.hang_up();
+        self.drop_connection();
         self.protocol.handle_closed(now, &cause);
         true
     }
 
-    fn hang_up(&mut self) {
+    fn drop_connection(&mut self) {
         if let Some(connection) = self.connection.take() {
             connection.sender.close(&mut self.protocol);
         }
     }
 
-    fn start_keeper(&mut self) {
-        if self.wants_keeper
-            && let Some(connection) = self.connection.as_mut().filter(|c| !c.sender.has_keeper())
+    fn start_flusher(&mut self) {
+        if self.wants_flusher
+            && let Some(connection) = self.connection.as_mut().filter(|c| !c.sender.has_flusher())
             && let Some(interval) = self.protocol.heartbeat_interval()
-            && let Err(error) = connection.sender.start_keeper(connection.socket.clone(), interval)
+            && let Err(error) = connection.sender.start_flusher(connection.socket.clone(), interval)
         {
-            self.protocol.finish(Err(Error::System(format!("start the keeper thread: {error}"))));
+            self.protocol.finish(Err(Error::System(format!("start the flusher thread: {error}"))));
         }
     }
 
@@ -246,7 +246,7 @@ impl Engine {
     }
 }
 
-/// The ways of the two drivers that may block their thread.
+/// For the two drivers that may block their thread.
 impl Engine {
     /// A [`turn`](Self::turn) that also resolves a broker's name, which blocks unless it is an IP address.
     pub(super) fn resolving_turn(&mut self) -> bool {
@@ -293,7 +293,7 @@ impl Engine {
         // Reading stays wanted while a write is blocked: the broker may be waiting for us to read.
         let flags = if self.wants_write() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
         let mut descriptor = self.socket().map(|socket| PollFd::new(socket, flags));
-        let timeout = Timespec::try_from(self.patience(deadline)).ok();
+        let timeout = Timespec::try_from(self.wait_time(deadline)).ok();
         match rustix::event::poll(descriptor.as_mut_slice(), timeout.as_ref()) {
             Ok(_) | Err(Errno::INTR) => Ok(()),
             Err(errno) => Err(Error::System(format!("wait for the socket: {errno}"))),
@@ -306,7 +306,7 @@ impl Engine {
 impl Drop for Engine {
     fn drop(&mut self) {
         if let Some(connection) = &mut self.connection {
-            connection.sender.stop_keeper();
+            connection.sender.stop_flusher();
         }
         self.write(self.now());
         self.protocol.finish(Ok(()));

@@ -4,9 +4,10 @@
 mod asynchronous;
 mod blocking;
 mod engine;
-mod keeper;
-mod outlet;
+mod flusher;
+mod pending;
 mod polling;
+mod send_buffer;
 mod sender;
 mod steps;
 
@@ -48,7 +49,7 @@ macro_rules! shared_methods {
             self.engine.protocol.is_connected()
         }
 
-        /// The URI of a queue, unless its handle is dead.
+        /// The URI of a queue, while its handle is valid.
         pub fn uri(&self, queue: $crate::Queue) -> Option<&$crate::Uri> {
             self.engine.protocol.uri(queue)
         }
@@ -64,11 +65,53 @@ macro_rules! shared_methods {
             self.engine.protocol.progress(queue)
         }
 
-        /// The statistics of a queue, unless its handle is dead.
+        /// The statistics of a queue, while its handle is valid.
         pub fn stats(&self, queue: $crate::Queue) -> Option<$crate::QueueStats> {
             self.engine.protocol.stats(queue)
         }
     };
 }
 
-use shared_methods;
+/// The calls that block the thread, which [`Client`] and [`PollClient`] share.
+macro_rules! blocking_methods {
+    () => {
+        /// Opens a queue, creating it if need be, and waits for the broker's answer.
+        pub fn open(&mut self, uri: impl AsRef<str>, options: QueueOptions) -> Result<Queue, Error> {
+            let queue = self.engine.protocol.open(self.engine.now(), uri, options)?;
+            self.engine.block_on(steps::completed(queue)).map(|()| queue)
+        }
+
+        /// Sends what is buffered, and waits until a message, an ACK or an event can be taken. False after `timeout`.
+        pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
+            self.engine.resolving_turn();
+            Ok(self.engine.block_until(self.engine.deadline_after(timeout), steps::anything_to_take)?.is_some())
+        }
+
+        /// Replaces a reader's subscriptions; none pauses it. If the broker refuses, the old ones stay.
+        pub fn configure(
+            &mut self,
+            queue: Queue,
+            subscriptions: impl IntoIterator<Item = Subscription>,
+        ) -> Result<(), Error> {
+            self.engine.start_configure(queue, subscriptions)?;
+            self.engine.block_on(steps::completed(queue))
+        }
+
+        /// Closes a queue, once its posts are acknowledged. Its unconfirmed messages go back to the broker.
+        pub fn close_queue(&mut self, queue: Queue) -> Result<(), Error> {
+            self.engine.start_close_queue(queue)?;
+            self.engine.block_on(steps::completed(queue))
+        }
+
+        /// Sends what is buffered, waits for the ACKs still due, and disconnects.
+        ///
+        /// A failed post whose ACK was never taken is reported here. Without a connection it ends at once, and open posts
+        /// fail as unknown.
+        pub fn close(mut self) -> Result<(), Error> {
+            self.engine.protocol.stop(self.engine.now());
+            self.engine.block_on(steps::stopped)
+        }
+    };
+}
+
+use {blocking_methods, shared_methods};

@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::{shared_methods, steps};
+use super::{blocking_methods, shared_methods, steps};
 use crate::{Config, Delivery, Error, Post, Queue, QueueOptions, Subscription, Token};
 
 /// A client for busy loops, and for many connections on one thread.
@@ -71,12 +71,6 @@ impl PollClient {
         self.engine.check_alive().map(|()| progress)
     }
 
-    /// Polls and sleeps until a message, an ACK or an event waits to be taken. Returns false after `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Result<bool, Error> {
-        self.engine.resolving_turn();
-        Ok(self.engine.block_until(self.engine.deadline_after(timeout), steps::news)?.is_some())
-    }
-
     /// The socket, to wait on many clients at once: for reading always, and for writing if
     /// [`wants_write`](Self::wants_write). It changes with each connection, and there is none in between.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -91,7 +85,7 @@ impl PollClient {
 
     /// How long a wait on the [`descriptor`](Self::descriptor) may last before the next [`poll`](Self::poll) is due.
     pub fn timeout(&self) -> Duration {
-        self.engine.patience(None)
+        self.engine.wait_time(None)
     }
 
     /// Adds a message to the next batch, even while reconnecting. [`Error::Full`] is back-pressure.
@@ -109,12 +103,6 @@ impl PollClient {
     /// Adds a reject to the next batch: the message goes back to its queue, and a failed attempt is counted.
     pub fn reject(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
         self.engine.protocol.reject(delivery)
-    }
-
-    /// Opens a queue, creating it if need be. It blocks.
-    pub fn open(&mut self, uri: impl AsRef<str>, options: QueueOptions) -> Result<Queue, Error> {
-        let queue = self.start_open(uri, options)?;
-        self.engine.block_on(steps::completed(queue)).map(|()| queue)
     }
 
     /// Starts to open a queue. The handle works once [`Event::Completed`](crate::Event::Completed) says so.
@@ -137,27 +125,6 @@ impl PollClient {
         self.engine.protocol.close_queue(self.engine.now(), queue)
     }
 
-    /// Replaces a reader's subscriptions; none pauses it. It blocks.
-    pub fn configure(
-        &mut self,
-        queue: Queue,
-        subscriptions: impl IntoIterator<Item = Subscription>,
-    ) -> Result<(), Error> {
-        self.engine.start_configure(queue, subscriptions)?;
-        self.engine.block_on(steps::completed(queue))
-    }
-
-    /// Closes a queue, once its posts are acknowledged. It blocks.
-    pub fn close_queue(&mut self, queue: Queue) -> Result<(), Error> {
-        self.engine.start_close_queue(queue)?;
-        self.engine.block_on(steps::completed(queue))
-    }
-
-    /// Closes the client as [`Client::close`](crate::Client::close) does. It blocks.
-    pub fn close(mut self) -> Result<(), Error> {
-        self.engine.protocol.stop(self.engine.now());
-        self.engine.block_on(steps::stopped)
-    }
-
+    blocking_methods!();
     shared_methods!();
 }

@@ -35,16 +35,16 @@ pub(super) fn flushed(engine: &mut Engine) -> Step<()> {
 pub(super) fn received(engine: &mut Engine) -> Step<Message> {
     engine.protocol.next_message().or_else(|| {
         // Without this, a consumer whose only queue could not be reopened would wait for ever.
-        let hopeless = !engine.protocol.has_readers() && engine.check_alive().is_ok();
-        hopeless.then_some(Err(Error::Invalid("no queue is open for reading")))
+        let has_no_reader = !engine.protocol.has_readers() && engine.check_alive().is_ok();
+        has_no_reader.then_some(Err(Error::Invalid("no queue is open for reading")))
     })
 }
 
-pub(super) fn news(engine: &mut Engine) -> Step<()> {
-    engine.protocol.has_news().then_some(Ok(()))
+pub(super) fn anything_to_take(engine: &mut Engine) -> Step<()> {
+    engine.protocol.has_anything_to_take().then_some(Ok(()))
 }
 
-/// A failed post that nobody has looked at is the worse news, since nobody can after this.
+/// A failed post whose ACK was never taken is reported ahead of any other error, since this is the last chance.
 pub(super) fn stopped(engine: &mut Engine) -> Step<()> {
     let outcome = engine.protocol.outcome()?.clone();
     Some(engine.protocol.take_failed_ack().map_or(outcome, |ack| Err(Error::PostFailed(ack))))

@@ -78,7 +78,7 @@ impl AtLeastOnce {
         outcome.map(|()| true)
     }
 
-    /// Sends the confirms that are held, and takes leave of the broker once they are durable. Without a connection it
+    /// Sends the confirms that are held, and disconnects once they are durable. Without a connection it
     /// ends at once, and their messages come again.
     pub fn close(mut self) -> Result<(), Error> {
         self.confirms.flush(self.client.protocol());

@@ -51,7 +51,7 @@ impl AtMostOnce {
         Ok(self.ours.drain(..messages_max.min(self.ours.len())).collect())
     }
 
-    /// Takes leave of the broker. The messages that were not returned stay in the queue.
+    /// Disconnects. The messages that were not returned stay in the queue.
     pub fn close(self) -> Result<(), Error> {
         self.client.close()
     }
@@ -63,9 +63,9 @@ impl AtMostOnce {
         }
         run_until(client, timeout, |protocol| claims.take(protocol, messages_max, ours).map(|()| !ours.is_empty()))?;
         // To return with a confirm under way would lose its message if this call were the last.
-        let patience = client.protocol().config().request_timeout;
+        let wait_max = client.protocol().config().request_timeout;
         let is_over = !claims.is_claiming()
-            || run_until(client, patience, |protocol| claims.take(protocol, 0, ours).map(|()| !claims.is_claiming()))?;
+            || run_until(client, wait_max, |protocol| claims.take(protocol, 0, ours).map(|()| !claims.is_claiming()))?;
         if is_over { Ok(()) } else { Err(Error::Timeout) }
     }
 

@@ -5,54 +5,9 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{FileLog, Log, LogFault, Source, shared_methods, start};
+use super::{FileLog, Job, Log, LogFault, MicroBatch, Source, shared_methods, start};
 use crate::protocol::{Due, MicroBatches};
-use crate::{Client, Config, Error, Message};
-
-/// The identity of a stream's processing steps, and its pace.
-///
-/// The pace is saved in each checkpoint. A setting that a later run leaves out stays as it was.
-#[derive(Debug, Clone)]
-pub struct Job {
-    pub(crate) steps: String,
-    pub(crate) batch_interval: Option<Duration>,
-    pub(crate) batch_messages_max: Option<usize>,
-    pub(crate) checkpoint_interval: Option<Duration>,
-}
-
-impl Job {
-    /// A job whose steps go by this name, such as `vwap/1`. Change it whenever the meaning or the type of the state
-    /// changes: a checkpoint under another name, or with other subscription expressions, is refused.
-    pub fn new(steps: impl Into<String>) -> Self {
-        Self { steps: steps.into(), batch_interval: None, batch_messages_max: None, checkpoint_interval: None }
-    }
-
-    /// How long a batch stays open after its first message. 100 ms by default.
-    pub fn batch_interval(self, interval: Duration) -> Self {
-        Self { batch_interval: Some(interval), ..self }
-    }
-
-    /// The messages that end a batch early, as 64 MiB do. 10,000 by default.
-    pub fn batch_messages_max(self, messages: usize) -> Self {
-        Self { batch_messages_max: Some(messages.max(1)), ..self }
-    }
-
-    /// How long a change may go unsaved. 1 s by default. Messages are confirmed only at a checkpoint, so one is also
-    /// written whenever they take up half the window.
-    pub fn checkpoint_interval(self, interval: Duration) -> Self {
-        Self { checkpoint_interval: Some(interval), ..self }
-    }
-}
-
-/// The messages of one interval.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct MicroBatch<'a> {
-    /// Counts from 0 over all runs. After a crash, the numbers since the last checkpoint recur, with other contents.
-    pub number: u64,
-    /// At least one message, in the order of delivery.
-    pub messages: &'a [Message],
-}
+use crate::{Client, Config, Error};
 
 /// Folds micro-batches into a `State` that reflects each message once, whoever crashes.
 ///
@@ -88,8 +43,8 @@ pub struct Checkpointed<State, L = FileLog> {
 }
 
 impl<State: Default + Serialize + DeserializeOwned, L: Log> Checkpointed<State, L> {
-    /// Reads the checkpoint, connects, opens the queue, and has the broker vouch that it is the queue of that
-    /// checkpoint. With no checkpoint, the state starts as its default.
+    /// Reads the checkpoint, connects, opens the queue, and checks with the broker that the checkpoint belongs to
+    /// it. With no checkpoint, the state starts as its default.
     pub fn open(config: impl Into<Config>, source: impl Into<Source>, job: Job, mut log: L) -> Result<Self, Error> {
         let (source, name) = (source.into(), log.name());
         let checkpoint = log.load().map_err(|error| LogFault::failed(error).of(&name))?;
@@ -138,7 +93,7 @@ impl<State: Default + Serialize + DeserializeOwned, L: Log> Checkpointed<State, 
         Ok(())
     }
 
-    /// Writes a checkpoint and takes leave of the broker. An unfinished batch waits there for the next run.
+    /// Writes a checkpoint and disconnects. An unfinished batch waits there for the next run.
     pub fn close(mut self) -> Result<(), Error> {
         self.checkpoint()?;
         self.client.close()

@@ -47,7 +47,7 @@ struct Progress {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
     Offering,
-    /// The messages are spent.
+    /// The messages have been acknowledged.
     Committed,
     /// A commit has failed, and only a fresh look at the log can tell whether it took effect.
     InDoubt,
@@ -66,7 +66,7 @@ pub struct Batch<'a, L: Log + 'a> {
 }
 
 impl<L: Log> ExactlyOnce<L> {
-    /// Reads the log, connects, opens the queue, and has the broker vouch that it is the queue of that log.
+    /// Reads the log, connects, opens the queue, and checks with the broker that the log belongs to it.
     pub fn open(config: impl Into<Config>, source: impl Into<Source>, mut log: L) -> Result<Self, Error> {
         let (source, name) = (source.into(), log.name());
         let record = log.load().map_err(|error| LogFault::failed(error).of(&name))?;
@@ -113,14 +113,14 @@ impl<L: Log> ExactlyOnce<L> {
         &self.log
     }
 
-    /// Waits until the broker has let go of every acknowledged message, and tells whether that came within `timeout`.
-    /// Only then can the log be removed without a message's coming again.
+    /// Waits until the broker has removed every acknowledged message, and tells whether that came within `timeout`.
+    /// If the log is deleted before then, some of those messages may be processed again.
     pub fn settle(&mut self, timeout: Duration) -> Result<bool, Error> {
         let ledger = &mut self.progress.ledger;
         run_until(&mut self.client, timeout, |protocol| ledger.poll(protocol).map(|_| ledger.is_settled()))
     }
 
-    /// Takes leave of the broker. Confirms that it has not had are sent by the next run.
+    /// Disconnects. Confirms that the broker has not received are sent by the next run.
     pub fn close(self) -> Result<(), Error> {
         self.client.close()
     }

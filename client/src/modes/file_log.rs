@@ -9,7 +9,7 @@ use super::{Log, LogError, LogFault};
 use crate::Error;
 
 /// A process that was just killed keeps its locks until its last sync returns.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+const LOCK_WAIT_MAX: Duration = Duration::from_secs(2);
 const LOCK_PAUSE: Duration = Duration::from_millis(10);
 
 /// A [`Log`] that is one file, and commits nothing but its record.
@@ -92,7 +92,7 @@ pub(super) fn beside(path: &Path, suffix: &str) -> PathBuf {
 
 /// Locks a file for as long as it is open.
 pub(super) fn lock(file: &File) -> Result<(), LogFault> {
-    let deadline = Instant::now() + LOCK_PATIENCE;
+    let deadline = Instant::now() + LOCK_WAIT_MAX;
     loop {
         match file.try_lock() {
             Ok(()) => return Ok(()),

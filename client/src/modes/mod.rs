@@ -8,7 +8,7 @@
 //! | do neither to a database or a file | [`ExactlyOnce`] | once your effect is committed with its [`Log`] |
 //! | do neither to a state in memory | [`Checkpointed`] | once a checkpoint covers the message |
 //!
-//! Each has one connection and one queue, blocks like a [`Client`], and rides out a broker's restart. A timeout of
+//! Each has one connection and one queue, blocks like a [`Client`], and survives a broker's restart. A timeout of
 //! [`Duration::MAX`] waits for ever. End with `close`: to the broker, a consumer that is merely dropped has crashed.
 //!
 //! Their logic, without I/O, is in [`protocol`](crate::protocol).
@@ -20,20 +20,20 @@ mod exactly_once;
 mod file_log;
 mod log;
 mod output_file;
-mod source;
 
 use std::time::Duration;
 
 pub use at_least_once::AtLeastOnce;
 pub use at_most_once::AtMostOnce;
-pub use checkpointed::{Checkpointed, Job, MicroBatch};
+pub use checkpointed::Checkpointed;
 pub use exactly_once::{Batch, ExactlyOnce};
 pub use file_log::FileLog;
-pub use log::{Log, LogError, LogFault};
+pub use log::{Log, LogError};
 pub use output_file::{Appender, OutputFile};
-pub use source::{Mode, Source};
 
+pub use crate::error::{LogFault, Mode};
 use crate::protocol::Protocol;
+pub use crate::protocol::modes::{Job, MicroBatch, Source};
 use crate::{Client, Config, Error};
 
 /// Connects, and runs a mode until it `is_ready`.
@@ -42,9 +42,9 @@ fn start(
     source: &Source,
     mut is_ready: impl FnMut(&mut Protocol) -> Result<bool, Error>,
 ) -> Result<Client, Error> {
-    let patience = config.request_timeout.saturating_add(source.patience);
+    let wait_max = config.request_timeout.saturating_add(source.wait_max);
     let mut client = Client::connect(config)?;
-    match run_until(&mut client, patience, &mut is_ready) {
+    match run_until(&mut client, wait_max, &mut is_ready) {
         Ok(true) => Ok(client),
         outcome => {
             // A clean close counts no failed attempt against the messages that were already on their way.

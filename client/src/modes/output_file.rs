@@ -11,7 +11,7 @@ use tickspool_wire::crc32c;
 use super::file_log::{self, FileLog};
 use super::{Log, LogError, LogFault};
 use crate::Error;
-use crate::protocol::record::{self, Magic};
+use crate::protocol::modes::record::{self, Magic};
 
 const MAGIC: Magic = *b"TSKOUT01";
 /// How much of the output's end is checked, to tell it from a file that has taken its place.
@@ -74,7 +74,7 @@ impl OutputFile {
                 self.file.set_len(length).map_err(LogFault::failed)?;
             }
         }
-        // Before the first append, or a crash in that would leave bytes that pass for earlier content.
+        // Saved before the first append, since a crash during that would leave bytes that pass for earlier content.
         self.save(true).map_err(LogFault::failed)
     }
 

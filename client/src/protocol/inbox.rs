@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use bytes::BytesMut;
-use tickspool_wire::{Receipt, Transcoder};
+use bytes::{Bytes, BytesMut};
+use tickspool_wire::{Features, FrameError, Push, PushIter, Receipt, Transcoder};
 
-use crate::{Ack, Compression, Error, Event, Guid, Message, MessageError, Properties, Queue};
+use super::queues::Queues;
+use crate::{Ack, Compression, Error, Event, Guid, Message, MessageError, Properties, Queue, Token};
 
 const NOTICES_MAX: usize = 1024;
 /// A receipt beyond these is dropped, which only makes its confirms go out again.
@@ -17,10 +18,10 @@ const ARENA_BYTES: usize = 256 << 10;
 
 /// A message as it arrived. It is expanded only when taken, so that the window bounds the memory held.
 #[derive(Debug)]
-pub(super) struct Arrival {
-    pub(super) message: Message,
-    pub(super) broadcast: bool,
-    pub(super) fault: Option<Box<MessageError>>,
+struct Arrival {
+    message: Message,
+    broadcast: bool,
+    fault: Option<Box<MessageError>>,
 }
 
 impl Arrival {
@@ -33,15 +34,16 @@ impl Arrival {
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
     /// Bounded, with the posts in flight, by `posts_max`.
-    pub(super) acks: VecDeque<Ack>,
+    acks: VecDeque<Ack>,
     /// Bounded by the subscriptions' windows, and by `broadcast_bytes_max`.
     arrivals: VecDeque<Arrival>,
-    pub(super) broadcast_bytes: usize,
+    broadcast_bytes: usize,
+    broadcast_bytes_max: usize,
     slow: bool,
     /// The last message that failed its CRC.
-    pub(super) last_corrupt: Option<Guid>,
+    last_corrupt: Option<Guid>,
     /// Only a delivery mode asks for them, and that reads one queue.
-    pub(super) receipts: VecDeque<Receipt>,
+    receipts: VecDeque<Receipt>,
     /// One for each request that the application made.
     completions: VecDeque<(Queue, Result<(), Error>)>,
     notices: VecDeque<Event>,
@@ -49,7 +51,102 @@ pub(super) struct Inbox {
     arena: BytesMut,
 }
 
+/// A message has failed its CRC.
+pub(super) struct CorruptPush {
+    /// Whether the last one to fail was this same message.
+    pub(super) is_repeat: bool,
+}
+
 impl Inbox {
+    pub(super) fn new(broadcast_bytes_max: usize) -> Self {
+        Self { broadcast_bytes_max, ..Self::default() }
+    }
+
+    #[inline]
+    pub(super) fn ack_count(&self) -> usize {
+        self.acks.len()
+    }
+
+    #[inline]
+    pub(super) fn add_ack(&mut self, ack: Ack) {
+        self.acks.push_back(ack);
+    }
+
+    #[inline]
+    pub(super) fn next_ack(&mut self) -> Option<Ack> {
+        self.acks.pop_front()
+    }
+
+    pub(super) fn take_ack(&mut self, token: Token) -> Option<Ack> {
+        self.acks.remove(self.acks.iter().rposition(|ack| ack.token == token)?)
+    }
+
+    /// Adds the messages in the `body` of a PUSH `event`, up to the first that is corrupt.
+    pub(super) fn add_pushes(
+        &mut self,
+        event: &Bytes,
+        body: &[u8],
+        broker: &Features,
+        queues: &mut Queues,
+    ) -> Result<Option<CorruptPush>, FrameError> {
+        for push in PushIter::new(body) {
+            let mut push = push?;
+            push.crc = push.crc.filter(|_| broker.checksum);
+            push.stamp = push.stamp.filter(|_| broker.sequence);
+            let fault = push.validate().err();
+            if let Some(MessageError::Crc { .. }) = fault {
+                let route = push.subscription_ids.clone().find_map(|id| queues.route(push.queue_id, id));
+                if let Some(state) = route.and_then(|route| queues.get_mut(route.queue)) {
+                    state.meter.total.corrupt += 1;
+                }
+                return Ok(Some(CorruptPush { is_repeat: self.last_corrupt.replace(push.guid) == Some(push.guid) }));
+            }
+            for subscription_id in push.subscription_ids.clone() {
+                self.add_push(event, &push, subscription_id, fault, queues);
+            }
+        }
+        Ok(None)
+    }
+
+    #[inline]
+    fn add_push(
+        &mut self,
+        event: &Bytes,
+        push: &Push<'_>,
+        subscription_id: u32,
+        fault: Option<MessageError>,
+        queues: &mut Queues,
+    ) {
+        let Some(route) = queues.route(push.queue_id, subscription_id) else { return };
+        let Some(state) = queues.get_mut(route.queue).filter(|state| !state.is_closing()) else { return };
+        let mut stamp = push.stamp.unwrap_or_default();
+        if state.broadcast {
+            // A full inbox drops the message. To stop reading would also hold up the ACKs and responses behind it.
+            let Some(lost) = state.count_losses(&stamp, self.broadcast_bytes < self.broadcast_bytes_max) else {
+                return;
+            };
+            stamp.lost = lost.try_into().unwrap_or(u32::MAX);
+            if lost > 0 {
+                self.notify(Event::Gap { queue: route.queue, lost });
+            }
+        }
+        state.meter.total.messages_in += 1;
+        state.meter.total.bytes_in += push.data.len() as u64;
+
+        let message = Message {
+            data: event.slice_ref(push.data),
+            // For compressed data this is worked out again on expanding it.
+            payload_start: Properties::parse(push.data, push.format.style).map_or(0, |area| area.area_len() as u32),
+            format: push.format,
+            queue: route.queue,
+            guid: push.guid,
+            subscription: route.subscription,
+            out_of_order: push.out_of_order,
+            stamp,
+        };
+        self.add(Arrival { message, broadcast: state.broadcast, fault: fault.map(Box::new) });
+    }
+
     #[inline]
     pub(super) fn has_messages(&self) -> bool {
         !self.arrivals.is_empty()
@@ -66,7 +163,7 @@ impl Inbox {
     }
 
     #[inline]
-    pub(super) fn add(&mut self, arrival: Arrival) {
+    fn add(&mut self, arrival: Arrival) {
         self.broadcast_bytes += arrival.broadcast_bytes();
         self.arrivals.push_back(arrival);
         if !self.slow && self.arrivals.len() >= SLOW_MESSAGES {
@@ -129,6 +226,11 @@ impl Inbox {
 
     pub(super) fn add_receipts(&mut self, receipts: impl Iterator<Item = Receipt>) {
         self.receipts.extend(receipts.take(RECEIPTS_MAX - self.receipts.len()));
+    }
+
+    #[inline]
+    pub(super) fn next_receipt(&mut self) -> Option<Receipt> {
+        self.receipts.pop_front()
     }
 
     /// Why a queue could not be reopened, if that event is still here.

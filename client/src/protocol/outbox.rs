@@ -12,17 +12,32 @@ use tickspool_wire::{
     write_properties,
 };
 
-use super::queues::QueueState;
-use super::{Chunk, Protocol};
+use super::inbox::Inbox;
+use super::queue_state::QueueState;
+use super::queues::Queues;
 use crate::post::{Name, ProducerName};
 use crate::{Ack, AckCause, AckStatus, Compression, Error, Event, Guid, MessageError, Post, Queue, Token};
 
 /// The size of a batch, and of the buffers that batches are cut from.
-pub(super) const BATCH_BYTES: usize = 128 << 10;
+pub(crate) const BATCH_BYTES: usize = 128 << 10;
 /// More than an event's header and a message's longest header and padding.
 const OVERHEAD_BYTES: usize = 96;
 const COMPRESS_BYTES_MIN: usize = 1024;
 const COUNTER_MASK: u64 = (1 << 22) - 1;
+
+/// Whole events, ready to be written.
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    pub(crate) bytes: Bytes,
+    /// If they are PUTs, the token after that of the last.
+    pub(crate) posts_end: Option<u64>,
+}
+
+impl Chunk {
+    pub(crate) fn control_bytes(&self) -> usize {
+        if self.posts_end.is_some() { 0 } else { self.bytes.len() }
+    }
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Awaits {
@@ -40,9 +55,9 @@ struct Entry {
     awaits: Awaits,
 }
 
-/// What a post's header says of it.
+/// The fields of a post's header that the application chooses.
 #[derive(Debug, Clone, Copy)]
-struct Label {
+struct PostHeader {
     /// `None` asks for a fresh one.
     guid: Option<Guid>,
     wants_ack: bool,
@@ -50,9 +65,9 @@ struct Label {
     step: Option<Step>,
 }
 
-/// What an ACK from the broker comes to.
+/// What an ACK from the broker means for its post.
 #[derive(Debug)]
-pub(super) enum Answer {
+pub(super) enum AckOutcome {
     Resolved(Ack),
     Resending,
     Unawaited,
@@ -63,7 +78,7 @@ pub(super) enum Answer {
 struct Batch {
     event: Bytes,
     tokens: std::ops::Range<u64>,
-    /// When it was first sent or found waiting: never after the broker first saw it.
+    /// Its age counts from here: when it was first sent or found waiting, so never after the broker first saw it.
     since: Option<Duration>,
     /// The most demanding style and compression in it.
     needs: Format,
@@ -95,7 +110,7 @@ pub(super) struct Outbox {
     /// Whether the driver has a copy of each post in the open batch, which then needs no sending.
     is_open_copied: bool,
 
-    /// Finds the posts below `indexed` that their GUID's counter does not. Empty while ACKs come in order.
+    /// Finds posts below `indexed` when the counter in the GUID cannot. Empty while ACKs come in order.
     index: BTreeSet<(u32, Guid, u64)>,
     indexed: u64,
 
@@ -154,7 +169,7 @@ impl Outbox {
         if post.payload.is_empty() {
             return Err(MessageError::Empty.into());
         }
-        let label = Label {
+        let header = PostHeader {
             guid: self.chosen_guid(state, post.name)?,
             wants_ack: post.wants_ack,
             is_numbered: matches!(post.name, Name::Number(_)),
@@ -168,12 +183,12 @@ impl Outbox {
         };
         if post.properties.is_empty() && compression == Compression::None {
             check_size(post.payload.len())?;
-            return Ok(self.append(now, state, label, Format::PLAIN, post.payload, copy));
+            return Ok(self.append(now, state, header, Format::PLAIN, post.payload, copy));
         }
         let mut data = std::mem::take(&mut self.scratch);
         data.clear();
         let token =
-            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, label, f, &data, copy));
+            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, header, f, &data, copy));
         if data.capacity() <= 8 * BATCH_BYTES {
             self.scratch = data;
         }
@@ -240,7 +255,7 @@ impl Outbox {
         &mut self,
         now: Duration,
         state: &mut QueueState,
-        Label { guid, wants_ack, is_numbered, step }: Label,
+        PostHeader { guid, wants_ack, is_numbered, step }: PostHeader,
         format: Format,
         data: &[u8],
         copy: Option<(&mut EventWriter, &Features)>,
@@ -300,7 +315,7 @@ impl Outbox {
         let batch = std::mem::replace(&mut self.open, Batch { tokens: end..end, ..Batch::default() });
         let event = self.writer.take();
         if event.len() > BATCH_BYTES {
-            // Lets the buffer of a large message go with it.
+            // With a new buffer here, the large one is freed together with its message.
             self.writer = EventWriter::new();
         }
         self.sealed_bytes += event.len();
@@ -334,7 +349,7 @@ impl Outbox {
         None
     }
 
-    /// Notes that the posts below `end` are being written, which is the last that is known of those without an ACK.
+    /// Notes that the posts below `end` are being written. That resolves those that asked for no ACK.
     pub(super) fn mark_sent(&mut self, end: u64) {
         let start = self.sent_below.max(self.first);
         self.sent_below = self.sent_below.max(end);
@@ -346,7 +361,7 @@ impl Outbox {
     }
 
     /// Notes that each post sent so far went to a connection that has ended.
-    pub(super) fn doubt_sent_posts(&mut self) {
+    pub(super) fn mark_sent_posts_in_doubt(&mut self) {
         self.resent_below = self.sent_below;
     }
 
@@ -354,13 +369,13 @@ impl Outbox {
     pub(super) fn rewind(&mut self) {
         self.seal();
         self.trim();
-        self.doubt_sent_posts();
+        self.mark_sent_posts_in_doubt();
         self.sent = 0;
     }
 
     /// Resolves the post that an ACK names, if one awaits it.
     #[inline]
-    pub(super) fn acknowledge(&mut self, record: &tickspool_wire::Ack) -> Answer {
+    pub(super) fn acknowledge(&mut self, record: &tickspool_wire::Ack) -> AckOutcome {
         let &tickspool_wire::Ack { queue_id, guid, status, cause, .. } = record;
         let is_it = |token: &u64| {
             self.entry(*token).is_some_and(|e| e.guid == guid && e.queue_id == queue_id && e.awaits == Awaits::Ack)
@@ -368,23 +383,23 @@ impl Outbox {
         let by_counter = self.first + (u64::from(guid.counter()).wrapping_sub(self.first) & COUNTER_MASK);
         let Some(token) = [self.first, by_counter].into_iter().find(is_it).or_else(|| self.search(queue_id, guid))
         else {
-            return Answer::Unawaited;
+            return AckOutcome::Unawaited;
         };
         if cause == Some(AckCause::Checksum) && self.resend_altered(token) {
-            return Answer::Resending;
+            return AckOutcome::Resending;
         }
         let mut ack = Ack { status, cause, is_in_doubt: false, ..self.resolve(token) };
         if status == AckStatus::Success {
-            // A fresh GUID can only be a duplicate of this post's own first copy, which is not the application's affair.
+            // A fresh GUID can only be a duplicate of this post's own first copy, which the application need not know.
             ack.cause = cause.filter(|_| guid != self.fresh_guid(token));
         } else if token < self.resent_below {
-            // A refusal speaks for one copy. The earlier connection's may still be on its way, and may find room.
+            // A refusal concerns one copy. The copy sent on the earlier connection may still arrive and be stored.
             (ack.status, ack.is_in_doubt) = (AckStatus::Unknown, true);
         } else {
             ack.is_in_doubt = cause.map_or(status == AckStatus::Unknown, AckCause::is_in_doubt);
         }
         self.trim();
-        Answer::Resolved(ack)
+        AckOutcome::Resolved(ack)
     }
 
     /// Sends a post that the broker found altered once more, unless a later one has left and may be stored ahead of it.
@@ -392,7 +407,7 @@ impl Outbox {
     fn resend_altered(&mut self, token: u64) -> bool {
         self.seal();
         let last_sent = self.sealed.range(..self.sent).next_back();
-        // Its batch is sent again with all that awaits an ACK there, so nothing else may.
+        // Every unresolved post of its batch is sent again with it, so it must be the only one.
         let is_alone = token == self.first && last_sent.is_some_and(|batch| batch.tokens.end == token + 1);
         let resends = is_alone && self.sent_below <= token + 1 && self.repaired.replace(token) != Some(token);
         self.sent -= usize::from(resends);
@@ -412,7 +427,7 @@ impl Outbox {
         self.index.range((queue_id, guid, 0)..=(queue_id, guid, u64::MAX)).next().map(|&(_, _, token)| token)
     }
 
-    /// Ends a post's wait. The ACK that this gives says that its fate is unknown.
+    /// Ends a post's wait. The ACK that this gives says that its result is unknown.
     #[inline]
     fn resolve(&mut self, token: u64) -> Ack {
         let entry = &mut self.entries[(token - self.first) as usize];
@@ -436,42 +451,35 @@ impl Outbox {
             self.sent = self.sent.saturating_sub(1);
         }
     }
-}
 
-impl Protocol {
-    /// Fails the posts that a broker could no longer tell from new ones.
-    pub(super) fn expire_posts(&mut self) {
-        // A post that was never sent cannot be stored twice, so a move that the client chose to make does not fail it.
-        let unsent_age_max = if self.link.is_moving { self.config.request_timeout } else { Duration::ZERO };
-        self.fail_posts(|state, age, was_sent| age >= state.deduplication_time && (was_sent || age >= unsent_age_max));
-        // A close may have been waiting for those.
-        let closing: Vec<_> = self.queues.iter().filter(|state| state.is_closing()).map(|state| state.handle).collect();
-        closing.into_iter().for_each(|queue| self.advance(queue));
-    }
-
-    /// Fails, as unknown, each open post that `doomed` picks by its queue, its age and whether it was sent.
-    pub(super) fn fail_posts(&mut self, doomed: impl Fn(&QueueState, Duration, bool) -> bool) {
-        let outbox = &mut self.outbox;
-        outbox.seal();
-        for index in 0..outbox.sealed.len() {
-            let batch = &mut outbox.sealed[index];
-            let age = self.now - *batch.since.get_or_insert(self.now);
+    /// Fails, as unknown, each open post that `picks` chooses by its queue, its age and whether it was sent.
+    pub(super) fn fail(
+        &mut self,
+        now: Duration,
+        queues: &mut Queues,
+        inbox: &mut Inbox,
+        picks: impl Fn(&QueueState, Duration, bool) -> bool,
+    ) {
+        self.seal();
+        for index in 0..self.sealed.len() {
+            let batch = &mut self.sealed[index];
+            let age = now - *batch.since.get_or_insert(now);
             for token in batch.tokens.clone() {
-                let Some(&Entry { queue, guid, awaits, .. }) = outbox.entry(token) else { continue };
-                let Some(state) = self.queues.get_mut(queue) else { continue };
-                if awaits == Awaits::Nothing || !doomed(state, age, token < outbox.sent_below) {
+                let Some(&Entry { queue, guid, awaits, .. }) = self.entry(token) else { continue };
+                let Some(state) = queues.get_mut(queue) else { continue };
+                if awaits == Awaits::Nothing || !picks(state, age, token < self.sent_below) {
                     continue;
                 }
-                let ack = outbox.resolve(token);
+                let ack = self.resolve(token);
                 if awaits == Awaits::Ack {
                     state.unacked -= 1;
-                    self.inbox.acks.push_back(ack);
+                    inbox.add_ack(ack);
                 } else {
-                    self.inbox.notify(Event::PostDropped { guid, status: ack.status });
+                    inbox.notify(Event::PostDropped { guid, status: ack.status });
                 }
             }
         }
-        outbox.trim();
+        self.trim();
     }
 }
 
@@ -498,4 +506,25 @@ fn rebuild(event: &[u8], keep: impl Iterator<Item = bool>, broker: &Features) ->
         writer.put(&rewritten);
     }
     writer.take()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{QueueOptions, Uri};
+
+    #[test]
+    fn a_new_connection_gets_only_the_posts_without_an_ack() {
+        let (handle, uri) = (Queue { slot: 0, serial: 0 }, Uri::parse("bmq://local.priority/q").unwrap());
+        let (mut outbox, mut state) = (Outbox::default(), QueueState::new(handle, uri, QueueOptions::writer(), 0, 0));
+        for payload in ["first", "second"] {
+            outbox.add(Duration::ZERO, &mut state, &Post::new(payload), &Features::ALL, None).unwrap();
+        }
+        outbox.next_batch(Duration::ZERO, &Features::ALL).unwrap();
+        outbox.resolve(1);
+        outbox.rewind();
+        let event = outbox.next_batch(Duration::ZERO, &Features::ALL).unwrap().bytes;
+        let puts = PutIter::new(frame(&event).unwrap().unwrap().body(&event));
+        assert_eq!(Vec::from_iter(puts.map(|put| put.unwrap().data)), [b"first"]);
+    }
 }

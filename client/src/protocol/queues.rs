@@ -1,84 +1,12 @@
 //! The table of a client's queues, and the numbers that name them on the wire.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use tickspool_wire::control::DurabilityLevel;
 
-use crate::stats::Meter;
-use crate::{Error, Position, Progress, Queue, QueueOptions, Subscription, Uri};
-
-/// What the application has asked of a queue, and not yet heard back about.
-#[derive(Debug)]
-pub(super) enum Goal {
-    Open,
-    Configure(Vec<Subscription>),
-    Close,
-}
-
-#[derive(Debug)]
-pub(super) struct QueueState {
-    pub(super) handle: Queue,
-    pub(super) uri: Uri,
-    pub(super) read: bool,
-    pub(super) write: bool,
-    pub(super) exclusive: bool,
-    pub(super) keep: bool,
-    pub(super) resumable: bool,
-    /// What the next resumable post follows on from, once the broker has said.
-    pub(super) progress: Option<Progress>,
-    pub(super) queue_id: u32,
-    pub(super) sub_id: u32,
-    pub(super) subscriptions: Vec<Subscription>,
-    pub(super) goal: Option<Goal>,
-    /// Set while a queue that the broker opened, but would not configure, is closed again.
-    pub(super) failure: Option<Error>,
-
-    /// Whether it is open on the present connection.
-    pub(super) attached: bool,
-    /// How many connections it has been opened on.
-    pub(super) attachments: u32,
-    /// Whether the present connection has `subscriptions` in force.
-    pub(super) configured: bool,
-    /// The ids of the subscriptions in force.
-    subscription_ids: Vec<u32>,
-    /// Whether a request about it awaits its response.
-    pub(super) asking: bool,
-    /// Whether a connection that this client has lost may still have the queue open at the broker.
-    pub(super) has_predecessor: bool,
-
-    pub(super) broadcast: bool,
-    pub(super) deduplication_time: Duration,
-    /// Only a broker with receipts says.
-    pub(super) durability: Option<DurabilityLevel>,
-    pub(super) unacked: usize,
-    pub(super) gap: Gap,
-    pub(super) meter: Meter,
-}
-
-/// What a broadcast listener has missed.
-#[derive(Debug, Default)]
-pub(super) struct Gap {
-    /// Lost since the last message that was kept.
-    pub(super) lost: u64,
-    pub(super) last: Position,
-    /// The broker counts losses within one connection only.
-    pub(super) spans_connections: bool,
-}
-
-impl QueueState {
-    #[inline]
-    pub(super) fn is_closing(&self) -> bool {
-        matches!(self.goal, Some(Goal::Close)) || self.failure.is_some()
-    }
-
-    #[inline]
-    pub(super) fn is_usable(&self) -> bool {
-        matches!(self.goal, None | Some(Goal::Configure(_))) && self.failure.is_none()
-    }
-}
+use super::queue_state::QueueState;
+use crate::{Error, Queue, QueueOptions, Uri};
 
 /// Where a PUSH goes.
 #[derive(Debug, Clone, Copy)]
@@ -89,17 +17,18 @@ pub(super) struct Route {
 
 /// The handles that share a canonical URI, and so a queue id: a writer, a reader, or several apps.
 #[derive(Debug)]
-struct Family {
+struct SharedId {
     queue_id: u32,
-    members: Vec<Queue>,
+    handles: Vec<Queue>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Queues {
     states: Slab<QueueState>,
-    families: BTreeMap<String, Family>,
+    shared_ids: BTreeMap<String, SharedId>,
     /// By queue id and subscription id.
     routes: FxHashMap<(u32, u32), Route>,
+    subscription_ids: FxHashMap<Queue, Vec<u32>>,
     last_route: Option<((u32, u32), Route)>,
     next_serial: u32,
     next_queue_id: u32,
@@ -129,59 +58,34 @@ impl Queues {
     }
 
     pub(super) fn insert(&mut self, uri: Uri, options: QueueOptions) -> Result<Queue, Error> {
-        let QueueOptions { read, write, exclusive, keep, resumable, subscriptions } = options;
-        let family = self.families.entry(uri.canonical().into()).or_insert_with(|| {
+        let QueueOptions { read, write, .. } = options;
+        let shared = self.shared_ids.entry(uri.canonical().into()).or_insert_with(|| {
             let queue_id = self.next_queue_id;
             self.next_queue_id = queue_id.wrapping_add(1);
-            Family { queue_id, members: Vec::new() }
+            SharedId { queue_id, handles: Vec::new() }
         });
-        let relatives = family.members.iter().map(|member| &self.states[member.index()]);
-        if relatives.clone().any(|other| other.uri == uri && (other.read && read || other.write && write)) {
+        let others = shared.handles.iter().map(|handle| &self.states[handle.index()]);
+        if others.clone().any(|other| other.uri == uri && (other.options.read && read || other.options.write && write))
+        {
             return Err(Error::AlreadyOpen(uri));
         }
         // BlazingMQ sizes an array by the sub id, so an app takes the lowest that is free.
-        let is_free = |id: &u32| relatives.clone().all(|other| other.sub_id != *id);
+        let is_free = |id: &u32| others.clone().all(|other| other.sub_id != *id);
         let sub_id = uri.app_id().and_then(|_| (1..u32::MAX).find(is_free)).unwrap_or(0);
         let entry = self.states.vacant_entry();
         let handle = Queue { slot: entry.key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);
-        family.members.push(handle);
-        entry.insert(QueueState {
-            handle,
-            read,
-            write,
-            exclusive,
-            keep,
-            resumable,
-            progress: None,
-            queue_id: family.queue_id,
-            sub_id,
-            uri,
-            subscriptions,
-            goal: None,
-            failure: None,
-            attached: false,
-            attachments: 0,
-            configured: false,
-            subscription_ids: Vec::new(),
-            asking: false,
-            has_predecessor: false,
-            broadcast: false,
-            deduplication_time: Duration::ZERO,
-            durability: None,
-            unacked: 0,
-            gap: Gap::default(),
-            meter: Meter::default(),
-        });
+        shared.handles.push(handle);
+        entry.insert(QueueState::new(handle, uri, options, shared.queue_id, sub_id));
         Ok(handle)
     }
 
-    /// Takes a queue out of its family, and tells whether it was the last. The queue id is then never used again.
+    /// Gives up a handle's share of its queue id, and tells whether it was the last. That id is then never used again.
     pub(super) fn release(&mut self, queue: Queue) -> bool {
         let canonical = self.states[queue.index()].uri.canonical();
-        let Some(family) = self.families.get_mut(canonical) else { return true };
-        family.members.retain(|&member| member != queue);
-        family.members.is_empty() && self.families.remove(canonical).is_some()
+        let Some(shared) = self.shared_ids.get_mut(canonical) else { return true };
+        shared.handles.retain(|&handle| handle != queue);
+        shared.handles.is_empty() && self.shared_ids.remove(canonical).is_some()
     }
 
     pub(super) fn remove(&mut self, queue: Queue) -> QueueState {
@@ -192,14 +96,14 @@ impl Queues {
 
     /// Replaces the subscription ids that lead to a queue.
     pub(super) fn set_routes(&mut self, queue: Queue, subscription_ids: Vec<u32>) {
-        let state = &mut self.states[queue.index()];
-        for id in &state.subscription_ids {
-            self.routes.remove(&(state.queue_id, *id));
+        let queue_id = self.states[queue.index()].queue_id;
+        for id in self.subscription_ids.remove(&queue).unwrap_or_default() {
+            self.routes.remove(&(queue_id, id));
         }
         for (&id, subscription) in subscription_ids.iter().zip(0..=u16::MAX) {
-            self.routes.insert((state.queue_id, id), Route { queue, subscription });
+            self.routes.insert((queue_id, id), Route { queue, subscription });
         }
-        state.subscription_ids = subscription_ids;
+        self.subscription_ids.extend((!subscription_ids.is_empty()).then_some((queue, subscription_ids)));
         self.last_route = None;
     }
 

@@ -10,7 +10,7 @@ const PAUSE_MAX: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A frozen node's kernel still accepts connections, so a first round gives each of several nodes only this long.
 const QUICK_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// The least time between two moves for want of a leader, which keeps a client from racing round a cluster without one.
+/// The least time between two moves away from nodes that have no leader. Without it, an election would make clients spin.
 const MOVE_INTERVAL_MIN: Duration = Duration::from_millis(500);
 
 /// What follows a failed attempt to connect.
@@ -24,17 +24,17 @@ pub(super) enum Next {
 #[derive(Debug)]
 pub(super) struct Rotation {
     /// The index of the present broker in the configuration.
-    pub(super) broker: usize,
+    broker: usize,
     broker_count: usize,
     /// Whether there is more than one node to go to, which a single name can also stand for.
-    pub(super) has_several: bool,
+    has_several: bool,
     connect_timeout: Option<Duration>,
     /// Why each attempt of this round failed.
     failures: Vec<String>,
     /// Whether a quick attempt of this round has timed out, at a broker that may only be slow.
-    was_hasty: bool,
+    quick_attempt_timed_out: bool,
     /// Whether this round gives each broker the full time.
-    is_patient: bool,
+    gives_full_time: bool,
     pause: Duration,
     random: fastrand::Rng,
     next_move: Duration,
@@ -48,12 +48,25 @@ impl Rotation {
             has_several: config.brokers.iter().any(|broker| *broker != config.brokers[0]),
             connect_timeout: config.connect_timeout,
             failures: Vec::new(),
-            was_hasty: false,
-            is_patient: false,
+            quick_attempt_timed_out: false,
+            gives_full_time: false,
             pause: PAUSE_MIN,
             random: fastrand::Rng::with_seed(seed),
             next_move: Duration::ZERO,
         }
+    }
+
+    pub(super) fn broker(&self) -> usize {
+        self.broker
+    }
+
+    pub(super) fn has_several(&self) -> bool {
+        self.has_several
+    }
+
+    /// Notes that a broker's name stands for several nodes.
+    pub(super) fn note_several_addresses(&mut self) {
+        self.has_several = true;
     }
 
     /// How long the present broker has to accept the connection, and then to answer it.
@@ -62,7 +75,7 @@ impl Rotation {
     }
 
     fn is_quick(&self) -> bool {
-        self.connect_timeout.is_none() && self.has_several && !self.is_patient
+        self.connect_timeout.is_none() && self.has_several && !self.gives_full_time
     }
 
     pub(super) fn advance(&mut self) {
@@ -70,7 +83,7 @@ impl Rotation {
     }
 
     pub(super) fn note_timeout(&mut self) {
-        self.was_hasty |= self.is_quick();
+        self.quick_attempt_timed_out |= self.is_quick();
     }
 
     pub(super) fn note_failure(&mut self, cause: String) -> Next {
@@ -79,14 +92,14 @@ impl Rotation {
             return Next::TryAnother;
         }
         let failures = std::mem::take(&mut self.failures);
-        self.is_patient = std::mem::take(&mut self.was_hasty);
-        if self.is_patient { Next::TryAnother } else { Next::GiveUp(failures) }
+        self.gives_full_time = std::mem::take(&mut self.quick_attempt_timed_out);
+        if self.gives_full_time { Next::TryAnother } else { Next::GiveUp(failures) }
     }
 
     /// Notes that a broker has accepted the client.
     pub(super) fn note_accepted(&mut self) {
         self.failures.clear();
-        (self.was_hasty, self.is_patient) = (false, false);
+        (self.quick_attempt_timed_out, self.gives_full_time) = (false, false);
     }
 
     /// Notes that the client has all its queues open.
@@ -102,7 +115,7 @@ impl Rotation {
         pause
     }
 
-    /// Whether the client may leave a node for want of a leader now. If so, it is taken to do that.
+    /// Whether the client may now leave a node that has no leader. If so, this counts as that move.
     pub(super) fn take_move(&mut self, now: Duration) -> bool {
         let may_move = self.has_several && now >= self.next_move;
         if may_move {

@@ -1,110 +1,82 @@
-//! Every deadline of a client, and what happens when one passes.
+//! The client's deadlines, apart from the connection's own.
 
 use std::time::Duration;
 
-use super::Protocol;
-use crate::stats::{QueueStats, STEPS};
+use crate::stats::STEPS;
 
-/// How often requests and posts are checked for expiry, while any could expire.
-const SWEEP_INTERVAL: Duration = Duration::from_millis(100);
 /// The recent statistics cover this long when reports are off.
 const STATS_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Timer {
-    /// Ends the link's present state: a pause, an attempt to connect, or a heartbeat interval.
-    Link,
     /// Ends the wait for a clean stop.
     Stop,
-    Sweep,
+    /// Checks requests and posts for expiry.
+    Expiry,
     Stats,
-    /// Does nothing here. It has the driver come back to a delivery mode.
+    /// Has the driver call its delivery mode again.
     Mode,
 }
 
-const TIMERS: [Timer; 5] = [Timer::Link, Timer::Stop, Timer::Sweep, Timer::Stats, Timer::Mode];
-
 #[derive(Debug, Default)]
-pub(super) struct Timers {
-    deadlines: [Option<Duration>; TIMERS.len()],
-    stats_steps: u32,
-}
+pub(super) struct Timers([Option<Duration>; 4]);
 
 impl Timers {
-    pub(super) fn set(&mut self, timer: Timer, deadline: Duration) {
-        self.deadlines[timer as usize] = Some(deadline);
+    /// Sets a timer, unless it is already set to go off sooner.
+    #[inline]
+    pub(super) fn set_by(&mut self, timer: Timer, due: Duration) {
+        let deadline = self.0[timer as usize].get_or_insert(due);
+        *deadline = due.min(*deadline);
+    }
+
+    pub(super) fn next(&self) -> Option<Duration> {
+        self.0.iter().flatten().min().copied()
+    }
+
+    /// Clears a timer that has gone off, and returns when it was due.
+    pub(super) fn take_due(&mut self, timer: Timer, now: Duration) -> Option<Duration> {
+        self.0[timer as usize].take_if(|due| *due <= now)
     }
 }
 
-impl Protocol {
-    /// When [`handle_time`](Self::handle_time) is next due. `None` once the client has stopped.
-    pub fn deadline(&self) -> Option<Duration> {
-        self.timers.deadlines.iter().flatten().min().copied()
+/// Says when the window of recent statistics moves, and when they are reported.
+#[derive(Debug)]
+pub(super) struct StatsSchedule {
+    step: Duration,
+    reports: bool,
+    steps_since_report: u32,
+}
+
+impl StatsSchedule {
+    pub(super) fn new(interval: Duration, timers: &mut Timers) -> Self {
+        let step = (if interval.is_zero() { STATS_WINDOW } else { interval }) / STEPS;
+        timers.set_by(Timer::Stats, step);
+        Self { step, reports: !interval.is_zero(), steps_since_report: 0 }
     }
 
-    /// Acts on the deadlines that have passed. Pass any waiting input first, or an answer could be taken for late.
-    pub fn handle_time(&mut self, now: Duration) {
-        self.set_time(now);
-        for timer in TIMERS {
-            let Some(due) = self.timers.deadlines[timer as usize].take_if(|due| *due <= self.now) else { continue };
-            match timer {
-                Timer::Link => self.handle_link_timer(),
-                Timer::Stop => self.handle_stop_timer(),
-                Timer::Sweep => self.sweep(),
-                Timer::Stats => self.step_stats(due),
-                Timer::Mode => {}
-            }
-        }
-    }
-
-    pub(super) fn start_timers(&mut self) {
-        self.timers.set(Timer::Stats, self.stats_step());
-    }
-
-    #[inline]
-    pub(super) fn wake_by(&mut self, due: Duration) {
-        if self.outcome().is_none() {
-            let deadline = self.timers.deadlines[Timer::Mode as usize].get_or_insert(due);
-            *deadline = due.min(*deadline);
-        }
-    }
-
-    pub(super) fn schedule_sweep(&mut self) {
-        self.timers.deadlines[Timer::Sweep as usize].get_or_insert(self.now + SWEEP_INTERVAL);
-    }
-
-    fn sweep(&mut self) {
-        self.expire_requests();
-        self.retry_opens();
-        if self.is_connected() {
-            if self.requests.has_deadlines() {
-                self.schedule_sweep();
-            }
-        } else if self.outcome().is_none() {
-            self.expire_posts();
-            self.schedule_sweep();
-        }
-    }
-
-    fn stats_step(&self) -> Duration {
-        let interval = self.config.stats_interval;
-        (if interval.is_zero() { STATS_WINDOW } else { interval }) / STEPS
-    }
-
-    fn step_stats(&mut self, due: Duration) {
-        let step = self.stats_step();
+    /// Calls `step` for each step that is due, and tells it whether to report.
+    pub(super) fn run(&mut self, now: Duration, timers: &mut Timers, mut step: impl FnMut(bool)) {
+        let Some(due) = timers.take_due(Timer::Stats, now) else { return };
         // A client that was not run for a while catches up, so that old traffic leaves the window.
-        let missed = ((self.now - due).as_nanos() / step.as_nanos()).min(STEPS.into()) as u32;
+        let missed = ((now - due).as_nanos() / self.step.as_nanos()).min(STEPS.into()) as u32;
         for _ in 0..=missed {
-            self.queues.iter_mut().for_each(|state| state.meter.step());
-            self.timers.stats_steps = (self.timers.stats_steps + 1) % STEPS;
-            if self.timers.stats_steps == 0 && !self.config.stats_interval.is_zero() {
-                for state in self.queues.iter() {
-                    let QueueStats { recent, total } = state.meter.stats();
-                    tracing::info!(queue = %state.uri, %recent, %total, "queue statistics");
-                }
-            }
+            self.steps_since_report = (self.steps_since_report + 1) % STEPS;
+            step(self.steps_since_report == 0 && self.reports);
         }
-        self.timers.set(Timer::Stats, if missed < STEPS { due + step * (missed + 1) } else { self.now + step });
+        timers.set_by(Timer::Stats, if missed < STEPS { due + self.step * (missed + 1) } else { now + self.step });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_pause_moves_the_window_once_through_and_reports_once() {
+        let (mut timers, mut reports) = (Timers::default(), Vec::new());
+        let mut schedule = StatsSchedule::new(Duration::from_secs(10), &mut timers);
+        schedule.run(Duration::from_secs(500), &mut timers, |report| reports.push(report));
+        assert_eq!((reports.len(), reports.iter().filter(|report| **report).count()), (11, 1));
+        assert_eq!(timers.next(), Some(Duration::from_secs(501)));
     }
 }

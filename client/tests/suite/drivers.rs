@@ -102,7 +102,7 @@ fn a_blocking_post_gives_up_on_a_full_buffer() {
 }
 
 #[test]
-fn the_keeper_finishes_a_half_sent_post_and_then_gives_signs_of_life() {
+fn the_flusher_finishes_a_half_sent_post_and_then_gives_signs_of_life() {
     let (alive, wait) = mpsc::channel();
     let (address, broker) = scripted(move |listener| {
         let mut session = session(|session| session.heartbeat_ms = Some(20));
@@ -125,7 +125,7 @@ fn the_keeper_finishes_a_half_sent_post_and_then_gives_signs_of_life() {
     assert!(matches!(broker.join().unwrap()[..], [Body::OpenQueue(_), Body::Disconnect(_)]));
 }
 
-/// The pauses are about as long as the keeper's, so the two threads meet in every state.
+/// The pauses are about as long as the flusher's, so the two threads meet in every state.
 #[test]
 fn posts_and_confirms_arrive_once_and_in_order_whichever_thread_writes_them() {
     const COUNT: u32 = 20_000;

@@ -11,21 +11,67 @@ use serde::{Deserialize, Serialize};
 use tickspool_wire::{Format, Stamp};
 
 use super::ledger::Ledger;
-use crate::modes::{Job, LogFault, MicroBatch, Source};
+use super::source::Source;
+use crate::error::LogFault;
 use crate::protocol::Protocol;
 use crate::{Error, Guid, Message, Queue};
 
 /// A batch ends with the message that takes it to this size.
 const BATCH_BYTES_MAX: usize = 64 << 20;
 
+/// The identity of a stream's processing steps, and its batch and checkpoint intervals.
+///
+/// The intervals are saved in each checkpoint. A setting that a later run leaves out stays as it was.
+#[derive(Debug, Clone)]
+pub struct Job {
+    steps: String,
+    batch_interval: Option<Duration>,
+    batch_messages_max: Option<usize>,
+    checkpoint_interval: Option<Duration>,
+}
+
+impl Job {
+    /// A job whose steps go by this name, such as `vwap/1`. Change it whenever the meaning or the type of the state
+    /// changes: a checkpoint under another name, or with other subscription expressions, is refused.
+    pub fn new(steps: impl Into<String>) -> Self {
+        Self { steps: steps.into(), batch_interval: None, batch_messages_max: None, checkpoint_interval: None }
+    }
+
+    /// How long a batch stays open after its first message. 100 ms by default.
+    pub fn batch_interval(self, interval: Duration) -> Self {
+        Self { batch_interval: Some(interval), ..self }
+    }
+
+    /// The messages that end a batch early, as 64 MiB do. 10,000 by default.
+    pub fn batch_messages_max(self, messages: usize) -> Self {
+        Self { batch_messages_max: Some(messages.max(1)), ..self }
+    }
+
+    /// How long a change may go unsaved. 1 s by default. Messages are confirmed only at a checkpoint, so one is also
+    /// written whenever they take up half the window.
+    pub fn checkpoint_interval(self, interval: Duration) -> Self {
+        Self { checkpoint_interval: Some(interval), ..self }
+    }
+}
+
+/// The messages of one interval.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct MicroBatch<'a> {
+    /// Counts from 0 over all runs. After a crash, the numbers since the last checkpoint recur, with other contents.
+    pub number: u64,
+    /// At least one message, in the order of delivery.
+    pub messages: &'a [Message],
+}
+
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-struct Pace {
+struct Schedule {
     batch_interval: Duration,
     batch_messages_max: usize,
     checkpoint_interval: Duration,
 }
 
-const DEFAULT_PACE: Pace = Pace {
+const DEFAULT_SCHEDULE: Schedule = Schedule {
     batch_interval: Duration::from_millis(100),
     batch_messages_max: 10_000,
     checkpoint_interval: Duration::from_secs(1),
@@ -34,7 +80,7 @@ const DEFAULT_PACE: Pace = Pace {
 /// What precedes the state.
 #[derive(Serialize, Deserialize)]
 struct Saved<'a> {
-    pace: Pace,
+    schedule: Schedule,
     batch_number: u64,
     #[serde(borrow)]
     batch: Vec<SavedMessage<'a>>,
@@ -88,7 +134,7 @@ pub enum Due {
 #[derive(Debug)]
 pub struct MicroBatches<State> {
     ledger: Ledger,
-    pace: Pace,
+    schedule: Schedule,
     state: State,
     /// Set while the state may hold a part of a batch.
     is_torn: bool,
@@ -111,20 +157,20 @@ impl<State: Default + Serialize + DeserializeOwned> MicroBatches<State> {
             None => job.steps.clone(),
         };
         let (ledger, rest) = Ledger::restore(source, log_name, Some(steps), checkpoint)?;
-        let (Saved { pace, batch_number, batch }, state) = match rest {
+        let (Saved { schedule, batch_number, batch }, state) = match rest {
             Some(rest) => Self::decode(rest).map_err(|fault| ledger.fault(fault))?,
-            None => (Saved { pace: DEFAULT_PACE, batch_number: 0, batch: Vec::new() }, State::default()),
+            None => (Saved { schedule: DEFAULT_SCHEDULE, batch_number: 0, batch: Vec::new() }, State::default()),
         };
         let batch: Option<Vec<_>> = batch.into_iter().map(SavedMessage::restore).collect();
         let batch = batch.ok_or_else(|| ledger.fault(LogFault::Damaged))?;
-        let pace = Pace {
-            batch_interval: job.batch_interval.unwrap_or(pace.batch_interval),
-            batch_messages_max: job.batch_messages_max.unwrap_or(pace.batch_messages_max),
-            checkpoint_interval: job.checkpoint_interval.unwrap_or(pace.checkpoint_interval),
+        let schedule = Schedule {
+            batch_interval: job.batch_interval.unwrap_or(schedule.batch_interval),
+            batch_messages_max: job.batch_messages_max.unwrap_or(schedule.batch_messages_max),
+            checkpoint_interval: job.checkpoint_interval.unwrap_or(schedule.checkpoint_interval),
         };
         Ok(Self {
             ledger,
-            pace,
+            schedule,
             state,
             is_torn: false,
             is_batch_restored: !batch.is_empty(),
@@ -149,7 +195,7 @@ impl<State: Default + Serialize + DeserializeOwned> MicroBatches<State> {
         &self.state
     }
 
-    /// What keeps track of the messages. Its total counts those that a checkpoint covers.
+    /// The ledger that tracks the messages. Its total counts those that a checkpoint covers.
     pub fn ledger(&mut self) -> &mut Ledger {
         &mut self.ledger
     }
@@ -166,14 +212,14 @@ impl<State: Default + Serialize + DeserializeOwned> MicroBatches<State> {
             self.note_change(now);
             return Ok(Some(Due::Batch));
         }
-        // Ahead of the batches, or a backlog would put it off for ever.
+        // A checkpoint comes before further batches, or a backlog would put it off for ever.
         if self.checkpoint_due.is_some_and(|due| due <= now) || self.ledger.wants_commit() {
             return Ok(Some(Due::Checkpoint));
         }
         while !self.is_batch_full() && !self.ledger.wants_commit() {
             let Some(message) = self.ledger.next_message(protocol)? else { break };
             if self.batch.is_empty() {
-                self.batch_due = now.saturating_add(self.pace.batch_interval);
+                self.batch_due = now.saturating_add(self.schedule.batch_interval);
             }
             self.batch_bytes += message.data.len();
             self.batch.push(message);
@@ -209,7 +255,7 @@ impl<State: Default + Serialize + DeserializeOwned> MicroBatches<State> {
     pub fn checkpoint(&mut self) -> Result<Vec<u8>, Error> {
         self.check_whole()?;
         let batch = self.batch.iter().map(SavedMessage::of).collect();
-        let saved = Saved { pace: self.pace, batch_number: self.batch_number, batch };
+        let saved = Saved { schedule: self.schedule, batch_number: self.batch_number, batch };
         let rest = postcard::to_extend(&(saved, &self.state), Vec::new())
             .map_err(|error| self.ledger.fault(LogFault::Failed(format!("cannot encode the state: {error}"))))?;
         self.checkpoint_due = None;
@@ -222,11 +268,11 @@ impl<State: Default + Serialize + DeserializeOwned> MicroBatches<State> {
     }
 
     fn note_change(&mut self, now: Duration) {
-        self.checkpoint_due.get_or_insert(now.saturating_add(self.pace.checkpoint_interval));
+        self.checkpoint_due.get_or_insert(now.saturating_add(self.schedule.checkpoint_interval));
     }
 
     fn is_batch_full(&self) -> bool {
-        self.batch.len() >= self.pace.batch_messages_max || self.batch_bytes >= BATCH_BYTES_MAX
+        self.batch.len() >= self.schedule.batch_messages_max || self.batch_bytes >= BATCH_BYTES_MAX
     }
 
     fn check_whole(&self) -> Result<(), Error> {

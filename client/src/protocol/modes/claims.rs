@@ -5,7 +5,8 @@ use tickspool_wire::ConfirmOutcome;
 use super::positions::{self, Key, Positions};
 use super::reader::Reader;
 use super::receipts::Awaited;
-use crate::modes::{Mode, Source};
+use super::source::Source;
+use crate::error::Mode;
 use crate::protocol::Protocol;
 use crate::{Error, Message, Queue};
 
@@ -16,7 +17,7 @@ use crate::{Error, Message, Queue};
 #[derive(Debug)]
 pub struct Claims {
     reader: Reader,
-    /// Confirmed, and not yet known to be ours.
+    /// Confirmed, with no receipt yet to say that this consumer's confirm removed them.
     claimed: Vec<(Key, Message)>,
     awaited: Awaited,
     won: Positions,
@@ -41,8 +42,8 @@ impl Claims {
         !self.claimed.is_empty()
     }
 
-    /// Adds the messages that have become ours to `ours`. With none of those and none under way, it starts to claim up
-    /// to `messages_max` more.
+    /// Adds to `ours` the messages that this consumer's confirms have removed. If there are none, and no confirm awaits
+    /// its receipt, it confirms up to `messages_max` more.
     pub fn take(&mut self, protocol: &mut Protocol, messages_max: usize, ours: &mut Vec<Message>) -> Result<(), Error> {
         let Some(queue) = self.reader.poll(protocol)? else { return Ok(()) };
         let before = ours.len();
@@ -53,7 +54,7 @@ impl Claims {
         });
         // A confirm that went with its connection either took effect, and the message is lost, or did not, and the
         // message comes again. Asking once more would change neither.
-        if self.reader.take_new_attachment() || !protocol.queues.get(queue).is_some_and(|state| state.attached) {
+        if self.reader.take_new_attachment() || !protocol.queues.get(queue).is_some_and(|state| state.is_attached()) {
             self.awaited = Awaited::default();
         }
         self.awaited.watch(protocol, queue);

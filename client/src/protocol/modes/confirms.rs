@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::reader::Reader;
-use crate::modes::{Mode, Source};
+use super::source::Source;
+use crate::error::Mode;
 use crate::protocol::Protocol;
 use crate::{Delivery, Error, Message};
 

@@ -16,7 +16,8 @@ use super::positions::{self, Key, Positions};
 use super::reader::Reader;
 use super::receipts::Awaited;
 use super::record::{self, Magic};
-use crate::modes::{LogFault, Mode, Source};
+use super::source::Source;
+use crate::error::{LogFault, Mode};
 use crate::protocol::Protocol;
 use crate::{Error, Message, Queue};
 
@@ -30,7 +31,7 @@ struct Header {
     /// What a checkpoint's state was computed by.
     steps: Option<String>,
     total: u64,
-    witness: Option<Key>,
+    highest_committed: Option<Key>,
     listed: Vec<Range<Key>>,
 }
 
@@ -57,7 +58,7 @@ pub struct Ledger {
     taken: u64,
 
     /// The highest position ever committed. Confirming it again asks the broker whether this is still the same queue.
-    witness: Option<Key>,
+    highest_committed: Option<Key>,
     is_verifying: bool,
     is_replaced: bool,
 }
@@ -89,7 +90,7 @@ impl Ledger {
             confirmed: Awaited::default(),
             retired: VecDeque::new(),
             taken: 0,
-            witness: None,
+            highest_committed: None,
             is_verifying: false,
             is_replaced: false,
         };
@@ -98,7 +99,7 @@ impl Ledger {
     }
 
     fn load<'a>(&mut self, record: &'a [u8]) -> Result<&'a [u8], LogFault> {
-        let (Header { uri, steps, total, witness, listed }, rest) = record::unseal(MAGIC, record)?;
+        let (Header { uri, steps, total, highest_committed, listed }, rest) = record::unseal(MAGIC, record)?;
         if uri != self.reader.uri.to_string() {
             return Err(LogFault::OtherQueue(uri));
         }
@@ -111,7 +112,7 @@ impl Ledger {
             return Err(LogFault::Damaged);
         }
         listed.into_iter().for_each(|range| self.seen.insert(range));
-        (self.confirmed.positions, self.total, self.witness) = (self.seen.clone(), total, witness);
+        (self.confirmed.positions, self.total, self.highest_committed) = (self.seen.clone(), total, highest_committed);
         Ok(rest)
     }
 
@@ -131,11 +132,12 @@ impl Ledger {
         self.queue = self.reader.poll(protocol)?;
         let Some(queue) = self.queue else { return Ok(false) };
         let passed_at = self.taken + protocol.inbox.message_count() as u64;
-        // First, so that a receipt from the old connection cannot vouch for the new one's queue.
+        // Receipts come first, so that one from the old connection cannot pass for the check of the new one's queue.
         self.confirmed.take_receipts(protocol, |run, outcome| {
             if outcome == ConfirmOutcome::Foreign {
                 self.is_replaced |= !self.accepts_new_queue;
-                self.witness.take_if(|witness| self.accepts_new_queue && run.contains(witness));
+                self.highest_committed
+                    .take_if(|highest_committed| self.accepts_new_queue && run.contains(highest_committed));
             }
             self.retired.push_back((passed_at, run));
         });
@@ -146,7 +148,9 @@ impl Ledger {
             self.seen.remove(run);
         }
         if self.reader.take_new_attachment() {
-            self.witness.into_iter().for_each(|witness| self.confirmed.positions.insert(positions::only(witness)));
+            self.highest_committed
+                .into_iter()
+                .for_each(|highest_committed| self.confirmed.positions.insert(positions::only(highest_committed)));
             self.confirmed.resend_all(protocol, queue);
             self.is_verifying = true;
         }
@@ -189,7 +193,7 @@ impl Ledger {
             uri: self.reader.uri.to_string(),
             steps: self.steps.clone(),
             total: self.total + self.recorded.len() as u64,
-            witness: self.witness.max(self.recorded.last()),
+            highest_committed: self.highest_committed.max(self.recorded.last()),
             listed: self.confirmed.positions.ranges().chain(self.recorded.ranges()).collect(),
         };
         record::seal(MAGIC, &header, rest)
@@ -199,13 +203,13 @@ impl Ledger {
     pub fn committed(&mut self, protocol: &mut Protocol) {
         let recorded = std::mem::take(&mut self.recorded);
         self.total += recorded.len() as u64;
-        self.witness = self.witness.max(recorded.last());
+        self.highest_committed = self.highest_committed.max(recorded.last());
         if let Some(queue) = self.queue {
             recorded.ranges().for_each(|range| self.confirmed.confirm(protocol, queue, range));
         }
     }
 
-    /// Whether the broker, or the limit on a record, will soon hold messages back for want of a commit.
+    /// Whether the broker, or the limit on a record, will soon hold messages back until there is a commit.
     pub(super) fn wants_commit(&self) -> bool {
         self.reader.fills_half_the_window(self.handed_over.len(), self.handed_over_bytes)
             || self.handed_over.len() >= LISTED_MAX / 2

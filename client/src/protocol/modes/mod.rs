@@ -8,8 +8,10 @@ mod positions;
 mod reader;
 mod receipts;
 pub(crate) mod record;
+mod source;
 
-pub use batches::{Due, MicroBatches};
+pub use batches::{Due, Job, MicroBatch, MicroBatches};
 pub use claims::Claims;
 pub use confirms::Confirms;
 pub use ledger::Ledger;
+pub use source::Source;

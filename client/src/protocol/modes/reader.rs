@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tickspool_wire::control::DurabilityLevel;
 
-use crate::modes::{Mode, Source};
+use super::source::Source;
+use crate::error::Mode;
 use crate::protocol::Protocol;
-use crate::protocol::queues::QueueState;
+use crate::protocol::queue_state::QueueState;
 use crate::{Error, Queue, QueueOptions, StatusCategory, Subscription, Uri};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -25,7 +26,7 @@ pub(super) struct Reader {
     mode: Mode,
     pub(super) uri: Uri,
     options: QueueOptions,
-    patience: Duration,
+    wait_max: Duration,
     first_refusal: Option<Duration>,
     stage: Stage,
     /// The last of the queue's attachments that passed the check.
@@ -58,7 +59,7 @@ impl Reader {
             uri: Uri::parse(&source.uri)?,
             half_window: (half(|it| it.messages), half(|it| it.bytes)),
             options,
-            patience: source.patience,
+            wait_max: source.wait_max,
             first_refusal: None,
             stage: Stage::Closed { until: Duration::ZERO },
             checked: 0,
@@ -66,7 +67,7 @@ impl Reader {
         })
     }
 
-    /// Whether this much, held unconfirmed, calls for confirms if the broker is to keep sending.
+    /// Whether this much, held unconfirmed, must be confirmed for the broker to keep sending.
     pub(super) fn fills_half_the_window(&self, messages: usize, bytes: usize) -> bool {
         messages >= self.half_window.0 || bytes >= self.half_window.1
     }
@@ -75,7 +76,7 @@ impl Reader {
     #[inline]
     pub(super) fn poll(&mut self, protocol: &mut Protocol) -> Result<Option<Queue>, Error> {
         match self.stage {
-            Stage::Open(queue) if protocol.queues.get(queue).is_some_and(|it| it.attachments == self.checked) => {
+            Stage::Open(queue) if protocol.queues.get(queue).is_some_and(|it| it.attachments() == self.checked) => {
                 Ok(Some(queue))
             }
             _ => self.advance(protocol),
@@ -97,8 +98,8 @@ impl Reader {
                 return Err(Error::Invalid("a delivery mode needs a client that reads no other queue"));
             }
             Stage::Closed { .. } => {
-                // Without receipts no queue but a broadcast one will do, and that shows only once it is open.
-                if self.mode.keeps_log() && !protocol.has_receipts() {
+                // At most once needs no receipts on a broadcast queue, so that mode is checked once the queue is open.
+                if self.mode.keeps_log() && !has_receipts(protocol) {
                     return Err(Error::NoReceipts(self.mode));
                 }
                 self.stage = Stage::Opening(protocol.open(protocol.now, &self.uri, self.options.clone())?);
@@ -110,7 +111,7 @@ impl Reader {
                     Err(_) => Stage::Closed { until: protocol.now + RETRY_PAUSE },
                 };
                 return match outcome {
-                    Err(error) if !self.outwaits(&error, protocol.now) => Err(error),
+                    Err(error) if !self.should_retry(&error, protocol.now) => Err(error),
                     _ => self.advance(protocol),
                 };
             }
@@ -118,18 +119,18 @@ impl Reader {
                 let Some(state) = protocol.queues.get(queue) else {
                     return Err(protocol.inbox.cause_of_loss(queue).unwrap_or(Error::NotOpen));
                 };
-                self.check(state, protocol.has_receipts())?;
-                (self.checked, self.is_newly_attached) = (state.attachments, true);
+                self.check(state, has_receipts(protocol))?;
+                (self.checked, self.is_newly_attached) = (state.attachments(), true);
                 return Ok(Some(queue));
             }
         }
         Ok(None)
     }
 
-    /// The reader in an exclusive one's way may be a connection that has died without the broker's knowing.
-    fn outwaits(&mut self, error: &Error, now: Duration) -> bool {
+    /// The reader that blocks an exclusive open may be a dead connection that the broker has yet to drop.
+    fn should_retry(&mut self, error: &Error, now: Duration) -> bool {
         matches!(error, Error::Refused { category: StatusCategory::NotReady, .. })
-            && now - *self.first_refusal.get_or_insert(now) < self.patience
+            && now - *self.first_refusal.get_or_insert(now) < self.wait_max
     }
 
     fn check(&self, state: &QueueState, has_receipts: bool) -> Result<(), Error> {
@@ -144,4 +145,8 @@ impl Reader {
         };
         Err(Error::Unsuitable { mode: self.mode, uri: self.uri.clone(), need })
     }
+}
+
+fn has_receipts(protocol: &Protocol) -> bool {
+    protocol.connection.features().receipt && protocol.connection.features().sequence
 }

@@ -27,7 +27,7 @@ impl Awaited {
     /// Without a connection, the confirm only waits for [`resend_all`](Self::resend_all).
     pub(super) fn confirm(&mut self, protocol: &mut Protocol, queue: Queue, range: Range<Key>) {
         self.positions.insert(range.clone());
-        protocol.confirm_for_receipt(queue, range);
+        confirm_for_receipt(protocol, queue, range);
         self.watch(protocol, queue);
     }
 
@@ -43,7 +43,7 @@ impl Awaited {
         protocol: &mut Protocol,
         mut answered: impl FnMut(Range<Key>, ConfirmOutcome),
     ) {
-        while let Some(receipt) = protocol.inbox.receipts.pop_front() {
+        while let Some(receipt) = protocol.inbox.next_receipt() {
             let run = positions::run(receipt.first, receipt.count);
             if !run.is_empty() {
                 self.positions.within(run.clone()).for_each(|part| answered(part, receipt.outcome));
@@ -69,23 +69,17 @@ impl Awaited {
 
 fn resend(positions: &Positions, protocol: &mut Protocol, queue: Queue) {
     // In one event with the confirm that it repeats, a confirm would be told that it too had removed the message.
-    protocol.output.end_event();
-    positions.ranges().for_each(|range| protocol.confirm_for_receipt(queue, range));
+    protocol.connection.output().end_event();
+    positions.ranges().for_each(|range| confirm_for_receipt(protocol, queue, range));
 }
 
-impl Protocol {
-    pub(super) fn has_receipts(&self) -> bool {
-        self.features.receipt && self.features.sequence
-    }
-
-    /// What cannot be sent now is dropped, to be repeated like any other confirm without a receipt.
-    fn confirm_for_receipt(&mut self, queue: Queue, range: Range<Key>) {
-        let Some(state) = self.queues.get(queue).filter(|state| state.attached) else { return };
-        if self.control_bytes() < CONFIRM_BYTES_MAX {
-            let (queue_id, sub_id) = (state.queue_id, state.sub_id);
-            for position in range.map(positions::position_of).map(Some) {
-                self.output.confirm_for_receipt(&Confirm { queue_id, guid: Guid::ZERO, sub_id, position });
-            }
+/// What cannot be sent now is dropped, to be repeated like any other confirm without a receipt.
+fn confirm_for_receipt(protocol: &mut Protocol, queue: Queue, range: Range<Key>) {
+    let Some(state) = protocol.queues.get(queue).filter(|state| state.is_attached()) else { return };
+    if protocol.connection.unsent_bytes() < CONFIRM_BYTES_MAX {
+        let (queue_id, sub_id, output) = (state.queue_id, state.sub_id, protocol.connection.output());
+        for position in range.map(positions::position_of).map(Some) {
+            output.confirm_for_receipt(&Confirm { queue_id, guid: Guid::ZERO, sub_id, position });
         }
     }
 }

@@ -7,7 +7,7 @@
 use serde::{Deserialize, Serialize};
 use tickspool_wire::crc32c;
 
-use crate::modes::LogFault;
+use crate::error::LogFault;
 
 pub(crate) type Magic = [u8; 8];
 

@@ -1,6 +1,6 @@
 //! The sending half of a socket, and the bytes that are on their way into it.
 //!
-//! The outlet holds whole events and the tail of one that was begun, so whichever thread writes next cannot put its
+//! The send buffer holds whole events and the tail of one that was begun, so whichever thread writes next cannot put its
 //! bytes inside a message.
 
 use std::collections::VecDeque;
@@ -13,12 +13,13 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags};
 use tickspool_wire::EventWriter;
 
-use crate::protocol::{Chunk, Pending};
+use super::pending::Pending;
+use crate::protocol::Chunk;
 
 /// The most buffers in one write.
 const BUFFERS_MAX: usize = 16;
 
-pub(super) struct Outlet {
+pub(super) struct SendBuffer {
     socket: Arc<TcpStream>,
     /// The buffers of the write that is under way. Their posts count as sent.
     writing: VecDeque<Bytes>,
@@ -28,12 +29,12 @@ pub(super) struct Outlet {
     waiting_control_bytes: usize,
     /// The token after the last post that has reached `writing`.
     posts_end: u64,
-    /// Whether anything was written since the keeper last looked.
+    /// Whether anything was written since the flusher last looked.
     is_active: bool,
     has_failed: bool,
 }
 
-impl Outlet {
+impl SendBuffer {
     pub(super) fn new(socket: Arc<TcpStream>) -> Self {
         Self {
             socket,
@@ -63,7 +64,7 @@ impl Outlet {
         self.waiting_control_bytes
     }
 
-    /// Empties `pending` into the outlet.
+    /// Empties `pending` into the send buffer.
     pub(super) fn collect(&mut self, pending: &mut Pending) {
         for chunk in pending.drain() {
             self.waiting_control_bytes += chunk.control_bytes();
@@ -110,7 +111,7 @@ impl Outlet {
         }
     }
 
-    /// Gives the broker a sign of life, unless something was written since the last call.
+    /// Sends a heartbeat, unless something was written since the last call.
     pub(super) fn keep_alive(&mut self) {
         if !self.is_active && self.is_empty() {
             let mut heartbeat = EventWriter::new();

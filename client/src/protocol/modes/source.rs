@@ -1,12 +1,11 @@
-//! What a mode reads, and the names of the modes.
+//! What a mode reads.
 
-use std::fmt;
 use std::time::Duration;
 
 use crate::{Subscription, Uri};
 
 /// A little more than a broker takes to drop a connection that has fallen silent.
-const PATIENCE: Duration = Duration::from_secs(45);
+const WAIT_MAX: Duration = Duration::from_secs(45);
 
 /// A queue, and what to read from it. A URI converts into one that reads every message.
 ///
@@ -20,7 +19,7 @@ pub struct Source {
     pub(crate) uri: String,
     pub(crate) subscriptions: Vec<Subscription>,
     pub(crate) competes: bool,
-    pub(crate) patience: Duration,
+    pub(crate) wait_max: Duration,
     pub(crate) accepts_new_queue: bool,
 }
 
@@ -28,7 +27,7 @@ impl Source {
     /// Every message of this queue. The window is 1,000 messages, or 32,768 in a mode that keeps a log.
     pub fn new(uri: impl AsRef<str>) -> Self {
         let uri = uri.as_ref().into();
-        Self { uri, subscriptions: Vec::new(), competes: false, patience: PATIENCE, accepts_new_queue: false }
+        Self { uri, subscriptions: Vec::new(), competes: false, wait_max: WAIT_MAX, accepts_new_queue: false }
     }
 
     /// Adds a subscription, with its own window.
@@ -48,8 +47,8 @@ impl Source {
 
     /// How long a mode that keeps a log waits for the app's other readers to leave. The default of 45 s outlasts the
     /// connection of a predecessor whose machine has failed.
-    pub fn wait_for_turn(self, patience: Duration) -> Self {
-        Self { patience, ..self }
+    pub fn wait_for_turn(self, wait_max: Duration) -> Self {
+        Self { wait_max, ..self }
     }
 
     /// Lets a mode that keeps a log go on when its queue has been made anew, as on a broker that was wiped or replaced.
@@ -70,37 +69,3 @@ macro_rules! source_from {
 }
 
 source_from!(&str, String, &String, Uri, &Uri);
-
-/// A delivery mode, as errors name it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Mode {
-    /// [`AtMostOnce`](super::AtMostOnce).
-    AtMostOnce,
-    /// [`AtLeastOnce::open`](super::AtLeastOnce::open).
-    AtLeastOnce,
-    /// [`AtLeastOnce::with_duplicates_allowed`](super::AtLeastOnce::with_duplicates_allowed).
-    DuplicatesAllowed,
-    /// [`ExactlyOnce`](super::ExactlyOnce).
-    ExactlyOnce,
-    /// [`Checkpointed`](super::Checkpointed).
-    Checkpointed,
-}
-
-impl Mode {
-    pub(crate) fn keeps_log(self) -> bool {
-        matches!(self, Self::ExactlyOnce | Self::Checkpointed)
-    }
-}
-
-impl fmt::Display for Mode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::AtMostOnce => "at-most-once",
-            Self::AtLeastOnce => "at-least-once",
-            Self::DuplicatesAllowed => "duplicates-allowed",
-            Self::ExactlyOnce => "exactly-once",
-            Self::Checkpointed => "checkpointed",
-        })
-    }
-}
