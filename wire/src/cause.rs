@@ -1,4 +1,4 @@
-//! The CAUSE extension: what an ACK's status leaves unsaid.
+//! The status of an ACK, and the CAUSE extension, which gives the exact reason for it.
 //!
 //! An ACK that has a cause is 12 bytes longer than the standard record:
 //!
@@ -12,7 +12,22 @@ use std::fmt;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::AckStatus;
+/// The result of a PUT.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum AckStatus {
+    /// Accepted, or a duplicate of one that was.
+    Success = 0,
+    /// The queue or its domain is at its message quota.
+    LimitMessages = 1,
+    /// The queue or its domain is at its byte quota.
+    LimitBytes = 2,
+    /// Any other failure. The message may have been stored.
+    Unknown = 5,
+    /// The write failed, or the store is full.
+    StorageFailure = 6,
+    /// Between brokers: try again.
+    NotReady = 7,
+}
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -123,7 +138,7 @@ impl AckCause {
         CauseLayout { code: U32::new(code), limit: U64::new(limit) }
     }
 
-    /// Reads what follows a standard record. A cause that is not known here leaves the status to speak for itself.
+    /// Reads what follows a standard record. An unknown cause gives `None`, and the status still applies.
     #[inline]
     pub(crate) fn read(extension: &[u8]) -> Option<Self> {
         let (layout, _) = CauseLayout::ref_from_prefix(extension).ok()?;

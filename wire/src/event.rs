@@ -27,9 +27,9 @@ pub enum EventType {
     Push,
     /// Results of PUTs.
     Ack,
-    /// Asks for a sign of life.
+    /// Asks for a heartbeat.
     HeartbeatRequest,
-    /// A sign of life.
+    /// A heartbeat, which shows that its sender is alive.
     HeartbeatResponse,
     /// Records of messages that a consumer gives back.
     Reject,
@@ -163,7 +163,9 @@ pub fn frame(bytes: &[u8]) -> Result<Option<EventHeader>, FrameError> {
 #[non_exhaustive]
 pub enum FrameError {
     /// The event cannot hold its own header. Close the connection.
-    #[error("an event of {length} bytes has a header of {header_length}; does the peer speak the BlazingMQ protocol?")]
+    #[error(
+        "an event of {length} bytes has a header of {header_length}; does the other end speak the BlazingMQ protocol?"
+    )]
     BadLength {
         /// The length announced.
         length: usize,
@@ -171,7 +173,9 @@ pub enum FrameError {
         header_length: usize,
     },
     /// The event is over the limit for its type. Close the connection.
-    #[error("an event of {length} bytes is over the limit of {limit}; does the peer speak the BlazingMQ protocol?")]
+    #[error(
+        "an event of {length} bytes is over the limit of {limit}; does the other end speak the BlazingMQ protocol?"
+    )]
     TooLong {
         /// The length announced.
         length: usize,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Encoding;
 
-/// The features that we know, out of those that a peer lists. `Display` writes the feature string.
+/// The features that we know, out of those that the other end lists. `Display` writes the feature string.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Features {
     /// `PROTOCOL_ENCODING:BER`.
@@ -23,13 +23,13 @@ pub struct Features {
     pub reject: bool,
     /// `TICKSPOOL:RECEIPT`, an extension: receipts for the confirms that ask, and a queue's durability on opening it.
     pub receipt: bool,
-    /// `TICKSPOOL:EXCLUSIVE`, an extension: a reader that keeps its app to itself.
+    /// `TICKSPOOL:EXCLUSIVE`, an extension: a reader that is its app's only one.
     pub exclusive: bool,
     /// `TICKSPOOL:CHECKSUM`, an extension of SEQUENCE: each PUSH carries the CRC of its data.
     pub checksum: bool,
     /// `TICKSPOOL:CAUSE`, an extension: an ACK says why its message was not stored.
     pub cause: bool,
-    /// `TICKSPOOL:FAILOVER`, an extension: the broker shows that it is alive unasked, and says when it has no leader.
+    /// `TICKSPOOL:FAILOVER`, an extension: the broker sends heartbeats without being asked, and says when it has no leader.
     pub failover: bool,
     /// `TICKSPOOL:RESUME`, an extension: numbered and conditional posts, and queues that are kept while idle.
     pub resume: bool,

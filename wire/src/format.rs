@@ -2,6 +2,9 @@
 
 use crate::Features;
 
+/// The most application data in one message, as sent and once expanded.
+pub const DATA_BYTES_MAX: usize = 64 << 20;
+
 /// Whether application data starts with a properties area, and of which kind.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum PropertyStyle {
@@ -75,9 +78,10 @@ impl Format {
         self.style == PropertyStyle::Old && self.compression != Compression::None
     }
 
-    /// Whether a peer with these features can read the data as it is.
+    /// Whether a client or broker with these features can read the data as it is.
     #[inline]
-    pub fn is_readable_by(self, peer: &Features) -> bool {
-        (self.style != PropertyStyle::New || peer.new_properties) && (self.compression != Compression::Lz4 || peer.lz4)
+    pub fn is_readable_by(self, reader: &Features) -> bool {
+        (self.style != PropertyStyle::New || reader.new_properties)
+            && (self.compression != Compression::Lz4 || reader.lz4)
     }
 }

@@ -6,7 +6,7 @@
 //!   [`AckIter`], [`ConfirmIter`], [`ReceiptIter`] or a type in [`control`]. Messages borrow from the event.
 //! - To write, append to an [`EventWriter`].
 //! - A message's *application data* is an optional [`Properties`] area and then the payload. Its [`Format`] says how
-//!   to read it, and a [`Transcoder`] rewrites it for a peer that cannot.
+//!   to read it, and a [`Transcoder`] rewrites it for a client or broker that cannot.
 //!
 //! ```
 //! use tickspool_wire::{EventWriter, Guid, Put, PutIter, Format, frame};
@@ -23,6 +23,8 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Items that are hidden from this documentation serve Tickspool's own crates, and may change in any release.
 
 #![forbid(unsafe_code)]
 
@@ -44,23 +46,29 @@ mod transcoder;
 mod uri;
 mod writer;
 
-pub use cause::AckCause;
-pub use compression::{Compressor, Decompressor, ExpandError};
-pub use event::{
-    CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, Encoding, EventHeader, EventType, FrameError, frame, padding,
-};
+pub use cause::{AckCause, AckStatus};
+pub use compression::ExpandError;
+pub use event::{Encoding, EventHeader, EventType, FrameError, frame};
 pub use features::Features;
-pub use format::{Compression, Format, PropertyStyle};
+pub use format::{Compression, DATA_BYTES_MAX, Format, PropertyStyle};
 pub use guid::Guid;
-pub use message::{DATA_BYTES_MAX, MessageError, crc32c};
-pub use printable::printable;
-pub use properties::{
-    PROPERTIES_MAX, PROPERTY_NAME_BYTES_MAX, Properties, PropertyError, PropertyIter, Value, write_properties,
-};
+pub use message::MessageError;
+pub use properties::{Properties, PropertyError, PropertyIter, Value, write_properties};
 pub use push::{Push, PushHeader, PushIter, Stamp, SubscriptionIds};
 pub use put::{Progress, Put, PutIter, Step};
 pub use receipt::{ConfirmOutcome, Receipt, ReceiptIter};
-pub use records::{Ack, AckIter, AckStatus, Confirm, ConfirmIter, Position};
+pub use records::{Ack, AckIter, Confirm, ConfirmIter, Position};
 pub use transcoder::Transcoder;
-pub use uri::{QUEUE_NAME_BYTES_MAX, URI_BYTES_MAX, Uri, UriError, UriErrorKind, is_valid_app_id, is_valid_domain};
-pub use writer::{BATCH_BYTES_MAX, EventWriter};
+pub use uri::{Uri, UriError, UriErrorKind};
+pub use writer::EventWriter;
+// Only Tickspool's own crates need these.
+#[doc(hidden)]
+pub use {
+    compression::{Compressor, Decompressor},
+    event::{CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, padding},
+    message::crc32c,
+    printable::printable,
+    properties::PROPERTIES_MAX,
+    uri::{is_valid_app_id, is_valid_domain},
+    writer::BATCH_BYTES_MAX,
+};

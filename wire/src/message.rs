@@ -12,10 +12,7 @@ use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::event::unpad;
-use crate::{Compression, ExpandError, Format, FrameError, Properties, PropertyError, PropertyStyle};
-
-/// The most application data in one message, as sent and once expanded.
-pub const DATA_BYTES_MAX: usize = 64 << 20;
+use crate::{Compression, DATA_BYTES_MAX, ExpandError, Format, FrameError, Properties, PropertyError, PropertyStyle};
 
 const FLAG_PROPERTIES: u8 = 2;
 

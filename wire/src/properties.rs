@@ -15,7 +15,7 @@ use crate::{DATA_BYTES_MAX, PropertyStyle, padding};
 /// The most properties in one message.
 pub const PROPERTIES_MAX: usize = 255;
 /// The longest property name.
-pub const PROPERTY_NAME_BYTES_MAX: usize = 4095;
+const PROPERTY_NAME_BYTES_MAX: usize = 4095;
 
 const HEADER_BYTES: usize = 6;
 /// Both header sizes, in units of two bytes.

@@ -24,15 +24,15 @@ pub(crate) struct ReceiptLayout {
 
 const _: () = assert!(size_of::<ReceiptLayout>() == 32);
 
-/// What a confirm came to.
+/// The result of a confirm.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ConfirmOutcome {
-    /// It ended its app's claim on the message, for good. No confirm in another event gets this outcome.
+    /// It removed the message for its app, durably. No confirm in another event gets this outcome.
     Removed = 0,
-    /// The app's claim had already ended for good: by another confirm, or by expiry, say.
+    /// The message had already been removed for the app, for example by another confirm or by expiry.
     AlreadyGone = 1,
     /// The queue has delivered nothing at that position, and nothing was confirmed. The message was another queue's, or
-    /// a crash took it back.
+    /// was lost in a crash.
     Foreign = 2,
 }
 
@@ -47,12 +47,12 @@ pub struct Receipt {
     pub first: Position,
     /// How many there are.
     pub count: u32,
-    /// What their confirms came to.
+    /// The result of their confirms.
     pub outcome: ConfirmOutcome,
 }
 
 impl Receipt {
-    /// Takes in `next` if it goes on where this one ends, and tells whether it did.
+    /// Merges `next` into this receipt if it starts where this one ends, and tells whether it did.
     #[inline]
     pub fn absorb(&mut self, next: &Self) -> bool {
         let kind = |receipt: &Self| (receipt.queue_id, receipt.sub_id, receipt.first.epoch, receipt.outcome);
@@ -74,7 +74,7 @@ impl Receipt {
     }
 }
 
-/// The records of a RECEIPT event. One with an outcome that is not known here is passed over.
+/// The records of a RECEIPT event. One with an outcome that is not known here is skipped.
 #[derive(Debug, Clone)]
 pub struct ReceiptIter<'a>(Records<'a>);
 

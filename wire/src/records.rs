@@ -9,7 +9,7 @@
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{AckCause, FrameError, Guid};
+use crate::{AckCause, AckStatus, FrameError, Guid};
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
 #[repr(C)]
@@ -25,23 +25,6 @@ pub(crate) type PositionLayout = [U64; 2];
 pub(crate) const WANTS_RECEIPT: u8 = 1;
 
 const _: () = assert!(size_of::<RecordLayout>() == 24);
-
-/// The result of a PUT.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum AckStatus {
-    /// Accepted, or a duplicate of one that was.
-    Success = 0,
-    /// The queue or its domain is at its message quota.
-    LimitMessages = 1,
-    /// The queue or its domain is at its byte quota.
-    LimitBytes = 2,
-    /// Any other failure. The message may have been stored.
-    Unknown = 5,
-    /// The write failed, or the store is full.
-    StorageFailure = 6,
-    /// Between brokers: try again.
-    NotReady = 7,
-}
 
 /// One record of an ACK event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

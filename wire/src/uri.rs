@@ -8,9 +8,9 @@ const TIER_MARK: &str = ".~";
 const APP_MARK: &str = "?id=";
 
 /// The longest queue name.
-pub const QUEUE_NAME_BYTES_MAX: usize = 64;
+const QUEUE_NAME_BYTES_MAX: usize = 64;
 /// The longest URI.
-pub const URI_BYTES_MAX: usize = 1024;
+const URI_BYTES_MAX: usize = 1024;
 
 /// A well-formed queue URI: `bmq://domain[.~tier]/queue[?id=app]`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,13 +44,13 @@ pub enum UriErrorKind {
     /// The named part holds a character that it may not.
     #[error("the {0} may not contain {1:?}")]
     Character(&'static str, char),
-    /// The queue name is over [`QUEUE_NAME_BYTES_MAX`].
+    /// The queue name is over the limit that the message names.
     #[error("the queue name is longer than {QUEUE_NAME_BYTES_MAX} characters")]
     QueueTooLong,
     /// The query has a key other than `id`.
     #[error("the only query allowed is {APP_MARK}")]
     Query,
-    /// The whole is over [`URI_BYTES_MAX`].
+    /// The whole URI is over the limit that the message names.
     #[error("it is longer than {URI_BYTES_MAX} bytes")]
     TooLong,
 }

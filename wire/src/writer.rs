@@ -84,13 +84,6 @@ impl EventWriter {
         self.padded(put.data);
     }
 
-    /// Appends whole PUT messages that are already encoded, such as [`Put::raw`].
-    #[inline]
-    pub fn put_raw(&mut self, messages: &[u8]) {
-        self.make_room(Batch::of(EventType::Put, 0), messages.len());
-        self.buffer.extend_from_slice(messages);
-    }
-
     /// Appends a PUSH.
     ///
     /// # Panics
@@ -161,17 +154,17 @@ impl EventWriter {
         self.set_length(start, self.buffer.len() - start);
     }
 
-    /// Appends a request for a sign of life. The Java SDK stops reading for ever when it gets one.
+    /// Appends a heartbeat request. The Java SDK stops reading for ever when it gets one.
     pub fn heartbeat_request(&mut self) {
         self.begin(EventType::HeartbeatRequest, Encoding::Ber);
     }
 
-    /// Appends a sign of life.
+    /// Appends a heartbeat.
     pub fn heartbeat_response(&mut self) {
         self.begin(EventType::HeartbeatResponse, Encoding::Ber);
     }
 
-    /// Appends the news that this node has no leader for one of the client's queues.
+    /// Appends the notice that this node has no leader for one of the client's queues.
     pub fn no_leader(&mut self) {
         self.begin(EventType::NoLeader, Encoding::Ber);
     }
@@ -240,7 +233,7 @@ impl EventWriter {
         self.buffer.truncate(self.buffer.len() - excess);
     }
 
-    /// Sees to it that an event of this kind is open and can take `bytes` more.
+    /// Makes sure that an event of this kind is open and can take `bytes` more.
     #[inline]
     fn make_room(&mut self, batch: Batch, bytes: usize) {
         if self.open != Some(batch) || self.buffer.len() - self.open_start + bytes > BATCH_BYTES_MAX {

@@ -60,7 +60,7 @@ enumerations! {
         "E_NOT_READY" NotReady = -8,
     }
 
-    /// The role of a peer.
+    /// The role of one end of a connection.
     ClientType {
         #[default] "E_UNKNOWN" Unknown = 0,
         "E_TCPCLIENT" Client = 1,
@@ -68,7 +68,7 @@ enumerations! {
         "E_TCPADMIN" Admin = 3,
     }
 
-    /// The family of SDK that a peer behaves like.
+    /// The family of SDK that one end of a connection behaves like.
     ClientLanguage {
         #[default] "E_UNKNOWN" Unknown = 0,
         "E_CPP" Cpp = 1,
@@ -101,7 +101,7 @@ sequences! {
         2 "message" message: String,
     }
 
-    /// Who a peer is and what it can do.
+    /// Who one end of a connection is, and what it can do.
     ClientIdentity {
         0 "protocolVersion" protocol_version: i32,
         1 "sdkVersion" sdk_version: i32 = DEVELOPMENT_VERSION,
@@ -284,7 +284,7 @@ impl QueueHandleParameters {
     pub const WRITE: u64 = 4;
     /// A flag without effect: each PUT says whether it wants an ACK.
     pub const ACK: u64 = 8;
-    /// The flag of a reader that keeps its app to itself, with the EXCLUSIVE extension.
+    /// The flag of a reader that is its app's only one, with the EXCLUSIVE extension.
     pub const EXCLUSIVE: u64 = 1 << 32;
     /// The flag that has the queue kept however long it is empty and unused, with the RESUME extension.
     pub const KEEP: u64 = 1 << 33;
