@@ -197,7 +197,7 @@ impl LocalBroker {
         let is_advice =
             |line: &&str| ["Usage:", "For more", "tip:", "note:"].iter().any(|start| line.starts_with(start));
         let last = tail.lines().map(str::trim).rfind(|line| !line.is_empty() && !is_advice(line));
-        Error::Broker { what, last_words: last.unwrap_or("none").into() }
+        Error::Broker { what, last_log_line: last.unwrap_or("none").into() }
     }
 }
 

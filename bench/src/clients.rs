@@ -11,11 +11,11 @@ use tickspool_client::{
 };
 
 use crate::error::cannot;
-use crate::{Control, Error, Ledger, LocalBroker, LocalCluster, Mode, Target, Workload, host};
+use crate::{Control, Error, LocalBroker, LocalCluster, Mode, Target, Tracker, Workload, host};
 
 /// Up to here, reading every socket on every turn is quicker than asking which to read.
-const POLLED_BLINDLY_MAX: usize = 4;
-/// How often a connection with nothing to do runs its timers, which answer for its life.
+const WITHOUT_EPOLL_MAX: usize = 4;
+/// How often a connection with nothing to do runs its timers, which send its heartbeats.
 const TIMER_INTERVAL_NS: u64 = 250_000_000;
 /// If more sockets are ready, epoll gives the others their turn next time.
 const EVENTS_MAX: usize = 256;
@@ -73,10 +73,10 @@ impl Clients {
             timers_due_ns: 0,
             server_processes: Vec::new(),
         };
-        let config = config.reconnect(false).request_timeout(workload.patience.max(Duration::from_secs(60)));
+        let config = config.reconnect(false).request_timeout(workload.timeout.max(Duration::from_secs(60)));
         for index in 0..count {
             control.check()?;
-            let mut client = PollClient::connect(config.clone().close_timeout(workload.patience))?;
+            let mut client = PollClient::connect(config.clone().close_timeout(workload.timeout))?;
             prepare(index, &mut client)?;
             clients.add(client)?;
         }
@@ -104,7 +104,7 @@ impl Clients {
         // The broker itself refuses to mix up fanout with another mode, since only its readers name an app.
         let (producer, queue) = clients.streams[0];
         if clients.connections[producer].client.is_broadcast(queue) != Some(workload.mode == Mode::Broadcast) {
-            return Err(Error::OtherMode { domain: domain.to_owned(), mode: workload.mode });
+            return Err(Error::OtherMode { domain: domain.to_owned(), mode: workload.mode.name() });
         }
         Ok(clients)
     }
@@ -114,8 +114,8 @@ impl Clients {
         Self::connect_prepared(broker, workload, control, |_, _| Ok(()))
     }
 
-    /// Likewise, but each new connection goes through `prepare` before it opens a queue. They are numbered from 0, the
-    /// producers first.
+    /// Like [`Self::connect_local`], but each new connection goes through `prepare` before it opens a queue.
+    /// They are numbered from 0, the producers first.
     pub fn connect_prepared(
         broker: &LocalBroker,
         workload: &Workload,
@@ -126,13 +126,13 @@ impl Clients {
         Ok(Self { server_processes: vec![broker.process_id()], ..clients })
     }
 
-    /// Likewise, to the first node of a cluster. The CPU time is that of all its nodes.
+    /// Connects to the first node of a cluster. The CPU time is that of all its nodes.
     pub fn connect_cluster(cluster: &LocalCluster, workload: &Workload, control: &Control) -> Result<Self, Error> {
         let clients = Self::connect_local(&cluster.nodes()[0], workload, control)?;
         Ok(Self { server_processes: cluster.nodes().iter().map(LocalBroker::process_id).collect(), ..clients })
     }
 
-    /// Sends the last confirms and takes leave of the broker.
+    /// Sends the last confirms and disconnects.
     pub fn close(self) -> Result<(), Error> {
         self.connections.into_iter().try_for_each(|mut connection| {
             connection.confirm()?;
@@ -192,24 +192,24 @@ impl Clients {
 
 impl Connection {
     #[inline]
-    fn poll(&mut self, index: usize, ledger: &mut Ledger) -> Result<(), Error> {
+    fn poll(&mut self, index: usize, tracker: &mut Tracker) -> Result<(), Error> {
         if !self.client.poll()? {
             return Ok(());
         }
-        ledger.read_clock();
+        tracker.read_clock();
         while let Some(ack) = self.client.next_ack() {
             match ack.result() {
-                Ok(_) => ledger.acked(index, ack.token.index()),
-                Err(error) => ledger.refused(index, ack.token.index(), error),
+                Ok(_) => tracker.acked(index, ack.token.index()),
+                Err(error) => tracker.refused(index, ack.token.index(), error),
             }
         }
         while let Some(message) = self.client.next_message() {
             let message = message?;
-            ledger.delivered(self.readers[message.queue().index()], message.payload());
+            tracker.delivered(self.readers[message.queue().index()], message.payload());
             self.unconfirmed.push(message.delivery());
         }
-        if ledger.now_ns() >= self.confirms_due_ns {
-            self.confirms_due_ns = ledger.now_ns() + Clients::CONFIRM_INTERVAL_NS;
+        if tracker.now_ns() >= self.confirms_due_ns {
+            self.confirms_due_ns = tracker.now_ns() + Clients::CONFIRM_INTERVAL_NS;
             self.confirm()?;
         }
         Ok(())
@@ -232,18 +232,18 @@ impl Target for Clients {
         }
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
-        if self.connections.len() <= POLLED_BLINDLY_MAX {
-            return self.connections.iter_mut().enumerate().try_for_each(|(index, c)| c.poll(index, ledger));
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        if self.connections.len() <= WITHOUT_EPOLL_MAX {
+            return self.connections.iter_mut().enumerate().try_for_each(|(index, c)| c.poll(index, tracker));
         }
         self.list_readable(Duration::ZERO)?;
-        if ledger.now_ns() >= self.timers_due_ns {
+        if tracker.now_ns() >= self.timers_due_ns {
             // One at a time, since all at once would show in the latencies.
             let step_ns = TIMER_INTERVAL_NS / self.connections.len() as u64;
             self.timers_due_ns += step_ns;
             self.list((self.timers_due_ns / step_ns) as usize % self.connections.len());
         }
-        self.listed.iter().try_for_each(|&index| self.connections[index].poll(index, ledger))?;
+        self.listed.iter().try_for_each(|&index| self.connections[index].poll(index, tracker))?;
         self.listed.retain(|&index| {
             let connection = &mut self.connections[index];
             connection.is_listed = connection.client.wants_write();

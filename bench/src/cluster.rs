@@ -31,7 +31,7 @@ pub enum Link {
 pub struct Replicas {
     /// From 1.
     pub count: u8,
-    /// It means nothing for one.
+    /// Ignored when there is one replica.
     pub link: Link,
 }
 

@@ -1,6 +1,5 @@
 //! The rate of each delivery mode: how fast one consumer works through a backlog.
 
-use std::fmt::Write;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,7 +8,7 @@ use serde::Serialize;
 use tickspool_client::modes::{AtLeastOnce, AtMostOnce, Checkpointed, ExactlyOnce, FileLog, Job, OutputFile};
 use tickspool_client::{Client, Config, Message, Post, QueueOptions};
 
-use crate::{Control, Error, LocalBroker, Workload, payload};
+use crate::{Control, Error, LocalBroker, Workload, payload, units};
 
 /// Each mode's backlog is as many messages as fit both limits.
 const BACKLOG_MESSAGES: usize = 1_000_000;
@@ -70,12 +69,11 @@ impl DeliveryRates {
 
     /// A table for people.
     pub fn text(&self) -> String {
-        let mut text = format!("One consumer, on a backlog of {}-byte messages at {}\n\n", self.size, self.durability);
-        let _ = writeln!(text, "{:<26}{:>12}{:>10}{:>9}", "mode", "messages/s", "messages", "seconds");
-        for ModeRate { mode, messages, seconds, per_second } in &self.modes {
-            let _ = writeln!(text, "{mode:<26}{per_second:>12.0}{messages:>10}{seconds:>9.2}");
-        }
-        text
+        let rows = self.modes.iter().map(|ModeRate { mode, messages, seconds, per_second }| {
+            [mode.to_string(), format!("{per_second:.0}"), messages.to_string(), format!("{seconds:.2}")]
+        });
+        let table = units::table(["mode", "messages/s", "messages", "seconds"], rows);
+        format!("One consumer, on a backlog of {}-byte messages at {}\n\n{table}\n", self.size, self.durability)
     }
 
     /// The same for programs.
@@ -121,7 +119,7 @@ impl Tally<'_> {
     fn repeat(&mut self, mut step: impl FnMut(&mut Self, Duration) -> Result<bool, Error>) -> Result<(), Error> {
         while self.taken < self.posted && (self.taken == 0 || self.began.elapsed() < self.workload.duration) {
             self.control.check()?;
-            if !step(self, self.workload.patience)? {
+            if !step(self, self.workload.timeout)? {
                 return Err(tickspool_client::Error::Timeout.into());
             }
         }

@@ -3,8 +3,6 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::{Cores, Mode};
-
 /// Why a benchmark could not be run. A run that loses messages is no error: see [`faults`](crate::Outcome::faults).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -18,26 +16,26 @@ pub enum Error {
         /// The core.
         core: usize,
         /// The cores to choose from.
-        allowed: Cores,
+        allowed: String,
     },
     /// A running broker's domain is not of the workload's mode.
-    #[error("the domain {domain} is not in {} mode; give its own with --mode, or another --domain", mode.name())]
+    #[error("the domain {domain} is not in {mode} mode; give its own with --mode, or another --domain")]
     OtherMode {
         /// The domain.
         domain: String,
         /// The workload's mode.
-        mode: Mode,
+        mode: &'static str,
     },
     /// A folder is held in memory, where a sync costs nothing.
     #[error("{0:?} is held in memory, where a sync costs nothing; name a folder on a disk with --dir")]
     NotOnDisk(PathBuf),
     /// The broker that the benchmark started has failed.
-    #[error("the benchmark's broker {what}; its last words: {last_words}")]
+    #[error("the benchmark's broker {what}; its log ends with: {last_log_line}")]
     Broker {
         /// What it did.
         what: String,
         /// The last line of its log.
-        last_words: String,
+        last_log_line: String,
     },
     /// A client failed.
     #[error(transparent)]

@@ -51,7 +51,7 @@ impl Cores {
     /// Fails unless all of `wanted` are among these cores.
     pub fn require(&self, wanted: &[usize]) -> Result<(), Error> {
         let missing = wanted.iter().find(|core| !self.0.contains(core));
-        missing.map_or(Ok(()), |&core| Err(Error::CoreNotAllowed { core, allowed: self.clone() }))
+        missing.map_or(Ok(()), |&core| Err(Error::CoreNotAllowed { core, allowed: self.to_string() }))
     }
 }
 

@@ -6,6 +6,9 @@ use std::time::Duration;
 use hdrhistogram::Histogram;
 
 const HIGHEST_NS: u64 = 3600 * 1_000_000_000;
+/// The percentiles in tables and in JSON.
+pub(crate) const PERCENTILES: [(&str, f64); 6] =
+    [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p99.9", 99.9), ("p99.99", 99.99), ("max", 100.0)];
 
 /// Latencies from a nanosecond to an hour, kept to three significant digits.
 #[derive(Debug, Clone)]
@@ -41,6 +44,11 @@ impl Latency {
     /// The value that `percent` of all values do not exceed: 100 gives the largest. Zero if there are none.
     pub fn percentile(&self, percent: f64) -> Duration {
         Duration::from_nanos(self.0.value_at_percentile(percent))
+    }
+
+    /// The same in nanoseconds.
+    pub fn percentile_ns(&self, percent: f64) -> f64 {
+        self.0.value_at_percentile(percent) as f64
     }
 
     /// The mean.

@@ -1,11 +1,10 @@
 //! The generator: one thread that posts on schedule and polls for what comes back.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use crate::report::grouped;
-use crate::{Counts, Courtesy, Error, Latency, Ledger, Rate, Sample, Topology, Workload, host, payload};
+use crate::units::grouped;
+use crate::{Control, Counts, Error, Latency, Rate, Sample, Topology, Tracker, Workload, Yielder, host, payload};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
@@ -20,28 +19,11 @@ pub trait Target {
     fn post(&mut self, stream: usize, payload: &[u8]) -> Result<bool, Error>;
 
     /// Sends what is buffered, reads what has arrived, reports it and confirms it. It must not block.
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error>;
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error>;
 
     /// The CPU time that the server has used so far, if that can be known.
     fn server_cpu_time(&self) -> Option<Duration> {
         None
-    }
-}
-
-/// What other threads may do to a run, and see of it.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Control {
-    /// Set this, as from a signal handler, to end the work with [`Error::Interrupted`].
-    pub stop: Arc<AtomicBool>,
-    /// The messages that the present run has sent.
-    pub sent: AtomicU64,
-}
-
-impl Control {
-    #[inline]
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        if self.stop.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 }
 
@@ -102,39 +84,39 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
     let topology = workload.topology()?;
     let mut sender = Sender::new(workload, &topology);
     let stolen_before = host::stolen_time();
-    let mut ledger = Ledger::new(workload, topology);
-    let window_ns = ledger.window_ns.clone();
-    let patience_ns = workload.patience.as_nanos() as u64;
+    let mut tracker = Tracker::new(workload, topology);
+    let window_ns = tracker.window_ns.clone();
+    let timeout_ns = workload.timeout.as_nanos() as u64;
     let (mut cpu_at_start, mut cpu_at_end) = (None, None);
     let (mut now_ns, mut answered_ns, mut busy_ns) = (0, 0, 0);
-    let mut courtesy = Courtesy::default();
+    let mut yielder = Yielder::default();
 
-    while ledger.in_flight > 0 || !sender.is_done(&ledger, now_ns) {
+    while tracker.in_flight > 0 || !sender.is_done(&tracker, now_ns) {
         control.check()?;
         for (edge_ns, sample) in [(window_ns.start, &mut cpu_at_start), (window_ns.end, &mut cpu_at_end)] {
             if sample.is_none() && now_ns >= edge_ns {
                 *sample = Some((now_ns, target.server_cpu_time()));
             }
         }
-        let (sent, answers) = (ledger.counts.sent, ledger.answers());
-        if !sender.is_done(&ledger, now_ns) {
-            sender.post_batch(target, &mut ledger, now_ns)?;
+        let (sent, answers) = (tracker.counts.sent, tracker.answers());
+        if !sender.is_done(&tracker, now_ns) {
+            sender.post_batch(target, &mut tracker, now_ns)?;
         }
-        target.poll(&mut ledger)?;
+        target.poll(&mut tracker)?;
 
-        let turn_started_ns = std::mem::replace(&mut now_ns, ledger.read_clock());
-        let answered = ledger.answers() != answers;
-        let has_moved = answered || ledger.counts.sent != sent;
+        let turn_started_ns = std::mem::replace(&mut now_ns, tracker.read_clock());
+        let answered = tracker.answers() != answers;
+        let has_moved = answered || tracker.counts.sent != sent;
         if has_moved {
-            control.sent.store(ledger.counts.sent, Relaxed);
+            control.sent.store(tracker.counts.sent, Relaxed);
             busy_ns += now_ns.min(window_ns.end).saturating_sub(turn_started_ns.max(window_ns.start));
         }
-        if courtesy.end_turn(has_moved) {
-            now_ns = ledger.read_clock();
+        if yielder.end_turn(has_moved) {
+            now_ns = tracker.read_clock();
         }
-        if answered || ledger.in_flight == 0 {
+        if answered || tracker.in_flight == 0 {
             answered_ns = now_ns;
-        } else if turn_started_ns.saturating_sub(answered_ns) > patience_ns {
+        } else if turn_started_ns.saturating_sub(answered_ns) > timeout_ns {
             break;
         }
     }
@@ -143,15 +125,15 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
         let (end_ns, end) = cpu_at_end.unwrap_or_else(|| (now_ns, target.server_cpu_time()));
         (end_ns > start_ns).then_some(end?.checked_sub(start?)?.as_nanos() as f64 / (end_ns - start_ns) as f64)
     });
-    ledger.counts.unsent = sender.schedule.map_or(0, |schedule| schedule.messages - ledger.counts.sent);
+    tracker.counts.unsent = sender.schedule.map_or(0, |schedule| schedule.messages - tracker.counts.sent);
     Ok(Outcome {
-        counts: ledger.counts,
-        first_refusal: ledger.first_refusal,
-        messages_per_second: ledger.finished_in_window as f64 / workload.duration.as_secs_f64(),
-        ack: ledger.ack,
-        delivery: ledger.delivery,
-        lateness: ledger.lateness,
-        samples: ledger.samples.unwrap_or_default(),
+        counts: tracker.counts,
+        first_refusal: tracker.first_refusal,
+        messages_per_second: tracker.finished_in_window as f64 / workload.duration.as_secs_f64(),
+        ack: tracker.ack,
+        delivery: tracker.delivery,
+        lateness: tracker.lateness,
+        samples: tracker.samples.unwrap_or_default(),
         generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
         server_cores_used,
         stolen: host::stolen_time().zip(stolen_before).map_or(Duration::ZERO, |(now, then)| now.saturating_sub(then)),
@@ -203,21 +185,23 @@ impl Sender {
     }
 
     #[inline]
-    fn is_done(&self, ledger: &Ledger, now_ns: u64) -> bool {
-        ledger.counts.refused > 0
+    fn is_done(&self, tracker: &Tracker, now_ns: u64) -> bool {
+        tracker.counts.refused > 0
             || match self.schedule {
-                Some(schedule) => ledger.counts.sent == schedule.messages || now_ns >= ledger.window_ns.end + GRACE_NS,
-                None => now_ns >= ledger.window_ns.end,
+                Some(schedule) => {
+                    tracker.counts.sent == schedule.messages || now_ns >= tracker.window_ns.end + GRACE_NS
+                }
+                None => now_ns >= tracker.window_ns.end,
             }
     }
 
     #[inline]
-    fn post_batch(&mut self, target: &mut impl Target, ledger: &mut Ledger, now_ns: u64) -> Result<(), Error> {
-        let room = self.batch_max.min(self.in_flight_max - ledger.in_flight).min(ledger.make_room());
+    fn post_batch(&mut self, target: &mut impl Target, tracker: &mut Tracker, now_ns: u64) -> Result<(), Error> {
+        let room = self.batch_max.min(self.in_flight_max - tracker.in_flight).min(tracker.make_room());
         // It ends where a burst does.
         let room = room.saturating_sub((self.posted_in_burst + room) % self.burst);
-        let end = (ledger.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
-        for number in ledger.counts.sent..end {
+        let end = (tracker.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
+        for number in tracker.counts.sent..end {
             let due_ns = self.schedule.map_or(now_ns, |schedule| (number as f64 * schedule.interval_ns) as u64);
             if due_ns > now_ns {
                 break;
@@ -226,9 +210,9 @@ impl Sender {
             if !target.post(self.next_stream, &self.payload)? {
                 break;
             }
-            ledger.sent(self.next_stream, due_ns);
-            if self.schedule.is_some() && ledger.window_ns.contains(&due_ns) {
-                ledger.lateness.record(now_ns - due_ns);
+            tracker.sent(self.next_stream, due_ns);
+            if self.schedule.is_some() && tracker.window_ns.contains(&due_ns) {
+                tracker.lateness.record(now_ns - due_ns);
             }
             self.posted_in_burst += 1;
             if self.posted_in_burst == self.burst {

@@ -3,7 +3,7 @@
 //! Connections and queues are dealt to each other in turn until both are used. So one producer serves all of 10,000
 //! queues, ten consumers share a lone queue, and a hundred of each pair off.
 
-use crate::{Mode, Rate, Workload};
+use crate::{Error, Mode, Rate, Workload};
 
 /// What one of several producers posts at a time, at the highest rate.
 const BURST_MAX: usize = 64;
@@ -22,7 +22,7 @@ pub struct Stream {
     pub(crate) copies: u32,
 }
 
-/// One consumer's hold on one queue.
+/// One consumer's handle on one queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reader {
@@ -41,31 +41,35 @@ pub struct Topology {
     readers: Vec<Reader>,
     producers: usize,
     consumers: usize,
-    /// If the room in flight were spread over all producers, each system call would carry a message or two.
+    /// How many messages in a row one stream gets. With fewer, each system call would carry only one or two.
     pub(crate) burst: usize,
 }
 
-impl Topology {
-    /// The ledger keeps a bit for each app.
-    pub(crate) const APPS_MAX: usize = u64::BITS as usize;
+impl Workload {
+    /// Checks every setting, and works out who posts to and reads from which queue.
+    pub fn topology(&self) -> Result<Topology, Error> {
+        self.fault().map_or_else(|| Ok(Topology::new(self)), |fault| Err(Error::Invalid(fault)))
+    }
+}
 
-    pub(crate) fn new(workload: &Workload) -> Self {
+impl Topology {
+    fn new(workload: &Workload) -> Self {
         let &Workload { mode, queues, producers, consumers, .. } = workload;
         let apps = if mode == Mode::Fanout { workload.apps.len() } else { 1 };
-        let holds = consumers.max(queues);
-        let reader = |app: usize, hold: usize| Reader {
-            consumer: app * consumers + hold % consumers,
-            queue: hold % queues,
+        let handles = consumers.max(queues);
+        let reader = |app: usize, handle: usize| Reader {
+            consumer: app * consumers + handle % consumers,
+            queue: handle % queues,
             app: (mode != Mode::Broadcast).then_some(app),
         };
         let stream = |index: usize| {
             let queue = index % queues;
-            let copies = if mode == Mode::Broadcast { (holds - queue).div_ceil(queues) } else { apps };
+            let copies = if mode == Mode::Broadcast { (handles - queue).div_ceil(queues) } else { apps };
             Stream { producer: index % producers, queue, rank: index / queues, copies: copies as u32 }
         };
         Self {
             streams: (0..producers.max(queues)).map(stream).collect(),
-            readers: (0..apps).flat_map(|app| (0..holds).map(move |hold| reader(app, hold))).collect(),
+            readers: (0..apps).flat_map(|app| (0..handles).map(move |handle| reader(app, handle))).collect(),
             producers,
             consumers: apps * consumers,
             burst: match workload.rate {

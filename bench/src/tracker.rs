@@ -6,10 +6,8 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use crate::workload::OPEN_MESSAGES_MAX;
 use crate::{Latency, Topology, Workload, payload};
-
-/// The most messages from the oldest unfinished one to the newest. At this limit the generator waits.
-pub(crate) const OPEN_MESSAGES_MAX: usize = 1 << 22;
 
 /// What became of a run's messages, warm-up included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -64,7 +62,7 @@ impl Entry {
 /// Where a [`Target`](crate::Target) reports what it reads. Call [`read_clock`](Self::read_clock) after each read from
 /// the network, then report each ACK and delivery that the read held.
 #[derive(Debug)]
-pub struct Ledger {
+pub struct Tracker {
     topology: Topology,
     size: usize,
     started: Instant,
@@ -77,7 +75,7 @@ pub struct Ledger {
     first: u64,
     pub(crate) in_flight: usize,
     /// For each reader, and each stream of its queue, one more than the highest number received.
-    horizons: Vec<u64>,
+    next_numbers: Vec<u64>,
     streams_per_queue: usize,
 
     pub(crate) counts: Counts,
@@ -89,7 +87,7 @@ pub struct Ledger {
     pub(crate) samples: Option<Vec<Sample>>,
 }
 
-impl Ledger {
+impl Tracker {
     pub(crate) fn new(workload: &Workload, topology: Topology) -> Self {
         let streams_per_queue = topology.streams().len().div_ceil(workload.queues);
         Self {
@@ -99,7 +97,7 @@ impl Ledger {
             entries: VecDeque::with_capacity(workload.in_flight()),
             first: 0,
             in_flight: 0,
-            horizons: vec![0; topology.readers().len() * streams_per_queue],
+            next_numbers: vec![0; topology.readers().len() * streams_per_queue],
             streams_per_queue,
             topology,
             counts: Counts::default(),
@@ -157,21 +155,21 @@ impl Ledger {
             self.counts.duplicated += 1;
             return;
         };
-        let (stream, holder) = (&self.topology.streams()[entry.stream as usize], &self.topology.readers()[reader]);
-        if entry.due_ns != due_ns || stream.queue != holder.queue {
+        let (stream, receiver) = (&self.topology.streams()[entry.stream as usize], &self.topology.readers()[reader]);
+        if entry.due_ns != due_ns || stream.queue != receiver.queue {
             self.counts.foreign += 1;
             return;
         }
-        // Listeners are too many for a bit each. Their rising numbers prove as well that no message came twice.
-        let app_bit = holder.app.map_or(0, |app| 1 << app);
-        let horizon = &mut self.horizons[reader * self.streams_per_queue + stream.rank];
-        if entry.copies_awaited == 0 || entry.apps_served & app_bit != 0 || *horizon == number + 1 {
+        // There can be too many listeners for a bit each, so a duplicate to a listener is found by its number.
+        let app_bit = receiver.app.map_or(0, |app| 1 << app);
+        let next_number = &mut self.next_numbers[reader * self.streams_per_queue + stream.rank];
+        if entry.copies_awaited == 0 || entry.apps_served & app_bit != 0 || *next_number == number + 1 {
             self.counts.duplicated += 1;
             return;
         }
-        self.counts.reordered += u64::from(number < *horizon);
+        self.counts.reordered += u64::from(number < *next_number);
         self.counts.received += 1;
-        *horizon = (number + 1).max(*horizon);
+        *next_number = (number + 1).max(*next_number);
         entry.apps_served |= app_bit;
         entry.copies_awaited -= 1;
         if self.window_ns.contains(&due_ns) {

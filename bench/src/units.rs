@@ -1,11 +1,27 @@
-//! Numbers as people read them.
+//! Numbers and tables as people read them.
+
+use comfy_table::{CellAlignment, Row, Table, presets};
+
+/// A table without rules, with labels in its first column and figures aligned right in the others.
+pub fn table(heading: impl Into<Row>, rows: impl IntoIterator<Item: Into<Row>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(heading).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2)).set_cell_alignment(if index == 0 {
+            CellAlignment::Left
+        } else {
+            CellAlignment::Right
+        });
+    }
+    table.trim_fmt()
+}
 
 /// `1234567` as `1,234,567`.
 pub fn grouped(number: u64) -> String {
     if number < 1000 { number.to_string() } else { format!("{},{:03}", grouped(number / 1000), number % 1000) }
 }
 
-pub(super) fn plural(count: usize, noun: &str) -> String {
+pub(crate) fn plural(count: usize, noun: &str) -> String {
     format!("{} {noun}{}", grouped(count as u64), if count == 1 { "" } else { "s" })
 }
 
@@ -17,7 +33,7 @@ pub fn time(nanoseconds: f64) -> String {
 }
 
 /// One of the [`round_times`], without trailing zeros.
-pub(super) fn round_time(nanoseconds: u64) -> String {
+pub(crate) fn round_time(nanoseconds: u64) -> String {
     let (value, unit) = scaled(nanoseconds as f64);
     format!("{value} {unit}")
 }
@@ -30,7 +46,7 @@ fn scaled(nanoseconds: f64) -> (f64, &'static str) {
 
 /// Round times, about evenly spaced on a logarithmic scale, from one at or below `low` to one above `high`. They are
 /// the finest that number `count_max` or fewer.
-pub(super) fn round_times(low: u64, high: u64, count_max: usize) -> Vec<u64> {
+pub(crate) fn round_times(low: u64, high: u64, count_max: usize) -> Vec<u64> {
     const STEPS: [&[u64]; 5] =
         [&[10, 12, 15, 20, 25, 30, 40, 50, 60, 80], &[10, 15, 20, 30, 50, 70], &[10, 20, 50], &[10, 30], &[10]];
     let mut times = Vec::new();

@@ -6,9 +6,12 @@ use std::time::Duration;
 use serde::{Serialize, Serializer};
 use tickspool_client::Compression;
 
-use crate::ledger::OPEN_MESSAGES_MAX;
-use crate::{Error, Topology, payload};
+use crate::{Error, payload};
 
+/// The most messages from the oldest unfinished one to the newest. At this limit the generator waits.
+pub(crate) const OPEN_MESSAGES_MAX: usize = 1 << 22;
+/// The tracker keeps a bit for each app.
+const APPS_MAX: usize = u64::BITS as usize;
 const IN_FLIGHT_MESSAGES: usize = 8192;
 /// Half of what a broadcast listener may lag by.
 const IN_FLIGHT_BYTES: usize = 8 << 20;
@@ -94,12 +97,12 @@ pub struct Workload {
     /// The apps of a fanout domain. Other modes ignore them.
     pub apps: Vec<String>,
     /// Overrides the default of [`in_flight`](Self::in_flight). At a fixed rate, which otherwise has no limit, a message
-    /// that waits for room is charged with the wait.
+    /// that waits for room has that wait counted in its latency.
     pub in_flight_max: Option<usize>,
     /// The hint given with each message.
     pub compression: Compression,
     /// How long the target may answer nothing before the run gives up on what is missing.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Whether to list each measured delivery in [`Outcome::samples`](crate::Outcome::samples), at 16 bytes each.
     pub keeps_samples: bool,
 }
@@ -118,7 +121,7 @@ impl Default for Workload {
             apps: ["a", "b", "c"].map(String::from).into(),
             in_flight_max: None,
             compression: Compression::None,
-            patience: Duration::from_secs(10),
+            timeout: Duration::from_secs(10),
             keeps_samples: false,
         }
     }
@@ -130,12 +133,7 @@ impl Workload {
         self.in_flight_max.unwrap_or((IN_FLIGHT_BYTES / self.size.max(1)).clamp(1, IN_FLIGHT_MESSAGES))
     }
 
-    /// Checks every setting, and works out who posts to and reads from which queue.
-    pub fn topology(&self) -> Result<Topology, Error> {
-        self.fault().map_or_else(|| Ok(Topology::new(self)), |fault| Err(Error::Invalid(fault)))
-    }
-
-    fn fault(&self) -> Option<&'static str> {
+    pub(crate) fn fault(&self) -> Option<&'static str> {
         let fanout = self.mode == Mode::Fanout;
         let apps = if fanout { self.apps.len() } else { 1 };
         let is_repeated = |(index, app)| self.apps[..index].contains(app);
@@ -143,16 +141,15 @@ impl Workload {
             "the size must lie between 16 bytes, which hold a message's number and due time, and 64 MiB"
         } else if !(1..=100_000).contains(&self.queues) {
             "the number of queues must lie between 1 and 100,000"
-        } else if !(1..=Topology::APPS_MAX).contains(&apps) || (fanout && self.apps.iter().enumerate().any(is_repeated))
-        {
+        } else if !(1..=APPS_MAX).contains(&apps) || (fanout && self.apps.iter().enumerate().any(is_repeated)) {
             "fanout needs 1 to 64 apps, each named once"
         } else if !(1..=4096).contains(&self.producers) || !(1..=4096 / apps).contains(&self.consumers) {
             "there must be 1 to 4,096 producers, and 1 to 4,096 consumers over all apps"
         } else if !(1..=OPEN_MESSAGES_MAX).contains(&self.in_flight()) {
             "the messages in flight must number 1 to 4,194,304"
-        } else if self.duration.is_zero() || self.patience.is_zero() {
+        } else if self.duration.is_zero() || self.timeout.is_zero() {
             "the duration and the timeout must be above zero"
-        } else if self.duration.max(self.warmup).max(self.patience) > TIME_MAX {
+        } else if self.duration.max(self.warmup).max(self.timeout) > TIME_MAX {
             "the duration, the warm-up and the timeout may each be 30 days at most"
         } else if matches!(self.rate, Rate::PerSecond(rate) if rate as f64 * self.duration.as_secs_f64() < 1.0) {
             "no message would be measured; raise the rate or the duration"

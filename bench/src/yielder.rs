@@ -1,4 +1,4 @@
-//! Lets others run on the core of a loop that polls.
+//! Lets other threads run on the core of a polling loop.
 
 use std::time::{Duration, Instant};
 
@@ -8,17 +8,17 @@ const BUSY_STRETCH_MAX: Duration = Duration::from_micros(50);
 ///
 /// The server may share the core. Even if it does not, the kernel finishes a synced write on the core that takes the
 /// disk's interrupt, and a loop that never yields there holds up each of the server's writes for a scheduler slice.
-pub struct Courtesy {
+pub struct Yielder {
     yielded_at: Instant,
 }
 
-impl Default for Courtesy {
+impl Default for Yielder {
     fn default() -> Self {
         Self { yielded_at: Instant::now() }
     }
 }
 
-impl Courtesy {
+impl Yielder {
     /// Ends a turn of the loop, and says whether it yielded.
     pub fn end_turn(&mut self, has_moved: bool) -> bool {
         let yields = !has_moved || self.yielded_at.elapsed() >= BUSY_STRETCH_MAX;

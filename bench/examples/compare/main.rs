@@ -8,30 +8,31 @@
 //! ```
 
 mod drivers;
-mod peer;
 mod plan;
 mod plots;
 mod results;
 mod rig;
+mod rival;
 mod system;
 mod tables;
+#[path = "../scenarios/testbed.rs"]
+mod testbed;
 mod usage;
 
 use std::collections::BTreeSet;
-use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use tickspool_bench::{Control, Cores, Host, Rate};
+use tickspool_bench::{Host, Rate, ServeOptions};
 
 use self::plan::{Case, Kind, Name, Plan};
 use self::results::{Results, Series};
 use self::rig::Rig;
 use self::tables::Conditions;
+use self::testbed::{Testbed, TestbedArgs};
 
 /// The steps of a sweep, in thousands of messages a second.
 const SWEEP_RATES: [u64; 9] = [10, 50, 100, 200, 500, 1000, 2000, 5000, 10_000];
@@ -49,29 +50,16 @@ struct Args {
     #[arg(long, default_value = "1", value_parser = parse_seconds)]
     seconds: Duration,
     /// Leave out Redis and NATS, and the targets that need them
-    #[arg(long)]
-    no_peers: bool,
+    #[arg(long, alias = "no-peers")]
+    no_rivals: bool,
     /// The folder for results.md, rounds.json and the plots
     #[arg(long, default_value = "target/compare", value_name = "DIR")]
     output: PathBuf,
-    /// The broker to measure [default: the `tickspool` that was built beside this program]
-    #[arg(long, value_name = "FILE")]
-    program: Option<PathBuf>,
-    /// One more argument for `tickspool serve`, such as --serve=--preallocate
-    #[arg(long = "serve", value_name = "FLAG")]
-    serve_flags: Vec<OsString>,
     /// The broker's disk budget at `quorum`, in MiB
     #[arg(long, default_value_t = 16 << 10, value_name = "N")]
     journal_mib: u32,
-    /// Where to make the servers' temporary folders; it must be on a disk
-    #[arg(long)]
-    dir: Option<PathBuf>,
-    /// The servers' core [default: the lowest that is allowed]
-    #[arg(long)]
-    core: Option<usize>,
-    /// The generator's core [default: the highest that is allowed and not the servers']
-    #[arg(long, value_name = "CORE")]
-    generator_core: Option<usize>,
+    #[command(flatten)]
+    testbed: TestbedArgs,
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -83,10 +71,11 @@ fn main() -> Result<()> {
     let args = Args::parse();
     let names = if args.only.is_empty() { Name::value_variants() } else { &args.only };
     let mut plans: Vec<_> = names.iter().map(|&name| Plan::of(name, args.seconds)).collect();
-    if args.no_peers {
-        plans.iter_mut().for_each(|plan| plan.cases.retain(|case| case.system.peer().is_none()));
+    if args.no_rivals {
+        plans.iter_mut().for_each(|plan| plan.cases.retain(|case| case.system.rival().is_none()));
     }
-    let rig = make_rig(&args)?;
+    let rig = Rig { testbed: Testbed::new(args.testbed.clone())?, journal_bytes: u64::from(args.journal_mib) << 20 };
+    ensure!(rig.server_core() != rig.testbed.generator_core, "the servers and the generator each need their own core");
     let conditions = describe(&args, &rig, &plans)?;
     fs::create_dir_all(&args.output).with_context(|| format!("cannot make {:?}", args.output))?;
     let save = |name: &str, contents: String| {
@@ -113,39 +102,16 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-fn make_rig(args: &Args) -> Result<Rig> {
-    let allowed = Cores::allowed()?;
-    let server_core = args.core.unwrap_or(allowed.first());
-    let generator_core = args.generator_core.unwrap_or(allowed.last_except(&[server_core]));
-    allowed.require(&[server_core, generator_core])?;
-    ensure!(server_core != generator_core, "the servers and the generator each need a core of their own");
-    let beside = std::env::current_exe()?.ancestors().nth(2).context("no build folder")?.join("tickspool");
-    let control = Control::default();
-    // A signal only sets a flag, so that the server's folder is removed.
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, control.stop.clone())?;
-    }
-    Ok(Rig {
-        program: args.program.clone().unwrap_or(beside),
-        serve_flags: args.serve_flags.clone(),
-        journal_bytes: u64::from(args.journal_mib) << 20,
-        dir: args.dir.clone(),
-        server_core,
-        generator_core,
-        control,
-    })
-}
-
-/// It runs each program that is needed, so a missing one is found before anything is measured.
+/// Runs each program that is needed, so a missing one is found before anything is measured.
 fn describe(args: &Args, rig: &Rig, plans: &[Plan]) -> Result<Conditions> {
-    let advice = || format!("cannot run {:?}; run `cargo build --release`, or give --program", rig.program);
-    let mut ours = peer::version(&rig.program).with_context(advice)?;
-    ours.extend(args.serve_flags.iter().map(|flag| format!(" {}", flag.display())));
+    let ServeOptions { program, arguments, .. } = &rig.testbed.options;
+    let mut ours = rival::version(program).with_context(|| format!("cannot run {program:?}"))?;
+    ours.extend(arguments.iter().map(|flag| format!(" {}", flag.display())));
     let mut programs = vec![ours];
-    for name in BTreeSet::from_iter(plans.iter().flat_map(|plan| &plan.cases).filter_map(|case| case.system.peer())) {
+    for name in BTreeSet::from_iter(plans.iter().flat_map(|plan| &plan.cases).filter_map(|case| case.system.rival())) {
         let advice =
-            || format!("cannot run {name} from PATH; see docs/comparison.md to install it, or give --no-peers");
-        programs.push(peer::version(Path::new(name)).with_context(advice)?);
+            || format!("cannot run {name} from PATH; see docs/comparison.md to install it, or give --no-rivals");
+        programs.push(rival::version(Path::new(name)).with_context(advice)?);
     }
     let Host { cpu, cores, kernel, .. } = Host::detect();
     let build = if cfg!(debug_assertions) { "; a debug build" } else { "" };
@@ -154,7 +120,11 @@ fn describe(args: &Args, rig: &Rig, plans: &[Plan]) -> Result<Conditions> {
         programs: programs.join("; "),
         method: format!(
             "Medians of {} interleaved rounds of {:?}; servers on core {}, the generator on core {}; a journal of {} MiB",
-            args.rounds, args.seconds, rig.server_core, rig.generator_core, args.journal_mib
+            args.rounds,
+            args.seconds,
+            rig.server_core(),
+            rig.testbed.generator_core,
+            args.journal_mib
         ),
     })
 }

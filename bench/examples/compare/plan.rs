@@ -37,7 +37,7 @@ pub(crate) enum Name {
     ShardsLatency,
     /// 1 queue, producer and consumer, and 100 of each
     Queues,
-    /// Each peer's driver against a bare relay, which shows the generator's own limit
+    /// Each rival's driver against a bare relay, which shows the generator's own limit
     Drivers,
     /// Latency as the rate of synced messages rises to saturation
     SyncedSweep,
@@ -102,7 +102,7 @@ impl Plan {
             Name::Shards => highest_rate("Two shards, highest rate").shards(),
             Name::ShardsLatency => latency("Two shards, one message at a time", Rate::PerSecond(200)).shards_latency(),
             Name::Queues => highest_rate("Many queues, highest rate").queues(),
-            Name::Drivers => highest_rate("The peers' drivers against a bare relay").drivers(),
+            Name::Drivers => highest_rate("The rivals' drivers against a bare relay").drivers(),
             Name::SyncedSweep => sweep("Synced, by offered rate").all(&[
                 QUORUM,
                 System::SyncedRedis,
@@ -204,7 +204,7 @@ impl Plan {
     }
 
     fn drivers(mut self) -> Self {
-        // They touch no disk, and need only be told from rates several times lower.
+        // Short runs suffice: these touch no disk, and are compared with rates several times lower.
         self.workload.duration /= 3;
         let mut plan = self.all(&[Protocol::Redis, Protocol::JetStream].map(System::StandIn));
         for listeners in [1, 10] {

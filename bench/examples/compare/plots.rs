@@ -1,6 +1,6 @@
 //! A workload's plot: latency by percentile at one rate, or against the offered rate.
 
-use tickspool_bench::{Curve, Latency, RateCurve, percentile_plot, rate_plot};
+use tickspool_bench::{Curve, Latency, percentile_plot, rate_plot};
 
 use crate::plan::Kind;
 use crate::results::{Figure, Results, Series};
@@ -24,21 +24,20 @@ pub(crate) fn plot(conditions: &Conditions, results: &Results) -> Option<String>
 }
 
 fn by_percentile(results: &Results, notes: &[String]) -> String {
-    let pool = |series: &Series| series.rounds.iter().filter_map(|round| round.latency.as_ref()).sum();
-    let pooled: Vec<Latency> = results.series.iter().map(pool).collect();
-    let curves = results.series.iter().zip(&pooled).map(|(Series { case, .. }, latency)| {
-        if case.system.is_floor() { Curve::reference(&case.label, latency) } else { Curve::new(&case.label, latency) }
+    let curves = results.series.iter().map(|Series { case, rounds }| {
+        let pooled: Latency = rounds.iter().filter_map(|round| round.latency.as_ref()).sum();
+        Curve::of_percentiles(&case.label, &pooled, case.system.is_floor())
     });
-    percentile_plot(results.title, notes, &curves.collect::<Vec<_>>())
+    percentile_plot(results.title, notes, curves.collect())
 }
 
 fn by_rate(results: &Results, notes: &[String]) -> String {
     let curves = results.series.chunk_by(|one, next| one.case.label == next.case.label).map(|steps| {
-        let mut curve = RateCurve::new(&steps[0].case.label);
+        let mut curve = Curve::new(&steps[0].case.label);
         for step in steps {
             let [p50, p99] = [Figure::P50, Figure::P99].map(|figure| step.median(|round| figure.of(round)));
             if let (Some(rate), Some(p50_ns), Some(p99_ns)) = (step.offered_rate(), p50, p99) {
-                curve.push(rate, p50_ns, p99_ns, step.is_saturated());
+                curve.push_rate(rate, p50_ns, p99_ns, step.is_saturated());
             }
         }
         curve

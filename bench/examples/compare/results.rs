@@ -1,4 +1,4 @@
-//! What the rounds measured, their medians, and how those stand to the targets.
+//! What the rounds measured, their medians, and whether those meet the targets.
 
 use std::time::Duration;
 
@@ -35,7 +35,7 @@ impl Round {
     }
 
     pub(crate) fn percentile_ns(&self, percent: f64) -> Option<f64> {
-        self.latency.as_ref().filter(|latency| latency.count() > 0).map(|it| it.percentile(percent).as_nanos() as f64)
+        self.latency.as_ref().filter(|latency| latency.count() > 0).map(|it| it.percentile_ns(percent))
     }
 }
 
@@ -130,7 +130,7 @@ pub(crate) struct Verdict {
 
 impl Goal {
     /// There is no verdict if a case that it names was not run.
-    pub(crate) fn judge(&self, series: &[Series]) -> Option<Verdict> {
+    pub(crate) fn verdict(&self, series: &[Series]) -> Option<Verdict> {
         let find = |label: &String| series.iter().find(|series| series.case.label == *label);
         let (own, others) = (find(&self.ours)?, self.against.iter().map(find).collect::<Option<Vec<_>>>()?);
         let figure = |round: &Round| self.figure.of(round);
@@ -174,7 +174,7 @@ mod tests {
         let all = [series("a", &[90.0, 12.0, 6.0]), series("b", &[1.0, 2.0, 2.0]), series("c", &[2.0, 2.0, 1.0])];
         let judge = |against: [&str; 2], bound| {
             Goal { figure: Figure::Rate, ours: "a".into(), against: against.map(String::from).into(), bound }
-                .judge(&all)
+                .verdict(&all)
         };
         let verdict = judge(["b", "c"], Bound::AtLeast(3.0)).unwrap();
         assert_eq!((verdict.ours, verdict.theirs, verdict.ratios), (12.0, 4.0, vec![30.0, 3.0, 2.0]));
@@ -190,7 +190,7 @@ mod tests {
         for busy in 0..3 {
             let mut all = ["a", "b", "unrelated"].map(|label| series(label, &[1.0]));
             all[busy].rounds[0].others_cores = 0.5;
-            assert_eq!(goal.judge(&all).unwrap().is_disturbed, busy < 2);
+            assert_eq!(goal.verdict(&all).unwrap().is_disturbed, busy < 2);
         }
     }
 

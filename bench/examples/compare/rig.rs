@@ -1,35 +1,30 @@
 //! One run of one case: a new server in a new folder on one core, and the generator on another.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tickspool_bench::{
-    Clients, Control, Cores, Durability, LocalBroker, Outcome, Relay, ServeOptions, Target, Workload, on_core, run,
-    scratch_folder, sequential_write_floor, synced_write_floor,
+    Clients, Cores, Durability, LocalBroker, Outcome, Relay, Workload, on_core, scratch_folder, sequential_write_floor,
+    synced_write_floor,
 };
 use tickspool_client::{PollClient, QueueOptions};
 
 use crate::drivers::{CoreNats, Driven, Driver, JetStream, Redis};
-use crate::peer::PeerServer;
 use crate::plan::{Case, STEADY_RATE};
 use crate::results::Round;
+use crate::rival::RivalServer;
 use crate::system::{Placement, System};
-use crate::usage::{await_stillness, others_seconds};
+use crate::testbed::Testbed;
+use crate::usage::{others_seconds, wait_until_quiet};
 
 pub(crate) struct Rig {
-    pub(crate) program: PathBuf,
-    pub(crate) serve_flags: Vec<OsString>,
+    pub(crate) testbed: Testbed,
     pub(crate) journal_bytes: u64,
-    pub(crate) dir: Option<PathBuf>,
-    pub(crate) server_core: usize,
-    pub(crate) generator_core: usize,
-    pub(crate) control: Control,
 }
 
 /// A row of `tickspool queue list --json`.
@@ -48,7 +43,7 @@ struct Stored {
 impl Rig {
     /// Fails unless every message is ACKed, delivered once and in order, and confirmed.
     pub(crate) fn measure(&self, case: &Case) -> Result<Round> {
-        let folder = scratch_folder(self.dir.as_deref())?;
+        let folder = scratch_folder(self.testbed.dir.as_deref())?;
         // What the last run left unwritten must not be charged to this one.
         rustix::fs::syncfs(File::open(folder.path())?)?;
         let measure = || self.measure_in(folder.path(), case.system, &case.workload);
@@ -56,7 +51,7 @@ impl Rig {
         let round = match case.system {
             System::TwoShards(..) => measure(),
             // Every thread of a server inherits this core.
-            _ => on_core(self.server_core, || Ok(measure()))?,
+            _ => on_core(self.server_core(), || Ok(measure()))?,
         };
         let others_cores = (others_seconds()? - others_before).max(0.0) / began.elapsed().as_secs_f64();
         Ok(Round { others_cores, ..round.with_context(|| format!("cannot measure {}", case.label))? })
@@ -65,58 +60,56 @@ impl Rig {
     fn measure_in(&self, folder: &Path, system: System, workload: &Workload) -> Result<Round> {
         let outcome = match system {
             System::Tickspool { level, polls } => {
-                let broker = self.start_broker(folder, self.server_core.into(), level, polls, workload)?;
+                let broker = self.start_broker(folder, self.server_core().into(), level, polls, workload)?;
                 let outcome =
-                    self.drive_clients(Clients::connect_local(&broker, workload, &self.control)?, workload)?;
+                    self.drive_clients(Clients::connect_local(&broker, workload, &self.testbed.control)?, workload)?;
                 self.check_empty(&broker).map(|()| outcome)?
             }
             System::TwoShards(level, placement) => self.drive_two_shards(folder, level, placement, workload)?,
             System::Redis | System::SyncedRedis | System::SyncedRedisInTransactions => {
-                let server = PeerServer::redis(folder, system != System::Redis)?;
+                let server = RivalServer::redis(folder, system != System::Redis)?;
                 let driver = Redis::connect(server.address, system == System::SyncedRedisInTransactions);
-                self.drive_peer(&server, driver, workload)?
+                self.drive_rival(&server, driver, workload)?
             }
             System::JetStream | System::SyncedJetStream => {
-                let server = PeerServer::jetstream(folder, system == System::SyncedJetStream)?;
-                self.drive_peer(&server, JetStream::connect(server.address), workload)?
+                let server = RivalServer::jetstream(folder, system == System::SyncedJetStream)?;
+                self.drive_rival(&server, JetStream::connect(server.address), workload)?
             }
             System::CoreNats => {
-                let server = PeerServer::core_nats(folder)?;
-                self.drive_peer(&server, CoreNats::connect(server.address, workload), workload)?
+                let server = RivalServer::core_nats(folder)?;
+                self.drive_rival(&server, CoreNats::connect(server.address, workload), workload)?
             }
-            System::StandIn(protocol) => {
-                std::thread::scope(|scope| self.drive(&mut Driven::stand_in(protocol, scope, workload)?, workload))?
-            }
-            System::Relay => self.drive(&mut Relay::start(workload.size, None)?, workload)?,
+            System::StandIn(protocol) => std::thread::scope(|scope| {
+                self.testbed.run(workload, &mut Driven::stand_in(protocol, scope, workload)?)
+            })?,
+            System::Relay => self.testbed.run(workload, &mut Relay::start(workload.size, None)?)?,
             System::SyncedWrite => {
-                return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.control)?));
+                return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.testbed.control)?));
             }
             System::SequentialWrite => {
-                let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.control)?;
+                let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.testbed.control)?;
                 return Ok(Round::of_rate(bytes_per_second / workload.size as f64));
             }
         };
         Ok(outcome.into())
     }
 
-    fn drive(&self, target: &mut (impl Target + Send), workload: &Workload) -> Result<Outcome> {
-        let outcome = on_core(self.generator_core, || run(workload, target, &self.control))?;
-        ensure!(outcome.faults().is_empty(), "of {} messages, {}", outcome.counts.sent, outcome.faults().join(", "));
-        Ok(outcome)
+    pub(crate) fn server_core(&self) -> usize {
+        self.testbed.options.cores.first()
     }
 
-    fn drive_peer(
+    fn drive_rival(
         &self,
-        server: &PeerServer,
+        server: &RivalServer,
         driver: io::Result<impl Driver + 'static>,
         workload: &Workload,
     ) -> Result<Outcome> {
         let drive = || -> Result<Outcome> {
             let mut target = Driven { driver: Box::new(driver?), process: Some(server.process_id()) };
-            let outcome = self.drive(&mut target, workload)?;
+            let outcome = self.testbed.run(workload, &mut target)?;
             target.driver.finish().context("not every confirm was taken").map(|()| outcome)
         };
-        drive().with_context(|| server.last_words())
+        drive().with_context(|| server.last_log_line())
     }
 
     fn start_broker(
@@ -127,15 +120,16 @@ impl Rig {
         polls: bool,
         workload: &Workload,
     ) -> Result<LocalBroker> {
-        let mut options = ServeOptions::new(&self.program, cores);
+        let mut options = self.testbed.options.clone();
+        options.cores = cores;
         (options.durability, options.journal_bytes) = (level, level.waits_for_disk().then_some(self.journal_bytes));
-        options.arguments = self.serve_flags.iter().cloned().chain(polls.then(|| "--poll".into())).collect();
-        let broker = LocalBroker::start(&options, folder, workload, &self.control)?;
-        await_stillness(broker.process_id(), &self.control).map(|()| broker)
+        options.arguments.extend(polls.then(|| "--poll".into()));
+        let broker = LocalBroker::start(&options, folder, workload, &self.testbed.control)?;
+        wait_until_quiet(broker.process_id(), &self.testbed.control).map(|()| broker)
     }
 
     fn drive_clients(&self, mut clients: Clients, workload: &Workload) -> Result<Outcome> {
-        let outcome = self.drive(&mut clients, workload)?;
+        let outcome = self.testbed.run(workload, &mut clients)?;
         Ok(clients.close().map(|()| outcome)?)
     }
 
@@ -147,29 +141,32 @@ impl Rig {
         placement: Placement,
         workload: &Workload,
     ) -> Result<Outcome> {
-        ensure!(self.server_core < self.generator_core, "two shards need a --core below the --generator-core");
-        let cores = format!("{},{}", self.server_core, self.generator_core).parse()?;
+        ensure!(
+            self.server_core() < self.testbed.generator_core,
+            "two shards need a --core below the --generator-core"
+        );
+        let cores = format!("{},{}", self.server_core(), self.testbed.generator_core).parse()?;
         let broker = self.start_broker(folder, cores, level, false, workload)?;
         let open = |client: &mut PollClient, name: &str| {
             client.open(format!("bmq://{}/{name}", LocalBroker::DOMAIN), QueueOptions::writer()).map(drop)
         };
 
         // New queues are dealt to the two shards in turn. The list shows whether they still are.
-        let mut dealer = PollClient::connect(broker.address())?;
-        ["home", "away"].into_iter().try_for_each(|name| open(&mut dealer, name))?;
+        let mut opener = PollClient::connect(broker.address())?;
+        ["home", "away"].into_iter().try_for_each(|name| open(&mut opener, name))?;
         let is_away = [placement != Placement::Together, placement == Placement::BothAway];
-        let clients = Clients::connect_prepared(&broker, workload, &self.control, |index, client| {
+        let clients = Clients::connect_prepared(&broker, workload, &self.testbed.control, |index, client| {
             open(client, if is_away[index] { "away" } else { "home" })
         })?;
-        open(&mut dealer, "away-too")?;
+        open(&mut opener, "away-too")?;
         let mut load = workload.clone();
         (load.rate, load.in_flight_max) = (STEADY_RATE, None);
-        let connect = || Clients::connect_local(&broker, &load, &self.control);
+        let connect = || Clients::connect_local(&broker, &load, &self.testbed.control);
         let neighbours = (placement == Placement::ProducerAwayBesideLoad).then(connect).transpose()?;
         for ListedQueue { name, partition, .. } in self.list_queues(&broker)? {
             ensure!(partition == u16::from(name.starts_with("away")), "the queue {name:?} is on partition {partition}");
         }
-        dealer.close()?;
+        opener.close()?;
 
         let outcome = std::thread::scope(|scope| {
             let loaded = neighbours.map(|neighbours| scope.spawn(|| self.drive_clients(neighbours, &load)));
@@ -187,7 +184,7 @@ impl Rig {
 
     fn list_queues(&self, broker: &LocalBroker) -> Result<Vec<ListedQueue>> {
         let arguments = ["queue", "list", "--json", "--broker", &broker.address().to_string()];
-        let output = Command::new(&self.program).args(arguments).output()?;
+        let output = Command::new(&self.testbed.options.program).args(arguments).output()?;
         ensure!(output.status.success(), "cannot list the queues: {}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(serde_json::from_slice(&output.stdout)?)
     }

@@ -1,4 +1,4 @@
-//! The peers' servers: finding them, and running one as a child that cannot outlive the comparison.
+//! The rivals' servers: finding them, and running one as a child that cannot outlive the comparison.
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
@@ -22,13 +22,13 @@ pub(crate) fn version(program: &Path) -> Result<String> {
 }
 
 /// A server on a free loopback port, with its files in a folder of its own and on the cores of the thread that starts it.
-pub(crate) struct PeerServer {
+pub(crate) struct RivalServer {
     child: Child,
     pub(crate) address: SocketAddr,
     log: PathBuf,
 }
 
-impl PeerServer {
+impl RivalServer {
     pub(crate) fn redis(folder: &Path, syncs: bool) -> Result<Self> {
         // Snapshots and rewrites would fork, and take from the server's one core.
         let mut arguments = vec!["--bind", "127.0.0.1", "--save", "", "--auto-aof-rewrite-percentage", "0"];
@@ -64,7 +64,7 @@ impl PeerServer {
         let (mut server, deadline) = (Self { child, address, log }, Instant::now() + START_TIMEOUT);
         while !server.log().contains(ready) {
             if server.child.try_wait()?.is_some() || Instant::now() > deadline {
-                bail!("{program} did not start; {}", server.last_words());
+                bail!("{program} did not start; {}", server.last_log_line());
             }
             std::thread::sleep(Duration::from_millis(2));
         }
@@ -75,7 +75,7 @@ impl PeerServer {
         self.child.id()
     }
 
-    pub(crate) fn last_words(&self) -> String {
+    pub(crate) fn last_log_line(&self) -> String {
         format!("its log ends with {:?}", self.log().lines().last().unwrap_or_default())
     }
 
@@ -84,7 +84,7 @@ impl PeerServer {
     }
 }
 
-impl Drop for PeerServer {
+impl Drop for RivalServer {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

@@ -3,7 +3,7 @@
 use tickspool_bench::Durability;
 
 use crate::drivers::Protocol;
-use crate::peer;
+use crate::rival;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum System {
@@ -65,11 +65,11 @@ impl System {
         .into()
     }
 
-    /// The peer's program that it needs.
-    pub(crate) fn peer(self) -> Option<&'static str> {
+    /// The rival's program that it needs.
+    pub(crate) fn rival(self) -> Option<&'static str> {
         match self {
-            Self::Redis | Self::SyncedRedis | Self::SyncedRedisInTransactions => Some(peer::REDIS),
-            Self::JetStream | Self::SyncedJetStream | Self::CoreNats => Some(peer::NATS),
+            Self::Redis | Self::SyncedRedis | Self::SyncedRedisInTransactions => Some(rival::REDIS),
+            Self::JetStream | Self::SyncedJetStream | Self::CoreNats => Some(rival::NATS),
             _ => None,
         }
     }

@@ -1,5 +1,6 @@
 //! The results as Markdown, and every round as JSON.
 
+use comfy_table::{Table, presets};
 use serde_json::{Value, json};
 use tickspool_bench::units::{grouped, time};
 
@@ -49,7 +50,7 @@ pub(crate) fn markdown(conditions: &Conditions, all: &[Results]) -> String {
 
 pub(crate) fn targets(all: &[Results]) -> String {
     let rows = all.iter().flat_map(|results| {
-        results.goals.iter().filter_map(|goal| Some(target_row(results.title, goal, &goal.judge(&results.series)?)))
+        results.goals.iter().filter_map(|goal| Some(target_row(results.title, goal, &goal.verdict(&results.series)?)))
     });
     let headings = ["Workload", "Figure", "Ours", "Against", "Ratio", "Rounds", "Target", "Result"];
     section("Targets", &headings, rows.collect())
@@ -91,19 +92,11 @@ pub(crate) fn details(results: &Results) -> String {
     section(results.title, &headings, results.series.iter().map(row).collect())
 }
 
-/// Cells are padded, so that the table can be read in a terminal too. Without rows there is no section.
-fn section(title: &str, headings: &[&str], mut rows: Vec<Vec<String>>) -> String {
-    if rows.is_empty() {
-        return String::new();
-    }
-    rows.insert(0, headings.iter().map(|&heading| heading.into()).collect());
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).fold(3, usize::max);
-    let widths: Vec<_> = (0..headings.len()).map(width).collect();
-    rows.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
-    let line = |row: &Vec<String>| {
-        row.iter().zip(&widths).map(|(cell, &width)| format!("| {cell:width$} ")).collect::<String>() + "|\n"
-    };
-    format!("\n## {title}\n\n{}", rows.iter().map(line).collect::<String>())
+/// Without rows there is no section.
+fn section(title: &str, headings: &[&str], rows: Vec<Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::ASCII_MARKDOWN).set_header(headings).add_rows(rows);
+    if table.is_empty() { String::new() } else { format!("\n## {title}\n\n{table}\n") }
 }
 
 /// To three significant digits.

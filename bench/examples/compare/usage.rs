@@ -1,28 +1,27 @@
 //! What processes have used, from `/proc`: for keeping other work out of a run, and noticing when it got in.
 
 use std::fs;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tickspool_bench::{Control, Error};
+use tickspool_bench::Control;
 
 /// Longer than one background write takes, and than a hypervisor's usual pause.
-const STILLNESS: Duration = Duration::from_millis(40);
+const QUIET_TIME: Duration = Duration::from_millis(40);
 
 /// Waits until a process has stopped writing to the disk. A new broker first fills two segments with zeros.
-pub(crate) fn await_stillness(process: u32, control: &Control) -> Result<()> {
+pub(crate) fn wait_until_quiet(process: u32, control: &Control) -> Result<()> {
     let counters = || fs::read_to_string(format!("/proc/{process}/io"));
     let written = |counters: String| counters.lines().find(|line| line.starts_with("write_bytes")).map(String::from);
     let mut before = written(counters()?);
-    while !control.stop.load(Relaxed) {
-        std::thread::sleep(STILLNESS);
+    loop {
+        control.check()?;
+        std::thread::sleep(QUIET_TIME);
         let now = written(counters()?);
         if std::mem::replace(&mut before, now) == before {
             return Ok(());
         }
     }
-    Err(Error::Interrupted.into())
 }
 
 /// The user time, in seconds from an arbitrary start, of all processes but this one and the children that it has reaped.

@@ -21,9 +21,13 @@ struct Figures {
 }
 
 pub(crate) fn measure(rig: &Rig, messages: u64, queues: usize) -> Result<()> {
-    println!("  messages   resident   posted/s  drained/s  restart after kill -9  after a stop");
-    let (short, long) = (life_of(rig, messages / 10, queues)?, life_of(rig, messages, queues)?);
-    println!();
+    let (short, long) = (measure_one(rig, messages / 10, queues)?, measure_one(rig, messages, queues)?);
+    let rows = [(messages / 10, &short), (messages, &long)].map(|(messages, it)| {
+        let counts = [messages as f64, it.resident_bytes / MIB as f64, it.posts_per_second, it.drained_per_second];
+        [&counts.map(|count| format!("{count:.0}"))[..], &it.restart.map(|seconds| format!("{seconds:.3} s"))].concat()
+    });
+    let heading = ["messages", "resident MiB", "posted/s", "drained/s", "restart after kill -9", "after a stop"];
+    println!("{}\n", tickspool_bench::units::table(heading, rows));
     // Both backlogs fill the cache and the deduplication history, so the difference leaves those out.
     let added_bytes = long.resident_bytes - short.resident_bytes;
     at_most("bytes of memory for each further message", added_bytes / (messages - messages / 10) as f64, 32.0);
@@ -35,7 +39,7 @@ pub(crate) fn measure(rig: &Rig, messages: u64, queues: usize) -> Result<()> {
     Ok(())
 }
 
-fn life_of(rig: &Rig, messages: u64, queues: usize) -> Result<Figures> {
+fn measure_one(rig: &Rig, messages: u64, queues: usize) -> Result<Figures> {
     let folder = rig.folder()?;
     let mut broker = rig.start(folder.path(), Journal::DEFAULT)?;
     let (producer, began) = (Producer::connect(&broker, queues)?, Instant::now());
@@ -62,12 +66,6 @@ fn life_of(rig: &Rig, messages: u64, queues: usize) -> Result<Figures> {
     let consumer = Consumer::connect(&broker, queues, Subscription::all(), 1)?;
     rig.generate(|| consumer.drain(messages, &rig.control))?;
     let drained_per_second = messages as f64 / began.elapsed().as_secs_f64();
-    println!(
-        "{messages:>10} {:>6.0} MiB {posts_per_second:>10.0} {drained_per_second:>10.0} {:>20.3} s {:>11.3} s",
-        resident_bytes / MIB as f64,
-        restart[0],
-        restart[1]
-    );
     Ok(Figures { resident_bytes, posts_per_second, drained_per_second, restart })
 }
 

@@ -1,11 +1,10 @@
 //! Clients that connect, open, post and leave without end, beside a steady feed.
 
 use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use tickspool_bench::{Control, Error, LocalBroker};
+use anyhow::Result;
+use tickspool_bench::{Control, LocalBroker};
 use tickspool_client::{Client, Config, QueueOptions};
 
 use crate::paced::{Paced, percentiles};
@@ -49,11 +48,11 @@ pub(crate) fn measure(rig: &Rig, rounds: u64) -> Result<()> {
     Ok(())
 }
 
-/// Each client takes its own message back, so that no backlog grows. Every other one leaves without a word.
+/// Each client takes its own message back, so that no backlog grows. Every other one leaves without a disconnect request.
 fn churn(address: SocketAddr, rounds: u64, control: &Control) -> Result<()> {
     let uri = format!("bmq://{}/churn-{:08x}", LocalBroker::DOMAIN, fastrand::u32(..));
     for round in 0..rounds {
-        ensure!(!control.stop.load(Relaxed), Error::Interrupted);
+        control.check()?;
         let mut client = Client::connect(Config::from(address).reconnect(false))?;
         let queue = client.open(&uri, QueueOptions::read_write())?;
         let guid = client.send(queue, "churn")?;

@@ -24,15 +24,15 @@ use crate::rig::{GIB, Journal, MIB, Rig, at_most, process_counter};
 
 const CAP_BYTES: u64 = GIB;
 /// Together they send more than the cap.
-const HOARDERS: usize = 20;
-const HOARD_BYTES: usize = 60 << 20;
+const STALLED_CLIENTS: usize = 20;
+const UNFINISHED_BYTES: usize = 60 << 20;
 
 pub(crate) fn measure(rig: &Rig, connections: usize, message_bytes: usize) -> Result<()> {
     let folder = rig.folder()?;
     let broker = rig.start(folder.path(), Journal::DEFAULT)?;
     let pid = Pid::from_raw(broker.process_id() as i32);
     prlimit(pid, Resource::Data, Rlimit { current: Some(CAP_BYTES), maximum: Some(CAP_BYTES) })?;
-    if let Err(error) = press(rig, &broker, connections, message_bytes) {
+    if let Err(error) = load(rig, &broker, connections, message_bytes) {
         return Err(broker.stop().err().map_or(error, Into::into));
     }
     let peak = process_counter(&broker, "status", "VmHWM")? * 1024;
@@ -41,11 +41,10 @@ pub(crate) fn measure(rig: &Rig, connections: usize, message_bytes: usize) -> Re
     Ok(broker.stop()?)
 }
 
-fn press(rig: &Rig, broker: &LocalBroker, connections: usize, message_bytes: usize) -> Result<()> {
-    println!("{:<62}resident  at most  mapped, in MiB", "after");
+fn load(rig: &Rig, broker: &LocalBroker, connections: usize, message_bytes: usize) -> Result<()> {
     let report = |what: String| {
         let mib = |field| process_counter(broker, "status", field).map(|kib| kib / 1024);
-        println!("{what:<62}{:>8}{:>9}{:>8}", mib("VmRSS")?, mib("VmHWM")?, mib("VmData")?);
+        println!("{what}: {} MiB resident, {} at most, {} mapped", mib("VmRSS")?, mib("VmHWM")?, mib("VmData")?);
         anyhow::Ok(())
     };
     let mut crowd = Crowd::gather(rig, broker, connections)?;
@@ -55,9 +54,9 @@ fn press(rig: &Rig, broker: &LocalBroker, connections: usize, message_bytes: usi
         report(format!("all have posted, received and confirmed {bytes} bytes at once"))?;
     }
 
-    let mut liar = Raw::connect(broker)?;
-    liar.0.write_all(&put_header(DATA_EVENT_BYTES_MAX + 4))?;
-    liar.expect_refusal("over the limit")?;
+    let mut oversized = Raw::connect(broker)?;
+    oversized.0.write_all(&put_header(DATA_EVENT_BYTES_MAX + 4))?;
+    oversized.expect_refusal("over the limit")?;
     let taken = Raw::connect(broker)?.post(Format::PLAIN, &vec![0; DATA_BYTES_MAX + 1], 1)?;
     ensure!(taken == 0, "an oversized message was taken");
     report("an oversized event and an oversized message are refused".into())?;
@@ -71,16 +70,16 @@ fn press(rig: &Rig, broker: &LocalBroker, connections: usize, message_bytes: usi
     let taken = Raw::connect(broker)?.post(format, &packed, 512)?;
     report(format!("of 512 messages that expand to 4 MiB, {} are refused", 512 - taken))?;
 
-    let (mut hoarders, hoard) = (Vec::new(), vec![0; HOARD_BYTES]);
-    for _ in 0..HOARDERS {
-        let mut hoarder = Raw::connect(broker)?;
-        hoarder.0.write_all(&put_header(DATA_BYTES_MAX)).and_then(|()| hoarder.0.write_all(&hoard))?;
-        hoarders.push(hoarder);
+    let (mut stalled, unfinished) = (Vec::new(), vec![0; UNFINISHED_BYTES]);
+    for _ in 0..STALLED_CLIENTS {
+        let mut client = Raw::connect(broker)?;
+        client.0.write_all(&put_header(DATA_BYTES_MAX)).and_then(|()| client.0.write_all(&unfinished))?;
+        stalled.push(client);
         crowd.poll()?;
     }
-    hoarders[0].expect_refusal("unfinished events")?;
-    report(format!("{HOARDERS} clients have each left {} MiB of an event unfinished", HOARD_BYTES >> 20))?;
-    drop(hoarders);
+    stalled[0].expect_refusal("unfinished events")?;
+    report(format!("{STALLED_CLIENTS} clients have each left {} MiB of an event unfinished", UNFINISHED_BYTES >> 20))?;
+    drop(stalled);
     crowd.echo(rig, 128)?;
     report("all the connections have been served again".into())
 }

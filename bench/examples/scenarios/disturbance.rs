@@ -10,7 +10,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tickspool_bench::{Clients, Error, Latency, Ledger, LocalBroker, Sample, Target, Workload};
+use tickspool_bench::units::table;
+use tickspool_bench::{Clients, Error, Latency, LocalBroker, Sample, Target, Tracker, Workload};
 use tickspool_client::Subscription;
 
 use crate::activity::{Activity, Watcher};
@@ -124,9 +125,9 @@ impl<Work: FnMut(usize) -> Result<()>> Target for Beside<Work> {
         self.clients.post(stream, payload)
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
-        self.clients.poll(ledger)?;
-        (self.work)((ledger.read_clock() / SLICE_NS) as usize).map_err(|cause| Error::System {
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        self.clients.poll(tracker)?;
+        (self.work)((tracker.read_clock() / SLICE_NS) as usize).map_err(|cause| Error::System {
             action: "do the work beside the live queue".into(),
             cause: std::io::Error::other(cause),
         })
@@ -185,11 +186,11 @@ impl Run {
             }
         }
         ensure!(sides.iter().all(|side| side.count() > 0), "the run needs time both {what} and not; raise --seconds");
-        println!("\n{:<24}  messages      p50      p90      p99    p99.9      max", "post to delivery, in µs");
-        for (name, side) in ["otherwise", what].into_iter().zip(&sides) {
-            let cells = [50.0, 90.0, 99.0, 99.9, 100.0].map(|at| format!("{:>9}", side.percentile(at).as_micros()));
-            println!("{name:<24}{:>10}{}", side.count(), cells.concat());
-        }
+        let rows = ["otherwise", what].into_iter().zip(&sides).map(|(name, side)| {
+            let cells = [50.0, 90.0, 99.0, 99.9, 100.0].map(|at| side.percentile(at).as_micros().to_string());
+            [&[name.to_owned(), side.count().to_string()], &cells[..]].concat()
+        });
+        println!("\n{}", table(["post to delivery, in µs", "messages", "p50", "p90", "p99", "p99.9", "max"], rows));
         let [calm, disturbed] = sides.map(|side| side.percentile(99.0).as_secs_f64());
         at_most("ratio of p99", disturbed / calm, P99_RATIO_MAX);
         Ok(())

@@ -1,17 +1,16 @@
 //! Clients that build a backlog and work through it. Each payload starts with its number in its queue.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use tickspool_bench::{Control, Courtesy, Error, LocalBroker};
+use tickspool_bench::{Control, LocalBroker, Yielder};
 use tickspool_client::{PollClient, Post, Queue, QueueOptions, Subscription, Value};
 
 pub(crate) const PAYLOAD_BYTES: usize = 128;
 /// As many as `tickspool bench --rate max` has in flight.
 const IN_FLIGHT_MAX: u64 = 8192;
 const BATCH_MAX: u64 = 1024;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connection of a broker's one producer or consumer, and the backlog's queues on it.
 pub(crate) fn open(broker: &LocalBroker, queues: usize, options: &QueueOptions) -> Result<(PollClient, Vec<Queue>)> {
@@ -23,15 +22,15 @@ pub(crate) fn open(broker: &LocalBroker, queues: usize, options: &QueueOptions) 
 
 /// Calls `step` until it yields `None`. It otherwise says whether anything moved.
 pub(crate) fn spin(control: &Control, mut step: impl FnMut() -> Result<Option<bool>>) -> Result<()> {
-    let (mut moved_at, mut courtesy) = (Instant::now(), Courtesy::default());
+    let (mut moved_at, mut yielder) = (Instant::now(), Yielder::default());
     while let Some(has_moved) = step()? {
-        ensure!(!control.stop.load(Relaxed), Error::Interrupted);
+        control.check()?;
         if has_moved {
             moved_at = Instant::now();
         } else {
-            ensure!(moved_at.elapsed() < PATIENCE, "the broker has answered nothing for {PATIENCE:?}");
+            ensure!(moved_at.elapsed() < TIMEOUT, "the broker has answered nothing for {TIMEOUT:?}");
         }
-        courtesy.end_turn(has_moved);
+        yielder.end_turn(has_moved);
     }
     Ok(())
 }

@@ -1,7 +1,6 @@
 //! What deduplication costs as a domain's history fills with keys and with producers.
 
 use std::ops::Range;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
@@ -56,7 +55,7 @@ pub(crate) fn measure(rig: &Rig) -> Result<()> {
 /// The broker's CPU time for each of the `count` messages that `work` posts, in nanoseconds.
 fn cost(broker: &LocalBroker, count: u64, work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let cpu_time = || broker.cpu_time().context("cannot read the broker's CPU time");
-    let before: Duration = cpu_time()?;
+    let before = cpu_time()?;
     work()?;
     Ok((cpu_time()? - before).as_nanos() as f64 / count as f64)
 }

@@ -2,11 +2,10 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tickspool_bench::{Error, LocalBroker};
+use tickspool_bench::LocalBroker;
 use tickspool_client::{QueueOptions, Subscription};
 
 use crate::feed::{self, Producer};
@@ -26,11 +25,11 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
     let mut rest = |duration| {
         let began = Instant::now();
         while began.elapsed() < duration {
-            ensure!(!rig.control.stop.load(Relaxed), Error::Interrupted);
+            rig.control.check()?;
             std::thread::sleep(Duration::from_millis(100));
             client.poll()?;
         }
-        Ok(())
+        anyhow::Ok(())
     };
     let use_so_far = |broker: &LocalBroker| {
         let cpu = broker.cpu_time().context("the broker has no CPU clock")?;

@@ -20,12 +20,15 @@ mod overload;
 mod paced;
 mod replication;
 mod rig;
+mod testbed;
 
 use std::time::Duration;
 
 use clap::Parser;
+use tickspool_bench::Host;
 
-use self::rig::{MIB, Rig, Setup};
+use self::rig::MIB;
+use self::testbed::{Testbed, TestbedArgs};
 
 /// Measure a broker at scale. Each scenario prints its figures beside their targets
 #[derive(Parser)]
@@ -33,7 +36,7 @@ struct Args {
     #[command(subcommand)]
     scenario: Scenario,
     #[command(flatten)]
-    setup: Setup,
+    setup: TestbedArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -131,7 +134,10 @@ impl<const DEFAULT: u64> Length<DEFAULT> {
 
 fn main() -> anyhow::Result<()> {
     let Args { scenario, setup } = Args::parse();
-    let rig = Rig::new(setup)?;
+    let rig = Testbed::new(setup)?;
+    let Host { cpu, kernel, .. } = Host::detect();
+    println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
+    println!("128-byte messages at quorum{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
     match scenario {
         Scenario::Queues { rounds } => cost::queues(&rig, rounds),
         Scenario::Unmatched { rounds } => cost::unmatched(&rig, rounds),

@@ -56,10 +56,10 @@ fn overload(rig: &Rig, cluster: &LocalCluster, feed: &mut Paced, duration: Durat
     Ok(())
 }
 
-fn recover(rig: &Rig, feed: &mut Paced, normal_median: Duration, patience: Duration) -> Result<()> {
+fn recover(rig: &Rig, feed: &mut Paced, normal_median: Duration, timeout: Duration) -> Result<()> {
     let eased = Instant::now();
     let mut step = |is_over: &dyn Fn(&Paced, Option<Duration>) -> bool| loop {
-        ensure!(eased.elapsed() < patience, "the nodes have not recovered after {patience:?}");
+        ensure!(eased.elapsed() < timeout, "the nodes have not recovered after {timeout:?}");
         let latency = feed.run_for(STEP, &rig.control)?.latency;
         if is_over(feed, (latency.count() > 0).then(|| latency.percentile(50.0))) {
             return Ok(eased.elapsed());

@@ -1,10 +1,9 @@
 //! A feed whose rate can change while it runs. A message's latency counts from when it was due, however late it is posted.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use tickspool_bench::{Control, Courtesy, Latency, LocalBroker};
+use anyhow::Result;
+use tickspool_bench::{Control, Latency, LocalBroker, Yielder};
 use tickspool_client::{Error, Subscription};
 
 use crate::feed::{Consumer, Producer};
@@ -58,14 +57,14 @@ impl Paced {
     }
 
     pub(crate) fn run_until(&mut self, is_over: impl Fn() -> bool, control: &Control) -> Result<Stretch> {
-        let (mut stretch, mut courtesy) = (Stretch::default(), Courtesy::default());
+        let (mut stretch, mut yielder) = (Stretch::default(), Yielder::default());
         while !is_over() {
-            ensure!(!control.stop.load(Relaxed), tickspool_bench::Error::Interrupted);
+            control.check()?;
             let has_moved = self.turn(&mut stretch)?;
             if !has_moved && self.is_slow() {
                 std::thread::sleep(NAP);
             } else {
-                courtesy.end_turn(has_moved);
+                yielder.end_turn(has_moved);
             }
         }
         Ok(stretch)

@@ -76,11 +76,11 @@ fn pause_after(rig: &Rig, signal: Signal, node: usize) -> Result<Duration> {
 
 pub(crate) fn rejoin(rig: &Rig, downtime: Duration, journal_bytes: u64, backlog: u64) -> Result<()> {
     const WINDOW: Duration = Duration::from_secs(3);
-    const PATIENCE: Duration = Duration::from_secs(600);
+    const TIMEOUT: Duration = Duration::from_secs(600);
     let rate = peak_rate(rig, OVER_TCP)? / 2.0;
     let folder = rig.folder()?;
     let mut cluster = rig.start_cluster(folder.path(), OVER_TCP, journal_bytes)?;
-    // The first node is owed the lead, so this shows too that it gets that only once it has caught up.
+    // The first node is the preferred leader, so this also shows that it leads only once it has caught up.
     send(&cluster.nodes()[0], Signal::TERM)?;
     let producer = Producer::connect(&cluster.nodes()[1], 1)?;
     rig.generate(|| producer.fill(backlog, &rig.control))?;
@@ -107,7 +107,7 @@ pub(crate) fn rejoin(rig: &Rig, downtime: Duration, journal_bytes: u64, backlog:
                 break;
             }
             caught_up = caught_up.or(status.is_healthy().then(|| (started.0.elapsed(), share_since(started))));
-            ensure!(started.0.elapsed() < PATIENCE, "the node has not caught up");
+            ensure!(started.0.elapsed() < TIMEOUT, "the node has not caught up");
         }
         let (time, share) = caught_up.ok_or_else(|| anyhow::anyhow!("the node led before it had caught up"))?;
         let log = std::fs::read_to_string(folder.path().join("node-2/broker.log"))?;
@@ -130,7 +130,7 @@ fn send(broker: &LocalBroker, signal: Signal) -> Result<()> {
 fn rest(rig: &Rig, time: Duration) -> Result<()> {
     let end = Instant::now() + time;
     while let Some(left) = end.checked_duration_since(Instant::now()) {
-        ensure!(!rig.control.stop.load(Relaxed), tickspool_bench::Error::Interrupted);
+        rig.control.check()?;
         sleep(left.min(Duration::from_millis(100)));
     }
     Ok(())

@@ -1,14 +1,12 @@
-//! What every scenario needs: brokers on one core, a generator on another, and a way to state a result.
+//! Starts the scenarios' brokers, reads what they use, and states results.
 
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use tempfile::TempDir;
-use tickspool_bench::{
-    Control, Cores, Host, LocalBroker, LocalCluster, Outcome, Replicas, ServeOptions, Target, Workload, on_core, run,
-    scratch_folder,
-};
+use tickspool_bench::{Cores, LocalBroker, LocalCluster, Replicas, ServeOptions, Workload, scratch_folder};
+
+pub(crate) use crate::testbed::Testbed as Rig;
 
 pub(crate) const MIB: u64 = 1 << 20;
 pub(crate) const GIB: u64 = 1 << 30;
@@ -24,54 +22,7 @@ impl Journal {
     pub(crate) const DEFAULT: Self = Self::AsNeeded(16 * GIB);
 }
 
-#[derive(clap::Args)]
-pub(crate) struct Setup {
-    /// The broker to measure [default: the `tickspool` that was built beside this program]
-    #[arg(long, global = true, value_name = "FILE")]
-    program: Option<PathBuf>,
-    /// Where to make the temporary folders; it must be on a disk
-    #[arg(long, global = true)]
-    dir: Option<PathBuf>,
-    /// The broker's core [default: the lowest that is allowed]
-    #[arg(long, global = true)]
-    core: Option<usize>,
-    /// The generator's core [default: the highest that is allowed and not the broker's]
-    #[arg(long, global = true, value_name = "CORE")]
-    generator_core: Option<usize>,
-    /// One more argument for `tickspool serve`, such as --serve=--poll
-    #[arg(long = "serve", global = true, value_name = "FLAG")]
-    serve_flags: Vec<OsString>,
-}
-
-pub(crate) struct Rig {
-    pub(crate) control: Control,
-    options: ServeOptions,
-    generator_core: usize,
-    dir: Option<PathBuf>,
-}
-
 impl Rig {
-    pub(crate) fn new(Setup { program, dir, core, generator_core, serve_flags }: Setup) -> Result<Self> {
-        let beside = std::env::current_exe()?.ancestors().nth(2).context("no build folder")?.join("tickspool");
-        let program = program.unwrap_or(beside);
-        ensure!(program.is_file(), "there is no {program:?}; run `cargo build --release`, or give --program");
-        let allowed = Cores::allowed()?;
-        let core = core.unwrap_or(allowed.first());
-        let generator_core = generator_core.unwrap_or(allowed.last_except(&[core]));
-        allowed.require(&[core, generator_core])?;
-        let mut options = ServeOptions::new(program, core.into());
-        options.arguments = serve_flags;
-        let control = Control::default();
-        // A signal only sets a flag, so that gigabytes of journal are not left behind.
-        for signal in [signal_hook::consts::SIGINT, signal_hook::consts::SIGTERM] {
-            signal_hook::flag::register(signal, control.stop.clone())?;
-        }
-        let Host { cpu, kernel, .. } = Host::detect();
-        println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {generator_core}", options.cores);
-        println!("128-byte messages at quorum{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
-        Ok(Self { control, options, generator_core, dir })
-    }
-
     pub(crate) fn folder(&self) -> Result<TempDir> {
         Ok(scratch_folder(self.dir.as_deref())?)
     }
@@ -108,18 +59,6 @@ impl Rig {
         let mut options = self.options.clone();
         options.journal_bytes = Some(journal_bytes);
         Ok(LocalCluster::start(&options, replicas, folder, &Workload::default(), &self.control)?)
-    }
-
-    /// Does `work` on the generator's core.
-    pub(crate) fn generate<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        on_core(self.generator_core, || Ok(work()))?
-    }
-
-    /// Runs a workload, which must lose nothing.
-    pub(crate) fn run(&self, workload: &Workload, target: &mut (impl Target + Send)) -> Result<Outcome> {
-        let outcome = self.generate(|| Ok(run(workload, target, &self.control)?))?;
-        ensure!(outcome.faults().is_empty(), "the run failed: {}", outcome.faults().join(", "));
-        Ok(outcome)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The machine's floors: what no broker on it can beat by much.
+//! The machine's floors: the latency of its bare disk and network, which no broker on it can beat by much.
 
 mod disk;
 mod relay;

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 
 use super::DURATION_MAX;
 use crate::error::cannot;
-use crate::{Control, Error, Ledger, Mode, Outcome, Target, Workload, host, run};
+use crate::{Control, Error, Mode, Outcome, Target, Tracker, Workload, host, run};
 
 const BUFFER_BYTES: usize = 256 << 10;
 /// Unsent bytes beyond this are back-pressure.
@@ -65,7 +65,7 @@ impl Target for Relay {
         Ok(has_room)
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
         if !self.output.is_empty() {
             self.written += moved(self.producer.write(&self.output[self.written..]))?;
             if self.written == self.output.len() {
@@ -75,10 +75,10 @@ impl Target for Relay {
         }
         self.filled += moved(self.consumer.read(&mut self.input[self.filled..]))?;
         if self.filled >= self.size {
-            ledger.read_clock();
+            tracker.read_clock();
             for payload in self.input[..self.filled].chunks_exact(self.size) {
-                ledger.acked(0, self.delivered);
-                ledger.delivered(0, payload);
+                tracker.acked(0, self.delivered);
+                tracker.delivered(0, payload);
                 self.delivered += 1;
             }
             let rest = self.filled % self.size;

@@ -7,7 +7,8 @@ use hdrhistogram::serialization::V2DeflateSerializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogWriterBuilder, Tag};
 use serde_json::{Map, Value, json};
 
-use super::{PERCENTILES, Report};
+use super::Report;
+use crate::latency::PERCENTILES;
 use crate::{Latency, Mode, Rate, floor};
 
 impl Report {

@@ -1,26 +1,17 @@
 //! The results of a benchmark, and the forms that they are written in.
 
-mod canvas;
 mod data;
 mod plot;
-mod rate_plot;
 mod text;
-pub mod units;
 
 use std::time::{Duration, SystemTime};
 
 use serde::Serialize;
 use tickspool_wire::printable;
 
-pub use self::plot::{Curve, percentile_plot};
-pub use self::rate_plot::{RateCurve, rate_plot};
-pub(crate) use self::units::grouped;
-use self::units::plural;
+pub use self::plot::{Curve, percentile_plot, rate_plot};
+use crate::units::{self, grouped, plural};
 use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Workload};
-
-/// The percentiles in tables and in JSON.
-const PERCENTILES: [(&str, f64); 6] =
-    [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p99.9", 99.9), ("p99.99", 99.99), ("max", 100.0)];
 
 /// A generator that posts most of its messages later than this has not held the rate, even if it catches up in the end.
 const MEDIAN_LATENESS_MAX: Duration = Duration::from_millis(100);
@@ -49,9 +40,9 @@ pub struct Setup {
 pub struct Report {
     /// What was sent.
     pub workload: Workload,
-    /// Where.
+    /// Where it ran.
     pub setup: Setup,
-    /// On what machine.
+    /// The machine.
     pub host: Host,
     /// When the run began.
     pub started: SystemTime,
@@ -107,10 +98,8 @@ impl Report {
 
     /// Latency by percentile, as an SVG image.
     pub fn svg(&self) -> String {
-        let curves = self.distributions().map(|Distribution { label, latency, is_floor, .. }| {
-            if is_floor { Curve::reference(label, latency) } else { Curve::new(label, latency) }
-        });
-        percentile_plot(&self.headline(), &[self.parties(), self.machine()], &curves.collect::<Vec<_>>())
+        let curves = self.distributions().map(|each| Curve::of_percentiles(each.label, each.latency, each.is_floor));
+        percentile_plot(&self.headline(), &[self.parties(), self.machine()], curves.collect())
     }
 
     /// What was measured, then the floors.
@@ -127,11 +116,11 @@ impl Report {
     }
 
     fn ratios(&self) -> Vec<Ratio> {
-        let median_ns = |latency: &Latency| latency.percentile(50.0).as_nanos() as f64;
-        let ours_ns = median_ns(&self.outcome.delivery);
+        let ours_ns = self.outcome.delivery.percentile_ns(50.0);
         let ratio = |key, label, floor_ns| Ratio { key, label, floor_ns, multiple: ours_ns / floor_ns };
         let floors = self.distributions().filter(|distribution| distribution.is_floor && ours_ns > 0.0);
-        let mut ratios: Vec<_> = floors.map(|floor| ratio(floor.key, floor.label, median_ns(floor.latency))).collect();
+        let mut ratios: Vec<_> =
+            floors.map(|floor| ratio(floor.key, floor.label, floor.latency.percentile_ns(50.0))).collect();
         if let [relay, write] = &ratios[..] {
             ratios.push(ratio("sum", "sum of the two", relay.floor_ns + write.floor_ns));
         }
@@ -185,7 +174,7 @@ impl Report {
         format!("broker {broker}, generator on core {generator_core}; {}, Linux {}", self.host.cpu, self.host.kernel)
     }
 
-    /// What makes the figures less than they seem.
+    /// Reasons not to trust the figures.
     fn caveats(&self) -> Vec<String> {
         let Setup { broker_cores, generator_core, .. } = &self.setup;
         let shares_core = broker_cores.as_ref().is_some_and(|cores| cores.as_slice().contains(generator_core));

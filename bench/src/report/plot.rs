@@ -1,65 +1,152 @@
-//! Latency by percentile.
-//!
-//! Both axes are logarithmic. The horizontal one counts nines: 90% is at 1, 99% at 2, and so on.
+//! SVG plots of latency, by percentile or against the offered rate. Both axes are logarithmic, and the legend is a table.
 
-use super::PERCENTILES;
-use super::canvas::{Canvas, Pen};
-use super::units::time;
+use std::collections::BTreeMap;
+use std::error::Error;
+
+use plotters::prelude::*;
+use plotters::style::text_anchor::{HPos, Pos, VPos};
+use tickspool_wire::printable;
+
 use crate::Latency;
+use crate::latency::PERCENTILES;
+use crate::units::{grouped, round_time, round_times, time};
 
-const POINTS: usize = 400;
+const WIDTH: u32 = 960;
+const CHART_HEIGHT: u32 = 400;
+const ROW_HEIGHT: u32 = 22;
+const POINTS: u32 = 400;
+/// Okabe and Ito's palette, which colour-blind readers can tell apart.
+const COLORS: [[u8; 3]; 6] =
+    [[86, 180, 233], [213, 94, 0], [0, 158, 115], [204, 121, 167], [230, 159, 0], [0, 114, 178]];
 const PERCENTS: [&str; 8] = ["0%", "90%", "99%", "99.9%", "99.99%", "99.999%", "99.9999%", "99.99999%"];
 
-/// One line of a [`percentile_plot`].
-#[derive(Debug, Clone, Copy)]
-pub struct Curve<'a> {
-    label: &'a str,
-    latency: &'a Latency,
-    dashed: bool,
+/// One system in a plot, and its row of the legend. A point is a place on the next_numbertal axis and a time in nanoseconds.
+#[derive(Debug, Clone, Default)]
+pub struct Curve {
+    label: String,
+    cells: Vec<String>,
+    solid: Vec<(f64, f64)>,
+    dashed: Vec<(f64, f64)>,
+    /// In a [`rate_plot`]: for each solid point, whether the system failed to keep up with that rate.
+    saturated: Vec<bool>,
 }
 
-impl<'a> Curve<'a> {
-    /// A solid line.
-    pub fn new(label: &'a str, latency: &'a Latency) -> Self {
-        Self { label, latency, dashed: false }
+impl Curve {
+    /// A curve without points, for [`Self::push_rate`].
+    pub fn new(label: &str) -> Self {
+        Self { label: label.into(), ..Self::default() }
     }
 
-    /// A thin dashed line, for a floor.
-    pub fn reference(label: &'a str, latency: &'a Latency) -> Self {
-        Self { label, latency, dashed: true }
+    /// A curve for a [`percentile_plot`], dashed if it is a floor. The percentile `p` lies at `1 / (1 - p)`.
+    pub fn of_percentiles(label: &str, latency: &Latency, is_floor: bool) -> Self {
+        let nines = (latency.count() as f64).log10().clamp(1.0, (PERCENTS.len() - 1) as f64);
+        let points = (0..=POINTS).filter(|_| latency.count() > 0).map(|step| {
+            let x = 10f64.powf(nines * f64::from(step) / f64::from(POINTS));
+            (x, latency.percentile_ns(if step == POINTS { 100.0 } else { 100.0 - 100.0 / x }))
+        });
+        let (dashed, solid) = points.partition(|_| is_floor);
+        let cells = PERCENTILES.map(|(_, percent)| time(latency.percentile_ns(percent))).into();
+        Self { cells, solid, dashed, ..Self::new(label) }
     }
 
-    /// How many nines its values can resolve.
-    fn nines(&self) -> f64 {
-        (self.latency.count() as f64).log10().clamp(1.0, (PERCENTS.len() - 1) as f64)
+    /// Adds the latencies at the next higher rate of a [`rate_plot`].
+    pub fn push_rate(&mut self, rate: u64, p50_ns: f64, p99_ns: f64, is_saturated: bool) {
+        self.solid.push((rate.max(1) as f64, p50_ns));
+        self.dashed.push((rate.max(1) as f64, p99_ns));
+        self.saturated.push(is_saturated);
+        if !is_saturated {
+            self.cells = vec![grouped(rate), time(p50_ns), time(p99_ns)];
+        }
     }
 
-    fn nanoseconds_at(&self, percent: f64) -> f64 {
-        self.latency.percentile(percent).as_nanos() as f64
+    fn points(&self) -> impl Iterator<Item = &(f64, f64)> {
+        self.solid.iter().chain(&self.dashed)
     }
 }
 
-/// Draws the curves under a title and lines of notes, with a table of their percentiles as the legend.
-pub fn percentile_plot(title: &str, notes: &[String], curves: &[Curve<'_>]) -> String {
-    let curves: Vec<_> = curves.iter().filter(|curve| curve.latency.count() > 0).collect();
-    let low_ns = curves.iter().map(|curve| curve.latency.0.min()).min().unwrap_or(0);
-    let high_ns = curves.iter().map(|curve| curve.latency.0.max()).max().unwrap_or(0);
-    let mut canvas = Canvas::new(title, notes, low_ns, high_ns);
+/// Draws the curves under a title and lines of notes. The legend gives their percentiles.
+pub fn percentile_plot(title: &str, notes: &[String], mut curves: Vec<Curve>) -> String {
+    curves.retain(|curve| curve.points().next().is_some());
+    let nines = curves.iter().flat_map(Curve::points).map(|(x, _)| x.log10()).fold(1.0, f64::max).ceil() as u32;
+    let marks = (0..=nines).zip(PERCENTS).map(|(nines, label)| (10u64.pow(nines), label)).chain([(2, "50%")]);
+    let marks = marks.map(|(x, label)| (x, label.to_owned())).collect();
+    draw(title, notes, ("percentile", marks), &PERCENTILES.map(|(name, _)| name), &curves).expect("it draws to memory")
+}
 
-    let nines_max = curves.iter().map(|curve| curve.nines()).fold(1.0, f64::max).ceil();
-    let marks = PERCENTS[..=nines_max as usize].iter().enumerate().map(|(nines, &label)| (nines as f64, label));
-    canvas.axis("percentile", marks.chain([(2f64.log10(), "50%")]).map(|(nines, label)| (nines / nines_max, label)));
+/// Draws each curve's p50 and p99 under a title and lines of notes. The legend gives its highest sustained rate.
+pub fn rate_plot(title: &str, notes: &[String], curves: &[Curve]) -> String {
+    let marks = curves.iter().flat_map(Curve::points).map(|&(rate, _)| (rate as u64, grouped(rate as u64))).collect();
+    let axis = "messages offered a second (solid: p50; dashed: p99; cross: not sustained)";
+    draw(title, notes, (axis, marks), &["sustained", "p50 there", "p99 there"], curves).expect("it draws to memory")
+}
 
-    canvas.headings(&PERCENTILES.map(|(name, _)| name));
+/// `marks` are the labels of the next_numbertal axis, by their place on it.
+fn draw(
+    title: &str,
+    notes: &[String],
+    (axis, marks): (&str, BTreeMap<u64, String>),
+    headings: &[&str],
+    curves: &[Curve],
+) -> Result<String, Box<dyn Error>> {
+    let (mut svg, top) = (String::new(), 56 + ROW_HEIGHT * notes.len() as u32);
+    let height = top + CHART_HEIGHT + ROW_HEIGHT * (curves.len() as u32 + 2);
+    let root = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+    root.fill(&WHITE)?;
+    let font = |size: f64| ("Helvetica, Arial, sans-serif", size).into_font().color(&RGBColor(31, 41, 51));
+    // XML has no way at all to write most control characters, so they are escaped first.
+    let write = |words: &str, size, side, x: u32, y: u32| {
+        let style = font(size).pos(Pos::new(side, VPos::Center));
+        root.draw_text(&printable(words).to_string(), &style, (x as i32, y as i32))
+    };
+    write(title, 24.0, HPos::Left, 32, 32)?;
+    for (note, row) in notes.iter().zip(0..) {
+        write(note, 16.0, HPos::Left, 32, 58 + ROW_HEIGHT * row)?;
+    }
+
+    let values = || curves.iter().flat_map(Curve::points).map(|&(_, nanoseconds)| nanoseconds as u64);
+    let times = round_times(values().min().unwrap_or(0), values().max().unwrap_or(0), 13);
+    let (lowest, highest) = (times[0] as f64, times[times.len() - 1] as f64);
+    let [left, right] = [marks.keys().next(), marks.keys().next_back()].map(|x| *x.unwrap_or(&1) as f64);
+    let x_axis = (left..right.max(left * 1.1)).log_scale().with_key_points(marks.keys().map(|&x| x as f64).collect());
+    let y_axis = (lowest..highest).log_scale().with_key_points(times.iter().map(|&time| time as f64).collect());
+    let area = root.clone().shrink((0, top), (WIDTH - 48, CHART_HEIGHT));
+    let mut chart = ChartBuilder::on(&area)
+        .margin_top(8)
+        .x_label_area_size(48)
+        .y_label_area_size(92)
+        .build_cartesian_2d(x_axis, y_axis)?;
+    let mut mesh = chart.configure_mesh();
+    mesh.label_style(font(16.0)).bold_line_style(RGBColor(228, 231, 235)).x_desc(axis);
+    mesh.x_label_formatter(&|x| marks[&(*x as u64)].clone()).y_label_formatter(&|y| round_time(*y as u64)).draw()?;
+
+    let row_y = |row: usize| top + CHART_HEIGHT + ROW_HEIGHT * row as u32 + 18;
+    let write_cells = |row: usize, cells: &[&str]| {
+        let mut columns = cells.iter().zip((0..cells.len() as u32).rev());
+        columns.try_for_each(|(cell, column)| write(cell, 16.0, HPos::Right, WIDTH - 48 - 88 * column, row_y(row)))
+    };
+    write_cells(0, headings)?;
     for (index, curve) in curves.iter().enumerate() {
-        let point = |step: usize| {
-            let nines = curve.nines() * step as f64 / POINTS as f64;
-            let percent = if step == POINTS { 100.0 } else { 100.0 * (1.0 - 10f64.powf(-nines)) };
-            (nines / nines_max, curve.nanoseconds_at(percent))
-        };
-        let pen = Pen::new(index, curve.dashed);
-        canvas.line(&pen, (0..=POINTS).map(point));
-        canvas.row(&pen, curve.label, &PERCENTILES.map(|(_, percent)| time(curve.nanoseconds_at(percent))));
+        let [red, green, blue] = COLORS[index % COLORS.len()];
+        // The first line is wider, so that it still shows where the second lies on top of it.
+        let pen = RGBColor(red, green, blue).stroke_width(if index == 0 { 4 } else { 2 });
+        let thin = pen.stroke_width(1);
+        let [solid, dashed] = [&curve.solid, &curve.dashed].map(|line| line.iter().map(|&(x, y)| (x, y.max(lowest))));
+        chart.draw_series(DashedLineSeries::new(dashed, 5, 4, thin))?;
+        chart.draw_series(LineSeries::new(solid.clone(), pen))?;
+        for (point, &is_saturated) in solid.zip(&curve.saturated) {
+            let mark =
+                if is_saturated { Cross::new(point, 6, pen).into_dyn() } else { Circle::new(point, 2, pen).into_dyn() };
+            chart.plotting_area().draw(&mark)?;
+        }
+        let y = row_y(index + 1);
+        root.draw(&PathElement::new(
+            [(92, y as i32), (124, y as i32)],
+            if curve.solid.is_empty() { thin } else { pen },
+        ))?;
+        write(&curve.label, 16.0, HPos::Left, 134, y)?;
+        write_cells(index + 1, &Vec::from_iter(curve.cells.iter().map(String::as_str)))?;
     }
-    canvas.finish()
+    root.present()?;
+    drop((chart, area, root));
+    Ok(svg)
 }

@@ -1,17 +1,20 @@
 //! The report for a terminal: histograms, percentiles, floors and the verdict.
 
+use std::iter::{once, repeat};
+
 use console::Style;
 
-use super::units::{grouped, round_time, round_times, time};
-use super::{Distribution, PERCENTILES, Ratio, Report};
+use super::{Distribution, Ratio, Report};
+use crate::latency::PERCENTILES;
+use crate::units::{grouped, round_time, round_times, table, time};
 use crate::{Latency, Rate};
 
 const ROWS_MAX: usize = 18;
 const BAR_CELLS: usize = 22;
-const LABEL_CELLS: usize = 18;
 const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 
 struct Palette {
+    plain: Style,
     strong: Style,
     faint: Style,
     good: Style,
@@ -20,11 +23,20 @@ struct Palette {
     series: [Style; 2],
 }
 
+impl Palette {
+    /// The lines of a table, each row in its style. A table without rows has none.
+    fn styled<'a>(&'a self, table: &str, rows: impl Iterator<Item = &'a Style>) -> Vec<String> {
+        let lines = table.lines().zip(once(&self.strong).chain(rows)).filter(|_| table.contains('\n'));
+        lines.map(|(line, style)| style.apply_to(line).to_string()).collect()
+    }
+}
+
 impl Report {
     /// The report as lines of text, with ANSI colours if `colored`.
     pub fn text(&self, colored: bool) -> String {
         let plain = || Style::new().force_styling(colored);
         let palette = Palette {
+            plain: Style::new(),
             strong: plain().bold(),
             faint: plain().dim(),
             good: plain().green(),
@@ -68,24 +80,18 @@ impl Report {
     }
 
     fn percentiles(&self, palette: &Palette) -> Vec<String> {
-        let names = PERCENTILES.map(|(name, _)| format!("{name:>10}")).concat();
-        let row = |Distribution { label, latency, is_floor, .. }| {
-            let cells = PERCENTILES.map(|(_, at)| format!("{:>10}", time(latency.percentile(at).as_nanos() as f64)));
-            let row = format!("{label:<LABEL_CELLS$}{}", cells.concat());
-            if is_floor { palette.faint.apply_to(row).to_string() } else { row }
-        };
-        let heading = palette.strong.apply_to(format!("{:<LABEL_CELLS$}{names}", "latency")).to_string();
-        self.distributions().next().map(|_| heading).into_iter().chain(self.distributions().map(row)).collect()
+        let rows = self.distributions().map(|Distribution { label, latency, .. }| {
+            once(label.to_owned()).chain(PERCENTILES.map(|(_, at)| time(latency.percentile_ns(at)))).collect::<Vec<_>>()
+        });
+        let styles = self.distributions().map(|each| if each.is_floor { &palette.faint } else { &palette.plain });
+        palette.styled(&table(Vec::from_iter(once("latency").chain(PERCENTILES.map(|(name, _)| name))), rows), styles)
     }
 
     fn floors(&self, palette: &Palette) -> Vec<String> {
-        let ratios = self.ratios();
-        let heading = format!("{:<LABEL_CELLS$}{:>10}{:>20}", "floor", "p50", "delivery / floor");
-        let row = |Ratio { label, floor_ns, multiple, .. }: &Ratio| {
-            format!("{label:<LABEL_CELLS$}{:>10}{multiple:>19.2}×", time(*floor_ns))
-        };
-        let heading = ratios.first().map(|_| palette.strong.apply_to(heading).to_string());
-        heading.into_iter().chain(ratios.iter().map(row)).collect()
+        let row =
+            |Ratio { label, floor_ns, multiple, .. }| [label.to_owned(), time(floor_ns), format!("{multiple:.2}×")];
+        let text = table(["floor", "p50", "delivery / floor"], self.ratios().into_iter().map(row));
+        palette.styled(&text, repeat(&palette.plain))
     }
 
     fn totals(&self, palette: &Palette) -> Vec<String> {
@@ -107,7 +113,7 @@ impl Report {
         }
         let mut generator = format!("{:.0}% busy", outcome.generator_busy * 100.0);
         if outcome.lateness.count() > 0 {
-            let late = |at| time(outcome.lateness.percentile(at).as_nanos() as f64);
+            let late = |at| time(outcome.lateness.percentile_ns(at));
             generator += &format!(", behind schedule by {} at p50 and {} at p99", late(50.0), late(99.0));
         } else if self.workload.rate != Rate::Max {
             generator += ", and sent none of the messages that were to be measured";

@@ -93,7 +93,7 @@ fn a_fixed_rate_keeps_to_a_window_that_is_set() {
 fn the_relay_carries_messages_of_any_size() {
     for (size, rate) in [(16, Rate::PerSecond(1000)), (131, Rate::Max), (3 << 20, Rate::Max)] {
         let mut workload = brief();
-        (workload.size, workload.rate, workload.patience) = (size, rate, Duration::from_secs(30));
+        (workload.size, workload.rate, workload.timeout) = (size, rate, Duration::from_secs(30));
         let outcome = relay_floor(&workload, None, &Control::default()).unwrap();
         assert!(outcome.faults().is_empty() && outcome.counts.received > 0, "{:?}", outcome.counts);
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tickspool_bench::{Control, Error, Ledger, Outcome, Rate, Target, Topology, Workload, run};
+use tickspool_bench::{Control, Error, Outcome, Rate, Target, Topology, Tracker, Workload, run};
 
 /// What happens to the tenth message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub(crate) fn brief() -> Workload {
     let mut workload = Workload::default();
     workload.rate = Rate::PerSecond(10_000);
     (workload.warmup, workload.duration) = (Duration::ZERO, Duration::from_millis(20));
-    workload.patience = Duration::from_millis(50);
+    workload.timeout = Duration::from_millis(50);
     workload
 }
 
@@ -100,15 +100,15 @@ impl Target for Model {
         Ok(true)
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
         self.unanswered_max = self.unanswered_max.max(self.acks.len());
-        ledger.read_clock();
+        tracker.read_clock();
         for (reader, payload) in self.copies.drain(..) {
             self.received_by[self.topology.readers()[reader].consumer] += 1;
-            ledger.delivered(reader, &payload);
+            tracker.delivered(reader, &payload);
         }
         for (producer, earlier, accepted) in self.acks.drain(..) {
-            if accepted { ledger.acked(producer, earlier) } else { ledger.refused(producer, earlier, "full") }
+            if accepted { tracker.acked(producer, earlier) } else { tracker.refused(producer, earlier, "full") }
         }
         Ok(())
     }

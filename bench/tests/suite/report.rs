@@ -1,12 +1,13 @@
 //! Each form of a report, read back by a parser that is not ours.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use tickspool_bench::{Latency, RateCurve, Report, Setup, rate_plot};
+use tickspool_bench::{Curve, Latency, Report, Setup, rate_plot};
 
 use crate::model::{Mishap, brief, drive};
 
@@ -85,10 +86,12 @@ fn the_log_holds_each_whole_histogram() {
 fn the_plot_is_well_formed_and_keeps_names_as_text() {
     let mut report = report(Mishap::None);
     report.setup.domain = "<b>&amp;".into();
-    report.host.cpu = "\x07]]>".into();
+    report.host.cpu = "\x07\u{ffff}]]>".into();
     let svg = report.svg();
     let image = roxmltree::Document::parse(&svg).unwrap();
-    assert_eq!(image.descendants().filter(|node| node.has_tag_name("polyline")).count(), 4);
+    let lines = image.descendants().filter(|node| node.has_tag_name("polyline"));
+    let colors = BTreeSet::from_iter(lines.map(|line| line.attribute("stroke").unwrap()));
+    assert_eq!(colors.len(), 4 + 1, "one for each curve, and one for the axes");
     assert!(image.descendants().any(|node| node.text().is_some_and(|text| text.contains("<b>&amp;"))));
 }
 
@@ -106,14 +109,15 @@ fn extreme_and_empty_distributions_still_render() {
 
 #[test]
 fn the_rate_plot_names_each_curves_highest_sustained_step() {
-    let mut curves = ["<fast>", "hopeless", "empty"].map(RateCurve::new);
+    let mut curves = ["<fast>", "hopeless", "empty"].map(Curve::new);
     for (rate, p50_ns, is_saturated) in [(1000, 100.0, false), (2000, 150.0, false), (5000, 1e9, true)] {
-        curves[0].push(rate, p50_ns, 2.0 * p50_ns, is_saturated);
+        curves[0].push_rate(rate, p50_ns, 2.0 * p50_ns, is_saturated);
     }
-    curves[1].push(1000, 0.0, 1e9, true);
+    curves[1].push_rate(1000, 0.0, 1e9, true);
     let svg = rate_plot("title", &[], &curves);
     let image = roxmltree::Document::parse(&svg).unwrap();
-    let words = image.descendants().filter(|node| node.has_tag_name("text")).filter_map(|node| node.text());
+    let words =
+        image.descendants().filter(|node| node.has_tag_name("text")).filter_map(|node| node.text()).map(str::trim);
     let legend: Vec<_> = words.skip_while(|&word| word != "<fast>").collect();
     assert_eq!(legend, ["<fast>", "2,000", "150 ns", "300 ns", "hopeless", "empty"]);
     for first in 0..=curves.len() {

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use tickspool_bench::{Ledger, Workload};
+use tickspool_bench::{Tracker, Workload};
 
 use super::socket::Socket;
 use super::stand_in::{Imitable, Script};
@@ -28,7 +28,7 @@ impl Driver for CoreNats {
         nats::write_publish(&mut self.producer.output, b"q", payload);
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> io::Result<()> {
+    fn poll(&mut self, tracker: &mut Tracker) -> io::Result<()> {
         if self.producer.exchange()? {
             self.producer.parse_all(|input, output| nats::message(input, output).map(drop))?;
         }
@@ -36,14 +36,14 @@ impl Driver for CoreNats {
             if !listener.exchange()? {
                 continue;
             }
-            ledger.read_clock();
+            tracker.read_clock();
             listener.parse_all(|input, output| {
                 let Some(message) = nats::message(input, output)? else { return Ok(()) };
                 if index == 0 {
-                    ledger.acked(0, self.acked);
+                    tracker.acked(0, self.acked);
                     self.acked += 1;
                 }
-                ledger.delivered(index, message.payload);
+                tracker.delivered(index, message.payload);
                 Ok(())
             })?;
         }

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use tickspool_bench::Ledger;
+use tickspool_bench::Tracker;
 
-use super::socket::{PATIENCE, PAUSE, Socket};
+use super::socket::{PAUSE, Socket, TIMEOUT};
 use super::stand_in::{Imitable, Script};
 use super::{ConfirmTimer, Driver, nats};
 
@@ -69,25 +69,25 @@ impl Driver for JetStream {
         nats::write_publish(&mut self.producer.output, POST_SUBJECTS.as_bytes(), payload);
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> io::Result<()> {
+    fn poll(&mut self, tracker: &mut Tracker) -> io::Result<()> {
         if self.producer.exchange()? {
-            ledger.read_clock();
+            tracker.read_clock();
             self.producer.parse_all(|input, output| {
                 let Some(answer) = nats::message(input, output)? else { return Ok(()) };
                 if is_acceptance(answer.payload) {
-                    ledger.acked(0, self.answered);
+                    tracker.acked(0, self.answered);
                 } else {
-                    ledger.refused(0, self.answered, answer.payload.escape_ascii());
+                    tracker.refused(0, self.answered, answer.payload.escape_ascii());
                 }
                 self.answered += 1;
                 Ok(())
             })?;
         }
         if self.consumer.exchange()? {
-            let now_ns = ledger.read_clock();
+            let now_ns = tracker.read_clock();
             self.consumer.parse_all(|input, output| {
                 let Some(message) = nats::message(input, output)? else { return Ok(()) };
-                ledger.delivered(0, message.payload);
+                tracker.delivered(0, message.payload);
                 nats::write_publish(&mut self.confirms, message.reply_subject, b"");
                 self.received += 1;
                 if self.received.is_multiple_of(PULL_MESSAGES) {
@@ -105,7 +105,7 @@ impl Driver for JetStream {
     /// A work queue drops each message once it is acked.
     fn finish(&mut self) -> io::Result<()> {
         self.consumer.output.append(&mut self.confirms);
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             self.consumer.flush()?;
             if call(&mut self.producer, "STREAM.INFO.q", &json!({}))?["state"]["messages"] == 0 {

@@ -1,4 +1,4 @@
-//! Small busy-polling drivers that speak each peer's protocol directly, for one queue and one producer.
+//! Small busy-polling drivers that speak each rival's protocol directly, for one queue and one producer.
 //!
 //! None limits what it buffers, because every workload here limits its messages in flight.
 
@@ -13,25 +13,25 @@ use std::io;
 use std::thread::Scope;
 use std::time::Duration;
 
-use tickspool_bench::{Clients, Error, Ledger, Target, Workload, cpu_time};
+use tickspool_bench::{Clients, Error, Target, Tracker, Workload, cpu_time};
 
 pub(crate) use self::core_nats::CoreNats;
 pub(crate) use self::jetstream::JetStream;
 pub(crate) use self::redis::Redis;
 
-/// A peer's side of a [`Target`].
+/// A rival's side of a [`Target`].
 pub(crate) trait Driver: Send {
     /// Buffers a message.
     fn post(&mut self, payload: &[u8]);
 
     /// Sends what is buffered, reads what has arrived, reports it and confirms it.
-    fn poll(&mut self, ledger: &mut Ledger) -> io::Result<()>;
+    fn poll(&mut self, tracker: &mut Tracker) -> io::Result<()>;
 
     /// Waits until the server has taken every confirm.
     fn finish(&mut self) -> io::Result<()>;
 }
 
-/// Lets a peer's consumer gather its confirms for as long as Tickspool's does.
+/// Lets a rival's consumer gather its confirms for as long as Tickspool's does.
 #[derive(Default)]
 struct ConfirmTimer {
     due_ns: u64,
@@ -62,7 +62,7 @@ pub(crate) struct Driven {
 }
 
 impl Driven {
-    /// Starts a bare relay on the calling thread's cores, which imitates a peer until this is dropped.
+    /// Starts a bare relay on the calling thread's cores, which imitates a rival until this is dropped.
     pub(crate) fn stand_in<'scope>(
         protocol: Protocol,
         scope: &'scope Scope<'scope, '_>,
@@ -84,8 +84,8 @@ impl Target for Driven {
         Ok(true)
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> Result<(), Error> {
-        self.driver.poll(ledger).map_err(|cause| Error::System { action: "drive the server".into(), cause })
+    fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        self.driver.poll(tracker).map_err(|cause| Error::System { action: "drive the server".into(), cause })
     }
 
     fn server_cpu_time(&self) -> Option<Duration> {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 
-use tickspool_bench::Ledger;
+use tickspool_bench::Tracker;
 
 use super::socket::{Socket, Stop, counted, line, number};
 use super::stand_in::{Imitable, Script};
@@ -112,7 +112,7 @@ impl Redis {
         Ok(Self { uses_transactions, ..Self::over(producer, vec![consumer]) })
     }
 
-    fn poll_producer(&mut self, ledger: &mut Ledger) -> io::Result<()> {
+    fn poll_producer(&mut self, tracker: &mut Tracker) -> io::Result<()> {
         let open = self.posted - self.executed;
         if self.uses_transactions && open > 0 && (self.acked == self.executed || open >= TRANSACTION_MESSAGES) {
             write_command(&mut self.producer.output, &["EXEC"], 0);
@@ -121,28 +121,28 @@ impl Redis {
         if !self.producer.exchange()? {
             return Ok(());
         }
-        ledger.read_clock();
+        tracker.read_clock();
         self.producer.parse_all(|input, _| {
             // The other tokens are a transaction's OK, QUEUED and array.
             if let Token::Bulk(_id) = token(input)? {
-                ledger.acked(0, self.acked);
+                tracker.acked(0, self.acked);
                 self.acked += 1;
             }
             Ok(())
         })
     }
 
-    fn poll_consumer(&mut self, ledger: &mut Ledger) -> io::Result<()> {
+    fn poll_consumer(&mut self, tracker: &mut Tracker) -> io::Result<()> {
         if !self.consumer.exchange()? {
             return Ok(());
         }
-        let now_ns = ledger.read_clock();
+        let now_ns = tracker.read_clock();
         self.consumer.parse_all(|input, output| {
             match reply(input)? {
                 Reply::Confirmed(count) => self.unconfirmed = self.unconfirmed.saturating_sub(count),
                 Reply::Batch(entries) => self.batch_left = entries,
                 Reply::Entry { id, payload } => {
-                    ledger.delivered(0, payload);
+                    tracker.delivered(0, payload);
                     write_bulk(&mut self.ids, id);
                     self.id_count += 1;
                     self.unconfirmed += 1;
@@ -173,8 +173,8 @@ impl Driver for Redis {
         self.posted += 1;
     }
 
-    fn poll(&mut self, ledger: &mut Ledger) -> io::Result<()> {
-        self.poll_producer(ledger).and_then(|()| self.poll_consumer(ledger))
+    fn poll(&mut self, tracker: &mut Tracker) -> io::Result<()> {
+        self.poll_producer(tracker).and_then(|()| self.poll_consumer(tracker))
     }
 
     fn finish(&mut self) -> io::Result<()> {

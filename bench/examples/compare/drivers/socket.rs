@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 /// No frame may be longer.
 const INPUT_BYTES: usize = 256 << 10;
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const PAUSE: Duration = Duration::from_micros(200);
 
 /// Why a parser gave no value.
@@ -119,7 +119,7 @@ impl Socket {
         &mut self,
         mut parser: impl FnMut(&mut &[u8], &mut Vec<u8>) -> Result<T, Stop>,
     ) -> io::Result<T> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while Instant::now() < deadline {
             match self.parse(&mut parser)? {
                 Some(value) => return Ok(value),

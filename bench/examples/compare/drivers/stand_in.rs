@@ -1,4 +1,4 @@
-//! A bare relay that answers as a peer would, to show how fast that peer's driver can go.
+//! A bare relay that answers as a rival would, to show how fast that rival's driver can go.
 //!
 //! It parses nothing. Posts have one length, so it finds their payloads by counting, and wraps them in fixed text.
 

@@ -154,7 +154,7 @@ impl Args {
         workload.apps = self.apps.clone().unwrap_or(workload.apps);
         workload.in_flight_max = self.in_flight;
         workload.compression = self.compression.into();
-        workload.patience = self.timeout;
+        workload.timeout = self.timeout;
         workload.topology()?;
         Ok(workload)
     }
