@@ -38,10 +38,10 @@ class Inbox:
         self._lock = threading.Lock()
         self._held: dict[int, Delivery] = {}
         self.fault: TickspoolError | None = None
-        """Why nothing more will be taken in. What came before it is good."""
+        """The error that stopped further messages from being accepted. Those received before it are valid."""
         self.is_connected = False
         self.active_at = 0.0
-        """When a message last came, or the broker was last given cause to send one."""
+        """When a message last came, or an open or a confirm last let the broker send one."""
         self._open()
 
     def deliveries(self) -> list[Delivery]:

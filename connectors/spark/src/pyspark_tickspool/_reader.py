@@ -8,8 +8,8 @@ Spark runs `read` on the executors, and all else in one process beside the drive
 
 After a restart, a batch that got past step 1 and is not recorded as done begins at step 3.
 
-Two rules make this exact. A message is confirmed only once Spark has committed it, so a batch can be had again. And an
-offset never passes a message that may yet be delivered, so whatever comes from behind an offset has been in a batch.
+Two rules make this exact. A message is confirmed only once Spark has committed it, so a batch can be replayed. And an
+offset never passes a message that may yet be delivered, so any message that an offset covers has been in a batch.
 """
 
 import itertools
@@ -31,7 +31,7 @@ from ._offset import Json, Offset
 from ._options import Options
 
 WINDOW_BATCHES = 4
-"""One that is running, one whose commit is still to come, and two ahead, since a full window waits to lose a fifth."""
+"""One running, one awaiting its commit, and two ahead, since a full window reopens only when a fifth of it is free."""
 
 IDLE_SECONDS = 1.0
 """How long a stream has nothing new before an empty batch makes Spark commit the last one."""
@@ -149,10 +149,10 @@ class Reader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         self, inbox: Inbox, start: Offset, is_enough: Callable[[list[Delivery]], bool], silence: float
     ) -> list[Delivery]:
         """The unbroken run after `start`, once it is enough or the broker has sent nothing for `silence` seconds."""
-        opened_at = well_at = time.monotonic()
+        opened_at = healthy_at = time.monotonic()
         while True:
             inbox.confirm(self._committed)
-            # Read before the deliveries, so that the run has all that came before these were true.
+            # Read these first, so that the run includes every message that came before they were set.
             now, is_connected, fault = time.monotonic(), inbox.is_connected, inbox.fault
             is_silent = now - inbox.active_at >= silence
             run, awaited = self._run_after(start, inbox.deliveries())
@@ -163,11 +163,11 @@ class Reader(DataSourceStreamReader, SupportsTriggerAvailableNow):
                     return run
                 # Just after a reopening, the gap that caused it may not have shown yet.
                 if now - opened_at >= REOPEN_SECONDS:
-                    well_at = now
-            elif now - well_at >= self._options.timeout_seconds:
+                    healthy_at = now
+            elif now - healthy_at >= self._options.timeout_seconds:
                 raise self._stalled(awaited)
             elif awaited and now - opened_at >= REOPEN_SECONDS:
-                # Nobody says when the other reader confirms it. And if it comes back, the window may be full.
+                # Only reopening shows that the other reader has confirmed it, or makes room for its return.
                 inbox.reopen()
                 opened_at = time.monotonic()
                 silence = max(silence, SILENCE_SECONDS)
@@ -179,7 +179,7 @@ class Reader(DataSourceStreamReader, SupportsTriggerAvailableNow):
         epoch, sequence = start.epoch, start.sequence
         for delivery in itertools.filterfalse(start.covers, deliveries):
             if delivery.epoch != epoch or delivery.sequence <= sequence:
-                # A batch has one numbering, so a new one waits for the next.
+                # A batch has one numbering, so a renumbered message starts the next batch.
                 if run:
                     break
                 if epoch:
