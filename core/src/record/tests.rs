@@ -6,6 +6,7 @@ use tickspool_wire::{Format, Guid};
 use super::batch::{BatchWriter, Message, Stamp};
 use super::*;
 use crate::domain::built_in_domain;
+use crate::id::PartitionId;
 use crate::id::{Epoch, Place, Timestamp};
 use crate::store::{Store, StoreLimits};
 
