@@ -93,10 +93,14 @@ fn draw(
     let root = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
     root.fill(&WHITE)?;
     let font = |size: f64| ("Helvetica, Arial, sans-serif", size).into_font().color(&RGBColor(31, 41, 51));
-    // XML has no way at all to write most control characters, so they are escaped first.
+    // XML has no way at all to write most control characters, U+FFFE or U+FFFF.
     let write = |words: &str, size, side, x: u32, y: u32| {
         let style = font(size).pos(Pos::new(side, VPos::Center));
-        root.draw_text(&printable(words).to_string(), &style, (x as i32, y as i32))
+        root.draw_text(
+            &printable(words).to_string().replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}"),
+            &style,
+            (x as i32, y as i32),
+        )
     };
     write(title, 24.0, HPos::Left, 32, 32)?;
     for (note, row) in notes.iter().zip(0..) {
