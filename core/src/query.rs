@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tickspool_wire::admin::{
-    ClientInfo, ClientSelector, CommandError, MessagePage, PeekStart, QueueDetail, QueueSummary, ShardSample,
+    BackupChunk, ClientInfo, ClientSelector, CommandError, FrozenPartition, MessagePage, PeekStart, QueueDetail,
+    QueueSummary, ShardSample,
 };
 
 use crate::catalog::{Binding, FileKey, FileReader, NameInfo, User, Users};
@@ -43,6 +44,24 @@ pub enum Query {
     Collect,
     /// Delete these queues unless one has a client, or holds messages that may not go. Count the messages.
     Delete { queues: Vec<QueueId>, with_messages: bool },
+    /// A step of the backup with this id. The replica answers it, since it needs the log and the journal.
+    Backup(u64, BackupStep),
+}
+
+/// What a backup asks of each partition, in this order. Each step may be repeated.
+///
+/// The partitions are frozen at slightly different moments. All are prepared before any is frozen, and the catalog's is
+/// frozen last, so a dead letter or a queue that passes between two of them meanwhile is not missed by both.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum BackupStep {
+    /// Until frozen, keep each dead letter that has been delivered, and the catalog's entry for each deleted queue.
+    Prepare,
+    /// Freeze the store. It is answered once all that the store holds is committed.
+    Freeze,
+    /// Give the chunk that starts at this offset.
+    Read(u64),
+    /// Let go of the frozen store.
+    End,
 }
 
 /// A query for the catalog. A change names the revision that it was planned against, and fails if that has passed.
@@ -110,6 +129,8 @@ pub enum QueryAnswer {
     },
     Clients(Vec<ClientInfo>),
     Shard(Box<ShardSample>),
+    Frozen(FrozenPartition),
+    BackupChunk(BackupChunk),
 }
 
 impl Query {

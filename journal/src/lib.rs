@@ -31,6 +31,8 @@ pub use entry::{CheckpointMeta, Entry, HardState};
 pub use error::{Corruption, Fault, FormatError, JournalError, Unreadable};
 #[cfg(feature = "fake-disk")]
 pub use fake_disk::FakeDisk;
+pub use format::frame::UncheckedEntry;
+pub use format::identify::identify;
 pub use format::manifest::{NOTES_BYTES_MAX, notes_in_manifest};
 pub use format::member::MemberFile;
 pub use format::segment::SegmentKind;

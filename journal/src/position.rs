@@ -15,7 +15,8 @@ pub struct SegmentId(pub u64);
 pub struct Position(NonZeroU64);
 
 impl Position {
-    pub(crate) fn new(segment: SegmentId, offset: u32) -> Self {
+    /// The byte at `offset` in a segment.
+    pub fn new(segment: SegmentId, offset: u32) -> Self {
         assert!(segment.0 >> (u64::BITS - OFFSET_BITS) == 0 && offset >> OFFSET_BITS == 0);
         Self::from_bits(segment.0 << OFFSET_BITS | u64::from(offset)).expect("segments count from 1")
     }

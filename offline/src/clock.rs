@@ -2,22 +2,21 @@
 
 use std::path::Path;
 
-use tickspool_core::{PartitionId, Store, StoreLimits, Timestamp};
-use tickspool_journal::{FileName, MemberFile, OpenMode, Options, Recovery, RecoveryEvent, notes_in_manifest};
+use tickspool_core::{PartitionId, Timestamp};
+use tickspool_journal::{FileName, MemberFile, notes_in_manifest};
+use tickspool_shard::clock_in_notes;
 
 use crate::error::DirectoryError;
-use crate::files::Files;
-use tickspool_shard::{clock_in_notes, names_peers, records_in, replay};
+use crate::files::{Files, MANIFEST_BYTES_MAX, Recovered};
 
 const DAY_NANOS: u64 = 24 * 3600 * 1_000_000_000;
-/// A stop of up to this long is believed.
+/// A longer gap may mean that the clock is wrong.
 const STOP_NANOS_MAX: u64 = 30 * DAY_NANOS;
-const MANIFEST_BYTES_MAX: usize = 2 << 20;
 
 /// Refuses a start at `now` if over 30 days seem to have passed and that would expire stored messages. It only reads.
 ///
 /// Directories in one process share a clock, so they are judged together. With `has_other_nodes`, a directory that has
-/// had peers is left to them. A journal that cannot be read is left to the start, which names what is wrong.
+/// had peers is not checked, since it takes its time from them. Nor is a damaged journal, which the start reports.
 pub fn check_clock(directories: &[(&Path, MemberFile)], has_other_nodes: bool, now: u64) -> Result<(), DirectoryError> {
     let began_alone = directories.iter().filter(|(_, member)| !has_other_nodes || member.cluster_id != 0);
     let partitions = Vec::from_iter(began_alone.flat_map(|(path, member)| {
@@ -31,7 +30,7 @@ pub fn check_clock(directories: &[(&Path, MemberFile)], has_other_nodes: bool, n
         if is_recent(last_use) {
             break;
         }
-        let Some((store, has_had_peers)) = recover(&Files::new(path, partition), member) else { continue };
+        let Ok(Recovered { store, has_had_peers, .. }) = Files::new(path, partition).recover(member) else { continue };
         last_use = last_use.max(store.time().0);
         if store.would_expire(Timestamp(now)) && !(has_other_nodes && has_had_peers) {
             endangered = Some(path);
@@ -45,20 +44,4 @@ pub fn check_clock(directories: &[(&Path, MemberFile)], has_other_nodes: bool, n
 
 fn noted_clock(files: &Files) -> Option<u64> {
     clock_in_notes(&notes_in_manifest(&files.read(FileName::ManifestA, 0, MANIFEST_BYTES_MAX).ok()?)?)
-}
-
-/// The store as a start would find it, and whether its log names other nodes.
-fn recover(files: &Files, member: &MemberFile) -> Option<(Store, bool)> {
-    let mut recovery = Recovery::new(Options::new(member, files.partition.0.into(), 0, 0), OpenMode::ReadOnly);
-    let (mut store, mut has_had_peers) = (Store::new(StoreLimits { cache_bytes_max: 0, history_bytes_max: 0 }), false);
-    loop {
-        let event = files.next_event(&mut recovery);
-        match &event {
-            RecoveryEvent::Ready { .. } => return Some((store, has_had_peers)),
-            RecoveryEvent::Checkpoint(meta) => has_had_peers |= names_peers(&meta.membership),
-            RecoveryEvent::Entry { entry, .. } => has_had_peers |= matches!(records_in(entry), Ok(None)),
-            _ => {}
-        }
-        replay(&mut store, event).ok()?;
-    }
 }

@@ -1,21 +1,23 @@
 //! The data directory: its lock, its member file and its partitions' folders.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use tickspool_core::{Code, Notice, PartitionId};
+use tickspool_core::{Code, NodeId, Notice, PartitionId};
 use tickspool_journal::{BUDGET_BYTES_MIN, FormatError, MemberFile, budget_bytes_min, segment_bytes_for};
+use tickspool_shard::runtime;
 
+use crate::durable::{make_folder, rename, write_durably};
 use crate::error::{About, DirectoryError};
-use tickspool_shard::NodeId;
-use tickspool_shard::runtime::random;
 
 pub(crate) const MEMBER: &str = "member";
 /// While a folder has one of these names, a salvage is exchanging the files around it.
 pub(crate) const MOVING_OUT: &str = "salvage-moving-out";
 pub(crate) const MOVING_IN: &str = "salvage-moving-in";
+/// While a file has this name, a restore has not finished with the files around it.
+pub(crate) const RESTORING: &str = "restore-unfinished";
 
 /// Folders with this name and a number hold what a replica had before it was found damaged.
 const DAMAGED: &str = "damaged-";
@@ -31,7 +33,7 @@ pub struct Blueprint {
     pub has_peers: bool,
     /// Its partitions, if it is new.
     pub partition_count: u16,
-    /// Its budget.
+    /// The most that all its journals may take.
     pub journal_bytes: u64,
 }
 
@@ -49,16 +51,20 @@ pub struct DataDirectory {
     pub member: MemberFile,
     blueprint: Blueprint,
     keeps_damaged: bool,
-    /// What it holds is to be kept for good when it is made anew.
+    /// Whether its log has diverged. [`make_anew`](Self::make_anew) then keeps the old data until an operator removes it.
     pub has_diverged: bool,
     lock: Option<File>,
 }
 
 impl DataDirectory {
-    /// Opens the directory, or makes a new one.
+    /// Locks and opens the directory, or makes a new one.
+    ///
+    /// # Errors
+    /// It is in use, belongs to another node, needs a tool first, or is on a file system that cannot hold a journal.
     pub fn open_or_make(path: &Path, blueprint: Blueprint, log: &dyn Fn(Notice)) -> Result<Self, DirectoryError> {
         make_folder(path).about(path)?;
         let lock = lock(path, Access::Sole)?.ok_or_else(|| DirectoryError::Locked(path.to_owned()))?;
+        check_not_restoring(path)?;
         check_not_mid_salvage(path)?;
         check_direct_io(path)?;
         let member = match read_member(path) {
@@ -117,7 +123,7 @@ impl DataDirectory {
         self.keeps_damaged
     }
 
-    /// On a thread of its own, since it can take many seconds. What is left is found again at the next start.
+    /// Removes that damaged data on a thread of its own, since that can take many seconds. The next start finds what is left.
     pub fn remove_damaged(&mut self) {
         self.keeps_damaged = false;
         let path = self.path.clone();
@@ -132,11 +138,9 @@ impl DataDirectory {
         !self.path.join(MEMBER).exists()
     }
 
-    /// A path that leads nowhere is not: its drive may only be unmounted.
+    /// Whether it exists and holds nothing. A missing directory does not count, since its drive may only be unmounted.
     pub fn is_empty(&self) -> bool {
-        self.path
-            .read_dir()
-            .is_ok_and(|mut entries| entries.all(|it| it.is_ok_and(|it| it.file_name() == "lost+found")))
+        is_empty(&self.path)
     }
 
     /// The node that owns it.
@@ -175,6 +179,11 @@ pub fn partition_path(directory: &Path, partition: PartitionId) -> PathBuf {
     directory.join(format!("partition-{partition}"))
 }
 
+/// The folder that ext4 keeps at a mount point does not count.
+pub(crate) fn is_empty(directory: &Path) -> bool {
+    directory.read_dir().is_ok_and(|mut entries| entries.all(|it| it.is_ok_and(|it| it.file_name() == "lost+found")))
+}
+
 /// The partitions that have a folder, in order.
 pub(crate) fn partitions_in(directory: &Path) -> io::Result<Vec<PartitionId>> {
     let mut partitions = Vec::new();
@@ -193,13 +202,19 @@ pub(crate) fn check_not_mid_salvage(directory: &Path) -> Result<(), DirectoryErr
     if is_mid_salvage { Err(DirectoryError::SalvageUnfinished(directory.to_owned())) } else { Ok(()) }
 }
 
-/// Locks a directory for a tool.
-pub(crate) fn lock_stopped(path: &Path, access: Access) -> Result<File, DirectoryError> {
-    lock(path, access)?.ok_or_else(|| DirectoryError::NotStopped(path.to_owned()))
+fn check_not_restoring(directory: &Path) -> Result<(), DirectoryError> {
+    let is_restoring = directory.join(RESTORING).exists();
+    if is_restoring { Err(DirectoryError::RestoreUnfinished(directory.to_owned())) } else { Ok(()) }
 }
 
-/// The lock is on the directory itself, and ends with the process however that ends.
-fn lock(path: &Path, access: Access) -> Result<Option<File>, DirectoryError> {
+/// Locks a directory for a tool that reads what it holds.
+pub(crate) fn lock_stopped(path: &Path, access: Access) -> Result<File, DirectoryError> {
+    let lock = lock(path, access)?.ok_or_else(|| DirectoryError::NotStopped(path.to_owned()))?;
+    check_not_restoring(path).map(|()| lock)
+}
+
+/// The lock is on the directory itself, and ends with the process however that ends. `None` if another holds it.
+pub(crate) fn lock(path: &Path, access: Access) -> Result<Option<File>, DirectoryError> {
     let directory = File::open(path).about(path)?;
     let locked = match access {
         Access::Sole => directory.try_lock(),
@@ -212,7 +227,7 @@ fn lock(path: &Path, access: Access) -> Result<Option<File>, DirectoryError> {
     }
 }
 
-fn check_direct_io(directory: &Path) -> Result<(), DirectoryError> {
+pub(crate) fn check_direct_io(directory: &Path) -> Result<(), DirectoryError> {
     let refuse = |cause: &str| Err(DirectoryError::NoDirectIo { path: directory.to_owned(), cause: cause.to_owned() });
     // Recent kernels let tmpfs take the flag, and it means nothing there.
     if rustix::fs::statfs(directory).about(directory)?.f_type == libc::TMPFS_MAGIC {
@@ -246,9 +261,7 @@ fn set_aside(directory: &Path, prefix: &str) -> io::Result<()> {
     let folder = folders.find(has_room).expect("there is no end of numbers");
     for name in &names {
         make_folder(&folder)?;
-        fs::rename(directory.join(name), folder.join(name))?;
-        File::open(&folder)?.sync_all()?;
-        File::open(directory)?.sync_all()?;
+        rename(&directory.join(name), &folder.join(name))?;
     }
     Ok(())
 }
@@ -271,33 +284,21 @@ fn new_member(blueprint: Blueprint) -> Result<MemberFile, DirectoryError> {
         bytes_min: BUDGET_BYTES_MIN * u64::from(partition_count),
     };
     Ok(MemberFile {
-        cluster_id: if blueprint.has_peers { 0 } else { random().map_err(DirectoryError::Random)? },
+        cluster_id: if blueprint.has_peers { 0 } else { random()? },
         member_id: blueprint.node.0.into(),
-        incarnation: random().map_err(DirectoryError::Random)?,
+        incarnation: random()?,
         partition_count,
         segment_bytes: segment_bytes_for(journal_bytes / u64::from(partition_count)).map_err(|_| too_small)?,
         formatted: false,
     })
 }
 
-/// Makes a folder and any that it lies in, private and durable.
-pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let missing: Vec<_> = path.ancestors().take_while(|ancestor| !ancestor.exists()).collect();
-    DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
-    missing.into_iter().try_for_each(sync_parent)
+/// The member file of a lone broker with a new identity, whose partitions a tool has written.
+pub(crate) fn new_lone_member(partition_count: u32, segment_bytes: u32) -> Result<MemberFile, DirectoryError> {
+    let (cluster_id, incarnation) = (random()?, random()?);
+    Ok(MemberFile { cluster_id, member_id: 1, incarnation, partition_count, segment_bytes, formatted: true })
 }
 
-/// Replaces a file, so that a crash leaves the old one or the new.
-pub(crate) fn write_durably(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    let draft = path.with_added_extension("new");
-    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    file.write_all(bytes)?;
-    file.sync_all()?;
-    fs::rename(&draft, path)?;
-    sync_parent(&std::path::absolute(path)?)
-}
-
-fn sync_parent(path: &Path) -> io::Result<()> {
-    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+pub(crate) fn random() -> Result<u128, DirectoryError> {
+    runtime::random().map_err(DirectoryError::Random)
 }

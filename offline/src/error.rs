@@ -32,6 +32,8 @@ pub enum DirectoryError {
     MemberMissing(PathBuf),
     #[error("a salvage of {0:?} was cut short; run `tickspool salvage` on it again, which finishes it")]
     SalvageUnfinished(PathBuf),
+    #[error("a restore into {0:?} was cut short; run `tickspool restore` again, or remove the directory")]
+    RestoreUnfinished(PathBuf),
     #[error("the data directory {0:?} is in use by a broker or another tool; stop that first")]
     NotStopped(PathBuf),
     #[error("{0:?} has no member file and no partition; give the folder that was the broker's --data-dir")]
@@ -39,11 +41,11 @@ pub enum DirectoryError {
     #[error("there is no queue {0:?}; `tickspool inspect` without options lists the queues")]
     NoSuchQueue(String),
     #[error("{0:?} holds no data, since this replica was waiting for its leader's; use another replica's directory")]
-    Hollow(PathBuf),
+    NoData(PathBuf),
     #[error(
         "in {directory:?}: {cause}; nothing was changed, so copy the directory to a sound disk and salvage the copy"
     )]
-    Unsteady { directory: PathBuf, cause: Malformed },
+    ChangedWhileRead { directory: PathBuf, cause: Malformed },
     #[error("--journal-bytes is too small for {partitions} partitions; give at least {}MiB", bytes_min.div_ceil(1 << 20))]
     Budget { partitions: u32, bytes_min: u64 },
     #[error("in {directory:?}: {cause}{}", advice(cause))]
@@ -61,7 +63,7 @@ fn member_advice(cause: &FormatError) -> &'static str {
 fn advice(cause: &PartitionError) -> &'static str {
     match cause {
         _ if cause.is_corruption() => "; nothing was deleted, and `tickspool salvage` keeps all that is intact",
-        PartitionError::Journal(JournalError::Disk { .. }) => "; mend the disk or free space on it, then start again",
+        PartitionError::Journal(JournalError::Disk { .. }) => "; repair the disk or free space on it, then start again",
         _ => "",
     }
 }

@@ -7,18 +7,32 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{FallocateFlags, fallocate};
-use tickspool_core::PartitionId;
+use tickspool_core::{PartitionId, Store};
 use tickspool_journal::{
-    BLOCK_BYTES, DiskOp, DiskReply, DiskResult, FileName, Location, Recovery, RecoveryEvent, Scan, ScanEvent,
+    BLOCK_BYTES, DiskOp, DiskReply, DiskResult, FileName, Journal, Location, MemberFile, OpenMode, Options, Recovery,
+    RecoveryEvent, Scan, ScanEvent,
 };
+use tickspool_shard::runtime::list_files;
+use tickspool_shard::{PartitionError, names_peers, records_in, replay};
 
-use crate::Finding;
 use crate::directory::partition_path;
 use crate::error::DirectoryError;
-use tickspool_shard::PartitionError;
-use tickspool_shard::runtime::list_files;
+use crate::finding::Finding;
 
-/// Nothing here syncs. Only a draft is ever written, and it counts for nothing until all of it has been synced.
+/// No manifest is larger.
+pub(crate) const MANIFEST_BYTES_MAX: usize = 2 << 20;
+
+/// A partition as a broker would start with it.
+pub(crate) struct Recovered {
+    pub(crate) journal: Box<Journal>,
+    pub(crate) store: Store,
+    /// It is a replica that is waiting for its leader's data.
+    pub(crate) lacks_data: bool,
+    /// A directory that began alone shows only in its journal that it has had peers since.
+    pub(crate) has_had_peers: bool,
+}
+
+/// Nothing here syncs. Only new journals are written, and the caller syncs all their files before they count.
 pub(crate) struct Files {
     pub(crate) partition: PartitionId,
     path: PathBuf,
@@ -60,6 +74,27 @@ impl Files {
                     scan.handle_completion(request.id, self.carry_out(request.op));
                 }
             }
+        }
+    }
+
+    /// Replays the journal without changing it.
+    pub(crate) fn recover(&self, member: &MemberFile) -> Result<Recovered, PartitionError> {
+        let mut recovery = Recovery::new(Options::new(member, self.partition.0.into(), 0, 0), OpenMode::ReadOnly);
+        let (mut store, mut lacks_data, mut has_had_peers) = (Store::without_cache(), member.cluster_id == 0, false);
+        loop {
+            let event = match self.next_event(&mut recovery) {
+                RecoveryEvent::Ready { journal, .. } => {
+                    return Ok(Recovered { journal, store, lacks_data, has_had_peers });
+                }
+                event => event,
+            };
+            lacks_data = matches!(event, RecoveryEvent::Checkpoint(_));
+            has_had_peers |= match &event {
+                RecoveryEvent::Checkpoint(meta) => names_peers(&meta.membership),
+                RecoveryEvent::Entry { entry, .. } => records_in(entry)?.is_none(),
+                _ => false,
+            };
+            replay(&mut store, event)?;
         }
     }
 

@@ -7,25 +7,14 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use tickspool_core::PartitionId;
-use tickspool_journal::{FileName, FormatError, JournalError, MemberFile};
-
-use crate::Finding;
-use crate::directory::{MEMBER, partitions_in};
-use crate::error::{About, DirectoryError};
-use crate::files::Files;
+use tickspool_journal::{BLOCK_BYTES, FileName, FormatError, JournalError, MemberFile, identify};
 use tickspool_shard::runtime::list_files;
-use tickspool_shard::runtime::random;
 
-// Offsets from `docs/format.md`. The journal reads no file without the member's identity, which may be what is lost.
-const CHECKSUM_AT: usize = 8;
-const LENGTH_AT: usize = 12;
-const VERSION_AT: usize = 16;
-const FEATURES_AT: usize = 20;
-const BODY_AT: usize = 24;
-const MANIFEST_SEGMENT_BYTES_AT: usize = 44;
+use crate::directory::{MEMBER, new_lone_member, partitions_in};
+use crate::error::{About, DirectoryError};
+use crate::files::{Files, MANIFEST_BYTES_MAX};
+use crate::finding::Finding;
 
-/// The most that a manifest takes.
-const ENVELOPE_BYTES_MAX: usize = 2 << 20;
 const SEGMENT_BYTES_MIN: u32 = 1 << 20;
 const SEGMENT_BYTES_MAX: u32 = 128 << 20;
 
@@ -49,14 +38,12 @@ fn deduce(directory: &Path) -> Result<MemberFile, DirectoryError> {
     let (mut incarnations, mut sizes) = (BTreeMap::<_, u32>::new(), BTreeMap::<_, u32>::new());
     for files in partitions.iter().map(|&partition| Files::new(directory, partition)) {
         for (name, size) in list_files(files.path()).about(files.path())? {
-            let is_segment = matches!(name, FileName::Segment(_));
-            // Both kinds of file have the incarnation after the envelope, and a manifest has the segment size.
-            let bytes = read_envelope(&files, name)?.unwrap_or_default();
-            if let Some(incarnation) = field(&bytes, BODY_AT).map(u128::from_le_bytes) {
+            let (incarnation, stated_size) = read_identity(&files, name)?.unzip();
+            if let Some(incarnation) = incarnation {
                 *incarnations.entry(incarnation).or_default() += 1;
             }
-            let stated = field(&bytes, MANIFEST_SEGMENT_BYTES_AT).map(u32::from_le_bytes);
-            if let Some(size) = if is_segment { u32::try_from(size).ok() } else { stated } {
+            let is_segment = matches!(name, FileName::Segment(_));
+            if let Some(size) = if is_segment { u32::try_from(size).ok() } else { stated_size.flatten() } {
                 *sizes.entry(size).or_default() += 1;
             }
         }
@@ -64,14 +51,8 @@ fn deduce(directory: &Path) -> Result<MemberFile, DirectoryError> {
     sizes.retain(|&size, _| {
         size.is_multiple_of(SEGMENT_BYTES_MIN) && (SEGMENT_BYTES_MIN..=SEGMENT_BYTES_MAX).contains(&size)
     });
-    Ok(MemberFile {
-        cluster_id: random().map_err(DirectoryError::Random)?,
-        member_id: 1,
-        incarnation: commonest(incarnations).unwrap_or_default(),
-        partition_count: u32::from(last.0) + 1,
-        segment_bytes: commonest(sizes).unwrap_or(SEGMENT_BYTES_MIN),
-        formatted: true,
-    })
+    let member = new_lone_member(u32::from(last.0) + 1, commonest(sizes).unwrap_or(SEGMENT_BYTES_MIN))?;
+    Ok(MemberFile { incarnation: commonest(incarnations).unwrap_or_default(), ..member })
 }
 
 /// Refuses a partition of which any file was written by a later release, however damaged the others are.
@@ -79,38 +60,20 @@ pub(crate) fn check_versions(directory: &Path, partition: PartitionId) -> Result
     let files = Files::new(directory, partition);
     match list_files(files.path()) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        names => names.about(files.path())?.into_iter().try_for_each(|(name, _)| read_envelope(&files, name).map(drop)),
+        names => names.about(files.path())?.into_iter().try_for_each(|(name, _)| read_identity(&files, name).map(drop)),
     }
 }
 
-/// The intact envelope that a file starts with, and its body.
-fn read_envelope(files: &Files, name: FileName) -> Result<Option<Vec<u8>>, DirectoryError> {
-    let start = match files.read(name, 0, BODY_AT) {
+/// What [`identify`] makes of a file.
+fn read_identity(files: &Files, name: FileName) -> Result<Option<(u128, Option<u32>)>, DirectoryError> {
+    let length = if let FileName::Segment(_) = name { BLOCK_BYTES as usize } else { MANIFEST_BYTES_MAX };
+    let bytes = match files.read(name, 0, length) {
+        Ok(bytes) => bytes,
+        Err(error) if error.raw_os_error() == Some(libc::EIO) => files.read_around_faults(name, 0, length),
         // A file that we may not read is not damaged, and must not be given up for lost.
-        Err(error) if error.raw_os_error() != Some(libc::EIO) => {
-            return Err(error).about(&files.path().join(name.to_string()));
-        }
-        start => start.unwrap_or_default(),
+        Err(error) => return Err(error).about(&files.path().join(name.to_string())),
     };
-    let length = field(&start, LENGTH_AT).map_or(0, u32::from_le_bytes) as usize;
-    if !start.starts_with(b"TSPL") || !(BODY_AT..=ENVELOPE_BYTES_MAX).contains(&length) {
-        return Ok(None);
-    }
-    let bytes = files.read_around_faults(name, 0, length);
-    let word = |offset| field(&bytes, offset).map_or(0, u32::from_le_bytes);
-    let newest_version = if matches!(name, FileName::Segment(_)) { 1 } else { 2 };
-    let error = match (word(VERSION_AT), word(FEATURES_AT)) {
-        _ if word(CHECKSUM_AT) != tickspool_wire::crc32c(&bytes[LENGTH_AT..]) => return Ok(None),
-        (0, _) => return Ok(None),
-        (version, _) if version > newest_version => FormatError::NewerVersion(version),
-        (_, 0) => return Ok(Some(bytes)),
-        (_, features) => FormatError::UnknownFeatures(features),
-    };
-    Err(files.error(JournalError::Unsupported { file: name, error }))
-}
-
-pub(crate) fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
-    bytes.get(offset..)?.first_chunk().copied()
+    identify(name, &bytes).map_err(|error| files.error(JournalError::Unsupported { file: name, error }))
 }
 
 /// The largest of the values with the most votes: a file is more often cut short than made longer.

@@ -6,21 +6,17 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use tickspool_core::offline::{QueueSummary, StoredMessage};
-use tickspool_core::{BatchAddress, PartitionId, Store, StoreLimits, Timestamp};
-use tickspool_journal::{
-    Damage, FileName, Journal, JournalError, Location, MemberFile, OpenMode, Options, Position, Recovery,
-    RecoveryEvent, Scan, ScanEvent, SegmentKind,
-};
+use tickspool_core::offline::{CatalogSummary, QueueSummary, StoredMessage};
+use tickspool_core::{BatchAddress, PartitionId, Timestamp};
+use tickspool_journal::{Damage, FileName, JournalError, Location, MemberFile, Position, Scan, ScanEvent, SegmentKind};
+use tickspool_shard::PartitionError;
 use tickspool_wire::Guid;
 
 use crate::directory::{Access, check_not_mid_salvage, lock_stopped};
 use crate::error::{About, DirectoryError};
-use crate::files::Files;
-use crate::{Finding, identity};
-use tickspool_shard::{PartitionError, replay};
-
-const LIMITS: StoreLimits = StoreLimits { cache_bytes_max: 0, history_bytes_max: 1 << 20 };
+use crate::files::{Files, Recovered};
+use crate::finding::Finding;
+use crate::identity;
 
 /// A data directory that is locked against brokers and salvages.
 pub struct Inspector {
@@ -37,11 +33,13 @@ pub struct Inspection {
     pub segment_bytes: u32,
     /// Whether it is one of several replicas.
     pub is_replica: bool,
+    /// The names and users in the catalog. It is empty if partition 0 cannot be replayed.
+    pub catalog: CatalogSummary,
     /// Each partition, in order.
     pub partitions: Vec<PartitionSummary>,
     /// The directory is sound if this is empty.
     pub damage: Vec<Finding>,
-    /// What a power cut can leave, and the next start mends unaided.
+    /// What a power cut can leave, and the next start repairs by itself.
     pub notes: Vec<Finding>,
 }
 
@@ -65,7 +63,7 @@ pub struct PartitionSummary {
     /// The last entry of its log, or `None` if damage keeps the log from being replayed. Its queues are then unknown.
     pub last_index: Option<u64>,
     /// Whether it is a replica that holds nothing: it has yet to be sent the data, or dropped its own to make room.
-    pub is_hollow: bool,
+    pub lacks_data: bool,
     /// Its queues, in order of URI.
     pub queues: Vec<QueueSummary>,
 }
@@ -79,16 +77,6 @@ pub struct Filter {
     pub guid: Option<Guid>,
     /// Only those that arrived in this time.
     pub arrival: Range<Timestamp>,
-}
-
-/// A partition as a broker would start with it.
-struct Recovered<'a> {
-    files: &'a Files,
-    journal: Box<Journal>,
-    store: Store,
-    is_hollow: bool,
-    /// A directory that began alone shows only in its journal that it has had peers since.
-    names_peers: bool,
 }
 
 impl Inspector {
@@ -134,13 +122,18 @@ impl Inspector {
             match self.recover(&files)? {
                 Ok(recovered) => {
                     summary.last_index = Some(recovered.journal.last_index());
-                    inspection.is_replica |= recovered.names_peers;
-                    summary.is_hollow = recovered.is_hollow;
+                    inspection.is_replica |= recovered.has_had_peers;
+                    if files.partition == PartitionId::CATALOG {
+                        inspection.catalog = recovered.store.catalog_summary();
+                    }
+                    summary.lacks_data = recovered.lacks_data;
                     summary.live_bytes = recovered.store.live_bytes();
                     summary.queues = recovered.store.summaries();
                     let is_known = |address| recovered.lies_in(address, &damaged_ranges);
                     for (address, _) in summary.queues.iter().flat_map(|queue| recovered.store.batches_of(queue.id)) {
-                        inspection.damage.extend(recovered.read(address, |_| {}).err().filter(|_| !is_known(address)));
+                        inspection
+                            .damage
+                            .extend(recovered.read(&files, address, |_| {}).err().filter(|_| !is_known(address)));
                     }
                 }
                 Err(finding) => inspection.damage.extend(damaged_ranges.is_empty().then_some(finding)),
@@ -157,22 +150,22 @@ impl Inspector {
     ///
     /// # Errors
     /// As for [`verify`](Self::verify), or the filter names a queue that does not exist, or a partition is
-    /// [hollow](PartitionSummary::is_hollow), which is reported after the others have been read.
+    /// [without data](PartitionSummary::lacks_data), which is reported after the others have been read.
     pub fn messages(
         &self,
         filter: &Filter,
         mut visit: impl FnMut(&QueueSummary, &StoredMessage<'_>) -> bool,
     ) -> Result<Vec<Finding>, DirectoryError> {
         let (mut damage, mut has_queue, mut goes_on) = (Vec::new(), false, true);
-        let mut hollow = None;
+        let mut without_data = None;
         for files in self.partitions() {
             let Ok(recovered) = self.recover(&files)?.map_err(|finding| damage.push(finding)) else { continue };
-            hollow = hollow.or(recovered.is_hollow.then(|| files.path().to_owned()));
+            without_data = without_data.or(recovered.lacks_data.then(|| files.path().to_owned()));
             let is_chosen = |queue: &QueueSummary| filter.queue.as_ref().is_none_or(|uri| *uri == queue.uri);
             for queue in recovered.store.summaries().into_iter().filter(is_chosen) {
                 has_queue = true;
                 for (address, _) in recovered.store.batches_of(queue.id).filter(|(_, at)| filter.arrival.contains(at)) {
-                    let read = recovered.read(address, |stored| {
+                    let read = recovered.read(&files, address, |stored| {
                         if goes_on && filter.guid.is_none_or(|guid| guid == stored.message.guid) {
                             goes_on = visit(&queue, &stored);
                         }
@@ -184,10 +177,10 @@ impl Inspector {
                 }
             }
         }
-        match (&filter.queue, hollow) {
+        match (&filter.queue, without_data) {
             _ if !damage.is_empty() => Ok(damage),
             (Some(_), _) if has_queue => Ok(damage),
-            (_, Some(path)) => Err(DirectoryError::Hollow(path)),
+            (_, Some(path)) => Err(DirectoryError::NoData(path)),
             (Some(uri), None) => Err(DirectoryError::NoSuchQueue(uri.clone())),
             (None, None) => Ok(damage),
         }
@@ -233,41 +226,23 @@ impl Inspector {
         Ok(damaged_ranges)
     }
 
-    fn recover<'a>(&self, files: &'a Files) -> Result<Result<Recovered<'a>, Finding>, DirectoryError> {
-        let options = Options::new(&self.member, files.partition.0.into(), 0, 0);
-        let (mut recovery, mut store) = (Recovery::new(options, OpenMode::ReadOnly), Store::new(LIMITS));
-        let (mut is_hollow, mut names_peers) = (self.member.cluster_id == 0, false);
-        loop {
-            let replayed = match files.next_event(&mut recovery) {
-                RecoveryEvent::Ready { journal, .. } => {
-                    return Ok(Ok(Recovered { files, journal, store, is_hollow, names_peers }));
-                }
-                event => {
-                    is_hollow = matches!(event, RecoveryEvent::Checkpoint(_));
-                    names_peers |= match &event {
-                        RecoveryEvent::Checkpoint(meta) => tickspool_shard::names_peers(&meta.membership),
-                        RecoveryEvent::Entry { entry, .. } => matches!(tickspool_shard::records_in(entry), Ok(None)),
-                        _ => false,
-                    };
-                    replay(&mut store, event)
-                }
-            };
-            match replayed {
-                Ok(()) => {}
-                Err(PartitionError::Journal(JournalError::Corrupt(corruption))) => {
-                    return Ok(Err(files.finding(corruption.location, corruption.fault)));
-                }
-                // Each of these files has been opened already, so this is the disk failing.
-                Err(PartitionError::Journal(JournalError::Disk { file: Some(file), error, .. })) => {
-                    return Ok(Err(files.finding(Location { file, offset: 0 }, error)));
-                }
-                Err(cause) => return Err(files.error(cause)),
+    /// The inner error is damage that keeps the partition from being replayed.
+    fn recover(&self, files: &Files) -> Result<Result<Recovered, Finding>, DirectoryError> {
+        match files.recover(&self.member) {
+            Ok(recovered) => Ok(Ok(recovered)),
+            Err(PartitionError::Journal(JournalError::Corrupt(corruption))) => {
+                Ok(Err(files.finding(corruption.location, corruption.fault)))
             }
+            // Each of these files has been opened already, so this is the disk failing.
+            Err(PartitionError::Journal(JournalError::Disk { file: Some(file), error, .. })) => {
+                Ok(Err(files.finding(Location { file, offset: 0 }, error)))
+            }
+            Err(cause) => Err(files.error(cause)),
         }
     }
 }
 
-impl Recovered<'_> {
+impl Recovered {
     fn locate(&self, address: BatchAddress) -> Option<Location> {
         self.journal.locate(Position::from_bits(address.place.0)?)
     }
@@ -279,14 +254,13 @@ impl Recovered<'_> {
         })
     }
 
-    fn read(&self, address: BatchAddress, visit: impl FnMut(StoredMessage<'_>)) -> Result<(), Finding> {
+    fn read(&self, files: &Files, address: BatchAddress, visit: impl FnMut(StoredMessage<'_>)) -> Result<(), Finding> {
         let unlisted = Location { file: FileName::ManifestA, offset: 0 };
         let location = self.locate(address);
-        let location =
-            location.ok_or_else(|| self.files.finding(unlisted, "it lacks a segment that holds messages"))?;
-        let bytes = self.files.read(location.file, location.offset, address.length as usize);
-        let bytes = bytes.map_err(|cause| self.files.finding(location, cause))?;
-        self.store.messages_in(address, &bytes).map_err(|cause| self.files.finding(location, cause))?.for_each(visit);
+        let location = location.ok_or_else(|| files.finding(unlisted, "it lacks a segment that holds messages"))?;
+        let bytes = files.read(location.file, location.offset, address.length as usize);
+        let bytes = bytes.map_err(|cause| files.finding(location, cause))?;
+        self.store.messages_in(address, &bytes).map_err(|cause| files.finding(location, cause))?.for_each(visit);
         Ok(())
     }
 }

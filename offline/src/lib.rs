@@ -1,41 +1,26 @@
-//! A data directory while no shard is using it: making and locking it for a broker, and the tools that inspect and
-//! salvage it. They make plain blocking calls, and need no io_uring.
+//! A data directory while no shard is using it: making and locking it for a broker, inspecting it, salvaging it, and
+//! restoring it from a backup. All of this makes plain blocking calls, and needs no io_uring.
 //!
 //! This crate is a part of the `tickspool` program, and its API may change in any release.
 
+mod backup;
 mod clock;
 mod directory;
+mod durable;
 mod error;
 mod files;
-mod gather;
+mod finding;
 mod identity;
 mod inspect;
-mod rewrite;
 mod salvage;
+mod scan;
 mod swap;
+mod writer;
 
-use std::fmt;
-use std::path::PathBuf;
-
+pub use self::backup::{BackupError, BackupSummary, BackupWriter, restore};
 pub use self::clock::check_clock;
 pub use self::directory::{Blueprint, DataDirectory, partition_path, read_member};
 pub use self::error::DirectoryError;
+pub use self::finding::Finding;
 pub use self::inspect::{Filter, Inspection, Inspector, PartitionSummary};
 pub use self::salvage::{Plan, Salvage};
-
-/// Something that is wrong with a file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Finding {
-    /// The file, counted from the data directory.
-    pub file: PathBuf,
-    /// Where the trouble starts.
-    pub offset: u64,
-    /// What it is.
-    pub cause: String,
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at offset {}: {}", self.file.display(), self.offset, self.cause)
-    }
-}

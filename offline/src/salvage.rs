@@ -2,16 +2,18 @@
 
 use std::path::{Path, PathBuf};
 
-use tickspool_core::PartitionId;
-use tickspool_core::offline::{QueueFate, Rebuild, Remains, Survey, reckon};
-use tickspool_journal::MemberFile;
+use tickspool_core::offline::{KnownNames, QueueOutcome, Rebuild, SurvivingRecords, plan_salvage};
+use tickspool_core::{PartitionId, Place};
+use tickspool_journal::Position;
 
-use crate::directory::{Access, check_not_mid_salvage, lock_stopped};
+use crate::directory::{Access, check_not_mid_salvage, lock_stopped, new_lone_member};
 use crate::error::{About, DirectoryError};
 use crate::files::Files;
-use crate::gather::{self, Outline};
-use crate::{Finding, Inspection, Inspector, rewrite, swap};
-use tickspool_shard::runtime::random;
+use crate::finding::Finding;
+use crate::inspect::{Inspection, Inspector};
+use crate::scan::{self, FirstPass};
+use crate::swap;
+use crate::writer::JournalWriter;
 
 /// What a directory turns out to need.
 pub enum Salvage {
@@ -19,8 +21,8 @@ pub enum Salvage {
     Sound {
         /// Whether it is one of several replicas.
         is_replica: bool,
-        /// Its partitions that are [hollow](crate::PartitionSummary::is_hollow).
-        hollow: Vec<PartitionId>,
+        /// Its partitions that are [without data](crate::PartitionSummary::lacks_data).
+        without_data: Vec<PartitionId>,
     },
     /// An earlier salvage was cut short at its last step, which has now been done. The original is in this folder.
     Resumed(PathBuf),
@@ -33,17 +35,17 @@ pub struct Plan {
     /// What is wrong.
     pub damage: Vec<Finding>,
     /// What becomes of each queue.
-    pub queues: Vec<QueueFate>,
+    pub queues: Vec<QueueOutcome>,
     /// The partitions that have lost records other than messages, such as confirms.
     pub lacking_records: Vec<PartitionId>,
     /// Whether the number of partitions had to be worked out, because the member file is lost.
     pub is_member_deduced: bool,
     /// Whether it is one of several replicas, and will be a lone member.
     pub is_replica: bool,
-    /// Its partitions that are [hollow](crate::PartitionSummary::is_hollow).
-    pub hollow: Vec<PartitionId>,
+    /// Its partitions that are [without data](crate::PartitionSummary::lacks_data).
+    pub without_data: Vec<PartitionId>,
     inspector: Inspector,
-    partitions: Vec<(Outline, Rebuild)>,
+    partitions: Vec<(FirstPass, Rebuild)>,
 }
 
 impl Salvage {
@@ -60,13 +62,13 @@ impl Salvage {
         }
         let inspector = Inspector::with_lock(path, lock)?;
         let Inspection { damage, is_replica, partitions, .. } = inspector.verify()?;
-        let hollow = Vec::from_iter(partitions.iter().filter(|it| it.is_hollow).map(|it| it.id));
+        let without_data = Vec::from_iter(partitions.iter().filter(|it| it.lacks_data).map(|it| it.id));
         if damage.is_empty() && !(detaches && is_replica) {
-            Ok(Self::Sound { is_replica, hollow })
-        } else if damage.is_empty() && hollow.len() == partitions.len() {
-            Err(DirectoryError::Hollow(path.to_owned()))
+            Ok(Self::Sound { is_replica, without_data })
+        } else if damage.is_empty() && without_data.len() == partitions.len() {
+            Err(DirectoryError::NoData(path.to_owned()))
         } else {
-            Ok(Self::Needed(Box::new(Plan::new(inspector, damage, is_replica, hollow)?)))
+            Ok(Self::Needed(Box::new(Plan::new(inspector, damage, is_replica, without_data)?)))
         }
     }
 }
@@ -76,32 +78,32 @@ impl Plan {
         inspector: Inspector,
         damage: Vec<Finding>,
         is_replica: bool,
-        hollow: Vec<PartitionId>,
+        without_data: Vec<PartitionId>,
     ) -> Result<Self, DirectoryError> {
-        let (member, mut survey) = (&inspector.member, Survey::default());
+        let (member, mut known) = (&inspector.member, KnownNames::default());
         let is_member_deduced = inspector.is_member_deduced();
         let files = |partition: usize| Files::new(&inspector.path, PartitionId(partition as u16));
         // The catalog's partition comes last: if it has lost a domain, the others have made that known by then.
         let partitions = (0..member.partition_count as usize).rev();
-        let mut outlines =
-            partitions.map(|id| gather::outline(&files(id), member, &mut survey)).collect::<Result<Vec<_>, _>>()?;
-        outlines.reverse();
+        let mut first_passes =
+            partitions.map(|id| scan::first_pass(&files(id), member, &mut known)).collect::<Result<Vec<_>, _>>()?;
+        first_passes.reverse();
         // The last folders may be gone along with the file that counted them.
-        while is_member_deduced && outlines.len() < survey.partition_count() as usize {
-            outlines.push(gather::outline(&files(outlines.len()), member, &mut survey)?);
+        while is_member_deduced && first_passes.len() < known.partition_count() as usize {
+            first_passes.push(scan::first_pass(&files(first_passes.len()), member, &mut known)?);
         }
-        let gather = |(id, outline)| gather::remains(&files(id), member, &survey, outline);
-        let mut remains = outlines.iter_mut().enumerate().map(gather).collect::<Result<Vec<_>, _>>()?;
-        let lacking = (0..).map(PartitionId).zip(&remains).filter(|(_, remains)| remains.lacks_records());
+        let second_pass = |(id, first_pass)| scan::second_pass(&files(id), member, &known, first_pass);
+        let mut records = first_passes.iter_mut().enumerate().map(second_pass).collect::<Result<Vec<_>, _>>()?;
+        let lacking = (0..).map(PartitionId).zip(&records).filter(|(_, records)| records.lacks_records());
         let lacking_records = lacking.map(|(id, _)| id).collect();
-        let is_replica = is_replica || outlines.iter().any(|outline| outline.names_peers);
+        let is_replica = is_replica || first_passes.iter().any(|first_pass| first_pass.names_peers);
         if is_replica {
             // The cluster's log may have gone on without it, so the sequence numbers that follow may have been used.
-            remains.iter_mut().for_each(Remains::note_hole);
+            records.iter_mut().for_each(SurvivingRecords::note_hole);
         }
-        let (rebuilds, queues) = reckon(&survey, remains);
-        let partitions = outlines.into_iter().zip(rebuilds).collect();
-        Ok(Self { damage, queues, lacking_records, is_member_deduced, is_replica, hollow, inspector, partitions })
+        let (rebuilds, queues) = plan_salvage(&known, records);
+        let partitions = first_passes.into_iter().zip(rebuilds).collect();
+        Ok(Self { damage, queues, lacking_records, is_member_deduced, is_replica, without_data, inspector, partitions })
     }
 
     /// The folder that the damaged original will be in.
@@ -115,20 +117,22 @@ impl Plan {
     /// The disk is full or failing. Nothing is lost by that, and the salvage can be run again.
     pub fn carry_out(self, reports: &[(&str, &str)]) -> Result<(), DirectoryError> {
         let path = &self.inspector.path;
-        // With an incarnation of its own, no file of the original can ever pass for one of the new directory's.
-        let (incarnation, partition_count) = (random().map_err(DirectoryError::Random)?, self.partitions.len() as u32);
-        // Its log is no longer the cluster's either, so what was a replica becomes a lone member.
-        let member = MemberFile {
-            incarnation,
-            partition_count,
-            cluster_id: random().map_err(DirectoryError::Random)?,
-            member_id: 1,
-            ..self.inspector.member
-        };
+        // With a new identity, no file of the original can pass for one of the new directory's, and a replica leaves
+        // the cluster whose log it no longer has.
+        let member = new_lone_member(self.partitions.len() as u32, self.inspector.member.segment_bytes)?;
         let draft = swap::Draft::begin(path).about(path)?;
-        for (partition, (outline, rebuild)) in (0..).map(PartitionId).zip(self.partitions) {
+        for (partition, (first_pass, mut rebuild)) in (0..).map(PartitionId).zip(self.partitions) {
             let (from, to) = (Files::new(path, partition), Files::new(&draft.new_directory(), partition));
-            rewrite::rewrite(&from, &outline, rebuild, &to, &member)?;
+            let mut writer = JournalWriter::new(to, &member, first_pass.term + 1, rebuild.time().0)?;
+            let read = |place: Place, length| {
+                let position = Position::from_bits(place.0).expect("a batch that was found has a place");
+                from.read_around_faults(first_pass.segments[&position.segment()].0, position.offset().into(), length)
+            };
+            let changed = |cause| DirectoryError::ChangedWhileRead { directory: from.path().to_owned(), cause };
+            while let Some(entry) = rebuild.next_entry(read).map_err(changed)? {
+                rebuild.appended(&entry, writer.append(entry.clone())?);
+            }
+            writer.finish(&rebuild.finish())?;
         }
         draft.commit(&member, reports).and_then(|()| swap::finish(path)).map(drop).about(path)
     }

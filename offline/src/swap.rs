@@ -10,14 +10,13 @@
 //! | `salvage-moving-in` | the new ones are moving to their places | likewise |
 //! | `damaged-N` | done | |
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use tickspool_journal::MemberFile;
 
-use crate::directory::{MEMBER, MOVING_IN, MOVING_OUT, make_folder, partition_path, partitions_in, write_durably};
+use crate::directory::{MEMBER, MOVING_IN, MOVING_OUT, partition_path, partitions_in};
+use crate::durable::{make_folder, rename, sync_tree, unless_missing, write_durably};
 
 const DRAFT: &str = "salvage-draft";
 const NEW: &str = "new";
@@ -43,7 +42,7 @@ impl Draft {
     pub(crate) fn commit(self, member: &MemberFile, reports: &[(&str, &str)]) -> io::Result<()> {
         write_durably(&self.new_directory().join(MEMBER), &member.encode())?;
         reports.iter().try_for_each(|(name, text)| fs::write(self.path.join(name), text))?;
-        secure(&self.path, &self.directory.metadata()?)?;
+        sync_tree(&self.path, &self.directory.metadata()?)?;
         rename(&self.path, &self.directory.join(MOVING_OUT))
     }
 }
@@ -53,17 +52,6 @@ impl Drop for Draft {
         // After a commit there is nothing by this name. Whatever a failure leaves, the next salvage removes.
         let _ = fs::remove_dir_all(&self.path);
     }
-}
-
-/// Syncs a tree, and gives it to the directory's owner: root may be salvaging for the user that the broker runs as.
-fn secure(path: &Path, owner: &fs::Metadata) -> io::Result<()> {
-    if path.is_dir() {
-        path.read_dir()?.try_for_each(|entry| secure(&entry?.path(), owner))?;
-    }
-    if rustix::process::geteuid().is_root() {
-        chown(path, Some(owner.uid()), Some(owner.gid()))?;
-    }
-    File::open(path)?.sync_all()
 }
 
 /// Takes a committed draft through the remaining steps. Returns the folder that holds the original.
@@ -94,17 +82,4 @@ fn move_data(from: &Path, to: &Path) -> io::Result<()> {
         rename(&partition_path(from, partition), &partition_path(to, partition))?;
     }
     unless_missing(rename(&from.join(MEMBER), &to.join(MEMBER)))
-}
-
-/// Each step is durable before the next, or the folder's name could run ahead of its contents.
-fn rename(from: &Path, to: &Path) -> io::Result<()> {
-    fs::rename(from, to)?;
-    [to, from].into_iter().filter_map(Path::parent).try_for_each(|folder| File::open(folder)?.sync_all())
-}
-
-fn unless_missing(outcome: io::Result<()>) -> io::Result<()> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        other => other,
-    }
 }

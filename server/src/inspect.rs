@@ -14,7 +14,7 @@ use tickspool_core::offline::{QueueSummary, StoredMessage};
 use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
 
-use crate::salvage::hollow_note;
+use crate::salvage::no_data_note;
 
 /// Verify a stopped data directory, or show the messages in it. It changes nothing
 #[derive(clap::Args)]
@@ -105,8 +105,8 @@ fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result
     if inspection.is_replica {
         writeln!(out, "note: this is one replica of several, so its newest entries may not be committed")?;
     }
-    let mut hollow = inspection.partitions.iter().filter(|partition| partition.is_hollow);
-    hollow.try_for_each(|partition| writeln!(out, "note: {}", hollow_note(&partition.id)))?;
+    let mut without_data = inspection.partitions.iter().filter(|partition| partition.lacks_data);
+    without_data.try_for_each(|partition| writeln!(out, "note: {}", no_data_note(&partition.id)))?;
     inspection.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
     inspection.damage.iter().try_for_each(|damage| writeln!(out, "DAMAGED: {damage}"))?;
     if inspection.damage.is_empty() { writeln!(out, "no damage found") } else { Ok(()) }
@@ -147,7 +147,7 @@ fn inspection_json(inspection: &Inspection) -> Json {
             "checkpoint_segments": partition.checkpoint_segments,
             "checkpoint_index": partition.checkpoint_index,
             "last_index": partition.last_index,
-            "hollow": partition.is_hollow,
+            "hollow": partition.lacks_data,
             "queues": Vec::from_iter(partition.queues.iter().map(queue)),
         })
     };

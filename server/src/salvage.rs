@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::{Value as Json, json};
-use tickspool_core::offline::{QueueFate, SALVAGED_DOMAIN};
+use tickspool_core::offline::{QueueOutcome, SALVAGED_DOMAIN};
 use tickspool_core::{PartitionId, Sequence};
 use tickspool_offline::{Plan, Salvage};
 
@@ -43,10 +43,10 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let report = match Salvage::examine(&args.directory, !args.dry_run, args.detach)? {
-        Salvage::Sound { is_replica, hollow } => {
+        Salvage::Sound { is_replica, without_data } => {
             let advice =
                 is_replica.then(|| "this is one replica of several; --detach makes it a lone broker's".to_owned());
-            let notes = Vec::from_iter(hollow.iter().map(hollow_note).chain(advice));
+            let notes = Vec::from_iter(without_data.iter().map(no_data_note).chain(advice));
             match args.json {
                 true => format!("{:#}\n", report_json(None, &notes, None)),
                 false => {
@@ -100,7 +100,7 @@ impl Display for Report<'_> {
     }
 }
 
-fn write_queue(f: &mut Formatter<'_>, queue: &QueueFate) -> fmt::Result {
+fn write_queue(f: &mut Formatter<'_>, queue: &QueueOutcome) -> fmt::Result {
     writeln!(f, "{}: {} kept, {} lost", queue.uri, queue.kept, queue.lost_count())?;
     if queue.is_renamed {
         writeln!(f, "  its own name is lost")?;
@@ -123,7 +123,7 @@ fn write_queue(f: &mut Formatter<'_>, queue: &QueueFate) -> fmt::Result {
 
 /// What cannot be known, and what follows from that.
 fn caveats(plan: &Plan) -> Vec<String> {
-    let mut caveats = Vec::from_iter(plan.hollow.iter().map(hollow_note));
+    let mut caveats = Vec::from_iter(plan.without_data.iter().map(no_data_note));
     if plan.is_replica {
         caveats.push(
             "this replica becomes a lone broker's directory, with node id 1, and cannot rejoin its cluster. It lacks any \
@@ -151,14 +151,14 @@ fn caveats(plan: &Plan) -> Vec<String> {
     caveats
 }
 
-pub(crate) fn hollow_note(partition: &PartitionId) -> String {
+pub(crate) fn no_data_note(partition: &PartitionId) -> String {
     format!("partition {partition} holds no data, since this replica was waiting for its leader's")
 }
 
 fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -> Json {
     let ranges =
         |ranges: &[Range<Sequence>]| Json::from_iter(ranges.iter().map(|it| json!([it.start.0, it.end.0 - 1])));
-    let queue = |queue: &QueueFate| {
+    let queue = |queue: &QueueOutcome| {
         let guids = queue.lost_guids.iter().map(|(at, guid)| json!({ "sequence": at.0, "guid": guid.to_string() }));
         json!({
             "uri": queue.uri,
@@ -182,8 +182,8 @@ fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -
     })
 }
 
-fn totals(queues: &[QueueFate]) -> (u64, u64) {
-    (queues.iter().map(|queue| queue.kept).sum(), queues.iter().map(QueueFate::lost_count).sum())
+fn totals(queues: &[QueueOutcome]) -> (u64, u64) {
+    (queues.iter().map(|queue| queue.kept).sum(), queues.iter().map(QueueOutcome::lost_count).sum())
 }
 
 fn range_text(range: &Range<Sequence>) -> String {

@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use tickspool_core::{PartitionId, ShardId};
-
-use crate::peer::message::NodeId;
+use tickspool_core::{NodeId, PartitionId, ShardId};
 
 /// A shard's settings.
 #[derive(Clone, Copy, Debug)]

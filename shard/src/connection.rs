@@ -1,47 +1,12 @@
 //! A session and its socket: moving bytes between the two without ever waiting.
 
 use std::io::{self, IoSlice};
-use std::time::Duration;
 
-use bytes::BytesMut;
-
+use crate::network::Network;
 use crate::session::{Context, Session};
 
 /// The most pieces in one write.
 const SLICES_MAX: usize = 64;
-
-/// Non-blocking sockets whose readiness is reported on edges.
-pub trait Network {
-    /// A connected socket. Dropping it closes it.
-    type Socket;
-
-    /// From now on, reports the socket's readiness to [`Shard::socket_ready`](crate::Shard::socket_ready) as `token`.
-    ///
-    /// # Errors
-    /// The system has no room for another.
-    fn watch(&mut self, socket: &Self::Socket, token: u64) -> io::Result<()>;
-
-    /// Stops reporting on a socket that is about to move to another shard.
-    fn unwatch(&mut self, socket: &Self::Socket);
-
-    /// Appends at most `limit` bytes to `buffer`, which has room for them. Zero means the end of the stream.
-    ///
-    /// # Errors
-    /// [`io::ErrorKind::WouldBlock`] if there are none yet; any other means that the connection is lost.
-    fn read(&mut self, socket: &Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
-
-    /// Writes the front of `slices`.
-    ///
-    /// # Errors
-    /// As for [`read`](Self::read).
-    fn write(&mut self, socket: &Self::Socket, slices: &[IoSlice<'_>]) -> io::Result<usize>;
-
-    /// Whether the peer's machine has for `silence` answered nothing that TCP sent it. A peer that is alive and does not
-    /// read its socket still answers.
-    fn is_unreachable(&self, _socket: &Self::Socket, _silence: Duration) -> bool {
-        false
-    }
-}
 
 pub(crate) struct Connection<Socket> {
     pub(crate) socket: Socket,

@@ -13,6 +13,7 @@ mod config;
 mod connection;
 mod link;
 mod message;
+mod network;
 mod partition;
 mod peer;
 pub mod runtime;
@@ -22,13 +23,13 @@ mod wiring;
 
 pub use access::{Login, Secret, UserTable, Visitor};
 pub use config::{Now, ShardConfig};
-pub use connection::Network;
 pub use link::{Link, link};
-pub use message::{FromNode, ShardMessage, ShardQuery, ToNode};
+pub use message::{FromNode, ShardQuery, ToNode};
+pub use network::Network;
 pub use partition::{
     NodeReport, PartitionError, PartitionPlan, Report, Standing, clock_in_notes, names_peers, records_in, replay,
 };
 pub use peer::message::{Concern, Lane, NodeId, PEER_PROTOCOL_VERSION};
 pub use peer::{Channel, echo_peer_messages};
 pub use shard::{Shard, Wake};
-pub use wiring::{NodeLink, ShardLinks, connect_members, connect_shards};
+pub use wiring::{NodeLink, ShardLinks, ShardMessage, connect_members, connect_shards};

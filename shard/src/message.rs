@@ -1,25 +1,12 @@
-//! What travels over links.
+//! What the node and a shard send each other.
 
 use tickspool_core::query::{NodeQuestion, Query, QueryResult};
-use tickspool_core::{Notice, PartitionId, QueueId, Reply, Request};
+use tickspool_core::{NodeId, Notice, PartitionId, QueueId};
 use tickspool_wire::control::Status;
 
 use crate::access::{Login, Secret, UserTable, Visitor};
-use crate::connection::Connection;
 use crate::partition::{PartitionError, PartitionPlan, Report};
 use crate::peer::Channel;
-use crate::peer::message::NodeId;
-
-/// From one shard to another. Only shards look inside.
-pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
-
-pub(crate) enum Payload<Socket> {
-    Request(PartitionId, Request),
-    /// For the session with this number.
-    Reply(u64, PartitionId, Reply),
-    /// A connection that moves to the shard of its first queue, with the bytes that it has not parsed yet.
-    Move(Box<Connection<Socket>>),
-}
 
 /// From the node to a shard.
 pub enum FromNode<Socket> {

@@ -1,13 +1,24 @@
-//! Joins the threads of a process with rings.
+//! Joins the threads of a process with rings, and says what one shard sends another over them.
 
 use std::collections::BTreeMap;
 
-use tickspool_core::PartitionId;
+use tickspool_core::{NodeId, PartitionId, Reply, Request};
 
+use crate::connection::Connection;
 use crate::link::{Link, link};
-use crate::message::{FromNode, ShardMessage, ToNode};
+use crate::message::{FromNode, ToNode};
 use crate::peer::PeerRing;
-use crate::peer::message::NodeId;
+
+/// From one shard to another. Only shards look inside.
+pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
+
+pub(crate) enum Payload<Socket> {
+    Request(PartitionId, Request),
+    /// For the session with this number.
+    Reply(u64, PartitionId, Reply),
+    /// A connection that moves to the shard of its first queue, with the bytes that it has not parsed yet.
+    Move(Box<Connection<Socket>>),
+}
 
 pub(crate) type ShardLink<Socket> = Link<ShardMessage<Socket>, ShardMessage<Socket>>;
 

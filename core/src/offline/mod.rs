@@ -1,23 +1,29 @@
 //! What the tools for a stopped data directory need of a store.
 //!
 //! To look at a sound partition, recover its [`Store`](crate::Store) and ask for its [`QueueSummary`]s and
-//! [`StoredMessage`]s. To salvage a damaged directory, go through it three times:
+//! [`StoredMessage`]s. To restore a backup, give each partition's bytes to a [`Restore`], and then [`reconcile`] the
+//! stores. To salvage a damaged directory, go through it three times:
 //!
-//! 1. A [`Survey`] of all partitions learns what queues and domains are called, since a name that one partition has
-//!    lost is usually on another. Each partition's [`Snapshot`] takes what is left of its checkpoint.
-//! 2. Each partition's [`Remains`] take its log and its cold data, and whatever can be proved of its damaged bytes.
-//! 3. [`reckon`] says what is kept and what is lost, and each partition's [`Rebuild`] copies what is kept.
+//! 1. [`KnownNames`] learns from all partitions what queues and domains are called, since a name that one partition has
+//!    lost is usually on another. Each partition's [`PartialCheckpoint`] takes what is left of its checkpoint.
+//! 2. Each partition's [`SurvivingRecords`] take its log, its cold data, and what checksums prove of its damaged bytes.
+//! 3. [`plan_salvage`] says what is kept and what is lost, and each partition's [`Rebuild`] copies what is kept.
 
-mod proof;
+mod checksums;
+mod names;
+mod partial_checkpoint;
+mod plan;
 mod rebuild;
-mod reckoning;
-mod remains;
-mod survey;
+mod records;
+mod restore;
+mod settings;
 mod view;
 
-pub use self::proof::{checksum_as_posted, mend_one_byte};
+pub use self::checksums::{checksum_as_posted, repair_one_byte};
+pub use self::names::KnownNames;
+pub use self::partial_checkpoint::PartialCheckpoint;
+pub use self::plan::{QueueOutcome, plan_salvage};
 pub use self::rebuild::Rebuild;
-pub use self::reckoning::{QueueFate, SALVAGED_DOMAIN, reckon};
-pub use self::remains::Remains;
-pub use self::survey::{Snapshot, Survey};
-pub use self::view::{QueueSummary, StoredMessage};
+pub use self::records::SurvivingRecords;
+pub use self::restore::{Restore, reconcile};
+pub use self::view::{CatalogSummary, QueueSummary, StoredMessage};

@@ -7,9 +7,8 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use super::proof::{Candidate, is_intact};
-use super::remains::{Facts, Source};
-use super::survey::bare_store;
+use super::checksums::{Candidate, is_intact};
+use super::records::{QueueFacts, Source};
 use crate::catalog::Catalog;
 use crate::domain::Domain;
 use crate::id::{Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
@@ -32,13 +31,18 @@ pub struct Rebuild {
     partition: PartitionId,
     store: Store,
     /// Each queue, and whether its next message starts a new epoch.
-    queues: Vec<(QueueId, Facts, bool)>,
+    queues: Vec<(QueueId, QueueFacts, bool)>,
     uncopied: VecDeque<(Source, Range<Sequence>)>,
 }
 
 impl Rebuild {
     pub(super) fn new(partition: PartitionId, time: Timestamp) -> Self {
-        Self { partition, store: Store { time, ..bare_store() }, queues: Vec::new(), uncopied: VecDeque::new() }
+        Self {
+            partition,
+            store: Store { time, ..Store::without_cache() },
+            queues: Vec::new(),
+            uncopied: VecDeque::new(),
+        }
     }
 
     pub(super) fn add_queue(
@@ -46,7 +50,7 @@ impl Rebuild {
         queue: QueueId,
         domain: Arc<Domain>,
         name: String,
-        facts: Facts,
+        facts: QueueFacts,
         wanted: &Sequences,
         has_new_epoch: bool,
     ) {
@@ -125,7 +129,7 @@ impl Rebuild {
             queue.last_letter = queue.last_letter.max(facts.last_letter);
             queue.letters_received = facts.letters_received;
             queue.next = facts.last + 1;
-            // No batch ever goes on in an odd epoch of an earlier leader's.
+            // A new leader never continues an odd epoch, so making the last epoch odd starts a new one.
             let epoch = facts.epoch.or(queue.latest_epoch()).map(|epoch| Epoch(epoch.0 | u64::from(has_new_epoch)));
             if let Some(epoch) = epoch.filter(|&epoch| queue.latest_epoch() != Some(epoch)) {
                 queue.epochs.push_back((queue.next, epoch));

@@ -1,13 +1,14 @@
 //! A read-only look at a store's queues and messages.
 
-use super::proof::is_intact;
+use super::checksums::is_intact;
+use crate::catalog::Binding;
 use crate::domain::Mode;
 use crate::id::{Epoch, QueueId, Sequence, Timestamp};
 use crate::record::batch::Message;
 use crate::record::codec::Malformed;
 use crate::request::BatchAddress;
-use crate::store::Store;
-use crate::store::queue::{Queue, Usage, only};
+use crate::store::queue::{Queue, Usage, count_of, only};
+use crate::store::{Store, StoreLimits};
 
 /// What one queue holds.
 #[derive(Clone, Debug)]
@@ -55,7 +56,29 @@ impl<'a> StoredMessage<'a> {
     }
 }
 
+/// The names and the users in a catalog.
+#[derive(Clone, Debug, Default)]
+pub struct CatalogSummary {
+    /// Each domain, alias and removed name, in order.
+    pub names: Vec<(String, Binding)>,
+    /// In order.
+    pub users: Vec<String>,
+}
+
 impl Store {
+    /// An empty store that caches no message, for a tool that reads each message at most once.
+    pub fn without_cache() -> Self {
+        Self::new(StoreLimits { cache_bytes_max: 0, history_bytes_max: 1 << 20 })
+    }
+
+    /// What the catalog holds, if this is its partition.
+    pub fn catalog_summary(&self) -> CatalogSummary {
+        CatalogSummary {
+            names: self.catalog.names().map(|(name, binding)| (name.clone(), binding.clone())).collect(),
+            users: self.users().iter().map(|(name, _)| name.clone()).collect(),
+        }
+    }
+
     /// Every queue, in order of URI.
     pub fn summaries(&self) -> Vec<QueueSummary> {
         let mut summaries: Vec<_> = self.queues.values().map(|queue| summary(queue)).collect();
@@ -104,7 +127,7 @@ fn summary(queue: &Queue) -> QueueSummary {
         usage: queue.usage,
         oldest,
         next: queue.next,
-        pending: apps.map(|(app, state)| (app.name.clone(), super::reckoning::count(state.pending.iter()))).collect(),
+        pending: apps.map(|(app, state)| (app.name.clone(), count_of(&state.pending))).collect(),
         dead_letters: queue.outbox.len(),
     }
 }

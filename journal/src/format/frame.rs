@@ -169,6 +169,26 @@ impl FrameHeader {
     }
 }
 
+/// What an entry's header says, although its own checksum may fail. A salvage reads damaged frames with it.
+pub struct UncheckedEntry {
+    /// Its place in the log.
+    pub index: u64,
+    /// Where its data lies among the bytes that it was read from.
+    pub data: std::ops::Range<usize>,
+    /// The CRC-32C of that data.
+    pub data_checksum: u32,
+}
+
+impl UncheckedEntry {
+    /// The entry at the start of `bytes`, if they are long enough to hold it.
+    pub fn at(bytes: &[u8]) -> Option<Self> {
+        let (raw, rest) = RawEntry::read_from_prefix(bytes).ok()?;
+        let (start, length) = (size_of::<RawEntry>(), raw.length.get() as usize);
+        let (index, data_checksum) = (raw.index.get(), raw.data_checksum.get());
+        (length <= rest.len()).then_some(Self { index, data: start..start + length, data_checksum })
+    }
+}
+
 /// An entry's header with a valid checksum.
 pub(crate) struct EntryHeader(RawEntry);
 

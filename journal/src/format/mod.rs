@@ -3,6 +3,7 @@
 mod envelope;
 pub(crate) mod frame;
 mod geometry;
+pub(crate) mod identify;
 pub(crate) mod manifest;
 pub(crate) mod member;
 pub(crate) mod segment;

@@ -11,7 +11,7 @@ use crate::peer::message::{Lane, NodeId};
 const OUTAGE_TICKS_MIN: u64 = 36;
 /// They are told again every 250 ms.
 const REPEAT_TICKS: u64 = 10;
-/// A peer that has been silent for 300 ms has missed several statuses and pulses.
+/// A peer that has been silent for 300 ms has missed several statuses and keepalives.
 const RECENT_TICKS: u64 = 12;
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Availability {
         self.heard_at.insert((node, lane), self.ticks);
     }
 
-    pub(super) fn hear_pulse(&mut self, node: NodeId, silent_ticks: u64) {
+    pub(super) fn hear_keepalive(&mut self, node: NodeId, silent_ticks: u64) {
         self.unheard_ticks.insert(node, silent_ticks);
     }
 

@@ -3,7 +3,7 @@
 use tickspool_core::{Malformed, Place};
 use tickspool_journal::{Journal, JournalError, Location};
 
-use super::position_of;
+use super::place::position_of;
 
 /// Why a partition's replica cannot go on. File names lack their directory.
 #[derive(Clone, Debug, thiserror::Error)]

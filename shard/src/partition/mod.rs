@@ -3,30 +3,33 @@
 mod availability;
 mod clock;
 mod consensus;
+mod context;
 mod error;
 mod membership;
 mod notes;
+mod peer_table;
+mod place;
 mod plan;
 mod reclaim;
 mod recovery;
 mod relay;
 mod replica;
 mod report;
-mod roster;
-mod site;
 mod skew;
 #[cfg(test)]
 mod tests;
 mod validate;
 
 use std::sync::Arc;
-use tickspool_core::Code;
 
-use tickspool_core::{Output, PartitionId, Place, QueueId, Request, Users};
-use tickspool_journal::{DiskRequest, DiskResult, Position, RequestId};
+use tickspool_core::{Code, Output, PartitionId, QueueId, Request, Users};
+use tickspool_journal::{DiskRequest, DiskResult, RequestId};
+use tickspool_wire::admin::{PartitionSample, QueueSummary};
 
 use self::availability::Availability;
 use self::consensus::TICK_NANOS;
+pub(crate) use self::context::Outgoing;
+use self::context::PartitionContext;
 pub use self::error::PartitionError;
 pub use self::notes::clock_in_notes;
 pub use self::plan::PartitionPlan;
@@ -35,23 +38,15 @@ pub use self::recovery::{names_peers, records_in, replay};
 use self::relay::{Relay, Relayed};
 use self::replica::{Ending, Replica};
 pub use self::report::{NodeReport, Report, Standing};
-pub(crate) use self::site::Outgoing;
-use self::site::Site;
 use self::skew::SkewAlarm;
 use self::validate::Bounds;
 use crate::config::{Now, ShardConfig};
-use crate::message::ToNode;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, Status};
 use crate::peer::{Channel, Incoming};
-use tickspool_wire::admin::{PartitionSample, QueueSummary};
 
 const STATUS_TICKS: u64 = 2;
 const REPORT_TICKS: u64 = 4;
-const PULSE_TICKS: u64 = 4;
-
-fn position_of(place: Place) -> Position {
-    Position::from_bits(place.0).expect("a batch in the journal has a place")
-}
+const KEEPALIVE_TICKS: u64 = 4;
 
 enum Stage {
     Recovering(Box<Recovering>),
@@ -62,7 +57,7 @@ enum Stage {
 
 pub(crate) struct Partition {
     plan: PartitionPlan,
-    site: Site,
+    context: PartitionContext,
     stage: Stage,
     /// A member without peers needs none.
     relay: Option<Relay>,
@@ -79,7 +74,7 @@ pub(crate) struct Partition {
 impl Partition {
     pub(crate) fn new(plan: PartitionPlan, config: ShardConfig, now: Now) -> Self {
         Self {
-            site: Site::new(plan.id, config, now),
+            context: PartitionContext::new(plan.id, config, now),
             stage: Stage::Recovering(Box::new(Recovering::new(&plan, config.has_peers))),
             relay: config.has_peers.then(|| Relay::new(plan.id)),
             plan,
@@ -103,7 +98,7 @@ impl Partition {
     }
 
     pub(crate) fn has_retired(&self) -> bool {
-        self.replica().is_none_or(|replica| replica.has_retired(&self.site))
+        self.replica().is_none_or(|replica| replica.has_retired(&self.context))
     }
 
     pub(crate) fn has_closed(&self) -> bool {
@@ -135,8 +130,8 @@ impl Partition {
     }
 
     pub(crate) fn begin_turn(&mut self, now: Now) {
-        self.site.now = now;
-        self.site.clock.advance(now);
+        self.context.now = now;
+        self.context.clock.advance(now);
         self.recover();
         self.with_replica(Replica::begin_turn);
     }
@@ -145,28 +140,28 @@ impl Partition {
     pub(crate) fn handle(&mut self, request: Request) {
         match (&mut self.relay, &mut self.stage) {
             (Some(relay), _) => {
-                relay.request(request, self.site.now.monotonic);
+                relay.request(request, self.context.now.monotonic);
                 self.pass_on_relayed();
             }
-            (None, Stage::Running(replica)) if replica.is_leading() => replica.handle(request, &mut self.site),
+            (None, Stage::Running(replica)) if replica.is_leading() => replica.handle(request, &mut self.context),
             (None, Stage::Closed) => {}
             (None, _) => self.early.push(request),
         }
     }
 
     pub(crate) fn lane_changed(&mut self, node: NodeId, lane: Lane, is_open: bool) {
-        self.with_replica(|replica, site| {
-            replica.lane_changed(node, lane, is_open, site);
+        self.with_replica(|replica, context| {
+            replica.lane_changed(node, lane, is_open, context);
             Ok(())
         });
-        self.site.roster.set_open(node, lane, is_open);
+        self.context.peers.set_open(node, lane, is_open);
         if is_open {
             self.availability.lane_opened(node, lane);
         } else {
             self.availability.lane_closed(node, lane);
         }
         match (lane, &mut self.relay) {
-            (Lane::Raft, _) if is_open => self.site.send(node, PeerMessage::Status(self.status(node).into())),
+            (Lane::Raft, _) if is_open => self.context.send(node, PeerMessage::Status(self.status(node).into())),
             (Lane::Clients, Some(relay)) if !is_open => relay.link_lost(node),
             _ => {}
         }
@@ -178,10 +173,10 @@ impl Partition {
             Incoming::Message(message) => {
                 self.availability.hear(from, message.lane());
                 let bounds =
-                    Bounds { config: &self.site.config, partition: self.plan.id, replica: self.plan.replica() };
+                    Bounds { config: &self.context.config, partition: self.plan.id, replica: self.plan.replica() };
                 match bounds.check(&message) {
                     Ok(()) => self.take_message(from, message),
-                    Err(fault) => self.site.complain(
+                    Err(fault) => self.context.warn_about_peer(
                         Code::BadPeerMessage,
                         format_args!("dropped a message from node {from}, as it has {fault}"),
                     ),
@@ -190,20 +185,20 @@ impl Partition {
             Incoming::Arriving(lane) => {
                 self.availability.hear(from, lane);
                 if let (Stage::Running(replica), Lane::Raft) = (&mut self.stage, lane) {
-                    replica.hear_bytes_from(from, &mut self.site);
+                    replica.hear_bytes_from(from, &mut self.context);
                 }
             }
             Incoming::BadFrame => {
-                self.site.bad_frames += 1;
+                self.context.bad_frames += 1;
                 let text = format_args!(
                     "got a frame from node {from} that fails its checksum, and has it sent again; if this recurs, \
                      check the network between them"
                 );
-                self.site.complain(Code::BadFrame, text);
+                self.context.warn_about_peer(Code::BadFrame, text);
             }
             Incoming::Disconnected(lane, cause) => {
                 let channel = Channel { partition: self.plan.id, node: from, lane };
-                self.site.outgoing.push_back(Outgoing::Node(ToNode::PeerLost(channel, cause)));
+                self.context.outgoing.push_back(Outgoing::PeerLost(channel, cause));
             }
         }
     }
@@ -211,28 +206,28 @@ impl Partition {
     /// Takes a message from a replica, which may be this member's own.
     fn take_message(&mut self, from: NodeId, message: PeerMessage) {
         let is_foreign =
-            self.replica().and_then(Replica::cluster).is_some_and(|ours| self.site.roster.is_foreign(from, ours));
+            self.replica().and_then(Replica::cluster).is_some_and(|ours| self.context.peers.is_foreign(from, ours));
         let has_replica = self.replica().is_some();
         let Some(relay) = &mut self.relay else { return };
         match message {
-            PeerMessage::Pulse { silent_ticks } => self.availability.hear_pulse(from, silent_ticks),
+            PeerMessage::Keepalive { silent_ticks } => self.availability.hear_keepalive(from, silent_ticks),
             PeerMessage::Status(status) => {
                 if let (Stage::Running(replica), None) = (&mut self.stage, status.replica) {
-                    replica.peer_gone(from, &self.site);
+                    replica.peer_gone(from, &self.context);
                 }
-                self.site.roster.hear(from, *status, self.site.now.monotonic);
+                self.context.peers.hear(from, *status, self.context.now.monotonic);
                 if let Stage::Running(replica) = &mut self.stage {
-                    replica.judge(from, &mut self.site);
+                    replica.judge(from, &mut self.context);
                 }
             }
             _ if is_foreign => {}
-            PeerMessage::Welcome(ticket) => relay.welcome(from, ticket, self.site.now.monotonic),
-            PeerMessage::Farewell(ticket) => relay.farewell(ticket),
+            PeerMessage::BeginGeneration(ticket) => relay.begin_generation(from, ticket, self.context.now.monotonic),
+            PeerMessage::EndGeneration(ticket) => relay.end_generation(ticket),
             PeerMessage::Reply(client, reply) => relay.reply(client, reply),
             PeerMessage::Snapshot(id, _) if !has_replica => {
-                self.site.send(from, PeerMessage::SnapshotAnswer(id, SnapshotAnswer::Refused))
+                self.context.send(from, PeerMessage::SnapshotAnswer(id, SnapshotAnswer::Refused))
             }
-            message => self.with_replica(|replica, site| replica.receive(from, message, site)),
+            message => self.with_replica(|replica, context| replica.receive(from, message, context)),
         }
         self.pass_on_relayed();
     }
@@ -240,12 +235,12 @@ impl Partition {
     /// Asks the leader to add a node or remove one. It may not hear, so ask until a report shows it done.
     pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool) {
         if let Some(leader) = self.relay.as_ref().and_then(Relay::leader) {
-            self.site.send(leader, PeerMessage::Change { node, is_member });
+            self.context.send(leader, PeerMessage::Change { node, is_member });
         }
     }
 
     pub(crate) fn write_log(&mut self) {
-        if self.site.now.monotonic >= self.tick_due {
+        if self.context.now.monotonic >= self.tick_due {
             self.tick();
         }
         self.with_replica(Replica::write_log);
@@ -254,7 +249,7 @@ impl Partition {
     pub(crate) fn poll_disk(&mut self) -> Option<DiskRequest> {
         let request = match &mut self.stage {
             Stage::Recovering(recovering) => recovering.recovery.poll_request(),
-            Stage::Running(replica) => replica.journal().poll_request(self.site.now.monotonic),
+            Stage::Running(replica) => replica.journal().poll_request(self.context.now.monotonic),
             Stage::Closed => None,
         }?;
         self.disk_requests += 1;
@@ -273,31 +268,31 @@ impl Partition {
 
     pub(crate) fn poll_output(&mut self) -> Option<Outgoing> {
         loop {
-            match self.site.outgoing.pop_front()? {
-                Outgoing::Peer(node, message) if node == self.site.config.node => self.take_message(node, message),
+            match self.context.outgoing.pop_front()? {
+                Outgoing::Peer(node, message) if node == self.context.config.node => self.take_message(node, message),
                 outgoing => return Some(outgoing),
             }
         }
     }
 
     pub(crate) fn deadline(&self) -> u64 {
-        let own = if self.site.outgoing.is_empty() { self.tick_due } else { 0 };
-        self.replica().and_then(|replica| replica.deadline(&self.site)).map_or(own, |due| due.min(own))
+        let own = if self.context.outgoing.is_empty() { self.tick_due } else { 0 };
+        self.replica().and_then(|replica| replica.deadline(&self.context)).map_or(own, |due| due.min(own))
     }
 
     /// Gives up the lead for good, once all that was decided is committed.
     pub(crate) fn retire(&mut self) {
-        self.site.is_retiring = true;
+        self.context.is_retiring = true;
         self.announce_status();
         if let Stage::Running(replica) = &mut self.stage {
-            replica.retire(&mut self.site);
+            replica.retire(&mut self.context);
         }
     }
 
     /// Closes the replica in good order.
     pub(crate) fn close(&mut self) {
         match &mut self.stage {
-            Stage::Running(replica) => replica.stop(&mut self.site),
+            Stage::Running(replica) => replica.stop(&mut self.context),
             // Nothing has been promised yet, so stopping here is as safe as a crash.
             _ => self.stage = Stage::Closed,
         }
@@ -306,10 +301,10 @@ impl Partition {
     /// Opens a replica in the place of one that [has closed](Self::has_closed).
     pub(crate) fn open(&mut self, plan: PartitionPlan) {
         if plan.replica() != self.plan.replica() {
-            self.relay.iter_mut().for_each(|relay| relay.forget_terms(self.site.now.monotonic));
+            self.relay.iter_mut().for_each(|relay| relay.forget_terms(self.context.now.monotonic));
             self.pass_on_relayed();
         }
-        self.stage = Stage::Recovering(Box::new(Recovering::new(&plan, self.site.config.has_peers)));
+        self.stage = Stage::Recovering(Box::new(Recovering::new(&plan, self.context.config.has_peers)));
         (self.plan, self.report) = (plan, None);
     }
 
@@ -318,14 +313,14 @@ impl Partition {
     }
 
     /// Has the replica do something, and sees to whatever that leaves of it.
-    fn with_replica(&mut self, work: impl FnOnce(&mut Replica, &mut Site) -> Result<(), PartitionError>) {
+    fn with_replica(&mut self, work: impl FnOnce(&mut Replica, &mut PartitionContext) -> Result<(), PartitionError>) {
         let Stage::Running(replica) = &mut self.stage else { return };
-        match work(replica, &mut self.site).map(|()| replica.ending()) {
+        match work(replica, &mut self.context).map(|()| replica.ending()) {
             Ok(None) => return,
             Ok(Some(Ending::Stop)) => self.stage = Stage::Closed,
             Ok(Some(Ending::Reopen)) => self.open(self.plan.clone()),
             Err(error) => {
-                replica.abandon(&mut self.site);
+                replica.abandon(&mut self.context);
                 self.fail(error);
             }
         }
@@ -334,15 +329,15 @@ impl Partition {
 
     fn fail(&mut self, error: PartitionError) {
         self.stage = Stage::Closed;
-        self.site.outgoing.push_back(Outgoing::Node(ToNode::Failed(self.plan.id, error)));
+        self.context.outgoing.push_back(Outgoing::Failed(error));
     }
 
     fn recover(&mut self) {
         let Stage::Recovering(recovering) = &mut self.stage else { return };
-        let Some(outcome) = recovering.advance(&mut self.site).transpose() else { return };
+        let Some(outcome) = recovering.advance(&mut self.context).transpose() else { return };
         let Stage::Recovering(found) = std::mem::replace(&mut self.stage, Stage::Closed) else { return };
         match outcome
-            .and_then(|(journal, hard_state)| Replica::new(&self.plan, *found, journal, hard_state, &mut self.site))
+            .and_then(|(journal, hard_state)| Replica::new(&self.plan, *found, journal, hard_state, &mut self.context))
         {
             Ok(replica) => self.stage = Stage::Running(Box::new(replica)),
             Err(error) => return self.fail(error),
@@ -356,83 +351,86 @@ impl Partition {
 
     /// One a turn at most, however late, so that a pause of our own is not held against the others.
     fn tick(&mut self) {
-        self.tick_due = self.site.now.monotonic + TICK_NANOS;
+        self.tick_due = self.context.now.monotonic + TICK_NANOS;
         self.ticks += 1;
-        self.site.roster.tick();
+        self.context.peers.tick();
         self.with_replica(Replica::tick);
         self.watch_availability();
         // Every partition has the same clocks to look at, and one alarm is enough.
         if self.plan.id == PartitionId::CATALOG {
-            self.skew_alarm.tick(&mut self.site);
+            self.skew_alarm.tick(&mut self.context);
         }
         if self.ticks.is_multiple_of(STATUS_TICKS) {
             self.announce_status();
         }
         if self.ticks.is_multiple_of(REPORT_TICKS) {
             self.report();
-            self.relay.iter_mut().for_each(|relay| relay.give_up_on_overdue(self.site.now.monotonic));
+            self.relay.iter_mut().for_each(|relay| relay.give_up_on_overdue(self.context.now.monotonic));
             self.pass_on_relayed();
         }
     }
 
     fn watch_availability(&mut self) {
         let voters = self.replica().map_or_else(|| self.plan.nodes.clone(), Replica::voters);
-        let (Some(relay), availability, site) = (&mut self.relay, &mut self.availability, &mut self.site) else {
+        let (Some(relay), availability, context) = (&mut self.relay, &mut self.availability, &mut self.context) else {
             return;
         };
-        if availability.tick(site.config.node, relay.leader(), &voters) {
+        if availability.tick(context.config.node, relay.leader(), &voters) {
             let is_served =
-                |node| availability.is_heard(node) && site.roster.status(node).is_some_and(|it| it.has_leader);
+                |node| availability.is_heard(node) && context.peers.status(node).is_some_and(|it| it.has_leader);
             let is_led_elsewhere =
-                availability.may_be_cut_off(site.config.node, &voters) || site.roster.heard_from().any(is_served);
-            relay.tell_of_outage(is_led_elsewhere, site.now.monotonic);
+                availability.may_be_cut_off(context.config.node, &voters) || context.peers.heard_from().any(is_served);
+            relay.tell_of_outage(is_led_elsewhere, context.now.monotonic);
         }
-        if self.ticks.is_multiple_of(PULSE_TICKS) {
-            let pulse = |node| PeerMessage::Pulse { silent_ticks: availability.silent_ticks(node, Lane::Clients) };
-            site.outgoing.extend(site.roster.open_to(Lane::Clients).map(|node| Outgoing::Peer(node, pulse(node))));
+        if self.ticks.is_multiple_of(KEEPALIVE_TICKS) {
+            let keepalive =
+                |node| PeerMessage::Keepalive { silent_ticks: availability.silent_ticks(node, Lane::Clients) };
+            context
+                .outgoing
+                .extend(context.peers.open_to(Lane::Clients).map(|node| Outgoing::Peer(node, keepalive(node))));
         }
         self.pass_on_relayed();
     }
 
     fn status(&self, recipient: NodeId) -> Status {
-        let provenance = self.replica().and_then(|replica| replica.provenance(recipient, &self.site));
+        let history = self.replica().and_then(|replica| replica.history(recipient, &self.context));
         Status {
-            replica: self.replica().filter(|_| provenance.is_some()).map(Replica::status),
-            is_retiring: self.site.is_retiring,
+            replica: self.replica().filter(|_| history.is_some()).map(Replica::status),
+            is_retiring: self.context.is_retiring,
             has_leader: self.relay.as_ref().and_then(Relay::leader).is_some() && self.availability.is_served(),
-            clocks: self.site.clock.readings(),
-            provenance,
+            clocks: self.context.clock.readings(),
+            history,
         }
     }
 
     fn announce_status(&mut self) {
-        for node in Vec::from_iter(self.site.roster.reachable()) {
-            self.site.send(node, PeerMessage::Status(self.status(node).into()));
+        for node in Vec::from_iter(self.context.peers.reachable()) {
+            self.context.send(node, PeerMessage::Status(self.status(node).into()));
         }
     }
 
     fn report(&mut self) {
-        let leader = self.relay.as_ref().map_or(Some(self.site.config.node), Relay::leader);
-        let report = self.replica().map(|replica| Report::new(replica, leader, &self.site));
+        let leader = self.relay.as_ref().map_or(Some(self.context.config.node), Relay::leader);
+        let report = self.replica().map(|replica| replica.report(leader, &self.context));
         if let Some(report) = report.filter(|report| self.report.as_ref() != Some(report)) {
-            self.site.outgoing.push_back(Outgoing::Node(ToNode::Report(self.plan.id, report.clone())));
+            self.context.outgoing.push_back(Outgoing::Report(report.clone()));
             self.report = Some(report);
         }
     }
 
     fn pass_on_relayed(&mut self) {
-        let node = self.site.config.node;
+        let node = self.context.config.node;
         while let Some(relayed) = self.relay.as_mut().and_then(|relay| relay.outputs.pop_front()) {
             match (relayed, &mut self.stage) {
                 (Relayed::ToSession(client, reply), _) => {
-                    self.site.outgoing.push_back(Outgoing::Local(Output::Reply(client, reply)))
+                    self.context.outgoing.push_back(Outgoing::Local(Output::Reply(client, reply)))
                 }
                 // At once, so that it shares this turn's entry.
                 (Relayed::ToLeader(leader, ticket, request), Stage::Running(replica)) if leader == node => {
-                    replica.handle_relayed(node, ticket, request, &mut self.site);
+                    replica.handle_relayed(node, ticket, request, &mut self.context);
                 }
                 (Relayed::ToLeader(leader, ticket, request), _) => {
-                    self.site.send(leader, PeerMessage::Request(ticket, request))
+                    self.context.send(leader, PeerMessage::Request(ticket, request))
                 }
             }
         }

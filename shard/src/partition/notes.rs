@@ -1,7 +1,7 @@
 //! What a replica keeps beside its log, in its journal's manifest: its own starts, and what it has seen of its peers'.
 //!
 //! ```text
-//! | clock u64 | accuser u64 (0 for none) | start count u64 |
+//! | clock u64 | quarantined_by u64 (0 for none) | start count u64 |
 //! | for each start: number u64, id u64, term u64, last index u64 |
 //! | for each peer: replica id u64, start number u64, start id u64, term u64, index u64 |
 //! ```
@@ -15,23 +15,23 @@ use tickspool_journal::NOTES_BYTES_MAX;
 use crate::peer::message::{ReplicaId, Start};
 
 const STARTS_MAX: usize = 24;
-pub(super) const SIGHTINGS_MAX: usize = 48;
-const _: () = assert!(8 * (3 + 4 * STARTS_MAX + 5 * SIGHTINGS_MAX) <= NOTES_BYTES_MAX);
+pub(super) const PEERS_MAX: usize = 48;
+const _: () = assert!(8 * (3 + 4 * STARTS_MAX + 5 * PEERS_MAX) <= NOTES_BYTES_MAX);
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct Notes {
     /// The broker was running at this time, even if its log has had no entry for long.
     pub(super) clock: u64,
     /// The peer that knows this directory to be an old copy.
-    pub(super) accuser: Option<ReplicaId>,
+    pub(super) quarantined_by: Option<ReplicaId>,
     /// The latest, in order. A lone broker records none.
     pub(super) starts: Arc<[Start]>,
-    pub(super) sightings: BTreeMap<ReplicaId, Sighting>,
+    pub(super) peer_progress: BTreeMap<ReplicaId, PeerProgress>,
 }
 
 /// The furthest that a peer has been seen to come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Sighting {
+pub(super) struct PeerProgress {
     pub(super) start_number: u64,
     pub(super) start_id: u64,
     /// In that start, its disk had this term and these committed entries.
@@ -39,7 +39,7 @@ pub(super) struct Sighting {
     pub(super) index: u64,
 }
 
-impl Sighting {
+impl PeerProgress {
     /// Whether a directory with these starts is known to have lost what was seen of it.
     pub(super) fn is_forgotten_by(&self, starts: &[Start]) -> bool {
         let mut since = starts.iter().skip_while(|start| start.number < self.start_number);
@@ -66,31 +66,32 @@ impl Notes {
     }
 
     pub(super) fn encode(&self) -> Bytes {
-        let head = [self.clock, self.accuser.map_or(0, |accuser| accuser.0), self.starts.len() as u64];
+        let head =
+            [self.clock, self.quarantined_by.map_or(0, |quarantined_by| quarantined_by.0), self.starts.len() as u64];
         let starts = self.starts.iter().flat_map(|it| [it.number, it.id, it.term, it.last_index]);
-        let sightings =
-            self.sightings.iter().flat_map(|(id, it)| [id.0, it.start_number, it.start_id, it.term, it.index]);
-        head.into_iter().chain(starts).chain(sightings).flat_map(u64::to_le_bytes).collect()
+        let peer_progress =
+            self.peer_progress.iter().flat_map(|(id, it)| [id.0, it.start_number, it.start_id, it.term, it.index]);
+        head.into_iter().chain(starts).chain(peer_progress).flat_map(u64::to_le_bytes).collect()
     }
 
     /// A new journal has no bytes for them, and nor has one of format 1.
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         let (words, []) = bytes.as_chunks() else { return None };
         let words = Vec::from_iter(words.iter().copied().map(u64::from_le_bytes));
-        let [clock, accuser, start_count, ref rest @ ..] = words[..] else {
+        let [clock, quarantined_by, start_count, ref rest @ ..] = words[..] else {
             return bytes.is_empty().then(Self::default);
         };
-        let (starts, sightings) = rest.split_at_checked(usize::try_from(start_count.checked_mul(4)?).ok()?)?;
-        let ((starts, _), (sightings, [])) = (starts.as_chunks(), sightings.as_chunks()) else { return None };
+        let (starts, peer_progress) = rest.split_at_checked(usize::try_from(start_count.checked_mul(4)?).ok()?)?;
+        let ((starts, _), (peer_progress, [])) = (starts.as_chunks(), peer_progress.as_chunks()) else { return None };
         let start = |&[number, id, term, last_index]: &[u64; 4]| Start { number, id, term, last_index };
-        let sighting = |&[replica, start_number, start_id, term, index]: &[u64; 5]| {
-            (ReplicaId(replica), Sighting { start_number, start_id, term, index })
+        let progress = |&[replica, start_number, start_id, term, index]: &[u64; 5]| {
+            (ReplicaId(replica), PeerProgress { start_number, start_id, term, index })
         };
-        (starts.len() <= STARTS_MAX && sightings.len() <= SIGHTINGS_MAX).then(|| Self {
+        (starts.len() <= STARTS_MAX && peer_progress.len() <= PEERS_MAX).then(|| Self {
             clock,
-            accuser: (accuser != 0).then_some(ReplicaId(accuser)),
+            quarantined_by: (quarantined_by != 0).then_some(ReplicaId(quarantined_by)),
             starts: starts.iter().map(start).collect(),
-            sightings: sightings.iter().map(sighting).collect(),
+            peer_progress: peer_progress.iter().map(progress).collect(),
         })
     }
 }
@@ -113,7 +114,7 @@ mod tests {
 
     #[test]
     fn a_directory_has_forgotten_a_sighting_only_if_it_lacks_that_start_or_what_it_had_in_it() {
-        let seen = Sighting { start_number: 2, start_id: 20, term: 5, index: 100 };
+        let seen = PeerProgress { start_number: 2, start_id: 20, term: 5, index: 100 };
         let is_forgotten = |starts: &[_]| seen.is_forgotten_by(&with_starts(starts).starts);
         assert!(!is_forgotten(&[(10, 0, 0), (20, 1, 7)]));
         assert!(!is_forgotten(&[(10, 0, 0), (20, 1, 7), (30, 5, 100)]));
@@ -126,8 +127,8 @@ mod tests {
 
     #[test]
     fn notes_have_their_golden_bytes_and_no_other_bytes_do_worse_than_fail() {
-        let mut notes = Notes { clock: 9, accuser: Some(ReplicaId(8)), ..with_starts(&[(2, 3, 4)]) };
-        notes.sightings.insert(ReplicaId(5), Sighting { start_number: 6, start_id: 7, term: 8, index: 9 });
+        let mut notes = Notes { clock: 9, quarantined_by: Some(ReplicaId(8)), ..with_starts(&[(2, 3, 4)]) };
+        notes.peer_progress.insert(ReplicaId(5), PeerProgress { start_number: 6, start_id: 7, term: 8, index: 9 });
         let golden = [9u64, 8, 1, 1, 2, 3, 4, 5, 6, 7, 8, 9].map(u64::to_le_bytes).concat();
         assert_eq!(notes.encode(), golden);
         assert_eq!(Notes::decode(&golden), Some(notes));

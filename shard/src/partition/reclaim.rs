@@ -2,7 +2,7 @@
 //!
 //! One cycle does both, a little in each turn:
 //!
-//! 1. **Survey** the index for the live bytes in each segment.
+//! 1. **Measure** the live bytes in each segment.
 //! 2. **Copy** what is left in the sparsest segments to cold ones, and point the index at the copies.
 //! 3. **Checkpoint** the store. When that is durable, the journal recycles every older segment that it does not name.
 //!
@@ -10,6 +10,7 @@
 //! and they are still there.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use slab::Slab;
@@ -17,7 +18,8 @@ use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Store};
 use tickspool_journal::{Journal, SegmentId, SegmentKind};
 
 use super::consensus::Consensus;
-use super::{PartitionError, position_of};
+use super::error::PartitionError;
+use super::place::position_of;
 
 /// A cycle is due after this much log, or this many times the checkpoint's size if that is more, so that
 /// checkpoints stay a small share of what is written.
@@ -26,7 +28,7 @@ const LOG_TO_CHECKPOINT_RATIO: u64 = 16;
 /// The most log that is kept for another replica's sake, since a restart would have to replay it.
 const POSTPONED_LOG_BYTES_MAX: u64 = 2 << 30;
 /// A journal that is in no hurry gives back its garbage after this long.
-const LEISURE_NANOS: u64 = 30_000_000_000;
+const IDLE_INTERVAL_NANOS: u64 = 30_000_000_000;
 /// The deduplication history shrinks by time alone, so a journal that is short of room looks at it this often.
 const ESTIMATE_NANOS: u64 = 1_000_000_000;
 /// A stop writes a checkpoint if the next start would otherwise replay more than this.
@@ -43,9 +45,12 @@ pub(super) fn is_own_token(token: u64) -> bool {
     token & OWN_TOKEN != 0
 }
 
+/// Keeps some segments from being recycled until it is dropped, or until the journal is short of room.
+pub(super) type SegmentPin = Rc<BTreeSet<SegmentId>>;
+
 enum Step {
     Idle,
-    Surveying {
+    Measuring {
         census: Census,
         live_bytes: BTreeMap<SegmentId, u64>,
     },
@@ -75,37 +80,40 @@ pub(super) struct Reclaimer {
     /// The published checkpoint is much larger than a new one would be.
     is_checkpoint_oversized: bool,
     /// As things stood when the last cycle began.
-    began: Beginning,
+    began: CycleStart,
     /// Whether the last cycle freed more than it used, so that another might too.
-    was_fruitful: bool,
+    freed_space: bool,
     /// Copies have run out of space, and the journal has had little room ever since.
-    is_cramped: bool,
+    copies_overflowed: bool,
     is_finishing: bool,
     is_postponed: bool,
+    pins: Vec<Weak<BTreeSet<SegmentId>>>,
+    /// The last checkpoint may have kept segments only because they were pinned.
+    has_kept_pinned: bool,
     reads: Slab<BatchAddress>,
     /// The copies on their way to the disk, in order.
     copies: VecDeque<(BatchAddress, Bytes)>,
     copying_bytes: u64,
 }
 
-struct Beginning {
+struct CycleStart {
     at: u64,
     written_bytes: u64,
     live_bytes: u64,
     segments: BTreeSet<SegmentId>,
     cold_room: u64,
-    was_cramped: bool,
+    had_overflowed: bool,
 }
 
-impl Beginning {
-    fn of(journal: &Journal, store: &Store, now: u64, was_cramped: bool) -> Self {
+impl CycleStart {
+    fn of(journal: &Journal, store: &Store, now: u64, had_overflowed: bool) -> Self {
         Self {
             at: now,
             written_bytes: journal.counters().bytes,
             live_bytes: store.live_bytes(),
             segments: journal.segments().map(|segment| segment.id).collect(),
             cold_room: cold_room(journal),
-            was_cramped,
+            had_overflowed,
         }
     }
 }
@@ -119,12 +127,14 @@ impl Reclaimer {
             estimated_at_bytes: 0,
             estimate_due: now + ESTIMATE_NANOS,
             is_checkpoint_oversized: false,
-            began: Beginning::of(journal, store, now, false),
+            began: CycleStart::of(journal, store, now, false),
             // Nothing is known of the garbage that the last run left, except whether there is room for any.
-            was_fruitful: journal.segments().count() > 2,
-            is_cramped: false,
+            freed_space: journal.segments().count() > 2,
+            copies_overflowed: false,
             is_finishing: false,
             is_postponed: false,
+            pins: Vec::new(),
+            has_kept_pinned: false,
             reads: Slab::new(),
             copies: VecDeque::new(),
             copying_bytes: 0,
@@ -137,7 +147,7 @@ impl Reclaimer {
     ///
     /// This cannot stay true by itself: it takes new garbage, or a cycle that really freed something.
     pub(super) fn may_free(&self, journal: &Journal, store: &Store) -> bool {
-        !matches!(self.step, Step::Idle) || (self.has_prospects(journal, store) && self.has_little_room(journal))
+        !matches!(self.step, Step::Idle) || (self.has_garbage(journal, store) && self.has_little_room(journal))
     }
 
     /// Whether the next [`step`](Self::step) needs every decision to be in the log.
@@ -149,7 +159,7 @@ impl Reclaimer {
     pub(super) fn finish(&mut self) {
         self.is_finishing = true;
         match &mut self.step {
-            Step::Idle | Step::Surveying { .. } => self.step = Step::Freezing,
+            Step::Idle | Step::Measuring { .. } => self.step = Step::Freezing,
             Step::Copying { census, .. } => *census = None,
             _ => {}
         }
@@ -160,11 +170,28 @@ impl Reclaimer {
         self.is_postponed = is_postponed;
     }
 
+    /// Pins every segment that may hold a batch now. Cycles go on, and recycle the segments that are written later.
+    ///
+    /// A checkpoint that has already begun needs no pin, since no batch moves until it has been published.
+    pub(super) fn pin(&mut self, journal: &Journal) -> SegmentPin {
+        let with_batches = journal.segments().filter(|segment| segment.kind != SegmentKind::Checkpoint);
+        let pin = Rc::new(with_batches.map(|segment| segment.id).collect());
+        self.pins.retain(|pin| pin.strong_count() > 0);
+        self.pins.push(Rc::downgrade(&pin));
+        pin
+    }
+
+    /// A pin gives way when room is short, since a copy that must start again is better than refusing producers.
+    fn pins_in_force(&self, journal: &Journal) -> impl Iterator<Item = SegmentPin> {
+        let may_keep = !self.is_short_of_room(journal);
+        self.pins.iter().filter_map(Weak::upgrade).filter(move |_| may_keep)
+    }
+
     /// Ends the cycle if it is at a point where it can. Returns whether there is none now.
-    pub(super) fn give_way(&mut self, journal: &mut Journal) -> bool {
-        if matches!(self.step, Step::Surveying { .. } | Step::Writing { .. }) {
+    pub(super) fn cancel(&mut self, journal: &mut Journal) -> bool {
+        if matches!(self.step, Step::Measuring { .. } | Step::Writing { .. }) {
             journal.abandon();
-            (self.step, self.was_fruitful) = (Step::Idle, true);
+            (self.step, self.freed_space) = (Step::Idle, true);
         }
         self.has_finished()
     }
@@ -176,7 +203,7 @@ impl Reclaimer {
     pub(super) fn deadline(&self, journal: &Journal, store: &Store) -> Option<u64> {
         match &self.step {
             Step::Idle => self.next_cycle_due(journal, store),
-            Step::Surveying { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => Some(0),
+            Step::Measuring { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => Some(0),
             Step::Copying { census: Some(_), .. } => self.can_start_copy().then_some(0),
             Step::Copying { census: None, .. } => (self.copying_bytes == 0).then_some(0),
             Step::Writing { slices: Some(_), .. } => journal.wants_slice().then_some(0),
@@ -199,12 +226,12 @@ impl Reclaimer {
         match &mut self.step {
             Step::Idle => {
                 if self.next_cycle_due(journal, store).is_some_and(|due| due <= now) {
-                    self.is_cramped &= self.has_little_room(journal);
-                    self.began = Beginning::of(journal, store, now, self.is_cramped);
-                    self.step = Step::Surveying { census: store.census(), live_bytes: BTreeMap::new() };
+                    self.copies_overflowed &= self.has_little_room(journal);
+                    self.began = CycleStart::of(journal, store, now, self.copies_overflowed);
+                    self.step = Step::Measuring { census: store.census(), live_bytes: BTreeMap::new() };
                 }
             }
-            Step::Surveying { census, live_bytes } => {
+            Step::Measuring { census, live_bytes } => {
                 let count = |(address, bytes): (BatchAddress, u64)| {
                     *live_bytes.entry(segment_of(address)).or_default() += bytes + COLD_OVERHEAD_BYTES;
                 };
@@ -221,10 +248,12 @@ impl Reclaimer {
             }
             Step::Freezing => {
                 self.estimate(journal, store);
-                let index = LogIndex(journal.last_index());
+                let (index, mut live) = (LogIndex(journal.last_index()), BTreeSet::new());
+                self.pins_in_force(journal).for_each(|pin| live.extend(pin.iter()));
+                self.has_kept_pinned = !live.is_empty();
                 journal.begin_checkpoint(consensus.end_of_log());
                 let (slices, census) = (Some(store.freeze()), Some(store.census()));
-                self.step = Step::Writing { slices, census, live: BTreeSet::new(), index };
+                self.step = Step::Writing { slices, census, live, index };
             }
             Step::Writing { slices, census, live, index } => {
                 if let Some(batches) = census {
@@ -266,7 +295,7 @@ impl Reclaimer {
             }
             // There is no room until the checkpoint frees what has been emptied so far.
             Some(_) => {
-                self.is_cramped = true;
+                self.copies_overflowed = true;
                 self.step = Step::Copying { census: None, victims: BTreeSet::new() };
             }
             None => {}
@@ -289,7 +318,7 @@ impl Reclaimer {
         let gained = (freed as u64 * segment_bytes + cold_room(journal))
             .saturating_sub(taken as u64 * segment_bytes + self.began.cold_room);
         // A cycle that took on too much says nothing of one that takes on less.
-        self.was_fruitful = gained >= segment_bytes / 8 || (self.is_cramped && !self.began.was_cramped);
+        self.freed_space = gained >= segment_bytes / 8 || (self.copies_overflowed && !self.began.had_overflowed);
         (self.step, self.is_checkpoint_oversized) = (Step::Idle, false);
     }
 
@@ -301,8 +330,8 @@ impl Reclaimer {
             None
         } else if journal.log_bytes_since_checkpoint() >= log_bytes_max && self.new_bytes(journal) >= LOG_BYTES_MIN {
             Some(0)
-        } else if self.has_prospects(journal, store) {
-            Some(if self.is_short_of_room(journal) { 0 } else { self.began.at + LEISURE_NANOS })
+        } else if self.has_garbage(journal, store) {
+            Some(if self.is_short_of_room(journal) { 0 } else { self.began.at + IDLE_INTERVAL_NANOS })
         } else {
             None
         }
@@ -313,9 +342,13 @@ impl Reclaimer {
     }
 
     /// Whether a cycle could free a segment. Whatever was written since the last and is not live is garbage.
-    fn has_prospects(&self, journal: &Journal, store: &Store) -> bool {
+    fn has_garbage(&self, journal: &Journal, store: &Store) -> bool {
         let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(store.live_bytes());
-        self.was_fruitful || self.is_checkpoint_oversized || garbage >= u64::from(journal.segment_bytes()) / 2
+        let is_unpinned = self.has_kept_pinned && self.pins_in_force(journal).next().is_none();
+        is_unpinned
+            || self.freed_space
+            || self.is_checkpoint_oversized
+            || garbage >= u64::from(journal.segment_bytes()) / 2
     }
 
     /// The room also dips while a segment is being allocated or recycled, which is no reason to start copying.
@@ -340,7 +373,7 @@ impl Reclaimer {
         // Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims. After that it
         // counts only on what is reserved for it, less some for padding.
         let mut allowance =
-            if self.is_cramped { (cold_room(journal) + segment_bytes) * 7 / 8 } else { 4 * segment_bytes };
+            if self.copies_overflowed { (cold_room(journal) + segment_bytes) * 7 / 8 } else { 4 * segment_bytes };
         let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
         sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
     }

@@ -5,9 +5,10 @@ use tickspool_core::{Code, Notice, Place, RECORD_VERSION, Store, Timestamp};
 use tickspool_journal::{Entry, HardState, Journal, Recovery, RecoveryEvent};
 
 use super::consensus::{MEMBERSHIP, RECORDS, RecoveredLog};
+use super::context::PartitionContext;
+use super::error::PartitionError;
 use super::membership::Membership;
-use super::site::Site;
-use super::{PartitionError, PartitionPlan};
+use super::plan::PartitionPlan;
 
 /// The newest entries stay in memory for followers. On a leader they mostly share their bytes with the cache.
 const RECENT_LOG_SHARE_OF_CACHE: u64 = 8;
@@ -17,7 +18,7 @@ pub(super) struct Recovering {
     pub(super) store: Store,
     pub(super) log: RecoveredLog,
     /// It has a checkpoint with nothing in it: the replica gave up its data to make room for a snapshot.
-    pub(super) is_hollow: bool,
+    pub(super) lacks_data: bool,
 }
 
 impl Recovering {
@@ -29,16 +30,19 @@ impl Recovering {
                 has_peers.then_some(plan.limits.cache_bytes_max / RECENT_LOG_SHARE_OF_CACHE),
                 plan.first_membership(),
             ),
-            is_hollow: false,
+            lacks_data: false,
         }
     }
 
     /// Takes in what has been read. Returns the journal once that is all.
-    pub(super) fn advance(&mut self, site: &mut Site) -> Result<Option<(Journal, HardState)>, PartitionError> {
+    pub(super) fn advance(
+        &mut self,
+        context: &mut PartitionContext,
+    ) -> Result<Option<(Journal, HardState)>, PartitionError> {
         while let Some(event) = self.recovery.poll_event() {
             if let RecoveryEvent::Ready { journal, hard_state, torn_tail } = event {
                 if let Some(location) = torn_tail {
-                    site.notify(
+                    context.notify(
                         Notice::info,
                         Code::TornTail,
                         format_args!("dropped a write that was cut short, in {location}"),
@@ -51,7 +55,7 @@ impl Recovering {
                 RecoveryEvent::Entry { entry, position } => self.log.entry(entry, *position)?,
                 _ => {}
             }
-            self.is_hollow = matches!(event, RecoveryEvent::Checkpoint(_));
+            self.lacks_data = matches!(event, RecoveryEvent::Checkpoint(_));
             replay(&mut self.store, event)?;
         }
         Ok(None)
@@ -84,5 +88,5 @@ pub fn records_in(entry: &Entry) -> Result<Option<&Bytes>, PartitionError> {
 
 /// Whether a stored membership has more than one node.
 pub fn names_peers(membership: &[u8]) -> bool {
-    Membership::decode(membership).is_some_and(|membership| membership.seats.len() > 1)
+    Membership::decode(membership).is_some_and(|membership| membership.nodes.len() > 1)
 }

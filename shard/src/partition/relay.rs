@@ -19,11 +19,11 @@ use tickspool_wire::{AckCause, PutIter};
 use crate::peer::message::NodeId;
 
 /// Without a leader, a PUT is given up on once its queue could have forgotten its GUID, but never sooner than this.
-const PUT_PATIENCE_NANOS_MIN: u64 = 5_000_000_000;
+const PUT_TIMEOUT_NANOS_MIN: u64 = 5_000_000_000;
 /// Likewise for finding a queue. A session reads nothing until its first is found, not even the end of its stream.
-const RESOLVE_PATIENCE_NANOS: u64 = 30_000_000_000;
+const RESOLVE_TIMEOUT_NANOS: u64 = 30_000_000_000;
 /// Likewise for a node's query. An election is over well within this time.
-const QUERY_PATIENCE_NANOS: u64 = 3_000_000_000;
+const QUERY_TIMEOUT_NANOS: u64 = 3_000_000_000;
 /// A client is not told of an outage this soon after it came, since a node that has just started is still connecting.
 const NEWCOMER_NANOS: u64 = 200_000_000;
 /// What other partitions say is repeated by them, so beyond this the oldest is dropped.
@@ -126,7 +126,7 @@ impl Relay {
         self.outputs.extend(reply.map(|reply| Relayed::ToSession(id, reply)));
     }
 
-    pub(super) fn welcome(&mut self, leader: NodeId, ticket: Ticket, now: u64) {
+    pub(super) fn begin_generation(&mut self, leader: NodeId, ticket: Ticket, now: u64) {
         if ticket <= self.ticket {
             self.passed_over = Some((leader, ticket));
             return;
@@ -150,11 +150,11 @@ impl Relay {
     pub(super) fn forget_terms(&mut self, now: u64) {
         if self.leader.is_none() {
             self.ticket = Ticket::default();
-            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.welcome(leader, ticket, now));
+            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.begin_generation(leader, ticket, now));
         }
     }
 
-    pub(super) fn farewell(&mut self, ticket: Ticket) {
+    pub(super) fn end_generation(&mut self, ticket: Ticket) {
         self.passed_over.take_if(|(_, passed_over)| *passed_over == ticket);
         if ticket == self.ticket && self.leader.take().is_some() {
             // A broadcast PUT is answered in the turn that takes it, so those without an answer were never sent on.
@@ -361,16 +361,16 @@ impl Client {
     fn answer_if_overdue(&self, unanswered: &Unanswered, now: u64, partition: PartitionId) -> Option<Reply> {
         let waited = now - unanswered.since;
         match &unanswered.request {
-            ClientRequest::Query(_) if waited >= QUERY_PATIENCE_NANOS => {
+            ClientRequest::Query(_) if waited >= QUERY_TIMEOUT_NANOS => {
                 let error = if unanswered.is_in_doubt { CommandError::NoAnswer } else { CommandError::NoLeader };
                 Some(Reply::Answer(Err(error(partition))))
             }
             ClientRequest::Put(put) => {
                 let remembered_ms = self.handles.get(&put.handle)?.domain.settings.deduplication_ms;
-                let is_overdue = waited >= PUT_PATIENCE_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
+                let is_overdue = waited >= PUT_TIMEOUT_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
                 is_overdue.then(|| Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) })
             }
-            &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_PATIENCE_NANOS => {
+            &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_TIMEOUT_NANOS => {
                 let status =
                     Status::new(StatusCategory::NotReady, -1, "this node cannot reach a majority of its cluster");
                 Some(Reply::Resolved { handle, outcome: Err(Unresolved::Refused(status)) })

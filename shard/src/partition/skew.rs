@@ -5,7 +5,7 @@ use std::time::Duration;
 use tickspool_core::{Code, Notice};
 
 use super::clock::SKEW_NANOS_MAX;
-use super::site::Site;
+use super::context::PartitionContext;
 
 /// A status that was held up makes its sender's clock look slow for a moment, so a change must last for 2 s.
 const STEADY_TICKS: u32 = 80;
@@ -18,9 +18,9 @@ pub(super) struct SkewAlarm {
 }
 
 impl SkewAlarm {
-    pub(super) fn tick(&mut self, site: &mut Site) {
-        let (now, mut heard, mut far) = (site.now, 0, Vec::new());
-        for theirs in site.roster.heard_from().filter_map(|node| site.roster.clocks(node, now.monotonic)) {
+    pub(super) fn tick(&mut self, context: &mut PartitionContext) {
+        let (now, mut heard, mut far) = (context.now, 0, Vec::new());
+        for theirs in context.peers.heard_from().filter_map(|node| context.peers.clocks(node, now.monotonic)) {
             heard += 1;
             far.extend((theirs.wall.abs_diff(now.wall) > SKEW_NANOS_MAX).then_some(theirs.wall));
         }
@@ -38,9 +38,11 @@ impl SkewAlarm {
                     "has a wall clock that is {gap} {side} its peers'; the log's time goes by the majority, and \
                      whichever clock is wrong should be set"
                 );
-                site.notify(Notice::alarm, Code::ClockSkew, text);
+                context.notify(Notice::alarm, Code::ClockSkew, text);
             }
-            None => site.notify(Notice::info, Code::ClocksAgree, "has a wall clock that agrees with its peers' again"),
+            None => {
+                context.notify(Notice::info, Code::ClocksAgree, "has a wall clock that agrees with its peers' again")
+            }
         }
     }
 }

@@ -85,7 +85,7 @@ impl Rig {
                 Outgoing::Local(Output::Notice(notice)) => {
                     self.refusals += usize::from(notice.code == Code::BadPeerMessage)
                 }
-                Outgoing::Peer(NodeId(2), PeerMessage::Welcome(ticket)) => self.ticket = ticket,
+                Outgoing::Peer(NodeId(2), PeerMessage::BeginGeneration(ticket)) => self.ticket = ticket,
                 Outgoing::Peer(node, PeerMessage::Status(status)) => self.mirror(node, status),
                 Outgoing::Peer(node, PeerMessage::Raft(message)) if peers_agree => self.agree(node, message),
                 _ => {}
@@ -95,7 +95,7 @@ impl Rig {
 
     fn mirror(&mut self, node: NodeId, mut status: Box<Status>) {
         status.replica.iter_mut().for_each(|replica| replica.id = ReplicaId(node.0.into()));
-        status.provenance.iter_mut().for_each(|it| (it.verdict, it.commitment) = (None, None));
+        status.history.iter_mut().for_each(|it| (it.verdict, it.commit_point) = (None, None));
         self.partition.receive(node, Incoming::Message(PeerMessage::Status(status)));
     }
 
@@ -134,10 +134,10 @@ impl Rig {
         let ticket = self.ticket;
         let to_leader = |request| PeerMessage::Request(ticket, Request::Peer(request));
         match self.random.u8(..20) {
-            0 => PeerMessage::Welcome(Ticket(0)),
+            0 => PeerMessage::BeginGeneration(Ticket(0)),
             1 => PeerMessage::Reply(client, Reply::Pushes(Bytes::new())),
             2 => PeerMessage::Reply(client, Reply::Settled(number as usize)),
-            3 => PeerMessage::Pulse { silent_ticks: number },
+            3 => PeerMessage::Keepalive { silent_ticks: number },
             4 => PeerMessage::Request(ticket, Request::Client(client, ClientRequest::Credit(number as usize))),
             5 => to_leader(PeerRequest::Greet(partition)),
             6 => to_leader(PeerRequest::Declare(declaration)),
@@ -159,7 +159,7 @@ impl Rig {
             index: self.number(last + 1),
             term: self.number(term),
             membership: Membership::of_voters(1, (1..=3).map(|id| (NodeId(id), ReplicaId(id.into())))).encode(),
-            lineage: Bytes::new(),
+            checksums: Bytes::new(),
             is_committed: self.random.bool(),
             live_bytes: self.number(0),
             checkpoint_bytes: self.number(0),

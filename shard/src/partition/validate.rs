@@ -9,7 +9,7 @@ use tickspool_core::{
 use tickspool_journal::CheckpointMeta;
 use tickspool_wire::PutIter;
 
-use super::consensus::{Lineage, MEMBERSHIP, RECORDS};
+use super::consensus::{LogChecksums, MEMBERSHIP, RECORDS};
 use super::membership::Membership;
 use crate::config::ShardConfig;
 use crate::peer::message::{
@@ -75,9 +75,9 @@ impl Bounds<'_> {
     fn check_status(&self, status: &Status) -> Verdict {
         let is_distinct = status.replica.is_none_or(|replica| replica.id.0 != 0 && replica.id != self.replica);
         require(is_distinct, "a replica id that cannot be its own")?;
-        let has_start = status.provenance.as_ref().is_some_and(|provenance| !provenance.starts.is_empty());
+        let has_start = status.history.as_ref().is_some_and(|history| !history.starts.is_empty());
         require(
-            has_start == status.replica.is_some() && has_start == status.provenance.is_some(),
+            has_start == status.replica.is_some() && has_start == status.history.is_some(),
             "a replica without a start",
         )?;
         let ClockReadings { wall, vote, log } = status.clocks;
@@ -152,7 +152,7 @@ fn check_entry(entry: &LogEntry) -> Verdict {
 fn check_snapshot(head: &SnapshotHead) -> Verdict {
     counts(&[head.index, head.live_bytes, head.checkpoint_bytes])?;
     require(head.index > 0 && (1..=head.leader_term).contains(&head.term), "an impossible last entry")?;
-    require(Lineage::decode(&head.lineage, head.term).is_some(), "a malformed lineage")?;
+    require(LogChecksums::decode(&head.checksums, head.term).is_some(), "a malformed checksums")?;
     let fits = head.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX;
     require(fits && Membership::decode(&head.membership).is_some(), "a malformed membership")
 }

@@ -44,7 +44,7 @@ impl Lane {
 pub(crate) enum PeerMessage {
     /// Shows that the lane for clients works. The sender has heard nothing on it for this many of its ticks, which
     /// is how a lane that carries only one way is noticed.
-    Pulse {
+    Keepalive {
         silent_ticks: u64,
     },
     Status(Box<Status>),
@@ -59,9 +59,9 @@ pub(crate) enum PeerMessage {
         is_member: bool,
     },
     /// From the leader: make your clients' requests under this ticket, starting from nothing.
-    Welcome(Ticket),
+    BeginGeneration(Ticket),
     /// From the leader: it has replied to all that it did under the ticket, except what awaited a commit.
-    Farewell(Ticket),
+    EndGeneration(Ticket),
     Request(Ticket, Request),
     /// The client's ticket is the one that its request came under.
     Reply(ClientId, Reply),
@@ -74,16 +74,18 @@ impl PeerMessage {
     pub(crate) fn lane(&self) -> Lane {
         match self {
             Self::Status(_) | Self::Raft(_) | Self::Receiving { .. } | Self::Change { .. } => Lane::Raft,
-            Self::Pulse { .. } | Self::Welcome(_) | Self::Farewell(_) | Self::Request(..) | Self::Reply(..) => {
-                Lane::Clients
-            }
+            Self::Keepalive { .. }
+            | Self::BeginGeneration(_)
+            | Self::EndGeneration(_)
+            | Self::Request(..)
+            | Self::Reply(..) => Lane::Clients,
             Self::Snapshot(..) | Self::SnapshotAnswer(..) => Lane::Snapshot,
         }
     }
 
     /// Whether its sender repeats it, so that it may be dropped rather than queued for a peer that is not keeping up.
     pub(crate) fn may_be_dropped(&self) -> bool {
-        self.lane() == Lane::Raft || matches!(self, Self::Pulse { .. })
+        self.lane() == Lane::Raft || matches!(self, Self::Keepalive { .. })
     }
 }
 
@@ -97,7 +99,7 @@ pub(crate) struct Status {
     pub(crate) has_leader: bool,
     pub(crate) clocks: ClockReadings,
     /// It has this whenever it has `replica`.
-    pub(crate) provenance: Option<Provenance>,
+    pub(crate) history: Option<ReplicaHistory>,
 }
 
 /// A member's clocks, in nanoseconds since the Unix epoch.
@@ -112,7 +114,7 @@ pub(crate) struct ClockReadings {
 
 /// What a replica shows of its past, so that an old copy of a directory or a log that has diverged is noticed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Provenance {
+pub(crate) struct ReplicaHistory {
     /// Its latest starts, in order. The last is the present one.
     pub(crate) starts: Arc<[Start]>,
     pub(crate) term: u64,
@@ -120,7 +122,7 @@ pub(crate) struct Provenance {
     pub(crate) synced_term: u64,
     pub(crate) synced_index: u64,
     /// `None` while it is replacing the end of its log.
-    pub(crate) commitment: Option<Commitment>,
+    pub(crate) commit_point: Option<CommitPoint>,
     /// It has been told that it is an old copy, and takes no part.
     pub(crate) is_quarantined: bool,
     /// What it makes of the recipient, once it has heard from it.
@@ -143,7 +145,7 @@ pub(crate) struct Start {
 
 /// The end of a replica's committed log.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Commitment {
+pub(crate) struct CommitPoint {
     pub(crate) index: u64,
     pub(crate) term: u64,
     /// The running checksum there, if the replica knows it.
@@ -232,11 +234,11 @@ pub(crate) struct SnapshotHead {
     /// Guards against a directory that was replaced while this was on its way.
     pub(crate) to: ReplicaId,
     pub(crate) leader_term: u64,
-    /// The last entry that it stands for, and the membership and the lineage there.
+    /// The last entry that it stands for, and the membership and the checksums there.
     pub(crate) index: u64,
     pub(crate) term: u64,
     pub(crate) membership: Bytes,
-    pub(crate) lineage: Bytes,
+    pub(crate) checksums: Bytes,
     /// If not, the receiver completes that entry's majority.
     pub(crate) is_committed: bool,
     pub(crate) live_bytes: u64,

@@ -14,8 +14,8 @@ use tickspool_core::PartitionId;
 use self::message::{Lane, NodeId, PeerMessage};
 pub use self::stream::echo_peer_messages;
 use self::stream::{Stream, StreamError, StreamEvent};
-use crate::connection::Network;
 use crate::link::Link;
+use crate::network::Network;
 
 /// Streams are checked for silence this often.
 const CHECK_NANOS: u64 = 500_000_000;

@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::frame::{self, Parsed};
 use super::message::PeerMessage;
-use crate::connection::Network;
+use crate::network::Network;
 
 const READ_BYTES: usize = 256 << 10;
 /// A buffer that has grown beyond this is freed once it has nearly emptied.

@@ -18,7 +18,7 @@ use rustix::time::{
 };
 
 use super::keepalive;
-use crate::connection::Network;
+use crate::network::Network;
 
 const EVENTS_MAX: usize = 256;
 /// The token of whatever only ends a sleep. Connections count from 1.

@@ -2,7 +2,7 @@
 
 use super::Shard;
 use crate::config::Now;
-use crate::connection::Network;
+use crate::network::Network;
 use crate::session::{EXCUSE, PULSE_INTERVAL};
 
 /// A member with peers takes a turn at least every 25 ms, so a gap of this length means that it was frozen.

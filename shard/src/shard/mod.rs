@@ -14,14 +14,15 @@ use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 use self::hoard::Hoard;
 use self::turns::Turns;
 use crate::config::{Now, ShardConfig};
-use crate::connection::{Connection, Network};
+use crate::connection::Connection;
 use crate::link::Link;
-use crate::message::{Payload, ShardMessage, ToNode};
+use crate::message::ToNode;
+use crate::network::Network;
 use crate::partition::{Outgoing, Partition, PartitionPlan};
 use crate::peer::message::NodeId;
 use crate::peer::{Channel, PeerEvent, Peers};
 use crate::session::Context;
-use crate::wiring::{ShardLink, ShardLinks};
+use crate::wiring::{Payload, ShardLink, ShardLinks, ShardMessage};
 
 /// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
 const TURN_READ_BYTES_MAX: usize = 1 << 20;
@@ -161,7 +162,9 @@ impl<Socket> Shard<Socket> {
                 match outgoing {
                     Outgoing::Local(output) => self.route_output(from, output),
                     Outgoing::Peer(node, message) => self.peers.send(from, node, message),
-                    Outgoing::Node(news) => self.links.node.send(news),
+                    Outgoing::Failed(error) => self.links.node.send(ToNode::Failed(from, error)),
+                    Outgoing::Report(report) => self.links.node.send(ToNode::Report(from, report)),
+                    Outgoing::PeerLost(channel, cause) => self.links.node.send(ToNode::PeerLost(channel, cause)),
                 }
             }
         }

@@ -5,8 +5,9 @@ use tickspool_core::{ClientId, ClientRequest, PartitionId, Request};
 use tickspool_wire::admin::{ClientInfo, ShardSample};
 
 use super::{Phase, Shard};
-use crate::connection::{Connection, Network};
+use crate::connection::Connection;
 use crate::message::{FromNode, ShardQuery, ToNode};
+use crate::network::Network;
 use crate::partition::Partition;
 use crate::peer::Channel;
 use crate::session::{Context, Session};

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::backup::{BackupChunk, FrozenPartition};
 use super::cluster::{ClientInfo, ClusterStatus};
 use super::domain::{DomainChange, DomainInfo};
 use super::id::NodeId;
@@ -36,4 +37,6 @@ pub enum Answer {
     UserChanged { user: String, unreached: Vec<NodeId> },
     Clients { clients: Vec<ClientInfo>, unreached: Vec<NodeId> },
     Disconnected { clients: Vec<ClientInfo>, unreached: Vec<NodeId> },
+    BackupBegun(Vec<FrozenPartition>),
+    BackupChunk(BackupChunk),
 }

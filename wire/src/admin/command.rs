@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::ClientInfo;
-use super::id::NodeId;
+use super::id::{NodeId, PartitionId};
 use super::user::UserChange;
 
 /// An admin command. Each works through any node, and its doc names the [`Answer`](super::Answer) that it gets.
@@ -61,6 +61,12 @@ pub enum Command {
     ListClients,
     /// Ends connections. What they held is delivered again, and no attempt is counted as failed: `Disconnected`.
     DisconnectClients(ClientSelector),
+    /// Freezes every partition for a backup, which the caller gives a random id: `BackupBegun`.
+    BeginBackup { id: u64 },
+    /// A frozen partition's next chunk, after the `offset` bytes that the caller has: `BackupChunk`.
+    ReadBackup { id: u64, partition: PartitionId, offset: u64 },
+    /// Lets go of a backup, whether or not all of it was read: `Done`.
+    EndBackup { id: u64 },
 }
 
 /// How far a command may go with a change that can lose messages or lock the last admin out.

@@ -60,6 +60,12 @@ pub enum CommandError {
     NoLeader(PartitionId),
     #[error("the leader of partition {0} has not answered, and may or may not have acted")]
     NoAnswer(PartitionId),
+    #[error("partition {0} has dropped the backup, because its leader changed or the backup made no progress for 30 s")]
+    BackupDropped(PartitionId),
+    #[error(
+        "partition {0} ran short of room, and reused space that the backup had yet to read; try again under a lighter load, or raise --journal-bytes"
+    )]
+    BackupOverwritten(PartitionId),
     #[error("the broker is stopping")]
     Stopping,
 }

@@ -6,6 +6,7 @@
 //! The command line prints these types for `--json`, so scripts depend on their field names.
 
 mod answer;
+mod backup;
 mod cluster;
 mod command;
 mod domain;
@@ -17,6 +18,7 @@ mod usage;
 mod user;
 
 pub use self::answer::Answer;
+pub use self::backup::{BackupChunk, FrozenPartition};
 pub use self::cluster::{ClientInfo, ClusterStatus, Concern, NodeReport, PartitionStatus, Standing};
 pub use self::command::{ClientSelector, Command, Consent, PeekStart};
 pub use self::domain::{DomainChange, DomainInfo, Durability, Mode, Risk, SettingChange};

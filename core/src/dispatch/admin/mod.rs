@@ -52,6 +52,7 @@ impl Dispatcher {
                 ))
             }
             Query::Delete { queues, with_messages } => self.delete(queues, with_messages).map(QueryAnswer::Count),
+            Query::Backup(..) => unreachable!("the replica answers a backup's queries"),
         };
         self.answer_query(asker, result);
     }

@@ -1,25 +1,25 @@
 //! Compares this replica's log with what another shows of its own. Among sound replicas, none of these checks can fail.
 
 use super::Consensus;
-use crate::peer::message::{Commitment, RaftKind, RaftMessage};
+use crate::peer::message::{CommitPoint, RaftKind, RaftMessage};
 
 impl Consensus {
     /// The end of the committed log, or `None` while entries are being replaced.
-    pub(in crate::partition) fn commitment(&self) -> Option<Commitment> {
+    pub(in crate::partition) fn commit_point(&self) -> Option<CommitPoint> {
         let (tail, index) = (self.node.store(), self.committed());
         let (term, checksum) = tail.term_and_checksum(index).filter(|_| !self.is_superseded)?;
-        Some(Commitment { index, term, checksum, span: tail.lineage.span_through(index) })
+        Some(CommitPoint { index, term, checksum, span: tail.checksums.span_through(index) })
     }
 
     /// Whether a replica in `their_term` has committed something that this log can never hold.
-    pub(in crate::partition) fn diverges_from(&self, theirs: Commitment, their_term: u64) -> bool {
+    pub(in crate::partition) fn diverges_from(&self, theirs: CommitPoint, their_term: u64) -> bool {
         let tail = self.node.store();
         // A leader has every entry that was committed in its own term or an earlier one.
         let must_have_it = theirs.index <= self.committed() || (self.is_leader() && their_term <= self.term());
         match tail.term_and_checksum(theirs.index) {
             _ if self.is_superseded => false,
             Some((term, checksum)) if term == theirs.term => differ(checksum, theirs.checksum),
-            None if theirs.index < self.last_index() => theirs.span.is_some_and(|span| tail.lineage.lacks(span)),
+            None if theirs.index < self.last_index() => theirs.span.is_some_and(|span| tail.checksums.lacks(span)),
             _ => must_have_it,
         }
     }

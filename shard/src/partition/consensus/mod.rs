@@ -1,8 +1,8 @@
 //! The partition's Raft group. No `raft` type leaves this module, so none reaches the disk or the network.
 
+mod checksums;
 mod convert;
 mod divergence;
-mod lineage;
 mod tail;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -15,10 +15,10 @@ use rustc_hash::FxBuildHasher;
 use tickspool_core::{LogIndex, PartitionId, Place, RECORD_VERSION, Watermarks};
 use tickspool_journal::{CheckpointMeta, Entry, HardState, Journal, Position, SegmentId, WriteMark};
 
+pub(super) use self::checksums::LogChecksums;
 use self::convert::{from_raft_entry, from_raft_message, to_raft_entry, to_raft_message};
-pub(super) use self::lineage::Lineage;
 use self::tail::Tail;
-use super::PartitionError;
+use super::error::PartitionError;
 use super::membership::Membership;
 use crate::peer::message::{LogEntry, RaftKind, RaftMessage, ReplicaId};
 
@@ -49,8 +49,12 @@ impl RecoveredLog {
     }
 
     pub(super) fn checkpoint(&mut self, meta: &CheckpointMeta) -> Result<(), PartitionError> {
-        let unknown = || PartitionError::Unreadable("the checkpoint holds an unknown lineage".to_owned());
-        self.tail.start_after(meta.index, meta.term, Lineage::decode(&meta.lineage, meta.term).ok_or_else(unknown)?);
+        let unknown = || PartitionError::Unreadable("the checkpoint holds an unknown checksums".to_owned());
+        self.tail.start_after(
+            meta.index,
+            meta.term,
+            LogChecksums::decode(&meta.lineage, meta.term).ok_or_else(unknown)?,
+        );
         if !meta.membership.is_empty() {
             self.memberships = vec![(meta.index, decode_membership(&meta.membership)?)];
         }
@@ -212,10 +216,10 @@ impl Consensus {
     /// What a checkpoint or a snapshot of the store stands for, once every entry is in the journal.
     pub(super) fn end_of_log(&self) -> CheckpointMeta {
         let tail = self.node.store();
-        let ((index, term), lineage) =
-            (tail.last(), if tail.is_shared() { tail.lineage.encode() } else { Bytes::new() });
+        let ((index, term), checksums) =
+            (tail.last(), if tail.is_shared() { tail.checksums.encode() } else { Bytes::new() });
         let membership = self.latest_membership().map_or_else(Bytes::new, Membership::encode);
-        CheckpointMeta { index, term, membership, lineage }
+        CheckpointMeta { index, term, membership, lineage: checksums }
     }
 
     /// Whether the log has all that a snapshot at this index and term would bring.

@@ -8,8 +8,8 @@ use raft::eraftpb::{Entry, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use tickspool_journal::{Journal, Position, SegmentId};
 
+use super::checksums::LogChecksums;
 use super::convert::{bare_entry, to_raft_entry};
-use super::lineage::Lineage;
 use crate::peer::message::{LogEntry, ReplicaId};
 
 /// Entries that were read back for a follower stay in memory up to this size.
@@ -43,7 +43,7 @@ pub(crate) struct Tail {
     before_log_bytes: u64,
     before_running_checksum: Option<u32>,
     /// As of the last entry. It is not kept without peers, which spares a lone broker a checksum of every entry.
-    pub(super) lineage: Lineage,
+    pub(super) checksums: LogChecksums,
     slots: VecDeque<Slot>,
     /// Entries from here on are in memory.
     recent_from: u64,
@@ -68,7 +68,7 @@ impl Tail {
             before: (0, 0),
             before_log_bytes: 0,
             before_running_checksum: None,
-            lineage: Lineage::default(),
+            checksums: LogChecksums::default(),
             slots: VecDeque::new(),
             recent_from: 1,
             fetched: VecDeque::new(),
@@ -81,9 +81,9 @@ impl Tail {
         self.recent_bytes_max.is_some()
     }
 
-    pub(super) fn start_after(&mut self, index: u64, term: u64, lineage: Lineage) {
+    pub(super) fn start_after(&mut self, index: u64, term: u64, checksums: LogChecksums) {
         (self.before, self.recent_from) = ((index, term), index + 1);
-        (self.before_running_checksum, self.lineage) = (lineage.checksum(), lineage);
+        (self.before_running_checksum, self.checksums) = (checksums.checksum(), checksums);
     }
 
     /// An entry's term and running checksum, unless it is too old or has yet to come.
@@ -110,9 +110,9 @@ impl Tail {
             self.recent_from = index + 1;
         }
         if self.is_shared() {
-            self.lineage.push(entry, checksum);
+            self.checksums.push(entry, checksum);
         }
-        let running_checksum = self.lineage.checksum();
+        let running_checksum = self.checksums.checksum();
         self.slots.push_back(Slot {
             term,
             time,

@@ -5,7 +5,7 @@ use tickspool_journal::BLOCK_BYTES;
 use tickspool_wire::{AckCause, PutIter};
 
 use super::storage::{ENTRY_OVERHEAD_BYTES, Storage};
-use crate::partition::site::Site;
+use crate::partition::context::PartitionContext;
 use crate::peer::message::ReplicaStatus;
 
 /// An entry takes no further decision beyond this size. The smallest segment holds several.
@@ -22,12 +22,17 @@ pub(super) enum Admission {
     Never(AckCause),
 }
 
-pub(super) fn judge(request: &Request, dispatcher: &Dispatcher, storage: &Storage, site: &Site) -> Admission {
+pub(super) fn judge(
+    request: &Request,
+    dispatcher: &Dispatcher,
+    storage: &Storage,
+    context: &PartitionContext,
+) -> Admission {
     let verdict = dispatcher
         .journal_bytes(request)
-        .map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, site));
+        .map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, context));
     // Past their own reserve, these small entries would take the space of the checkpoint that is to free them.
-    let waits = (is_confirm(request) || (matches!(verdict, Admission::Never(_)) && site.config.has_peers))
+    let waits = (is_confirm(request) || (matches!(verdict, Admission::Never(_)) && context.config.has_peers))
         && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64
         && storage.reclaimer.may_free(&storage.journal, dispatcher.store());
     if waits { Admission::Later } else { verdict }
@@ -42,28 +47,28 @@ fn judge_messages(
     bytes: usize,
     dispatcher: &Dispatcher,
     storage: &Storage,
-    site: &Site,
+    context: &PartitionContext,
 ) -> Admission {
     let Storage { journal, consensus, .. } = storage;
     let needed = (dispatcher.untaken_bytes() + bytes + ENTRY_OVERHEAD_BYTES) as u64;
-    let bytes_max = message_bytes_max(storage, site);
+    let bytes_max = message_bytes_max(storage, context);
     if bytes > bytes_max {
         Admission::Never(AckCause::TooLarge(data_bytes_max(request, bytes - bytes_max).unwrap_or(bytes_max) as u64))
     } else if journal.room() < needed {
         if storage.may_free(dispatcher.store()) { Admission::Later } else { Admission::Never(own_shortage(storage)) }
     } else if journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
         Admission::Later
-    } else if !site.config.has_peers {
+    } else if !context.config.has_peers {
         Admission::Now
     } else if consensus.bytes_after(consensus.committed()) >= UNCOMMITTED_BYTES_MAX {
         Admission::Later
     } else {
-        judge_for_followers(needed, storage, site)
+        judge_for_followers(needed, storage, context)
     }
 }
 
 /// An entry that no majority can take would block the confirms behind it, which are what makes room.
-fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission {
+fn judge_for_followers(needed: u64, storage: &Storage, context: &PartitionContext) -> Admission {
     const FULL: Admission = Admission::Never(AckCause::ReplicaFull);
     let consensus = &storage.consensus;
     let judge = |status: &ReplicaStatus| {
@@ -80,7 +85,7 @@ fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission
             FULL
         }
     };
-    let verdicts = consensus.voters().filter_map(|voter| site.roster.status_of(voter)).map(judge);
+    let verdicts = consensus.voters().filter_map(|voter| context.peers.status_of(voter)).map(judge);
     let count = |verdict| verdicts.clone().filter(|&given| given == verdict).count();
     let wanted = consensus.voters().count() / 2;
     if count(Admission::Now) >= wanted {
@@ -93,8 +98,8 @@ fn judge_for_followers(needed: u64, storage: &Storage, site: &Site) -> Admission
 }
 
 /// What the smallest segments among the replicas hold.
-fn message_bytes_max(storage: &Storage, site: &Site) -> usize {
-    let theirs = storage.consensus.voters().filter_map(|voter| site.roster.status_of(voter));
+fn message_bytes_max(storage: &Storage, context: &PartitionContext) -> usize {
+    let theirs = storage.consensus.voters().filter_map(|voter| context.peers.status_of(voter));
     let entry_bytes_max =
         theirs.map(|status| status.entry_bytes_max as usize).fold(storage.journal.entry_bytes_max(), usize::min);
     entry_bytes_max.saturating_sub(ENTRY_OVERHEAD_BYTES)
@@ -123,27 +128,27 @@ pub(super) struct Refusals {
 }
 
 impl Refusals {
-    pub(super) fn note(&mut self, outcome: Result<(), AckCause>, storage: &Storage, site: &mut Site) {
+    pub(super) fn note(&mut self, outcome: Result<(), AckCause>, storage: &Storage, context: &mut PartitionContext) {
         let segment = storage.journal.entry_bytes_max() as u64;
         match outcome {
             Ok(()) => {
                 // Not at the first PUT that fits, or a journal that hovers near full would raise the alarm again and again.
                 if self.is_full
                     && storage.journal.room() >= segment
-                    && judge_for_followers(segment, storage, site) == Admission::Now
+                    && judge_for_followers(segment, storage, context) == Admission::Now
                 {
                     self.is_full = false;
-                    site.notify(Notice::info, Code::StorageFreed, "takes messages again");
+                    context.notify(Notice::info, Code::StorageFreed, "takes messages again");
                 }
             }
             Err(AckCause::TooLarge(limit)) => {
-                if site.now.monotonic >= self.oversize_due {
-                    self.oversize_due = site.now.monotonic + 1_000_000_000;
+                if context.now.monotonic >= self.oversize_due {
+                    self.oversize_due = context.now.monotonic + 1_000_000_000;
                     let text = format_args!(
                         "refused a message of over {limit} bytes, which is all that its segments hold; a data \
                          directory made with a larger --journal-bytes has larger segments"
                     );
-                    site.notify(Notice::warning, Code::MessageTooLarge, text);
+                    context.notify(Notice::warning, Code::MessageTooLarge, text);
                 }
             }
             Err(_) if self.is_full => {}
@@ -155,7 +160,7 @@ impl Refusals {
                     _ => ("its journal", "raise --journal-bytes"),
                 };
                 let text = format_args!("refuses messages because {what} is full; consume some, or {remedy}");
-                site.notify(Notice::alarm, Code::StorageFull, text);
+                context.notify(Notice::alarm, Code::StorageFull, text);
             }
         }
     }

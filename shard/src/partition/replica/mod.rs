@@ -4,31 +4,34 @@
 //! entries, the replica closes its journal and recovers: there is no undo code.
 
 mod admission;
+mod backup;
 mod events;
+mod frozen;
 mod leader;
+mod membership_controller;
 mod peers;
 mod repair;
 mod snapshot;
-mod steward;
-mod stopwatch;
+mod stage_timer;
 mod storage;
 mod trust;
 
 use tickspool_core::{ClientRequest, Code, Dispatcher, Notice, Request, Store, Ticket};
 use tickspool_journal::{HardState, Journal, WriteMark};
+use tickspool_wire::admin::{LeaderSample, PartitionSample};
 
 use self::leader::Leader;
+use self::membership_controller::{Decision, successor};
 use self::snapshot::{Installation, Receiver, Sender};
-use self::steward::{Decision, successor};
 use self::storage::{FETCH_TOKEN, Storage};
 use self::trust::Trust;
-use super::consensus::{Consensus, Identity};
+use super::consensus::{Consensus, Identity, MEMBERSHIP};
+use super::context::PartitionContext;
+use super::error::PartitionError;
+use super::plan::PartitionPlan;
 use super::reclaim::Reclaimer;
 use super::recovery::{self, Recovering};
-use super::site::Site;
-use super::{PartitionError, PartitionPlan};
 use crate::peer::message::{NodeId, PeerMessage};
-use tickspool_wire::admin::{LeaderSample, PartitionSample};
 
 /// A leader whose log has not moved on its disk for this long, 2 s, steps aside.
 const STALLED_TICKS: u32 = 80;
@@ -87,7 +90,7 @@ pub(super) struct Replica {
     last_snapshot_to: Option<NodeId>,
     receiver: Option<Receiver>,
     /// It knows where its log ended and holds nothing. It votes, and does nothing else until a snapshot has come.
-    is_hollow: bool,
+    lacks_data: bool,
     lacks_room_since: Option<u64>,
     /// It has turned entries away for lack of room, and expects no more.
     is_full: bool,
@@ -104,12 +107,12 @@ impl Replica {
         found: Recovering,
         mut journal: Journal,
         hard_state: HardState,
-        site: &mut Site,
+        context: &mut PartitionContext,
     ) -> Result<Self, PartitionError> {
-        let identity = Identity { replica: plan.replica(), partition: plan.id, seed: site.config.seed };
+        let identity = Identity { replica: plan.replica(), partition: plan.id, seed: context.config.seed };
         let consensus = Consensus::new(identity, found.log, hard_state)?;
-        let reclaimer = Reclaimer::new(&mut journal, &found.store, plan.journal.budget_bytes, site.now.monotonic);
-        let trust = Trust::new(plan.replica(), &mut journal, hard_state, site)?;
+        let reclaimer = Reclaimer::new(&mut journal, &found.store, plan.journal.budget_bytes, context.now.monotonic);
+        let trust = Trust::new(plan.replica(), &mut journal, hard_state, context)?;
         let mut replica = Self {
             trust,
             plan: plan.clone(),
@@ -121,27 +124,19 @@ impl Replica {
             snapshot_due: 0,
             last_snapshot_to: None,
             receiver: None,
-            is_hollow: found.is_hollow,
+            lacks_data: found.lacks_data,
             lacks_room_since: None,
             is_full: false,
             retires_by: 0,
             receiving_from: None,
         };
-        replica.trust.begin_turn(&mut replica.storage.journal, site);
-        Vec::from_iter(site.roster.heard_from()).into_iter().for_each(|node| replica.judge(node, site));
+        replica.trust.begin_turn(&mut replica.storage.journal, context);
+        Vec::from_iter(context.peers.heard_from()).into_iter().for_each(|node| replica.judge(node, context));
         Ok(replica)
     }
 
     pub(super) fn journal(&mut self) -> &mut Journal {
         &mut self.storage.journal
-    }
-
-    pub(super) fn consensus(&self) -> &Consensus {
-        &self.storage.consensus
-    }
-
-    pub(super) fn trust(&self) -> &Trust {
-        &self.trust
     }
 
     /// The nodes that vote. A replica that does not know them yet goes by those that it was started with.
@@ -181,7 +176,7 @@ impl Replica {
             deduplication: self.dispatcher().map(|dispatcher| dispatcher.deduplication_usage()).unwrap_or_default(),
             leader: match &self.role {
                 Role::Leading(leader) => {
-                    Some(LeaderSample { latencies: *leader.dispatcher.latencies(), stages: leader.stopwatch.stages })
+                    Some(LeaderSample { latencies: *leader.dispatcher.latencies(), stages: leader.stage_timer.stages })
                 }
                 Role::Following(_) => None,
             },
@@ -192,62 +187,68 @@ impl Replica {
         if let Phase::Closed(ending) = self.phase { Some(ending) } else { None }
     }
 
-    pub(super) fn begin_turn(&mut self, site: &mut Site) -> Result<(), PartitionError> {
-        self.take_events(site)?;
-        self.trust.begin_turn(&mut self.storage.journal, site);
+    pub(super) fn begin_turn(&mut self, context: &mut PartitionContext) -> Result<(), PartitionError> {
+        self.take_events(context)?;
+        self.trust.begin_turn(&mut self.storage.journal, context);
         if let Role::Leading(leader) = &mut self.role {
-            leader.begin_turn(&mut self.storage, site);
+            leader.begin_turn(&mut self.storage, context);
         }
         Ok(())
     }
 
-    pub(super) fn handle(&mut self, request: Request, site: &mut Site) {
+    pub(super) fn handle(&mut self, request: Request, context: &mut PartitionContext) {
         if let Role::Leading(leader) = &mut self.role {
-            leader.handle(request, &mut self.storage, site);
+            leader.handle(request, &mut self.storage, context);
         }
     }
 
-    pub(super) fn handle_relayed(&mut self, from: NodeId, ticket: Ticket, mut request: Request, site: &mut Site) {
+    pub(super) fn handle_relayed(
+        &mut self,
+        from: NodeId,
+        ticket: Ticket,
+        mut request: Request,
+        context: &mut PartitionContext,
+    ) {
         let Role::Leading(leader) = &mut self.role else { return };
         if leader.has_issued(from, ticket) {
             if let Request::Client(client, request) = &mut request {
                 client.ticket = ticket;
-                leader.steward.has_had_clients |= !matches!(request, ClientRequest::Query(_));
+                leader.membership.has_had_clients |= !matches!(request, ClientRequest::Query(_));
             }
-            leader.handle(request, &mut self.storage, site);
+            leader.handle(request, &mut self.storage, context);
         }
     }
 
-    pub(super) fn write_log(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+    pub(super) fn write_log(&mut self, context: &mut PartitionContext) -> Result<(), PartitionError> {
         if let Role::Leading(leader) = &mut self.role {
-            leader.append_entries(self.storage.reclaimer.wants_log_flushed(), &mut self.storage, site);
+            leader.append_entries(self.storage.reclaimer.wants_log_flushed(), &mut self.storage, context);
         }
-        self.persist(site)?;
+        self.persist(context)?;
         if matches!(self.phase, Phase::Closing(_) | Phase::Closed(_)) {
             return Ok(());
         }
-        self.advance_snapshots(site);
+        self.advance_snapshots(context);
         if self.may_reclaim() {
             let Storage { journal, consensus, reclaimer, .. } = &mut self.storage;
-            reclaimer.step(journal, self.role.store(), consensus, site.now.monotonic)?;
+            reclaimer.step(journal, self.role.store(), consensus, context.now.monotonic)?;
         }
-        if self.stop_due().is_some_and(|due| due <= site.now.monotonic) {
-            self.close(Ending::Stop, site);
+        if self.stop_due().is_some_and(|due| due <= context.now.monotonic) {
+            self.close(Ending::Stop, context);
         }
         Ok(())
     }
 
-    pub(super) fn deliver(&mut self, site: &mut Site) -> Result<(), PartitionError> {
-        self.take_events(site)?;
-        self.persist(site)?;
-        if site.clock.settled_time().is_none() && self.storage.consensus.is_leader() {
-            site.consult_clocks(&self.voters(), self.role.store().time(), true);
+    pub(super) fn deliver(&mut self, context: &mut PartitionContext) -> Result<(), PartitionError> {
+        self.take_events(context)?;
+        self.persist(context)?;
+        if context.clock.settled_time().is_none() && self.storage.consensus.is_leader() {
+            context.adjust_clock(&self.voters(), self.role.store().time(), true);
         }
-        if self.may_lead(site) {
+        if self.may_lead(context) {
             let Role::Following(store) = self.take_role() else { unreachable!("only a follower may begin to lead") };
-            self.role = Role::Leading(Box::new(Leader::new(*store, &self.storage, site)));
-            if site.config.has_peers {
-                site.notify(
+            self.role = Role::Leading(Box::new(Leader::new(*store, &self.storage, context)));
+            if context.config.has_peers {
+                context.notify(
                     Notice::info,
                     Code::Leading,
                     format_args!("leads in term {}", self.storage.consensus.term()),
@@ -255,53 +256,53 @@ impl Replica {
             }
         }
         if let Role::Leading(leader) = &mut self.role {
-            leader.deliver(&mut self.storage, site)?;
-            if leader.has_drained(&self.storage, site) {
-                self.step_aside(site);
-                self.persist(site)?;
+            leader.deliver(&mut self.storage, context)?;
+            if leader.has_drained(&self.storage, context) {
+                self.hand_over(context);
+                self.persist(context)?;
             }
         }
         Ok(())
     }
 
-    pub(super) fn tick(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+    pub(super) fn tick(&mut self, context: &mut PartitionContext) -> Result<(), PartitionError> {
         if !self.takes_part() {
             return Ok(());
         }
-        self.trust.tick(site);
-        site.consult_clocks(&self.voters(), self.role.store().time(), false);
+        self.trust.tick(context);
+        context.adjust_clock(&self.voters(), self.role.store().time(), false);
         if let Some(leader) = self.receiving_from.take() {
-            site.send(leader, PeerMessage::Receiving { term: self.storage.consensus.term() });
+            context.send(leader, PeerMessage::Receiving { term: self.storage.consensus.term() });
         }
-        self.flush(site);
-        let (journal, may_campaign) = (&self.storage.journal, self.may_campaign(site));
+        self.flush(context);
+        let (journal, may_campaign) = (&self.storage.journal, self.may_campaign(context));
         let (mark, is_owed) = (journal.durable().mark, journal.unwritten_bytes() > 0);
         self.stall = (mark, if is_owed && mark == self.stall.0 { self.stall.1 + 1 } else { 0 });
         self.storage.consensus.tick(may_campaign);
-        self.persist(site)?;
+        self.persist(context)?;
 
         let is_stalled = self.stall.1 >= STALLED_TICKS;
-        if self.storage.consensus.may_propose() && (is_stalled || (site.is_retiring && !self.is_leading())) {
+        if self.storage.consensus.may_propose() && (is_stalled || (context.is_retiring && !self.is_leading())) {
             if self.is_leading() {
-                site.notify(Notice::alarm, Code::DiskStalled, "has waited 2 s for a write, and gives up the lead");
+                context.notify(Notice::alarm, Code::DiskStalled, "has waited 2 s for a write, and gives up the lead");
             }
-            self.step_aside(site);
+            self.hand_over(context);
         }
-        self.tend_group(site);
+        self.manage_membership(context);
         if self.phase == Phase::Running {
-            self.offer_snapshot(site);
-            self.found_if_first(site);
+            self.offer_snapshot(context);
+            self.bootstrap_if_first(context);
         }
         Ok(())
     }
 
-    pub(super) fn deadline(&self, site: &Site) -> Option<u64> {
+    pub(super) fn deadline(&self, context: &PartitionContext) -> Option<u64> {
         let Storage { journal, consensus, reclaimer, .. } = &self.storage;
         let has_work = (self.takes_part() && consensus.has_work(journal))
-            || self.may_lead(site)
+            || self.may_lead(context)
             || self.receiver.as_ref().is_some_and(|receiver| receiver.has_work(journal));
         let leader =
-            if let Role::Leading(leader) = &self.role { Some(leader.deadline(&self.storage, site)) } else { None };
+            if let Role::Leading(leader) = &self.role { Some(leader.deadline(&self.storage, context)) } else { None };
         let reclaimer = self.may_reclaim().then(|| reclaimer.deadline(journal, self.role.store())).flatten();
         let sender = self.sender.as_ref().and_then(Sender::deadline);
         [has_work.then_some(0), leader, reclaimer, sender, self.stop_due(), journal.deadline()]
@@ -310,38 +311,38 @@ impl Replica {
             .min()
     }
 
-    pub(super) fn retire(&mut self, site: &mut Site) {
-        self.retires_by = site.now.monotonic + RETIRE_NANOS;
+    pub(super) fn retire(&mut self, context: &mut PartitionContext) {
+        self.retires_by = context.now.monotonic + RETIRE_NANOS;
         if let Role::Leading(leader) = &mut self.role {
-            leader.begin_draining(&mut self.storage, site);
+            leader.begin_draining(&mut self.storage, context);
         }
     }
 
     /// Whether another replica leads, or none could.
-    pub(super) fn has_retired(&self, site: &Site) -> bool {
+    pub(super) fn has_retired(&self, context: &PartitionContext) -> bool {
         let consensus = &self.storage.consensus;
         let is_replaced = consensus.leader().is_some() && !consensus.is_leader();
         !self.is_leading()
-            && (is_replaced || successor(consensus, site).is_none() || site.now.monotonic >= self.retires_by)
+            && (is_replaced || successor(consensus, context).is_none() || context.now.monotonic >= self.retires_by)
     }
 
-    pub(super) fn stop(&mut self, site: &mut Site) {
+    pub(super) fn stop(&mut self, context: &mut PartitionContext) {
         match self.phase {
             Phase::Running if self.may_reclaim() => {
-                self.step_aside(site);
+                self.hand_over(context);
                 self.storage.reclaimer.finish();
-                self.phase = Phase::Stopping { until: site.now.monotonic + STOP_NANOS };
+                self.phase = Phase::Stopping { until: context.now.monotonic + STOP_NANOS };
             }
-            Phase::Running => self.close(Ending::Stop, site),
+            Phase::Running => self.close(Ending::Stop, context),
             Phase::Closing(_) => self.phase = Phase::Closing(Ending::Stop),
             Phase::Stopping { .. } | Phase::Closed(_) => {}
         }
     }
 
     /// It has failed. Whoever waits for it should turn elsewhere.
-    pub(super) fn abandon(&mut self, site: &mut Site) {
-        self.resign(site);
-        self.receiver.take().into_iter().for_each(|receiver| receiver.end(false, site));
+    pub(super) fn abandon(&mut self, context: &mut PartitionContext) {
+        self.resign(context);
+        self.receiver.take().into_iter().for_each(|receiver| receiver.end(false, context));
     }
 
     /// Whether it may still change its log, its term or its vote.
@@ -352,20 +353,20 @@ impl Replica {
 
     /// A checkpoint would recycle the part of a snapshot that has come, or pass off a hollow store as an empty one.
     fn may_reclaim(&self) -> bool {
-        self.takes_part() && self.receiver.is_none() && !self.is_hollow
+        self.takes_part() && self.receiver.is_none() && !self.lacks_data
     }
 
-    fn may_campaign(&self, site: &Site) -> bool {
-        self.phase == Phase::Running && self.may_reclaim() && !site.is_retiring
+    fn may_campaign(&self, context: &PartitionContext) -> bool {
+        self.phase == Phase::Running && self.may_reclaim() && !context.is_retiring
     }
 
     /// It serves once the first entry of its term is committed, and with it all that the store holds.
-    fn may_lead(&self, site: &Site) -> bool {
+    fn may_lead(&self, context: &PartitionContext) -> bool {
         !self.is_leading()
             && self.storage.consensus.may_propose()
-            && self.may_campaign(site)
+            && self.may_campaign(context)
             && self.storage.is_settled()
-            && site.clock.settled_time().is_some()
+            && context.clock.settled_time().is_some()
     }
 
     fn stop_due(&self) -> Option<u64> {
@@ -376,9 +377,9 @@ impl Replica {
     }
 
     /// Puts every decision in the log. Do this before anything that could end Raft's term.
-    fn flush(&mut self, site: &Site) {
+    fn flush(&mut self, context: &PartitionContext) {
         if let Role::Leading(leader) = &mut self.role {
-            leader.append_entries(true, &mut self.storage, site);
+            leader.append_entries(true, &mut self.storage, context);
         }
     }
 
@@ -386,38 +387,38 @@ impl Replica {
         std::mem::replace(&mut self.role, Role::Following(Box::new(Store::new(self.plan.limits))))
     }
 
-    fn resign(&mut self, site: &mut Site) {
+    fn resign(&mut self, context: &mut PartitionContext) {
         if self.is_leading()
             && let Role::Leading(leader) = self.take_role()
         {
-            self.role = Role::Following(Box::new(leader.resign(site)));
+            self.role = Role::Following(Box::new(leader.resign(context)));
         }
     }
 
-    fn step_aside(&mut self, site: &mut Site) {
-        self.flush(site);
-        self.resign(site);
+    fn hand_over(&mut self, context: &mut PartitionContext) {
+        self.flush(context);
+        self.resign(context);
         if let Some(successor) =
-            successor(&self.storage.consensus, site).filter(|_| self.storage.consensus.may_propose())
+            successor(&self.storage.consensus, context).filter(|_| self.storage.consensus.may_propose())
         {
             self.storage.consensus.transfer_to(successor);
         }
     }
 
-    fn tend_group(&mut self, site: &mut Site) {
+    fn manage_membership(&mut self, context: &mut PartitionContext) {
         let mut wants_log_kept = self.sender.is_some();
         match &mut self.role {
             Role::Leading(leader) if !leader.is_draining() => {
                 let may_move = !leader.dispatcher.store().holds_unjournaled();
-                match leader.steward.tick(&self.storage.consensus, &self.plan.nodes, may_move, site) {
+                match leader.membership.tick(&self.storage.consensus, &self.plan.nodes, may_move, context) {
                     Some(Decision::Change(membership, what)) => {
-                        site.notify(Notice::info, Code::Membership, format_args!("proposes that {what}"));
-                        leader.change_membership(&membership, &mut self.storage, site);
+                        context.notify(Notice::info, Code::Membership, format_args!("proposes that {what}"));
+                        leader.append_own_entry(MEMBERSHIP, membership.encode(), &mut self.storage, context);
                     }
-                    Some(Decision::HandOver) => leader.begin_draining(&mut self.storage, site),
+                    Some(Decision::HandOver) => leader.begin_draining(&mut self.storage, context),
                     None => {}
                 }
-                wants_log_kept |= leader.steward.wants_log_kept(&self.storage.consensus);
+                wants_log_kept |= leader.membership.wants_log_kept(&self.storage.consensus);
             }
             Role::Leading(_) => {}
             Role::Following(store) => store.forget_expired_guids(store.time()),
@@ -426,15 +427,19 @@ impl Replica {
     }
 
     /// Follows up whatever Raft has done: a change of role, entries to append, messages to send.
-    fn persist(&mut self, site: &mut Site) -> Result<(), PartitionError> {
+    fn persist(&mut self, context: &mut PartitionContext) -> Result<(), PartitionError> {
         if !self.takes_part() {
             return Ok(());
         }
         if !self.storage.consensus.is_leader() {
             if self.is_leading() {
-                site.notify(Notice::warning, Code::LeadLost, "no longer leads, as it has lost touch with a majority");
+                context.notify(
+                    Notice::warning,
+                    Code::LeadLost,
+                    "no longer leads, as it has lost touch with a majority",
+                );
             }
-            self.resign(site);
+            self.resign(context);
             self.sender = None;
         }
         let Storage { journal, consensus, .. } = &mut self.storage;
@@ -447,19 +452,19 @@ impl Replica {
             journal.write_by(0);
         }
         while let Some(message) = consensus.poll_message() {
-            if let Some(node) = site.roster.node_of(message.to) {
-                site.send(node, PeerMessage::Raft(message));
+            if let Some(node) = context.peers.node_of(message.to) {
+                context.send(node, PeerMessage::Raft(message));
             }
         }
         if consensus.is_superseded() {
-            site.notify(Notice::info, Code::RolledBack, "drops entries that were never committed");
-            self.close(Ending::Reopen, site);
+            context.notify(Notice::info, Code::RolledBack, "drops entries that were never committed");
+            self.close(Ending::Reopen, context);
         }
         Ok(())
     }
 
-    fn close(&mut self, ending: Ending, site: &mut Site) {
-        self.abandon(site);
+    fn close(&mut self, ending: Ending, context: &mut PartitionContext) {
+        self.abandon(context);
         self.sender = None;
         self.phase = Phase::Closing(if self.phase == Phase::Running { ending } else { Ending::Stop });
         self.trust.write_notes(&mut self.storage.journal);

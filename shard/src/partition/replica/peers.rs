@@ -4,16 +4,17 @@ use tickspool_core::{Code, Notice};
 
 use super::storage::ENTRY_OVERHEAD_BYTES;
 use super::{Replica, Role};
-use crate::partition::PartitionError;
-use crate::partition::site::Site;
-use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, Provenance, RaftKind, RaftMessage, ReplicaStatus};
+use crate::partition::context::PartitionContext;
+use crate::partition::error::PartitionError;
+use crate::partition::report::{NodeReport, Report, Standing};
+use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, RaftKind, RaftMessage, ReplicaHistory, ReplicaStatus};
 
 /// A follower whose disk is this far behind turns entries away. The leader sends them again.
 const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
 const SMALL_APPEND_BYTES: u64 = 12 << 10;
 const ENTRY_HEADER_BYTES_MAX: usize = 64;
 /// Room may seem to be coming for ever, from a checkpoint of entries that will never be committed.
-const ROOM_PATIENCE_NANOS: u64 = 3_000_000_000;
+const ROOM_TIMEOUT_NANOS: u64 = 3_000_000_000;
 
 impl Replica {
     pub(in crate::partition) fn status(&self) -> ReplicaStatus {
@@ -22,31 +23,72 @@ impl Replica {
             id: self.plan.replica(),
             cluster: self.cluster(),
             is_blank: self.is_blank(),
-            needs_snapshot: self.is_hollow || self.is_full,
+            needs_snapshot: self.lacks_data || self.is_full,
             entry_bytes_max: journal.entry_bytes_max() as u32,
             last_index: journal.last_index(),
             room: journal.room(),
-            may_free: self.receiver.is_some() || self.is_hollow || self.storage.may_free(self.role.store()),
+            may_free: self.receiver.is_some() || self.lacks_data || self.storage.may_free(self.role.store()),
         }
     }
 
     /// What it shows a peer of its past, or `None` while it must not be known to peers yet.
-    pub(in crate::partition) fn provenance(&self, recipient: NodeId, site: &Site) -> Option<Provenance> {
-        let provenance = || self.trust.provenance(recipient, self.can_spare(recipient, site), &self.storage);
-        self.trust.is_start_durable().then(provenance)
+    pub(in crate::partition) fn history(
+        &self,
+        recipient: NodeId,
+        context: &PartitionContext,
+    ) -> Option<ReplicaHistory> {
+        let history = || self.trust.history(recipient, self.can_spare(recipient, context), &self.storage);
+        self.trust.is_start_durable().then(history)
     }
 
-    /// Whether the partition has a leader and a healthy majority without this replica.
-    pub(in crate::partition) fn is_dispensable(&self, site: &Site) -> bool {
-        self.trust.is_spared() || self.can_spare(site.config.node, site)
+    pub(in crate::partition) fn report(&self, leader: Option<NodeId>, context: &PartitionContext) -> Report {
+        let (consensus, own, trust) = (&self.storage.consensus, self.status(), &self.trust);
+        let membership = consensus.membership();
+        let nodes =
+            membership.iter().flat_map(|membership| &membership.nodes).filter(|(_, replicas)| !replicas.has_left());
+        let mut nodes =
+            Vec::from_iter(nodes.map(|(&node, _)| node).chain(context.peers.heard_from()).chain([context.config.node]));
+        nodes.sort_unstable();
+        nodes.dedup();
+        let report_on = |node| {
+            let (found, concern) = match node == context.config.node {
+                true => (Some(own), trust.own_concern()),
+                false => (context.peers.status(node).and_then(|status| status.replica), trust.concern_about(node)),
+            };
+            let standing = match membership.and_then(|membership| membership.nodes.get(&node)) {
+                Some(replicas) if replicas.is_removed && !replicas.has_left() => Standing::Leaving,
+                Some(replicas) if replicas.is_removed => Standing::Outsider,
+                Some(replicas)
+                    if replicas.learner.is_none()
+                        && found.map_or(replicas.voter.is_some(), |it| replicas.voter == Some(it.id)) =>
+                {
+                    Standing::Voter
+                }
+                Some(_) => Standing::Learner,
+                None => Standing::Outsider,
+            };
+            let (last_entry, needs_snapshot) =
+                (found.map(|it| it.last_index), found.is_some_and(|it| it.needs_snapshot));
+            NodeReport { node, standing, last_entry, needs_snapshot, concern }
+        };
+        Report {
+            cluster: consensus.cluster(),
+            term: consensus.term(),
+            leader,
+            committed: consensus.committed(),
+            nodes: nodes.into_iter().map(report_on).collect(),
+            bad_frames: context.bad_frames,
+            concern: trust.own_concern(),
+            is_dispensable: trust.is_spared() || self.can_spare(context.config.node, context),
+        }
     }
 
     /// Decides whether to trust the status that has come from a node.
-    pub(in crate::partition) fn judge(&mut self, node: NodeId, site: &mut Site) {
-        self.trust.judge(node, &mut self.storage, site);
-        let has_replica = site.roster.status(node).is_some_and(|status| status.replica.is_some());
-        if has_replica && site.roster.replica(node).is_none() {
-            self.end_snapshots_with(node, "its sender is not trusted", site);
+    pub(in crate::partition) fn judge(&mut self, node: NodeId, context: &mut PartitionContext) {
+        self.trust.judge(node, &mut self.storage, context);
+        let has_replica = context.peers.status(node).is_some_and(|status| status.replica.is_some());
+        if has_replica && context.peers.replica(node).is_none() {
+            self.end_snapshots_with(node, "its sender is not trusted", context);
         }
     }
 
@@ -54,54 +96,66 @@ impl Replica {
         &mut self,
         from: NodeId,
         message: PeerMessage,
-        site: &mut Site,
+        context: &mut PartitionContext,
     ) -> Result<(), PartitionError> {
         match (message, &mut self.role) {
-            (PeerMessage::Raft(message), _) => return self.step(from, message, site),
+            (PeerMessage::Raft(message), _) => return self.step(from, message, context),
             (PeerMessage::Receiving { term }, _) => {
-                site.roster.replica(from).into_iter().for_each(|it| self.storage.consensus.hear_receiving(it.id, term));
+                context
+                    .peers
+                    .replica(from)
+                    .into_iter()
+                    .for_each(|it| self.storage.consensus.hear_receiving(it.id, term));
             }
-            (PeerMessage::Request(ticket, request), _) => self.handle_relayed(from, ticket, request, site),
-            (PeerMessage::Change { node, is_member }, Role::Leading(leader)) => leader.steward.wish(node, is_member),
-            (PeerMessage::Snapshot(id, part), _) => self.take_snapshot_part(from, id, part, site),
-            (PeerMessage::SnapshotAnswer(id, answer), _) => self.take_snapshot_answer(id, answer, site),
+            (PeerMessage::Request(ticket, request), _) => self.handle_relayed(from, ticket, request, context),
+            (PeerMessage::Change { node, is_member }, Role::Leading(leader)) => {
+                leader.membership.request_change(node, is_member)
+            }
+            (PeerMessage::Snapshot(id, part), _) => self.take_snapshot_part(from, id, part, context),
+            (PeerMessage::SnapshotAnswer(id, answer), _) => self.take_snapshot_answer(id, answer, context),
             _ => {}
         }
         Ok(())
     }
 
-    pub(in crate::partition) fn lane_changed(&mut self, node: NodeId, lane: Lane, is_open: bool, site: &mut Site) {
+    pub(in crate::partition) fn lane_changed(
+        &mut self,
+        node: NodeId,
+        lane: Lane,
+        is_open: bool,
+        context: &mut PartitionContext,
+    ) {
         match (lane, is_open, &mut self.role) {
-            (Lane::Clients, true, Role::Leading(leader)) => leader.welcome(node, &self.storage, site),
+            (Lane::Clients, true, Role::Leading(leader)) => leader.begin_generation(node, &self.storage, context),
             (Lane::Clients, false, Role::Leading(leader)) if !leader.is_draining() => leader.dismiss(node),
-            (Lane::Raft, false, _) => self.peer_gone(node, site),
-            (Lane::Snapshot, false, _) => self.end_snapshots_with(node, "its connection broke", site),
+            (Lane::Raft, false, _) => self.peer_gone(node, context),
+            (Lane::Snapshot, false, _) => self.end_snapshots_with(node, "its connection broke", context),
             _ => {}
         }
     }
 
     /// A large message is arriving from a peer, and its heartbeats and statuses wait behind it.
-    pub(in crate::partition) fn hear_bytes_from(&mut self, node: NodeId, site: &mut Site) {
-        if let Some(replica) = site.roster.replica(node).map(|status| status.id)
-            && site.roster.vouch(node, replica)
+    pub(in crate::partition) fn hear_bytes_from(&mut self, node: NodeId, context: &mut PartitionContext) {
+        if let Some(replica) = context.peers.replica(node).map(|status| status.id)
+            && context.peers.hear_replica(node, replica)
             && self.storage.consensus.hear_bytes_from(replica)
         {
             self.receiving_from = Some(node);
         }
     }
 
-    /// A peer's replica has closed, or its connection has. The roster must not have heard of that yet.
-    pub(in crate::partition) fn peer_gone(&mut self, node: NodeId, site: &Site) {
-        if let Some(status) = site.roster.replica(node) {
+    /// A peer's replica has closed, or its connection has. the peer table must not have heard of that yet.
+    pub(in crate::partition) fn peer_gone(&mut self, node: NodeId, context: &PartitionContext) {
+        if let Some(status) = context.peers.replica(node) {
             self.storage.consensus.suspect(status.id);
             // This is the moment after which its directory could be put back from a copy.
             self.trust.write_notes(&mut self.storage.journal);
         }
     }
 
-    pub(super) fn note_full(&mut self, site: &mut Site) {
+    pub(super) fn note_full(&mut self, context: &mut PartitionContext) {
         if !std::mem::replace(&mut self.is_full, true) {
-            site.notify(
+            context.notify(
                 Notice::alarm,
                 Code::ReplicaFull,
                 "has no room to keep up with its leader; consume messages, free disk space or raise --journal-bytes",
@@ -110,45 +164,50 @@ impl Replica {
     }
 
     /// Whether this replica leads, and has a majority of voters that hold its log without counting this node's.
-    fn can_spare(&self, node: NodeId, site: &Site) -> bool {
+    fn can_spare(&self, node: NodeId, context: &PartitionContext) -> bool {
         let consensus = &self.storage.consensus;
         let is_healthy = |voter| {
             let follows =
-                site.roster.status_of(voter).is_some_and(|it| !it.needs_snapshot) && consensus.matched(voter) > 0;
+                context.peers.status_of(voter).is_some_and(|it| !it.needs_snapshot) && consensus.matched(voter) > 0;
             follows || voter == consensus.replica()
         };
         let voters = consensus.membership().filter(|_| self.is_leading()).into_iter().flat_map(|it| it.voters());
         2 * voters.filter(|&(other, voter)| other != node && is_healthy(voter)).count() > consensus.voters().count()
     }
 
-    fn end_snapshots_with(&mut self, node: NodeId, reason: &str, site: &mut Site) {
+    fn end_snapshots_with(&mut self, node: NodeId, reason: &str, context: &mut PartitionContext) {
         if self.sender.as_ref().is_some_and(|sender| sender.node == node) {
-            self.end_sending(site);
+            self.end_sending(context);
         } else if self.receiver.as_ref().is_some_and(|receiver| receiver.node == node) {
-            self.end_receiving(reason, site);
+            self.end_receiving(reason, context);
         }
     }
 
-    fn step(&mut self, from: NodeId, mut message: RaftMessage, site: &mut Site) -> Result<(), PartitionError> {
-        let is_wanted = site.roster.vouch(from, message.from)
+    fn step(
+        &mut self,
+        from: NodeId,
+        mut message: RaftMessage,
+        context: &mut PartitionContext,
+    ) -> Result<(), PartitionError> {
+        let is_wanted = context.peers.hear_replica(from, message.from)
             && self.takes_part()
             && match message.kind {
                 RaftKind::Append => self.may_reclaim(),
-                RaftKind::TimeoutNow => self.may_campaign(site),
+                RaftKind::TimeoutNow => self.may_campaign(context),
                 _ => true,
             };
         if !is_wanted {
             return Ok(());
         }
         if self.storage.consensus.is_contradicted_by(&message) {
-            self.trust.note_divergence(from, site);
+            self.trust.note_divergence(from, context);
             return Ok(());
         }
         let is_acknowledgement = message.kind == RaftKind::AppendResponse && !message.reject;
         let acknowledged = is_acknowledgement.then_some((message.from, message.term, message.index));
-        self.trim_to_room(&mut message.entries, site);
+        self.trim_to_room(&mut message.entries, context);
         if message.term > self.storage.consensus.term() {
-            self.flush(site);
+            self.flush(context);
         }
         let consensus = &mut self.storage.consensus;
         consensus.step(message)?;
@@ -157,13 +216,13 @@ impl Replica {
         {
             self.trust.note_acknowledgement(replica, term, index.min(consensus.committed()));
         }
-        self.persist(site)
+        self.persist(context)
     }
 
     /// Leaves out the entries that there is no room for. What remains still tells it how much is committed, which the
     /// checkpoint that would make room may be waiting to hear.
-    fn trim_to_room(&mut self, entries: &mut Vec<LogEntry>, site: &mut Site) {
-        let (journal, now) = (&self.storage.journal, site.now.monotonic);
+    fn trim_to_room(&mut self, entries: &mut Vec<LogEntry>, context: &mut PartitionContext) {
+        let (journal, now) = (&self.storage.journal, context.now.monotonic);
         if entries.is_empty() || journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
             return entries.clear();
         }
@@ -179,10 +238,10 @@ impl Replica {
         entries.truncate(entries.iter().take_while(fits).count());
         if !entries.is_empty() {
             (self.is_full, self.lacks_room_since) = (false, None);
-        } else if now >= *self.lacks_room_since.get_or_insert(now) + ROOM_PATIENCE_NANOS
+        } else if now >= *self.lacks_room_since.get_or_insert(now) + ROOM_TIMEOUT_NANOS
             || !self.storage.may_free(self.role.store())
         {
-            self.note_full(site);
+            self.note_full(context);
         }
     }
 }

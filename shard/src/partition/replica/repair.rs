@@ -6,8 +6,8 @@ use tickspool_journal::Entry;
 use super::snapshot::{Installation, NO_ROOM, Receiver, Sender};
 use super::{Ending, Phase, Replica};
 use crate::partition::consensus::MEMBERSHIP;
+use crate::partition::context::PartitionContext;
 use crate::partition::membership::Membership;
-use crate::partition::site::Site;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, SnapshotHead, SnapshotPart};
 
 /// After a snapshot, what its receiver said before it must have time to pass.
@@ -22,96 +22,112 @@ impl Replica {
 
     /// The first node writes the founding entry once it has seen that every node is blank. A wiped node can then never
     /// be one of a second founding, since that would need all the others too.
-    pub(super) fn found_if_first(&mut self, site: &mut Site) {
-        if !self.is_blank() || self.plan.nodes.first() != Some(&site.config.node) {
+    pub(super) fn bootstrap_if_first(&mut self, context: &mut PartitionContext) {
+        if !self.is_blank() || self.plan.nodes.first() != Some(&context.config.node) {
             return;
         }
-        let blank = |&node| Some((node, site.roster.replica(node).filter(|status| status.is_blank)?.id));
+        let blank = |&node| Some((node, context.peers.replica(node).filter(|status| status.is_blank)?.id));
         let Some(others) = self.plan.nodes[1..].iter().map(blank).collect::<Option<Vec<_>>>() else { return };
-        let voters = others.into_iter().chain([(site.config.node, self.plan.replica())]);
+        let voters = others.into_iter().chain([(context.config.node, self.plan.replica())]);
         let data = Membership::of_voters(self.plan.member.incarnation, voters).encode();
         self.storage.journal.append(&Entry { index: 1, term: 1, kind: MEMBERSHIP, data, ..Entry::default() });
-        site.notify(
+        context.notify(
             Notice::info,
             Code::ClusterFounded,
             format_args!("has founded a cluster of {} nodes", self.plan.nodes.len()),
         );
-        self.close(Ending::Reopen, site);
+        self.close(Ending::Reopen, context);
     }
 
     /// Starts a snapshot for a replica that needs one. There is one at a time, which bounds their cost to clients.
-    pub(super) fn offer_snapshot(&mut self, site: &mut Site) {
+    pub(super) fn offer_snapshot(&mut self, context: &mut PartitionContext) {
         let consensus = &mut self.storage.consensus;
         let behind = consensus.take_snapshot_needs();
-        if self.sender.is_some() || !consensus.may_propose() || site.now.monotonic < self.snapshot_due {
+        if self.sender.is_some() || !consensus.may_propose() || context.now.monotonic < self.snapshot_due {
             return;
         }
         let needy = consensus.membership().into_iter().flat_map(Membership::replicas).filter(|&(node, replica)| {
-            let status = site.roster.status_of(replica).filter(|_| site.roster.is_open(node, Lane::Snapshot));
+            let status = context.peers.status_of(replica).filter(|_| context.peers.is_open(node, Lane::Snapshot));
             status.is_some_and(|status| status.needs_snapshot || behind.contains(&replica))
         });
         // In turn, so that one which keeps refusing does not starve another.
         let Some(to) = needy.min_by_key(|&(node, _)| (Some(node) <= self.last_snapshot_to, node)) else { return };
-        self.flush(site);
+        self.flush(context);
         self.last_snapshot_to = Some(to.0);
-        self.sender = Some(Sender::new(to, self.role.store(), &mut self.storage, self.plan.repair_rate, site));
+        self.sender = Some(Sender::new(to, self.role.store(), &mut self.storage, self.plan.repair_rate, context));
     }
 
-    pub(super) fn take_snapshot_answer(&mut self, id: Ticket, answer: SnapshotAnswer, site: &mut Site) {
-        if self.sender.as_mut().is_some_and(|sender| sender.id == id && !sender.hear(answer, &mut self.storage, site)) {
-            self.end_sending(site);
+    pub(super) fn take_snapshot_answer(&mut self, id: Ticket, answer: SnapshotAnswer, context: &mut PartitionContext) {
+        if self
+            .sender
+            .as_mut()
+            .is_some_and(|sender| sender.id() == id && !sender.hear(answer, &mut self.storage, context))
+        {
+            self.end_sending(context);
         }
     }
 
-    pub(super) fn take_snapshot_part(&mut self, from: NodeId, id: Ticket, part: SnapshotPart, site: &mut Site) {
+    pub(super) fn take_snapshot_part(
+        &mut self,
+        from: NodeId,
+        id: Ticket,
+        part: SnapshotPart,
+        context: &mut PartitionContext,
+    ) {
         let answer = match (&mut self.receiver, part) {
-            (Some(receiver), part) if receiver.id == id => return receiver.take(part, site),
-            (None, SnapshotPart::Begin(head)) => self.consider(from, id, head, site),
+            (Some(receiver), part) if receiver.id == id => return receiver.take(part, context),
+            (None, SnapshotPart::Begin(head)) => self.consider(from, id, head, context),
             (Some(_), SnapshotPart::Begin(_)) => {
-                self.end_receiving("its sender has started another", site);
+                self.end_receiving("its sender has started another", context);
                 Some(SnapshotAnswer::Refused)
             }
             _ => None,
         };
-        answer.into_iter().for_each(|answer| site.send(from, PeerMessage::SnapshotAnswer(id, answer)));
+        answer.into_iter().for_each(|answer| context.send(from, PeerMessage::SnapshotAnswer(id, answer)));
     }
 
-    pub(super) fn advance_snapshots(&mut self, site: &mut Site) {
-        if self.sender.as_mut().is_some_and(|sender| !sender.advance(&mut self.storage, site)) {
-            self.end_sending(site);
+    pub(super) fn advance_snapshots(&mut self, context: &mut PartitionContext) {
+        if self.sender.as_mut().is_some_and(|sender| !sender.advance(&mut self.storage, context)) {
+            self.end_sending(context);
         }
         let (term, journal) = (self.storage.consensus.term(), &mut self.storage.journal);
-        if let Some(Err(reason)) = self.receiver.as_mut().map(|receiver| receiver.advance(term, journal, site)) {
+        if let Some(Err(reason)) = self.receiver.as_mut().map(|receiver| receiver.advance(term, journal, context)) {
             if reason == NO_ROOM {
-                self.note_full(site);
+                self.note_full(context);
             }
-            self.end_receiving(&reason, site);
+            self.end_receiving(&reason, context);
         }
     }
 
-    pub(super) fn end_sending(&mut self, site: &Site) {
+    pub(super) fn end_sending(&mut self, context: &PartitionContext) {
         self.sender = None;
-        self.snapshot_due = site.now.monotonic + SNAPSHOT_PAUSE_NANOS;
+        self.snapshot_due = context.now.monotonic + SNAPSHOT_PAUSE_NANOS;
     }
 
     /// Gives up a snapshot, unless all of it has come. A recovery is what forgets the part that was stored.
-    pub(super) fn end_receiving(&mut self, reason: &str, site: &mut Site) {
+    pub(super) fn end_receiving(&mut self, reason: &str, context: &mut PartitionContext) {
         if self.receiver.as_ref().is_some_and(|receiver| receiver.installation() == Installation::Receiving) {
-            site.notify(Notice::warning, Code::SnapshotAbandoned, format_args!("gave up a snapshot, as {reason}"));
-            self.close(Ending::Reopen, site);
+            context.notify(Notice::warning, Code::SnapshotAbandoned, format_args!("gave up a snapshot, as {reason}"));
+            self.close(Ending::Reopen, context);
         }
     }
 
     /// Starts to take a snapshot, or returns what to say instead.
-    fn consider(&mut self, from: NodeId, id: Ticket, head: SnapshotHead, site: &mut Site) -> Option<SnapshotAnswer> {
+    fn consider(
+        &mut self,
+        from: NodeId,
+        id: Ticket,
+        head: SnapshotHead,
+        context: &mut PartitionContext,
+    ) -> Option<SnapshotAnswer> {
         let (journal, consensus) = (&mut self.storage.journal, &self.storage.consensus);
         let is_current =
             head.to == consensus.replica() && head.leader_term == consensus.term() && !consensus.is_leader();
-        let is_trusted = site.roster.replica(from).is_some();
-        if !(is_current && is_trusted && self.phase == Phase::Running && self.storage.reclaimer.give_way(journal)) {
+        let is_trusted = context.peers.replica(from).is_some();
+        if !(is_current && is_trusted && self.phase == Phase::Running && self.storage.reclaimer.cancel(journal)) {
             return Some(SnapshotAnswer::Refused);
         }
-        if !self.is_hollow && consensus.covers(head.index, head.term) {
+        if !self.lacks_data && consensus.covers(head.index, head.term) {
             let is_durable = journal.durable().index >= head.index;
             return Some(if is_durable { SnapshotAnswer::Installed } else { SnapshotAnswer::Refused });
         }
@@ -120,7 +136,7 @@ impl Replica {
             head.live_bytes,
             head.live_bytes.saturating_add(head.checkpoint_bytes.saturating_mul(2)).saturating_mul(2),
         );
-        let is_empty = self.is_hollow || journal.last_index() == 0;
+        let is_empty = self.lacks_data || journal.last_index() == 0;
         let may_empty = !is_empty && head.is_committed;
         let store = if journal.room() >= if may_empty { most } else { least } {
             journal.set_checkpoint_estimate(head.checkpoint_bytes);
@@ -129,17 +145,17 @@ impl Replica {
             return Some(SnapshotAnswer::Refused);
         } else if may_empty {
             // A majority without this replica has all that it has and more, so its data is of no use to anyone.
-            site.notify(
+            context.notify(
                 Notice::warning,
                 Code::ReplicaEmptied,
                 "is too far behind, and drops its stale data to make room for a snapshot",
             );
             None
         } else {
-            self.note_full(site);
+            self.note_full(context);
             return Some(SnapshotAnswer::Refused);
         };
-        self.receiver = Some(Receiver::new(id, from, head, store, site));
+        self.receiver = Some(Receiver::new(id, from, head, store, context));
         None
     }
 }

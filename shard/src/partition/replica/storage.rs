@@ -6,7 +6,7 @@ use tickspool_core::{BatchAddress, Store, Ticket};
 use tickspool_journal::{Journal, Unreadable};
 
 use crate::partition::consensus::Consensus;
-use crate::partition::position_of;
+use crate::partition::place::position_of;
 use crate::partition::reclaim::Reclaimer;
 
 /// What the journal may add to an entry: headers, and padding to a block.
@@ -18,7 +18,8 @@ pub(super) const FETCH_TOKEN: u64 = 1 << 62;
 #[derive(Clone, Copy)]
 pub(super) enum Reader {
     Dispatcher,
-    Snapshot(Ticket),
+    /// The frozen store with this id.
+    Frozen(Ticket),
 }
 
 pub(super) struct Storage {

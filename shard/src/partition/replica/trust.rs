@@ -17,21 +17,21 @@ use tickspool_core::{Code, Notice};
 use tickspool_journal::{HardState, Journal};
 
 use super::storage::Storage;
-use crate::partition::PartitionError;
 use crate::partition::consensus::Consensus;
-use crate::partition::notes::{Notes, SIGHTINGS_MAX, Sighting};
-use crate::partition::site::Site;
-use crate::peer::message::{Concern, NodeId, Provenance, ReplicaId, Start, Verdict};
+use crate::partition::context::PartitionContext;
+use crate::partition::error::PartitionError;
+use crate::partition::notes::{Notes, PEERS_MAX, PeerProgress};
+use crate::peer::message::{Concern, NodeId, ReplicaHistory, ReplicaId, Start, Verdict};
 
 /// The journal is given the latest notes this often. They reach the disk with its manifest's next update.
 const NOTES_NANOS: u64 = 1_000_000_000;
 
-pub(in crate::partition) struct Trust {
+pub(super) struct Trust {
     notes: Notes,
     notes_due: u64,
     /// Whether the present start is durable. A peer that heard of it sooner could take a crash for an old copy.
     is_start_durable: bool,
-    /// The peers whose statuses the roster holds.
+    /// The peers whose statuses the peer table holds.
     peers: BTreeMap<NodeId, Peer>,
 }
 
@@ -40,14 +40,14 @@ struct Peer {
     start_id: u64,
     /// What this replica has found about the peer, and what the peer has found about this one.
     found: Option<Concern>,
-    alleged: Option<Concern>,
+    reported: Option<Concern>,
     is_quarantined: bool,
     can_spare_us: bool,
 }
 
 impl Peer {
     fn has_diverged(&self) -> bool {
-        self.found.max(self.alleged) == Some(Concern::Diverged)
+        self.found.max(self.reported) == Some(Concern::Diverged)
     }
 
     fn concern(&self) -> Option<Concern> {
@@ -62,19 +62,19 @@ impl Trust {
         replica: ReplicaId,
         journal: &mut Journal,
         found: HardState,
-        site: &mut Site,
+        context: &mut PartitionContext,
     ) -> Result<Self, PartitionError> {
         let unknown = || PartitionError::Unreadable("the manifest holds unknown notes".to_owned());
         let mut notes = Notes::decode(journal.durable_notes()).ok_or_else(unknown)?;
-        if site.config.has_peers {
+        if context.config.has_peers {
             // A directory that is rebuilt in a running process must not pass for the same start.
-            notes.add_start(site.config.seed ^ replica.0, found.term, journal.last_index());
+            notes.add_start(context.config.seed ^ replica.0, found.term, journal.last_index());
         }
         let mut trust = Self { notes, notes_due: 0, is_start_durable: false, peers: BTreeMap::new() };
-        if site.config.has_peers {
+        if context.config.has_peers {
             trust.write_notes(journal);
         }
-        trust.set_quarantine(trust.notes.accuser, site);
+        trust.set_quarantine(trust.notes.quarantined_by, context);
         Ok(trust)
     }
 
@@ -82,14 +82,14 @@ impl Trust {
         self.is_start_durable
     }
 
-    pub(super) fn begin_turn(&mut self, journal: &mut Journal, site: &Site) {
+    pub(super) fn begin_turn(&mut self, journal: &mut Journal, context: &PartitionContext) {
         if !self.is_start_durable {
             let durable = Notes::decode(journal.durable_notes());
             self.is_start_durable = durable.is_some_and(|notes| notes.starts == self.notes.starts);
         }
-        if site.now.monotonic >= self.notes_due {
-            self.notes_due = site.now.monotonic + NOTES_NANOS;
-            self.notes.clock = site.clock.settled_time().map_or(self.notes.clock, |time| time.0);
+        if context.now.monotonic >= self.notes_due {
+            self.notes_due = context.now.monotonic + NOTES_NANOS;
+            self.notes.clock = context.clock.settled_time().map_or(self.notes.clock, |time| time.0);
             journal.set_notes(self.notes.encode());
         }
     }
@@ -101,92 +101,94 @@ impl Trust {
     }
 
     /// Forgets the peers that are no longer heard. They are judged again when they return.
-    pub(super) fn tick(&mut self, site: &Site) {
-        self.peers.retain(|&node, _| site.roster.status(node).is_some_and(|status| status.replica.is_some()));
+    pub(super) fn tick(&mut self, context: &PartitionContext) {
+        self.peers.retain(|&node, _| context.peers.status(node).is_some_and(|status| status.replica.is_some()));
     }
 
-    /// Judges the status that the roster holds for a node, and tells the roster whether to trust it.
-    pub(super) fn judge(&mut self, node: NodeId, storage: &mut Storage, site: &mut Site) {
-        let Some(status) = site.roster.status(node) else { return };
-        let Some((replica, theirs)) = status.replica.map(|it| it.id).zip(status.provenance.clone()) else { return };
+    /// Judges the status that the peer table holds for a node, and tells the peer table whether to trust it.
+    pub(super) fn judge(&mut self, node: NodeId, storage: &mut Storage, context: &mut PartitionContext) {
+        let Some(status) = context.peers.status(node) else { return };
+        let Some((replica, theirs)) = status.replica.map(|it| it.id).zip(status.history.clone()) else { return };
         let Some(&start) = theirs.starts.last() else { return };
-        if storage.consensus.cluster().is_some_and(|ours| site.roster.is_foreign(node, ours)) {
+        if storage.consensus.cluster().is_some_and(|ours| context.peers.is_foreign(node, ours)) {
             return;
         }
         let earlier = self.peers.remove(&node).filter(|it| (it.replica, it.start_id) == (replica, start.id));
         let verdict =
             theirs.verdict.filter(|verdict| self.notes.starts.last().is_some_and(|own| own.id == verdict.start_id));
         let has_diverged = earlier.as_ref().is_some_and(|it| it.found == Some(Concern::Diverged))
-            || theirs.commitment.is_some_and(|it| storage.consensus.diverges_from(it, theirs.term));
+            || theirs.commit_point.is_some_and(|it| storage.consensus.diverges_from(it, theirs.term));
         let mut peer = Peer {
             replica,
             start_id: start.id,
             found: has_diverged.then_some(Concern::Diverged),
-            alleged: verdict.and_then(|verdict| verdict.concern),
+            reported: verdict.and_then(|verdict| verdict.concern),
             is_quarantined: theirs.is_quarantined,
             can_spare_us: theirs.can_spare_recipient,
         };
-        let may_accuse = !peer.has_diverged() && !self.peers.values().any(Peer::has_diverged);
-        if may_accuse && self.notes.sightings.get(&replica).is_some_and(|seen| seen.is_forgotten_by(&theirs.starts)) {
+        let may_report_old_copy = !peer.has_diverged() && !self.peers.values().any(Peer::has_diverged);
+        if may_report_old_copy
+            && self.notes.peer_progress.get(&replica).is_some_and(|seen| seen.is_forgotten_by(&theirs.starts))
+        {
             peer.found = Some(Concern::OldCopy);
-        } else if self.note_sighting(replica, start, &theirs, &storage.consensus) {
+        } else if self.note_progress(replica, start, &theirs, &storage.consensus) {
             self.write_notes(&mut storage.journal);
         }
         if let Some(concern) = peer.concern().filter(|&it| earlier.as_ref().and_then(Peer::concern) != Some(it)) {
-            raise_alarm(node, concern, site);
+            raise_alarm(node, concern, context);
         }
-        site.roster.set_trusted(node, peer.concern().or(peer.alleged).is_none());
+        context.peers.set_trusted(node, peer.concern().or(peer.reported).is_none());
         let is_cleared =
-            self.notes.accuser == Some(replica) && verdict.is_some() && peer.alleged != Some(Concern::OldCopy);
+            self.notes.quarantined_by == Some(replica) && verdict.is_some() && peer.reported != Some(Concern::OldCopy);
         self.peers.insert(node, peer);
 
-        let accuser = self.peers.values().find(|it| it.alleged == Some(Concern::OldCopy) && !it.has_diverged());
-        let accuser = self.notes.accuser.filter(|_| !is_cleared).or(accuser.map(|it| it.replica));
-        if accuser != self.notes.accuser {
-            self.set_quarantine(accuser, site);
+        let quarantined_by = self.peers.values().find(|it| it.reported == Some(Concern::OldCopy) && !it.has_diverged());
+        let quarantined_by = self.notes.quarantined_by.filter(|_| !is_cleared).or(quarantined_by.map(|it| it.replica));
+        if quarantined_by != self.notes.quarantined_by {
+            self.set_quarantine(quarantined_by, context);
             self.write_notes(&mut storage.journal);
         }
     }
 
     /// One of a peer's appends has shown that its log is not this one.
-    pub(super) fn note_divergence(&mut self, node: NodeId, site: &mut Site) {
+    pub(super) fn note_divergence(&mut self, node: NodeId, context: &mut PartitionContext) {
         if let Some(peer) = self.peers.get_mut(&node) {
             peer.found = Some(Concern::Diverged);
-            raise_alarm(node, Concern::Diverged, site);
-            site.roster.set_trusted(node, false);
+            raise_alarm(node, Concern::Diverged, context);
+            context.peers.set_trusted(node, false);
         }
     }
 
     /// A leader hears of each acknowledgement, and so knows more than the peer's last status says.
     pub(super) fn note_acknowledgement(&mut self, replica: ReplicaId, term: u64, committed_index: u64) {
-        if let Some(seen) = self.notes.sightings.get_mut(&replica) {
+        if let Some(seen) = self.notes.peer_progress.get_mut(&replica) {
             (seen.term, seen.index) = (seen.term.max(term), seen.index.max(committed_index));
         }
     }
 
-    pub(super) fn provenance(&self, recipient: NodeId, can_spare_recipient: bool, storage: &Storage) -> Provenance {
+    pub(super) fn history(&self, recipient: NodeId, can_spare_recipient: bool, storage: &Storage) -> ReplicaHistory {
         let (consensus, durable) = (&storage.consensus, storage.journal.durable());
-        Provenance {
+        ReplicaHistory {
             starts: self.notes.starts.clone(),
             term: consensus.term(),
             synced_term: durable.hard_state.term,
             synced_index: durable.index.min(consensus.committed()),
-            commitment: consensus.commitment(),
-            is_quarantined: self.notes.accuser.is_some(),
+            commit_point: consensus.commit_point(),
+            is_quarantined: self.notes.quarantined_by.is_some(),
             verdict: self.peers.get(&recipient).map(|peer| Verdict { start_id: peer.start_id, concern: peer.found }),
             can_spare_recipient,
         }
     }
 
     /// Why a peer is not trusted, if it is not.
-    pub(in crate::partition) fn concern_about(&self, node: NodeId) -> Option<Concern> {
+    pub(super) fn concern_about(&self, node: NodeId) -> Option<Concern> {
         self.peers.get(&node)?.concern()
     }
 
     /// Why this replica has to be rebuilt, if it has. Of two that have diverged, that is the one without a majority.
-    pub(in crate::partition) fn own_concern(&self) -> Option<Concern> {
+    pub(super) fn own_concern(&self) -> Option<Concern> {
         let is_outvoted = self.peers.values().any(|peer| peer.has_diverged() && peer.can_spare_us);
-        if is_outvoted { Some(Concern::Diverged) } else { self.notes.accuser.map(|_| Concern::OldCopy) }
+        if is_outvoted { Some(Concern::Diverged) } else { self.notes.quarantined_by.map(|_| Concern::OldCopy) }
     }
 
     /// Whether another replica leads with a healthy majority that this one is no part of.
@@ -195,51 +197,58 @@ impl Trust {
     }
 
     /// Returns whether the start is one that had not been seen.
-    fn note_sighting(&mut self, replica: ReplicaId, start: Start, theirs: &Provenance, consensus: &Consensus) -> bool {
-        let sightings = &mut self.notes.sightings;
-        if sightings.get(&replica).is_some_and(|seen| seen.start_id == start.id) {
+    fn note_progress(
+        &mut self,
+        replica: ReplicaId,
+        start: Start,
+        theirs: &ReplicaHistory,
+        consensus: &Consensus,
+    ) -> bool {
+        let peer_progress = &mut self.notes.peer_progress;
+        if peer_progress.get(&replica).is_some_and(|seen| seen.start_id == start.id) {
             self.note_acknowledgement(replica, theirs.synced_term, theirs.synced_index);
             return false;
         }
-        if sightings.len() >= SIGHTINGS_MAX {
-            sightings.retain(|&known, _| consensus.latest_membership().is_some_and(|it| it.node_of(known).is_some()));
+        if peer_progress.len() >= PEERS_MAX {
+            peer_progress
+                .retain(|&known, _| consensus.latest_membership().is_some_and(|it| it.node_of(known).is_some()));
         }
-        let has_room = sightings.len() < SIGHTINGS_MAX || sightings.contains_key(&replica);
-        let seen = Sighting {
+        let has_room = peer_progress.len() < PEERS_MAX || peer_progress.contains_key(&replica);
+        let seen = PeerProgress {
             start_number: start.number,
             start_id: start.id,
             term: theirs.synced_term,
             index: theirs.synced_index,
         };
-        sightings.extend(has_room.then_some((replica, seen)));
+        peer_progress.extend(has_room.then_some((replica, seen)));
         has_room
     }
 
-    fn set_quarantine(&mut self, accuser: Option<ReplicaId>, site: &mut Site) {
-        self.notes.accuser = accuser;
-        site.roster.set_quarantined(accuser.is_some());
-        if accuser.is_some() {
+    fn set_quarantine(&mut self, quarantined_by: Option<ReplicaId>, context: &mut PartitionContext) {
+        self.notes.quarantined_by = quarantined_by;
+        context.peers.set_quarantined(quarantined_by.is_some());
+        if quarantined_by.is_some() {
             let text = "has lost what its peers saw it hold, so its data directory is an old copy; it does not vote, \
                         and is rebuilt once the others have a healthy majority without it";
-            site.notify(Notice::alarm, Code::OldCopy, text);
+            context.notify(Notice::alarm, Code::OldCopy, text);
         }
     }
 }
 
-fn raise_alarm(node: NodeId, concern: Concern, site: &mut Site) {
+fn raise_alarm(node: NodeId, concern: Concern, context: &mut PartitionContext) {
     match concern {
         Concern::OldCopy => {
             let text = format_args!(
                 "finds that node {node} runs on an old copy of its data directory, and does not count its vote"
             );
-            site.notify(Notice::alarm, Code::OldCopy, text)
+            context.notify(Notice::alarm, Code::OldCopy, text)
         }
         Concern::Diverged => {
             let text = format_args!(
                 "and node {node} have committed different entries, as happens after a node has run on an old copy of its \
                  data; whichever lacks a majority keeps its data in a folder diverged-N, and is rebuilt"
             );
-            site.notify(Notice::alarm, Code::ReplicasDiverged, text)
+            context.notify(Notice::alarm, Code::ReplicasDiverged, text)
         }
     }
 }

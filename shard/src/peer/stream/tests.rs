@@ -85,7 +85,7 @@ fn any_message(random: &mut Rng) -> PeerMessage {
     let number = random.u64(..) >> random.u32(..64);
     let request = |request| PeerMessage::Request(Ticket(number), Request::Client(ClientId::default(), request));
     match random.u8(..9) {
-        0 => PeerMessage::Pulse { silent_ticks: number },
+        0 => PeerMessage::Keepalive { silent_ticks: number },
         1 => PeerMessage::Receiving { term: number },
         2 => PeerMessage::Change { node: NodeId(number as u16), is_member: random.bool() },
         3 => PeerMessage::Snapshot(Ticket(number), SnapshotPart::Slice(data)),
@@ -169,7 +169,7 @@ fn any_flipped_bit_is_noticed_without_waiting_for_more_bytes() {
 #[test]
 fn an_end_that_has_started_afresh_makes_the_other_begin_a_new_stream() {
     let mut pair = Pair::new(0);
-    pair.ends[0].send(&PeerMessage::Welcome(Ticket(1)));
+    pair.ends[0].send(&PeerMessage::BeginGeneration(Ticket(1)));
     pair.ends[1] = Stream::new(true);
     pair.reconnect();
     pair.settle().unwrap();

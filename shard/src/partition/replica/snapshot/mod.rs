@@ -15,4 +15,4 @@ pub(super) use self::sender::Sender;
 pub(super) const NO_ROOM: &str = "the journal has no room for it";
 
 /// Either end gives up after this long without a word from the other.
-const PATIENCE_NANOS: u64 = 20_000_000_000;
+const TIMEOUT_NANOS: u64 = 20_000_000_000;

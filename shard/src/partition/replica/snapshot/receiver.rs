@@ -6,8 +6,8 @@ use bytes::Bytes;
 use tickspool_core::{BatchAddress, Checkpoint, Place, Store, Ticket};
 use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
 
-use super::{NO_ROOM, PATIENCE_NANOS};
-use crate::partition::site::Site;
+use super::{NO_ROOM, TIMEOUT_NANOS};
+use crate::partition::context::PartitionContext;
 use crate::peer::message::{NodeId, PeerMessage, SnapshotAnswer, SnapshotHead, SnapshotPart};
 
 /// How far a snapshot has come.
@@ -36,13 +36,19 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    pub(crate) fn new(id: Ticket, node: NodeId, head: SnapshotHead, store: Option<Store>, site: &mut Site) -> Self {
+    pub(crate) fn new(
+        id: Ticket,
+        node: NodeId,
+        head: SnapshotHead,
+        store: Option<Store>,
+        context: &mut PartitionContext,
+    ) -> Self {
         let (inbox, unwritten, segments) = Default::default();
-        let (installation, heard_at) = (Installation::Receiving, site.now.monotonic);
+        let (installation, heard_at) = (Installation::Receiving, context.now.monotonic);
         let mut receiver =
             Self { id, node, head, store, inbox, unwritten, segments, installation, slices: None, heard_at };
         match receiver.store {
-            Some(_) => receiver.answer(SnapshotAnswer::Received(0), site),
+            Some(_) => receiver.answer(SnapshotAnswer::Received(0), context),
             None => receiver.inbox.push_back(SnapshotPart::End),
         }
         receiver
@@ -52,8 +58,8 @@ impl Receiver {
         self.installation
     }
 
-    pub(crate) fn take(&mut self, part: SnapshotPart, site: &Site) {
-        self.heard_at = site.now.monotonic;
+    pub(crate) fn take(&mut self, part: SnapshotPart, context: &PartitionContext) {
+        self.heard_at = context.now.monotonic;
         self.inbox.push_back(part);
     }
 
@@ -61,12 +67,17 @@ impl Receiver {
     ///
     /// # Errors
     /// The snapshot has to be given up, for this reason.
-    pub(crate) fn advance(&mut self, term: u64, journal: &mut Journal, site: &mut Site) -> Result<(), String> {
+    pub(crate) fn advance(
+        &mut self,
+        term: u64,
+        journal: &mut Journal,
+        context: &mut PartitionContext,
+    ) -> Result<(), String> {
         if self.installation == Installation::Receiving {
-            if term != self.head.leader_term || site.now.monotonic >= self.heard_at + PATIENCE_NANOS {
+            if term != self.head.leader_term || context.now.monotonic >= self.heard_at + TIMEOUT_NANOS {
                 return Err("its sender has gone".to_owned());
             }
-            self.store_parts(journal, site)?;
+            self.store_parts(journal, context)?;
         }
         if let Some(slices) = self.slices.as_mut().filter(|_| journal.wants_slice()) {
             match slices.next_slice() {
@@ -84,24 +95,24 @@ impl Receiver {
         self.slices.is_some() && journal.wants_slice()
     }
 
-    pub(crate) fn batch_durable(&mut self, site: &mut Site) {
+    pub(crate) fn batch_durable(&mut self, context: &mut PartitionContext) {
         if let Some(bytes) = self.unwritten.pop_front() {
-            self.answer(SnapshotAnswer::Received(bytes), site);
+            self.answer(SnapshotAnswer::Received(bytes), context);
         }
     }
 
     /// Tells the sender how it ended.
-    pub(crate) fn end(self, is_published: bool, site: &mut Site) {
+    pub(crate) fn end(self, is_published: bool, context: &mut PartitionContext) {
         let is_installed = is_published && self.store.is_some();
-        self.answer(if is_installed { SnapshotAnswer::Installed } else { SnapshotAnswer::Refused }, site);
+        self.answer(if is_installed { SnapshotAnswer::Installed } else { SnapshotAnswer::Refused }, context);
     }
 
-    fn store_parts(&mut self, journal: &mut Journal, site: &mut Site) -> Result<(), String> {
+    fn store_parts(&mut self, journal: &mut Journal, context: &mut PartitionContext) -> Result<(), String> {
         while let Some(part) = self.inbox.pop_front() {
             match (part, &mut self.store) {
                 (SnapshotPart::Slice(slice), Some(store)) => {
                     store.restore(&slice).map_err(|error| error.to_string())?;
-                    self.answer(SnapshotAnswer::Received(slice.len() as u64), site);
+                    self.answer(SnapshotAnswer::Received(slice.len() as u64), context);
                 }
                 (SnapshotPart::Batch(address, bytes), _) => {
                     if !self.store_batch(address, &bytes, journal)? {
@@ -110,8 +121,8 @@ impl Receiver {
                     }
                 }
                 (SnapshotPart::End, store) => {
-                    let SnapshotHead { index, term, membership, lineage, .. } = self.head.clone();
-                    journal.begin_snapshot(CheckpointMeta { index, term, membership, lineage });
+                    let SnapshotHead { index, term, membership, checksums, .. } = self.head.clone();
+                    journal.begin_snapshot(CheckpointMeta { index, term, membership, lineage: checksums });
                     (self.installation, self.slices) = (Installation::Writing, store.as_ref().map(Store::freeze));
                     if self.slices.is_none() {
                         journal.publish([]);
@@ -144,7 +155,7 @@ impl Receiver {
         Ok(true)
     }
 
-    fn answer(&self, answer: SnapshotAnswer, site: &mut Site) {
-        site.send(self.node, PeerMessage::SnapshotAnswer(self.id, answer));
+    fn answer(&self, answer: SnapshotAnswer, context: &mut PartitionContext) {
+        context.send(self.node, PeerMessage::SnapshotAnswer(self.id, answer));
     }
 }

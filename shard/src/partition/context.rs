@@ -6,48 +6,55 @@ use std::fmt::Display;
 use tickspool_core::{Code, Notice, Output, PartitionId, Ticket, Timestamp};
 
 use super::clock::LeaderClock;
-use super::roster::Roster;
+use super::error::PartitionError;
+use super::peer_table::PeerTable;
+use super::report::Report;
 use crate::config::{Now, ShardConfig};
-use crate::message::ToNode;
+use crate::peer::Channel;
 use crate::peer::message::{NodeId, PeerMessage};
 
 pub(crate) enum Outgoing {
     Local(Output),
     Peer(NodeId, PeerMessage),
-    Node(ToNode),
+    /// For the node: the replica cannot go on.
+    Failed(PartitionError),
+    /// For the node: the replica's view of its group has changed.
+    Report(Report),
+    /// For the node: a connection to a peer has ended, for this reason.
+    PeerLost(Channel, String),
 }
 
 /// It outlasts the replica, which may be closed and opened again.
-pub(super) struct Site {
+pub(super) struct PartitionContext {
     pub(super) partition: PartitionId,
     pub(super) config: ShardConfig,
     pub(super) now: Now,
     pub(super) clock: LeaderClock,
-    pub(super) roster: Roster,
+    pub(super) peers: PeerTable,
     /// The member is about to stop, and so gives up the lead and does not take it again.
     pub(super) is_retiring: bool,
     pub(super) outgoing: VecDeque<Outgoing>,
     /// The frames from peers that have failed their checksums.
     pub(super) bad_frames: u64,
     /// When a peer's bad frame or message may be logged again.
-    complaint_due: u64,
+    peer_warning_due: u64,
     serial: u32,
 }
 
-impl Site {
+impl PartitionContext {
     pub(super) fn new(partition: PartitionId, config: ShardConfig, now: Now) -> Self {
-        let (roster, outgoing) = Default::default();
+        let (peers, outgoing) = Default::default();
         let clock = LeaderClock::new(now, config.has_peers);
         Self {
             partition,
             config,
             now,
             clock,
-            roster,
+            peers,
             is_retiring: false,
             outgoing,
             bad_frames: 0,
-            complaint_due: 0,
+            peer_warning_due: 0,
             serial: 0,
         }
     }
@@ -65,18 +72,18 @@ impl Site {
     }
 
     /// Steers the clock by those of the voters.
-    pub(super) fn consult_clocks(&mut self, voters: &[NodeId], logged: Timestamp, must_lead: bool) {
+    pub(super) fn adjust_clock(&mut self, voters: &[NodeId], logged: Timestamp, must_lead: bool) {
         let read = |&node: &NodeId| match node == self.config.node {
             true => Some(self.clock.readings()),
-            false => self.roster.clocks(node, self.now.monotonic),
+            false => self.peers.clocks(node, self.now.monotonic),
         };
         self.clock.consult(&Vec::from_iter(voters.iter().filter_map(read)), voters.len(), logged, must_lead);
     }
 
     /// Logs a warning about what a peer has sent, at most once a second.
-    pub(super) fn complain(&mut self, code: Code, text: impl Display) {
-        if self.now.monotonic >= self.complaint_due {
-            self.complaint_due = self.now.monotonic + 1_000_000_000;
+    pub(super) fn warn_about_peer(&mut self, code: Code, text: impl Display) {
+        if self.now.monotonic >= self.peer_warning_due {
+            self.peer_warning_due = self.now.monotonic + 1_000_000_000;
             self.notify(Notice::warning, code, text);
         }
     }

@@ -71,7 +71,7 @@ impl<'a> Candidate<'a> {
 /// Corrects `bytes`, if changing one of them gives them `checksum`. Returns whether it did.
 ///
 /// This is no proof: other damage to 64 KiB passes for one changed byte about once in 256 times.
-pub fn mend_one_byte(bytes: &mut [u8], checksum: u32) -> bool {
+pub fn repair_one_byte(bytes: &mut [u8], checksum: u32) -> bool {
     // The difference is the CRC of the error alone. Run backward, it shrinks to one byte where that error lies.
     let mut difference = crc32c(bytes) ^ checksum;
     for byte in bytes.iter_mut().rev() {
@@ -132,14 +132,14 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn one_changed_byte_is_mended(
+        fn one_changed_byte_is_repaired(
             written in prop::collection::vec(any::<u8>(), 1..2000),
             at: prop::sample::Index,
             error in 1..=255u8,
         ) {
             let mut bytes = written.clone();
             *at.get_mut(&mut bytes) ^= error;
-            prop_assert!(mend_one_byte(&mut bytes, crc32c(&written)));
+            prop_assert!(repair_one_byte(&mut bytes, crc32c(&written)));
             prop_assert_eq!(bytes, written);
         }
     }

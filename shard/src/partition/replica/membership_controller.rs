@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 
 use crate::partition::consensus::Consensus;
-use crate::partition::membership::{Membership, SEATS_MAX, Seat};
-use crate::partition::site::Site;
+use crate::partition::context::PartitionContext;
+use crate::partition::membership::{Membership, NODES_MAX, NodeReplicas};
 use crate::peer::message::{NodeId, ReplicaId};
 
 const ROUND_TICKS: u32 = 4;
@@ -23,13 +23,13 @@ pub(super) enum Decision {
     HandOver,
 }
 
-pub(super) struct Steward {
+pub(super) struct MembershipController {
     ticks: u32,
     /// Where the log ended at the last round. A follower that has come this far keeps up.
     mark: u64,
     followers: BTreeMap<ReplicaId, Follower>,
     /// What operators have asked: whether each node is to be a member.
-    wishes: BTreeMap<NodeId, bool>,
+    requested: BTreeMap<NodeId, bool>,
     pub(super) has_had_clients: bool,
 }
 
@@ -39,14 +39,20 @@ struct Follower {
     silent_rounds: u32,
 }
 
-impl Steward {
+impl MembershipController {
     pub(super) fn new(last_index: u64) -> Self {
-        Self { ticks: 0, mark: last_index, followers: BTreeMap::new(), wishes: BTreeMap::new(), has_had_clients: false }
+        Self {
+            ticks: 0,
+            mark: last_index,
+            followers: BTreeMap::new(),
+            requested: BTreeMap::new(),
+            has_had_clients: false,
+        }
     }
 
-    pub(super) fn wish(&mut self, node: NodeId, is_member: bool) {
-        if self.wishes.len() < SEATS_MAX {
-            self.wishes.insert(node, is_member);
+    pub(super) fn request_change(&mut self, node: NodeId, is_member: bool) {
+        if self.requested.len() < NODES_MAX {
+            self.requested.insert(node, is_member);
         }
     }
 
@@ -66,30 +72,30 @@ impl Steward {
         consensus: &Consensus,
         nodes: &[NodeId],
         may_move: bool,
-        site: &Site,
+        context: &PartitionContext,
     ) -> Option<Decision> {
         self.ticks += 1;
         let membership = consensus.membership().filter(|_| self.ticks.is_multiple_of(ROUND_TICKS))?;
-        self.observe(membership, consensus, site);
+        self.observe(membership, consensus, context);
         if !consensus.may_change_membership() {
             return None;
         }
-        if let Some((changed, what)) = self.next_change(membership, consensus, nodes, site) {
+        if let Some((changed, what)) = self.next_change(membership, consensus, nodes, context) {
             self.mark += 1;
             return Some(Decision::Change(changed, what));
         }
         let rounds = if self.has_had_clients { STEADY_ROUNDS } else { 1 };
-        let first = consensus.line_of_succession().next().filter(|&first| site.roster.may_lead(first));
+        let first = consensus.line_of_succession().next().filter(|&first| context.peers.may_lead(first));
         let is_owed = may_move && first.is_some_and(|first| self.steady_rounds(first) >= rounds);
-        let is_leaving = !membership.is_member(site.config.node) && successor(consensus, site).is_some();
+        let is_leaving = !membership.is_member(context.config.node) && successor(consensus, context).is_some();
         (is_owed || is_leaving).then_some(Decision::HandOver)
     }
 
-    fn observe(&mut self, membership: &Membership, consensus: &Consensus, site: &Site) {
+    fn observe(&mut self, membership: &Membership, consensus: &Consensus, context: &PartitionContext) {
         self.followers.retain(|&replica, _| membership.node_of(replica).is_some());
         for (_, replica) in membership.replicas().filter(|&(_, replica)| replica != consensus.replica()) {
             let (follower, is_heard) =
-                (self.followers.entry(replica).or_default(), site.roster.status_of(replica).is_some());
+                (self.followers.entry(replica).or_default(), context.peers.status_of(replica).is_some());
             let keeps_up = is_heard && consensus.matched(replica) >= self.mark;
             follower.steady_rounds = if keeps_up { follower.steady_rounds.saturating_add(1) } else { 0 };
             follower.silent_rounds = if is_heard { 0 } else { follower.silent_rounds.saturating_add(1) };
@@ -106,60 +112,78 @@ impl Steward {
         membership: &Membership,
         consensus: &Consensus,
         nodes: &[NodeId],
-        site: &Site,
+        context: &PartitionContext,
     ) -> Option<(Membership, String)> {
-        let is_live = |replica| replica == consensus.replica() || site.roster.status_of(replica).is_some();
-        let with = |node, seat, what: &str| {
+        let is_live = |replica| replica == consensus.replica() || context.peers.status_of(replica).is_some();
+        let with = |node, replicas, what: &str| {
             let mut changed = membership.clone();
-            changed.seats.insert(node, seat);
+            changed.nodes.insert(node, replicas);
             let (live, all) = (changed.voters().filter(|&(_, voter)| is_live(voter)).count(), changed.voters().count());
             let has_member = changed.voters().any(|(node, _)| changed.is_member(node));
-            (2 * live > all && has_member && changed.seats.len() <= SEATS_MAX)
+            (2 * live > all && has_member && changed.nodes.len() <= NODES_MAX)
                 .then(|| (changed, format!("node {node} {what}")))
         };
-        while let Some((node, is_member)) = self.wishes.pop_first() {
-            let seat = Seat { is_removed: !is_member, ..membership.seats.get(&node).copied().unwrap_or_default() };
+        while let Some((node, is_member)) = self.requested.pop_first() {
+            let replicas =
+                NodeReplicas { is_removed: !is_member, ..membership.nodes.get(&node).copied().unwrap_or_default() };
             let what = if is_member { "is added" } else { "is to be removed" };
-            if let Some(change) = with(node, seat, what).filter(|_| membership.is_member(node) != is_member) {
+            if let Some(change) = with(node, replicas, what).filter(|_| membership.is_member(node) != is_member) {
                 return Some(change);
             }
         }
-        let newcomers =
-            nodes.iter().filter(|node| !membership.seats.contains_key(node)).map(|&node| (node, Seat::default()));
-        membership.seats.iter().map(|(&node, &seat)| (node, seat)).chain(newcomers).find_map(|(node, seat)| {
-            let found = site.roster.replica(node).filter(|_| !site.roster.is_foreign(node, membership.cluster));
-            let stranger = found.map(|status| status.id).filter(|&id| membership.node_of(id).is_none());
-            let is_ready = seat.learner.is_some_and(|learner| self.steady_rounds(learner) > 0);
-            let present = if node == site.config.node { Some(consensus.replica()) } else { found.map(|it| it.id) };
-            if seat.learner.is_some() && seat.voter.is_some() && present == seat.voter {
-                // The old directory was put back, or the learner was a late word from one that is gone.
-                with(node, Seat { learner: None, ..seat }, "has the data directory that votes, so its learner goes")
-            } else if seat.is_vacated() || node == site.config.node {
-                None
-            } else if seat.is_removed {
-                with(node, Seat { is_removed: true, ..Seat::default() }, "is removed")
-            } else if stranger.is_some() {
-                with(
-                    node,
-                    Seat { learner: stranger, ..seat },
-                    "has a new data directory, which catches up as a learner",
-                )
-            } else if is_ready && seat.voter.is_some() {
-                with(node, Seat { voter: None, ..seat }, "has caught up, and its old data directory loses its vote")
-            } else if is_ready {
-                with(node, Seat { voter: seat.learner, learner: None, ..seat }, "has caught up, and votes")
-            } else {
-                None
-            }
-        })
+        let newcomers = nodes
+            .iter()
+            .filter(|node| !membership.nodes.contains_key(node))
+            .map(|&node| (node, NodeReplicas::default()));
+        membership.nodes.iter().map(|(&node, &replicas)| (node, replicas)).chain(newcomers).find_map(
+            |(node, replicas)| {
+                let found = context.peers.replica(node).filter(|_| !context.peers.is_foreign(node, membership.cluster));
+                let new_replica = found.map(|status| status.id).filter(|&id| membership.node_of(id).is_none());
+                let is_ready = replicas.learner.is_some_and(|learner| self.steady_rounds(learner) > 0);
+                let present =
+                    if node == context.config.node { Some(consensus.replica()) } else { found.map(|it| it.id) };
+                if replicas.learner.is_some() && replicas.voter.is_some() && present == replicas.voter {
+                    // The old directory was put back, or the learner was a late word from one that is gone.
+                    with(
+                        node,
+                        NodeReplicas { learner: None, ..replicas },
+                        "has the data directory that votes, so its learner goes",
+                    )
+                } else if replicas.has_left() || node == context.config.node {
+                    None
+                } else if replicas.is_removed {
+                    with(node, NodeReplicas { is_removed: true, ..NodeReplicas::default() }, "is removed")
+                } else if new_replica.is_some() {
+                    with(
+                        node,
+                        NodeReplicas { learner: new_replica, ..replicas },
+                        "has a new data directory, which catches up as a learner",
+                    )
+                } else if is_ready && replicas.voter.is_some() {
+                    with(
+                        node,
+                        NodeReplicas { voter: None, ..replicas },
+                        "has caught up, and its old data directory loses its vote",
+                    )
+                } else if is_ready {
+                    with(
+                        node,
+                        NodeReplicas { voter: replicas.learner, learner: None, ..replicas },
+                        "has caught up, and votes",
+                    )
+                } else {
+                    None
+                }
+            },
+        )
     }
 }
 
 /// The voter that should lead after this one: the first in line among those that are furthest on.
-pub(super) fn successor(consensus: &Consensus, site: &Site) -> Option<ReplicaId> {
+pub(super) fn successor(consensus: &Consensus, context: &PartitionContext) -> Option<ReplicaId> {
     let is_member =
         |voter| consensus.membership().is_some_and(|it| it.node_of(voter).is_some_and(|node| it.is_member(node)));
-    let able = consensus.line_of_succession().filter(|&voter| site.roster.may_lead(voter) && is_member(voter));
+    let able = consensus.line_of_succession().filter(|&voter| context.peers.may_lead(voter) && is_member(voter));
     // One that is a few entries behind has them within a round trip, and Raft waits for that.
     able.min_by_key(|&voter| {
         consensus.bytes_after(consensus.matched(voter)) / LAG_BYTES_MAX

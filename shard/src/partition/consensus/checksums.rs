@@ -22,7 +22,7 @@ const SPANS_MAX: usize = 36;
 const _: () = assert!(13 + SPANS_MAX * 28 <= CheckpointMeta::LINEAGE_BYTES_MAX);
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Lineage {
+pub(crate) struct LogChecksums {
     /// The last entry's term, and the running checksum there unless the start of that term is unknown.
     term: u64,
     checksum: Option<u32>,
@@ -31,21 +31,27 @@ pub(crate) struct Lineage {
     spans: VecDeque<TermSpan>,
 }
 
-impl Lineage {
-    /// The lineage at a checkpoint of this term. A lone broker's checkpoints and those of format 1 have no bytes for
+impl LogChecksums {
+    /// The checksums at a checkpoint of this term. A lone broker's checkpoints and those of format 1 have no bytes for
     /// it, so nothing is known until the next term.
     pub(crate) fn decode(mut bytes: &[u8], term: u64) -> Option<Self> {
         if bytes.is_empty() {
             return Some(Self { term, complete_after: term, ..Self::default() });
         }
         let checksum = (bytes.try_get_u8().ok()? != 0).then_some(bytes.try_get_u32_le().ok()?);
-        let mut lineage = Self { term, checksum, complete_after: bytes.try_get_u64_le().ok()?, spans: VecDeque::new() };
+        let mut checksums =
+            Self { term, checksum, complete_after: bytes.try_get_u64_le().ok()?, spans: VecDeque::new() };
         while !bytes.is_empty() {
             let mut number = || bytes.try_get_u64_le().ok();
             let (term, first_index, last_index) = (number()?, number()?, number()?);
-            lineage.spans.push_back(TermSpan { term, first_index, last_index, checksum: bytes.try_get_u32_le().ok()? });
+            checksums.spans.push_back(TermSpan {
+                term,
+                first_index,
+                last_index,
+                checksum: bytes.try_get_u32_le().ok()?,
+            });
         }
-        (lineage.spans.len() <= SPANS_MAX).then_some(lineage)
+        (checksums.spans.len() <= SPANS_MAX).then_some(checksums)
     }
 
     pub(super) fn encode(&self) -> Bytes {
@@ -116,17 +122,17 @@ mod tests {
     use super::*;
 
     /// Adds entries from index `first`, each a term and its data.
-    fn extend(mut lineage: Lineage, first: u64, entries: &[(u64, &'static str)]) -> Lineage {
+    fn extend(mut checksums: LogChecksums, first: u64, entries: &[(u64, &'static str)]) -> LogChecksums {
         for (&(term, data), index) in entries.iter().zip(first..) {
-            lineage
+            checksums
                 .push(&Entry { index, term, data: data.into(), ..Entry::default() }, crc32c::crc32c(data.as_bytes()));
         }
-        lineage
+        checksums
     }
 
     #[test]
     fn a_log_lacks_what_another_leader_of_its_term_made_and_what_came_after_it_left_that_term() {
-        let of = |entries: &[_]| extend(Lineage::default(), 1, entries);
+        let of = |entries: &[_]| extend(LogChecksums::default(), 1, entries);
         let ours = of(&[(1, ""), (1, "a"), (1, "b"), (3, ""), (3, "c"), (3, "d")]);
         let lacks = |entries: &[_]| ours.lacks(of(entries).span_through(u64::MAX).unwrap());
         assert!(!lacks(&[(1, ""), (1, "a")]));
@@ -139,8 +145,8 @@ mod tests {
     #[test]
     fn replicas_that_start_from_checkpoints_without_a_lineage_agree_from_the_next_term() {
         let entries = [(1, "a"), (1, "b"), (1, "c"), (2, ""), (2, "d")];
-        let whole = extend(Lineage::default(), 1, &entries);
-        let late = extend(Lineage::decode(&[], 1).unwrap(), 3, &entries[2..3]);
+        let whole = extend(LogChecksums::default(), 1, &entries);
+        let late = extend(LogChecksums::decode(&[], 1).unwrap(), 3, &entries[2..3]);
         assert_eq!(late.checksum(), None);
         let late = extend(late, 4, &entries[3..]);
         assert_eq!(late.checksum(), whole.checksum());
@@ -150,16 +156,17 @@ mod tests {
     #[test]
     fn terms_that_no_longer_fit_are_unknown_and_the_rest_survive_a_checkpoint() {
         let entries = Vec::from_iter((1..100).map(|term| (term, "data")));
-        let (early, all) = (extend(Lineage::default(), 1, &entries[..5]), extend(Lineage::default(), 1, &entries));
+        let (early, all) =
+            (extend(LogChecksums::default(), 1, &entries[..5]), extend(LogChecksums::default(), 1, &entries));
         assert!(!all.lacks(early.span_through(5).unwrap()));
-        assert_eq!(Lineage::decode(&all.encode(), 99), Some(all));
+        assert_eq!(LogChecksums::decode(&all.encode(), 99), Some(all));
     }
 
     #[test]
     fn a_lineage_has_its_golden_bytes() {
         let span = TermSpan { term: 5, first_index: 6, last_index: 7, checksum: 8 };
-        let lineage = Lineage { term: 5, checksum: Some(3), complete_after: 4, spans: [span].into() };
+        let checksums = LogChecksums { term: 5, checksum: Some(3), complete_after: 4, spans: [span].into() };
         let numbers = [4u64, 5, 6, 7].map(u64::to_le_bytes).concat();
-        assert_eq!(lineage.encode(), [&[1, 3, 0, 0, 0], &numbers[..], &[8, 0, 0, 0]].concat());
+        assert_eq!(checksums.encode(), [&[1, 3, 0, 0, 0], &numbers[..], &[8, 0, 0, 0]].concat());
     }
 }

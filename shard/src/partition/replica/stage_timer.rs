@@ -7,14 +7,14 @@ use tickspool_journal::Durable;
 use tickspool_wire::admin::Stages;
 
 #[derive(Default)]
-pub(super) struct Stopwatch {
+pub(super) struct StageTimer {
     pub(super) stages: Stages,
     /// Each entry with the time at which it reached that stage.
     appended: VecDeque<(u64, u64)>,
     synced: VecDeque<(u64, u64)>,
 }
 
-impl Stopwatch {
+impl StageTimer {
     pub(super) fn start(&mut self, index: u64, now: u64) {
         if self.appended.back().is_none_or(|&(last, _)| last < index) {
             self.appended.push_back((index, now));

@@ -11,8 +11,11 @@ use std::sync::Arc;
 use rangemap::RangeMap;
 use tickspool_wire::Guid;
 
-use super::proof::{Candidate, is_intact};
-use super::survey::{Snapshot, Survey};
+use super::checksums::{Candidate, is_intact};
+use super::names::KnownNames;
+use super::partial_checkpoint::PartialCheckpoint;
+use super::settings::NewestSettings;
+use crate::catalog::CatalogRecord;
 use crate::domain::{Domain, Mode};
 use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
 use crate::record::codec::Malformed;
@@ -30,14 +33,14 @@ pub(super) struct Source {
 
 /// What is known of one queue.
 #[derive(Debug, Default)]
-pub(super) struct Facts {
-    /// The highest sequence that was given out, or 0.
+pub(super) struct QueueFacts {
+    /// The highest sequence that a message was given, or 0.
     pub(super) last: Sequence,
     pub(super) epoch: Option<Epoch>,
     pub(super) last_arrival: Timestamp,
     pub(super) expired_below: Sequence,
     pub(super) apps: BTreeMap<String, AppFacts>,
-    /// The messages that are shown intact.
+    /// Where each message lies that checksums show to be intact.
     pub(super) sources: RangeMap<Sequence, Source>,
     /// The GUIDs of those that are not, as far as they can be read.
     pub(super) damaged_guids: BTreeMap<Sequence, Guid>,
@@ -49,8 +52,8 @@ pub(super) struct Facts {
     pub(super) intact_guids: History,
     /// The checkpoint's history, with the progress that named producers have made since.
     pub(super) history: History,
-    /// From here on it is known which messages were stored. `None` if the checkpoint's account of the queue is lost,
-    /// until the log gives it a batch.
+    /// The first sequence from which it is known which messages were stored. It is `None` if the queue's part of the
+    /// checkpoint is lost and the log has had no batch for the queue since.
     pub(super) known_from: Option<Sequence>,
     /// The holes that the log had before the queue's last batch.
     pub(super) holes_passed: u64,
@@ -64,10 +67,10 @@ pub(super) struct AppFacts {
 
 /// What survives of one partition.
 #[derive(Debug)]
-pub struct Remains {
+pub struct SurvivingRecords {
     pub(super) partition: PartitionId,
-    pub(super) queues: BTreeMap<QueueId, Facts>,
-    /// The checkpoint less its queues, with the ids that were retired since.
+    pub(super) queues: BTreeMap<QueueId, QueueFacts>,
+    /// The checkpoint without its queues. The ids of queues that the log deletes are added to it.
     pub(super) base: Store,
     is_base_whole: bool,
     base_index: u64,
@@ -78,34 +81,37 @@ pub struct Remains {
     pub(super) has_damaged_data: bool,
     /// The settings that the partition last took on, and the holes that the log had by then.
     settings: BTreeMap<DomainId, (Arc<Domain>, u64)>,
+    /// The names and users that its log sets.
+    pub(super) catalog_settings: NewestSettings,
     pub(super) time: Timestamp,
 }
 
-impl Remains {
+impl SurvivingRecords {
     /// Starts from what is left of the partition's checkpoint.
-    pub fn new(partition: PartitionId, mut snapshot: Snapshot, survey: &Survey) -> Self {
-        let is_base_whole = snapshot.is_whole();
+    pub fn new(partition: PartitionId, mut checkpoint: PartialCheckpoint, known: &KnownNames) -> Self {
+        let is_base_whole = checkpoint.is_whole();
         if !is_base_whole {
-            snapshot.note_gap();
+            checkpoint.note_gap();
         }
-        let Snapshot { store: mut base, index, cut_short, .. } = snapshot;
+        let PartialCheckpoint { store: mut base, index, cut_short, .. } = checkpoint;
         let stored = std::mem::take(&mut base.queues).into_iter();
-        let mut remains = Self {
+        let mut records = Self {
             partition,
-            queues: stored.map(|(id, queue)| (id, Facts::of(&queue, !cut_short.contains(&id)))).collect(),
+            queues: stored.map(|(id, queue)| (id, QueueFacts::of(&queue, !cut_short.contains(&id)))).collect(),
             is_base_whole,
             base_index: index,
             last_index: index,
             holes: 0,
             has_damaged_data: false,
             settings: base.domains.iter().map(|(&id, share)| (id, (Arc::clone(&share.domain), 0))).collect(),
+            catalog_settings: NewestSettings::default(),
             time: base.time,
             base,
         };
-        for address in survey.names.keys().filter(|address| address.partition == partition) {
-            remains.facts(address.queue);
+        for address in known.queues.keys().filter(|address| address.partition == partition) {
+            records.facts(address.queue);
         }
-        remains
+        records
     }
 
     /// The last log entry that it has, in the checkpoint or after it.
@@ -118,7 +124,7 @@ impl Remains {
         self.holes > 0 || !self.is_base_whole
     }
 
-    /// Entries are missing here, or may be.
+    /// Notes that entries may be missing after those that have been added.
     pub fn note_hole(&mut self) {
         self.holes += 1;
     }
@@ -127,7 +133,7 @@ impl Remains {
     ///
     /// # Errors
     /// The entry holds something that this build cannot read.
-    pub fn add_entry(&mut self, survey: &Survey, index: u64, entry: &[u8], place: Place) -> Result<(), Malformed> {
+    pub fn add_entry(&mut self, known: &KnownNames, index: u64, entry: &[u8], place: Place) -> Result<(), Malformed> {
         // An older entry still has its uses: its batches, and its confirms in case the checkpoint has lost them.
         let is_recent = index > self.base_index;
         if is_recent && std::mem::replace(&mut self.last_index, index) + 1 != index {
@@ -144,9 +150,10 @@ impl Remains {
                         facts.known_from.get_or_insert(batch.stamp().first);
                     }
                 }
-                (_, Record::Change(queue, change)) => self.add_change(survey, queue, change, is_recent),
-                (_, Record::Structure(Structure::Settings(domain))) if is_recent => self.follow(survey, domain),
+                (_, Record::Change(queue, change)) => self.add_change(known, queue, change, is_recent),
+                (_, Record::Structure(Structure::Settings(domain))) if is_recent => self.follow(known, domain),
                 (_, Record::Structure(Structure::Retire(id))) => self.base.retired.insert(id..QueueId(id.0 + 1)),
+                (_, Record::Structure(Structure::Catalog(CatalogRecord::Set(it)))) => self.catalog_settings.note(it),
                 (_, Record::Structure(_)) => {}
             }
         }
@@ -161,7 +168,7 @@ impl Remains {
         }
     }
 
-    /// Searches damaged bytes for batches that prove themselves.
+    /// Searches damaged bytes for batches whose own checksums hold.
     pub fn add_damaged(&mut self, bytes: &[u8], place: Place) {
         self.has_damaged_data = true;
         let mut offset = 0;
@@ -177,9 +184,9 @@ impl Remains {
         }
     }
 
-    fn facts(&mut self, queue: QueueId) -> &mut Facts {
+    fn facts(&mut self, queue: QueueId) -> &mut QueueFacts {
         let known_from = self.is_base_whole.then_some(Sequence::FIRST);
-        self.queues.entry(queue).or_insert_with(|| Facts { known_from, ..Facts::default() })
+        self.queues.entry(queue).or_insert_with(|| QueueFacts { known_from, ..QueueFacts::default() })
     }
 
     /// `is_framed` is false for a batch that a search found, which must not displace one that the journal vouches for.
@@ -211,7 +218,7 @@ impl Remains {
         }
     }
 
-    /// Such a batch is lost, and good only for saying what it held. Returns how many of its bytes to pass over.
+    /// A batch whose checksum fails is lost, but it tells the report what it held. Returns how many of its bytes to pass over.
     fn add_unproven(&mut self, Candidate { batch, bytes }: Candidate<'_>) -> usize {
         let (stamp, mut end) = (batch.stamp(), batch.sequences().end);
         let (mut readable, mut readable_bytes) = (Vec::new(), record::batch::HEADER_BYTES);
@@ -232,13 +239,19 @@ impl Remains {
             }
             facts.damaged_guids.extend(readable);
         }
-        // A payload can hold anything, even the bytes of a batch.
+        // The search skips these messages, since a payload could itself look like a batch.
         readable_bytes
     }
 
-    fn add_change(&mut self, survey: &Survey, queue: QueueId, change: Change<Vec<Range<Sequence>>>, is_recent: bool) {
+    fn add_change(
+        &mut self,
+        known: &KnownNames,
+        queue: QueueId,
+        change: Change<Vec<Range<Sequence>>>,
+        is_recent: bool,
+    ) {
         let address = QueueAddress { partition: self.partition, queue };
-        let domain = survey.names.get(&address).and_then(|&(id, _)| self.settings_in_force(survey, id, is_recent));
+        let domain = known.queues.get(&address).and_then(|&(id, _)| self.settings_in_force(known, id, is_recent));
         let name_of = |slot: AppSlot| Some(domain.as_ref()?.settings.apps.get(usize::from(slot))?.name.clone());
         let (lacks_records, facts) = (self.lacks_records(), self.facts(queue));
         match change {
@@ -272,7 +285,7 @@ impl Remains {
                 facts.outbox.push_back(Letter { number, sequence, app, attempts, failure });
                 facts.last_letter = facts.last_letter.max(number);
             }
-            // It does not say which letter it means, and a missing record may have held that one. A letter that is sent
+            // This record does not say which letter it means, and a missing record may have held that one. A letter that is sent
             // twice does no harm, since its destination knows it by its number.
             Change::LetterSent if lacks_records => {}
             Change::LetterSent => drop(facts.outbox.pop_front()),
@@ -280,26 +293,25 @@ impl Remains {
     }
 
     /// Settings that list the apps as they were numbered at this point of the log, if that can be known.
-    fn settings_in_force(&self, survey: &Survey, id: DomainId, is_recent: bool) -> Option<Arc<Domain>> {
-        let (latest, taken_on) = (survey.latest(id)?, self.settings.get(&id).filter(|_| is_recent));
+    fn settings_in_force(&self, known: &KnownNames, id: DomainId, is_recent: bool) -> Option<Arc<Domain>> {
+        let (latest, taken_on) = (known.latest(id)?, self.settings.get(&id).filter(|_| is_recent));
         if let Some((domain, _)) = taken_on.filter(|(_, holes)| *holes == self.holes) {
             return Some(Arc::clone(domain));
         }
         let names = |domain: &Domain| domain.settings.apps.iter().map(|app| app.name.clone()).collect::<Vec<_>>();
-        let has_same_apps =
-            |revision| survey.revisions[&id].get(&revision).is_some_and(|it| names(it) == names(latest));
+        let has_same_apps = |revision| known.revisions[&id].get(&revision).is_some_and(|it| names(it) == names(latest));
         let mut possible = taken_on.map_or(1, |(domain, _)| domain.revision)..=latest.revision;
         (latest.settings.mode != Mode::Fanout || possible.all(has_same_apps)).then(|| Arc::clone(latest))
     }
 
-    /// Takes on new settings. An app that is certainly new starts with no messages.
-    pub(super) fn follow(&mut self, survey: &Survey, domain: Arc<Domain>) {
+    /// Applies a domain's new settings. An app that is certainly new starts with no messages.
+    pub(super) fn follow(&mut self, known: &KnownNames, domain: Arc<Domain>) {
         let before = self.settings.insert(domain.id, (Arc::clone(&domain), self.holes));
         let Some((before, _)) = before.filter(|(_, holes)| *holes == self.holes) else { return };
         let is_new = |name: &String| before.settings.apps.iter().all(|app| app.name != *name);
         for name in domain.settings.apps.iter().map(|app| &app.name).filter(|name| is_new(name)) {
             for (&queue, facts) in &mut self.queues {
-                let named = survey.names.get(&QueueAddress { partition: self.partition, queue });
+                let named = known.queues.get(&QueueAddress { partition: self.partition, queue });
                 if named.is_some_and(|&(id, _)| id == domain.id) {
                     let done = Sequences::from([Sequence(0)..facts.last + 1]);
                     facts.apps.insert(name.clone(), AppFacts { done, attempts: RangeMap::new() });
@@ -309,7 +321,7 @@ impl Remains {
     }
 }
 
-impl Facts {
+impl QueueFacts {
     /// What a checkpoint says of a queue. Unless `is_whole`, a message that it does not list may be pending all the same.
     fn of(queue: &Queue, is_whole: bool) -> Self {
         let given_out = Sequence(0)..queue.next;

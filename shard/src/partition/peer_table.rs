@@ -10,7 +10,7 @@ const STALE_TICKS: u32 = 40;
 /// Only a replica that is trusted shows through [`replica`](Self::replica) and what is built on that. So Raft's messages
 /// neither go to nor come from any other, and it counts towards no majority.
 #[derive(Default)]
-pub(super) struct Roster {
+pub(super) struct PeerTable {
     open: BTreeSet<(NodeId, Lane)>,
     heard: BTreeMap<NodeId, Heard>,
     /// This member's own replica is an old copy, and works with nobody.
@@ -25,7 +25,7 @@ struct Heard {
     is_trusted: bool,
 }
 
-impl Roster {
+impl PeerTable {
     pub(super) fn set_open(&mut self, node: NodeId, lane: Lane, is_open: bool) {
         if is_open {
             self.open.insert((node, lane));
@@ -63,7 +63,7 @@ impl Roster {
     }
 
     /// Whether the node has said that it holds this replica, and is trusted. If so, that counts as hearing from it.
-    pub(super) fn vouch(&mut self, node: NodeId, replica: ReplicaId) -> bool {
+    pub(super) fn hear_replica(&mut self, node: NodeId, replica: ReplicaId) -> bool {
         let holds_it = self.replica(node).is_some_and(|status| status.id == replica);
         self.heard.get_mut(&node).filter(|_| holds_it).map(|heard| heard.age_ticks = 0).is_some()
     }
