@@ -9,12 +9,10 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use bytesize::ByteSize;
 use serde_json::{Map, Value as Json, json};
-use tickspool_core::Timestamp;
-use tickspool_core::offline::{QueueSummary, StoredMessage};
+use tickspool_core::offline::{CatalogSummary, QueueSummary, StoredMessage};
+use tickspool_core::{Binding, PartitionId, Timestamp};
 use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
-use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value};
-
-use crate::salvage::no_data_note;
+use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
 
 /// Verify a stopped data directory, or show the messages in it. It changes nothing
 #[derive(clap::Args)]
@@ -102,6 +100,9 @@ fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result
         )?;
         partition.queues.iter().try_for_each(|queue| write_queue(out, queue))?;
     }
+    for (label, names) in catalog_lists(&inspection.catalog).iter().filter(|(_, names)| !names.is_empty()) {
+        writeln!(out, "{label}: {}", printable(names.join(", ")))?;
+    }
     if inspection.is_replica {
         writeln!(out, "note: this is one replica of several, so its newest entries may not be committed")?;
     }
@@ -110,6 +111,18 @@ fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result
     inspection.notes.iter().try_for_each(|note| writeln!(out, "note: {note}"))?;
     inspection.damage.iter().try_for_each(|damage| writeln!(out, "DAMAGED: {damage}"))?;
     if inspection.damage.is_empty() { writeln!(out, "no damage found") } else { Ok(()) }
+}
+
+fn catalog_lists(catalog: &CatalogSummary) -> [(&'static str, Vec<String>); 4] {
+    let [mut domains, mut aliases, mut removed] = Default::default();
+    for (name, binding) in &catalog.names {
+        match binding {
+            Binding::Domain | Binding::DeadLetters => Vec::push(&mut domains, name.clone()),
+            Binding::Alias(target) => Vec::push(&mut aliases, format!("{name} -> {target}")),
+            Binding::Removed => Vec::push(&mut removed, name.clone()),
+        }
+    }
+    [("domains", domains), ("aliases", aliases), ("removed", removed), ("users", catalog.users.clone())]
 }
 
 fn write_queue(out: &mut impl Write, queue: &QueueSummary) -> io::Result<()> {
@@ -155,9 +168,14 @@ fn inspection_json(inspection: &Inspection) -> Json {
         "segment_bytes": inspection.segment_bytes,
         "replica": inspection.is_replica,
         "partitions": Vec::from_iter(inspection.partitions.iter().map(partition)),
+        "catalog": Json::from_iter(catalog_lists(&inspection.catalog)),
         "damage": findings_json(&inspection.damage),
         "notes": findings_json(&inspection.notes),
     })
+}
+
+pub(crate) fn no_data_note(partition: &PartitionId) -> String {
+    format!("partition {partition} holds no data, since this replica was waiting for its leader's")
 }
 
 pub(crate) fn findings_json(findings: &[Finding]) -> Json {

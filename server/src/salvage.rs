@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::{Value as Json, json};
-use tickspool_core::offline::{QueueOutcome, SALVAGED_DOMAIN};
+use tickspool_core::offline::QueueOutcome;
 use tickspool_core::{PartitionId, Sequence};
 use tickspool_offline::{Plan, Salvage};
 
-use crate::inspect::{findings_json, unless_reader_left};
+use crate::inspect::{findings_json, no_data_note, unless_reader_left};
 
 const TEXT_REPORT: &str = "report.txt";
 const JSON_REPORT: &str = "report.json";
@@ -103,7 +103,7 @@ impl Display for Report<'_> {
 fn write_queue(f: &mut Formatter<'_>, queue: &QueueOutcome) -> fmt::Result {
     writeln!(f, "{}: {} kept, {} lost", queue.uri, queue.kept, queue.lost_count())?;
     if queue.is_renamed {
-        writeln!(f, "  its own name is lost")?;
+        writeln!(f, "  its own name is lost, or belongs to a removed domain")?;
     }
     if !queue.lost.is_empty() {
         writeln!(f, "  lost sequences: {}", shown(queue.lost.iter().map(range_text)))?;
@@ -139,20 +139,17 @@ fn caveats(plan: &Plan) -> Vec<String> {
              arrive twice, and a queue of which no record is left is not listed"
         ));
     }
-    if plan.queues.iter().any(|queue| queue.is_renamed && queue.kept > 0) {
-        caveats.push(format!(
-            "to consume a queue in the domain {SALVAGED_DOMAIN}, add {SALVAGED_DOMAIN}.json to --domains, in priority \
-             mode and without a messageTtl; `tickspool inspect --dump` needs no such file"
-        ));
+    if plan.lacking_records.contains(&PartitionId::CATALOG) {
+        caveats.push(
+            "the catalog may have lost its latest changes, such as a right that was revoked; check `tickspool domain \
+             list` and `tickspool user list`"
+                .to_owned(),
+        );
     }
     if plan.is_member_deduced {
         caveats.push("the member file is made anew, with as many partitions as could be traced".to_owned());
     }
     caveats
-}
-
-pub(crate) fn no_data_note(partition: &PartitionId) -> String {
-    format!("partition {partition} holds no data, since this replica was waiting for its leader's")
 }
 
 fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -> Json {

@@ -17,7 +17,7 @@ pub struct UserTable {
     pub is_confirmed: bool,
 }
 
-/// Whom a session has proved itself to be.
+/// The user that a session has authenticated as.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Login {
     /// The user.

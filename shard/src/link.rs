@@ -7,7 +7,7 @@ use rtrb::{Consumer, Producer, PushError, RingBuffer};
 /// One end of a link.
 ///
 /// Sending never waits, or two shards with full rings could wait for each other. What the ring cannot take stays here,
-/// in order. The credits of whoever caused it are what bound that.
+/// in order. Each sender's flow-control credits bound that list.
 pub struct Link<Out, In> {
     outbound: Producer<Out>,
     inbound: Consumer<In>,
@@ -59,7 +59,7 @@ impl<Out, In> Link<Out, In> {
         self.inbound.slots()
     }
 
-    /// How many messages are waiting for room in the ring. Those for an end that is gone wait for nothing.
+    /// How many messages are waiting for room in the ring. It is 0 once the other end has been dropped.
     pub fn overflow_len(&self) -> usize {
         if self.outbound.is_abandoned() { 0 } else { self.overflow.len() }
     }

@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 use tickspool_tests::{Broker, Data, Domain, Draft, QUEUE, Setup, drain, wait_until};
 use tickspool_wire::{AckStatus, Guid};
 
+use crate::backup::{assert_has_settings, with_settings};
 use crate::damage::{stopped_with_messages, text};
 use crate::sample::{self, FEED, ORDERS, READERS, SEQUENCES};
 use crate::{assert_mentions, golden};
@@ -88,10 +89,24 @@ fn messages_whose_queue_has_lost_its_name_move_to_the_salvaged_domain() {
     broker.stop();
     spoil(&broker.data(), "nameless");
     let uri = "bmq://salvaged/partition-0-queue-1";
-    assert_mentions(&broker.data().salvage(&[]).success(), &[&format!("{uri}: 3 kept"), "salvaged.json"]);
-    broker.write_domain("salvaged", Domain::priority());
+    assert_mentions(&broker.data().salvage(&[]).success(), &[&format!("{uri}: 3 kept")]);
     broker.start();
     broker.consumer(uri).expect((0..3).map(text));
+}
+
+#[test]
+fn aliases_removal_marks_and_users_are_kept_from_the_log_and_from_a_checkpoint() {
+    let mut broker = with_settings();
+    // The first salvage finds them in the log, and leaves them in a checkpoint for the second.
+    for lost in 0..2 {
+        broker.stop();
+        let (file, offset) = broker.data().find(&text(lost)).into_iter().find(|(file, _)| file.starts_with("partition")).unwrap();
+        broker.data().flip(&file, offset);
+        broker.data().salvage(&[]).success();
+        assert_mentions(&broker.data().inspect(&[]).success(), &["aliases: old -> test", "users: keeper, root"]);
+        broker.start();
+        assert_has_settings(&broker, lost + 1..100);
+    }
 }
 
 #[test]

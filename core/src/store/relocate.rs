@@ -17,6 +17,7 @@ use crate::record::codec::Malformed;
 use crate::request::BatchAddress;
 
 /// Every batch in the journal at one moment, each with the bytes that it would take after [`Store::repack`].
+#[derive(Clone)]
 pub struct Census {
     queues: Vec<Rc<Queue>>,
     /// The rest of the last queue's runs, a few at a time, last first.

@@ -29,11 +29,12 @@ impl SteadyClock {
     }
 }
 
-/// It runs from the start of the process, or a step while a replica followed would take effect when it came to lead.
+/// This clock runs from the start of the process. Otherwise a step of the wall clock while the replica was a follower
+/// would take effect when it became the leader.
 pub(super) struct LeaderClock {
     log: SteadyClock,
     is_settled: bool,
-    /// With peers: this node's own wall clock without its steps, and what the voters' clocks last came to.
+    /// With peers: this node's own wall clock without its steps, and the time that the voters' clocks last agreed on.
     own: Option<SteadyClock>,
     agreed: Option<SteadyClock>,
     wall: u64,
@@ -92,7 +93,8 @@ impl LeaderClock {
         let majority = voter_count / 2 + 1;
         let mut votes = Vec::from_iter(heard.iter().map(|readings| readings.vote));
         votes.sort_unstable_by(|one, other| other.cmp(one));
-        // Among a majority of the clocks one is right. Those behind the log are not, so it is among that many fewer.
+        // Any majority of the clocks includes one that is right. A clock that is behind the log is known to be wrong, so
+        // each of those lowers the number of others that are needed.
         let behind = votes.iter().filter(|&&vote| vote + SKEW_NANOS_MAX < logged.0).count();
         let rank = if behind < majority { majority - behind } else { majority };
         let agreed = (votes.len() >= majority).then(|| votes[rank - 1]);

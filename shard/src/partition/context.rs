@@ -1,4 +1,4 @@
-//! What a replica sees of the world around it, and where it puts what it has for others.
+//! What a replica works with besides its own state: the clock, the table of peers, and the queue of its output.
 
 use std::collections::VecDeque;
 use std::fmt::Display;
@@ -24,7 +24,7 @@ pub(crate) enum Outgoing {
     PeerLost(Channel, String),
 }
 
-/// It outlasts the replica, which may be closed and opened again.
+/// The context outlasts the replica, which may be closed and opened again.
 pub(super) struct PartitionContext {
     pub(super) partition: PartitionId,
     pub(super) config: ShardConfig,

@@ -30,7 +30,7 @@ pub enum PartitionError {
         /// The last that it has.
         held: u64,
     },
-    /// It is one of several replicas, and was started alone.
+    /// The directory is one of several replicas, and was started alone.
     #[error("this is one replica of several; start it with its peers, or beside the other data directories")]
     NeedsPeers,
 }

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut, Bytes};
 
 use crate::peer::message::{NodeId, ReplicaId};
 
-/// Removed nodes count too. A checkpoint has room for this many.
+/// The most nodes that a checkpoint has room for, removed ones included.
 pub(super) const NODES_MAX: usize = 200;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,12 +19,12 @@ pub(super) struct Membership {
     pub(super) nodes: BTreeMap<NodeId, NodeReplicas>,
 }
 
-/// One node's place. While a new disk catches up, the replicas has both the old voter and the new learner.
+/// One node's replicas. While a new disk catches up, the node has both the old voter and the new learner.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct NodeReplicas {
     pub(super) voter: Option<ReplicaId>,
     pub(super) learner: Option<ReplicaId>,
-    /// It stays listed, so that it is not taken back just because the others were started with its address.
+    /// A removed node stays listed, so that it does not rejoin just because the others were started with its address.
     pub(super) is_removed: bool,
 }
 

@@ -1,4 +1,4 @@
-//! One member's part in a partition: its replica, from recovery to close, and its way to whichever replica leads.
+//! One member's part in a partition: its replica, from recovery to close, and its relay to the leader.
 
 mod availability;
 mod clock;
@@ -59,7 +59,7 @@ pub(crate) struct Partition {
     plan: PartitionPlan,
     context: PartitionContext,
     stage: Stage,
-    /// A member without peers needs none.
+    /// A member without peers has no relay, since its own replica always leads.
     relay: Option<Relay>,
     availability: Availability,
     skew_alarm: SkewAlarm,
@@ -232,7 +232,7 @@ impl Partition {
         self.pass_on_relayed();
     }
 
-    /// Asks the leader to add a node or remove one. It may not hear, so ask until a report shows it done.
+    /// Asks the leader to add a node or remove one. The request may be lost, so repeat it until a report shows the change.
     pub(crate) fn change_membership(&mut self, node: NodeId, is_member: bool) {
         if let Some(leader) = self.relay.as_ref().and_then(Relay::leader) {
             self.context.send(leader, PeerMessage::Change { node, is_member });
@@ -312,7 +312,7 @@ impl Partition {
         if let Stage::Running(replica) = &self.stage { Some(replica) } else { None }
     }
 
-    /// Has the replica do something, and sees to whatever that leaves of it.
+    /// Runs `work` on the replica, and then closes or reopens the replica if it has failed or ended.
     fn with_replica(&mut self, work: impl FnOnce(&mut Replica, &mut PartitionContext) -> Result<(), PartitionError>) {
         let Stage::Running(replica) = &mut self.stage else { return };
         match work(replica, &mut self.context).map(|()| replica.ending()) {
@@ -349,7 +349,7 @@ impl Partition {
         }
     }
 
-    /// One a turn at most, however late, so that a pause of our own is not held against the others.
+    /// There is at most one tick in a turn, however late it is, so that peers do not time out because this shard paused.
     fn tick(&mut self) {
         self.tick_due = self.context.now.monotonic + TICK_NANOS;
         self.ticks += 1;

@@ -1,7 +1,7 @@
 //! What a replica keeps beside its log, in its journal's manifest: its own starts, and what it has seen of its peers'.
 //!
 //! ```text
-//! | clock u64 | quarantined_by u64 (0 for none) | start count u64 |
+//! | clock u64 | quarantined by u64 (0 for none) | start count u64 |
 //! | for each start: number u64, id u64, term u64, last index u64 |
 //! | for each peer: replica id u64, start number u64, start id u64, term u64, index u64 |
 //! ```
@@ -22,14 +22,14 @@ const _: () = assert!(8 * (3 + 4 * STARTS_MAX + 5 * PEERS_MAX) <= NOTES_BYTES_MA
 pub(super) struct Notes {
     /// The broker was running at this time, even if its log has had no entry for long.
     pub(super) clock: u64,
-    /// The peer that knows this directory to be an old copy.
+    /// The peer that has found this directory to be an old copy of itself.
     pub(super) quarantined_by: Option<ReplicaId>,
-    /// The latest, in order. A lone broker records none.
+    /// This replica's latest starts, in order. A lone broker records none.
     pub(super) starts: Arc<[Start]>,
     pub(super) peer_progress: BTreeMap<ReplicaId, PeerProgress>,
 }
 
-/// The furthest that a peer has been seen to come.
+/// The latest start, term and entry that a peer has been seen to have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct PeerProgress {
     pub(super) start_number: u64,
@@ -74,7 +74,7 @@ impl Notes {
         head.into_iter().chain(starts).chain(peer_progress).flat_map(u64::to_le_bytes).collect()
     }
 
-    /// A new journal has no bytes for them, and nor has one of format 1.
+    /// A new journal and a journal of format 1 have empty notes.
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         let (words, []) = bytes.as_chunks() else { return None };
         let words = Vec::from_iter(words.iter().copied().map(u64::from_le_bytes));
@@ -113,7 +113,7 @@ mod tests {
     }
 
     #[test]
-    fn a_directory_has_forgotten_a_sighting_only_if_it_lacks_that_start_or_what_it_had_in_it() {
+    fn a_directory_has_lost_what_was_seen_of_it_only_if_it_lacks_that_start_or_what_it_had_in_it() {
         let seen = PeerProgress { start_number: 2, start_id: 20, term: 5, index: 100 };
         let is_forgotten = |starts: &[_]| seen.is_forgotten_by(&with_starts(starts).starts);
         assert!(!is_forgotten(&[(10, 0, 0), (20, 1, 7)]));

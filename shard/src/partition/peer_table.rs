@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::peer::message::{ClockReadings, Lane, NodeId, ReplicaId, ReplicaStatus, Status};
 
-/// A status this old, in ticks of our own, says nothing any more.
+/// A peer's status is forgotten after this many of our own ticks.
 const STALE_TICKS: u32 = 40;
 
-/// Only a replica that is trusted shows through [`replica`](Self::replica) and what is built on that. So Raft's messages
-/// neither go to nor come from any other, and it counts towards no majority.
+/// [`replica`](Self::replica) and the methods built on it return only trusted replicas. So an untrusted replica exchanges
+/// no Raft messages with this one, and counts towards no majority.
 #[derive(Default)]
 pub(super) struct PeerTable {
     open: BTreeSet<(NodeId, Lane)>,

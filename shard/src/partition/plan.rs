@@ -9,13 +9,13 @@ use crate::peer::message::{NodeId, ReplicaId};
 /// How to open one partition's replica.
 #[derive(Clone, Debug)]
 pub struct PartitionPlan {
-    /// Which one.
+    /// The partition.
     pub id: PartitionId,
     /// The data directory's member file.
     pub member: MemberFile,
     /// Its journal's settings.
     pub journal: Options,
-    /// Its memory.
+    /// The memory that its store may use.
     pub limits: StoreLimits,
     /// The nodes that this one was started with, itself included, in order. They found the cluster if all are blank,
     /// and otherwise join it by themselves.

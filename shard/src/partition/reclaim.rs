@@ -9,6 +9,7 @@
 //! The order is what makes a crash harmless: until step 3 is durable, the last checkpoint still names the originals,
 //! and they are still there.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::{Rc, Weak};
 
@@ -27,7 +28,7 @@ const LOG_BYTES_MIN: u64 = 256 << 20;
 const LOG_TO_CHECKPOINT_RATIO: u64 = 16;
 /// The most log that is kept for another replica's sake, since a restart would have to replay it.
 const POSTPONED_LOG_BYTES_MAX: u64 = 2 << 30;
-/// A journal that is in no hurry gives back its garbage after this long.
+/// A journal that has plenty of room starts a cycle for its garbage at most this often.
 const IDLE_INTERVAL_NANOS: u64 = 30_000_000_000;
 /// The deduplication history shrinks by time alone, so a journal that is short of room looks at it this often.
 const ESTIMATE_NANOS: u64 = 1_000_000_000;
@@ -45,8 +46,8 @@ pub(super) fn is_own_token(token: u64) -> bool {
     token & OWN_TOKEN != 0
 }
 
-/// Keeps some segments from being recycled until it is dropped, or until the journal is short of room.
-pub(super) type SegmentPin = Rc<BTreeSet<SegmentId>>;
+/// The batches that a snapshot or a backup has yet to read. Checkpoints keep their segments while there is room.
+pub(super) type PinnedBatches = Rc<RefCell<Census>>;
 
 enum Step {
     Idle,
@@ -65,6 +66,9 @@ enum Step {
         slices: Option<Checkpoint>,
         census: Option<Census>,
         live: BTreeSet<SegmentId>,
+        /// The pinned batches whose segments are still to be added to `pinned`.
+        pins: Vec<Census>,
+        pinned: BTreeSet<SegmentId>,
         index: LogIndex,
     },
     Publishing,
@@ -79,7 +83,7 @@ pub(super) struct Reclaimer {
     estimate_due: u64,
     /// The published checkpoint is much larger than a new one would be.
     is_checkpoint_oversized: bool,
-    /// As things stood when the last cycle began.
+    /// The journal's state when the last cycle began.
     began: CycleStart,
     /// Whether the last cycle freed more than it used, so that another might too.
     freed_space: bool,
@@ -87,8 +91,8 @@ pub(super) struct Reclaimer {
     copies_overflowed: bool,
     is_finishing: bool,
     is_postponed: bool,
-    pins: Vec<Weak<BTreeSet<SegmentId>>>,
-    /// The last checkpoint may have kept segments only because they were pinned.
+    pins: Vec<Weak<RefCell<Census>>>,
+    /// The last checkpoint kept segments only because they were pinned.
     has_kept_pinned: bool,
     reads: Slab<BatchAddress>,
     /// The copies on their way to the disk, in order.
@@ -128,7 +132,7 @@ impl Reclaimer {
             estimate_due: now + ESTIMATE_NANOS,
             is_checkpoint_oversized: false,
             began: CycleStart::of(journal, store, now, false),
-            // Nothing is known of the garbage that the last run left, except whether there is room for any.
+            // The garbage that the last run left is unknown, so assume some unless the journal is too small to hold any.
             freed_space: journal.segments().count() > 2,
             copies_overflowed: false,
             is_finishing: false,
@@ -145,7 +149,7 @@ impl Reclaimer {
 
     /// Whether a PUT that finds no room should wait rather than be refused.
     ///
-    /// This cannot stay true by itself: it takes new garbage, or a cycle that really freed something.
+    /// A PUT cannot wait for ever: this stays true only while there is new garbage, or while cycles free space.
     pub(super) fn may_free(&self, journal: &Journal, store: &Store) -> bool {
         !matches!(self.step, Step::Idle) || (self.has_garbage(journal, store) && self.has_little_room(journal))
     }
@@ -165,26 +169,19 @@ impl Reclaimer {
         }
     }
 
-    /// Another replica is catching up from what a cycle would recycle. None begins while that can be afforded.
+    /// Another replica is catching up from log that a cycle would recycle, so no cycle begins while there is room.
     pub(super) fn postpone(&mut self, is_postponed: bool) {
         self.is_postponed = is_postponed;
     }
 
-    /// Pins every segment that may hold a batch now. Cycles go on, and recycle the segments that are written later.
+    /// Pins the store's batches where they are now. Cycles go on, and recycle every other segment.
     ///
     /// A checkpoint that has already begun needs no pin, since no batch moves until it has been published.
-    pub(super) fn pin(&mut self, journal: &Journal) -> SegmentPin {
-        let with_batches = journal.segments().filter(|segment| segment.kind != SegmentKind::Checkpoint);
-        let pin = Rc::new(with_batches.map(|segment| segment.id).collect());
+    pub(super) fn pin(&mut self, store: &Store) -> PinnedBatches {
+        let pin = Rc::new(RefCell::new(store.census()));
         self.pins.retain(|pin| pin.strong_count() > 0);
         self.pins.push(Rc::downgrade(&pin));
         pin
-    }
-
-    /// A pin gives way when room is short, since a copy that must start again is better than refusing producers.
-    fn pins_in_force(&self, journal: &Journal) -> impl Iterator<Item = SegmentPin> {
-        let may_keep = !self.is_short_of_room(journal);
-        self.pins.iter().filter_map(Weak::upgrade).filter(move |_| may_keep)
     }
 
     /// Ends the cycle if it is at a point where it can. Returns whether there is none now.
@@ -204,6 +201,7 @@ impl Reclaimer {
         match &self.step {
             Step::Idle => self.next_cycle_due(journal, store),
             Step::Measuring { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => Some(0),
+            Step::Writing { pins, .. } if !pins.is_empty() => Some(0),
             Step::Copying { census: Some(_), .. } => self.can_start_copy().then_some(0),
             Step::Copying { census: None, .. } => (self.copying_bytes == 0).then_some(0),
             Step::Writing { slices: Some(_), .. } => journal.wants_slice().then_some(0),
@@ -248,20 +246,18 @@ impl Reclaimer {
             }
             Step::Freezing => {
                 self.estimate(journal, store);
-                let (index, mut live) = (LogIndex(journal.last_index()), BTreeSet::new());
-                self.pins_in_force(journal).for_each(|pin| live.extend(pin.iter()));
-                self.has_kept_pinned = !live.is_empty();
+                let index = LogIndex(journal.last_index());
+                let pins = self.pins.iter().filter_map(Weak::upgrade).map(|pin| pin.borrow().clone()).collect();
                 journal.begin_checkpoint(consensus.end_of_log());
                 let (slices, census) = (Some(store.freeze()), Some(store.census()));
-                self.step = Step::Writing { slices, census, live, index };
+                let (live, pinned) = Default::default();
+                self.step = Step::Writing { slices, census, live, pins, pinned, index };
             }
-            Step::Writing { slices, census, live, index } => {
-                if let Some(batches) = census {
-                    if batches.take(CENSUS_STEP).map(|(address, _)| live.insert(segment_of(address))).count()
-                        < CENSUS_STEP
-                    {
-                        *census = None;
-                    }
+            Step::Writing { slices, census, live, pins, pinned, index } => {
+                if census.is_some() {
+                    census.take_if(|batches| collect_segments(batches, live));
+                } else if !pins.is_empty() {
+                    pins.pop_if(|batches| collect_segments(batches, pinned));
                 } else if let Some(checkpoint) = slices.as_mut().filter(|_| journal.wants_slice()) {
                     match checkpoint.next_slice() {
                         Some(slice) => journal.write_slice(slice),
@@ -269,8 +265,8 @@ impl Reclaimer {
                     }
                 }
                 if slices.is_none() && consensus.committed() >= index.0 {
-                    journal.publish(std::mem::take(live));
-                    self.step = Step::Publishing;
+                    let (live, pinned) = (std::mem::take(live), std::mem::take(pinned));
+                    self.publish(live, &pinned, journal);
                 }
             }
             Step::Publishing => {}
@@ -317,9 +313,21 @@ impl Reclaimer {
         let segment_bytes = u64::from(journal.segment_bytes());
         let gained = (freed as u64 * segment_bytes + cold_room(journal))
             .saturating_sub(taken as u64 * segment_bytes + self.began.cold_room);
-        // A cycle that took on too much says nothing of one that takes on less.
+        // If the copies ran out of space for the first time, a cycle that copies less may still free some.
         self.freed_space = gained >= segment_bytes / 8 || (self.copies_overflowed && !self.began.had_overflowed);
         (self.step, self.is_checkpoint_oversized) = (Step::Idle, false);
+    }
+
+    /// The pins are given up if the journal would stay short of room, since a backup or a snapshot that has to start
+    /// again is better than refusing producers.
+    fn publish(&mut self, live: BTreeSet<SegmentId>, pinned: &BTreeSet<SegmentId>, journal: &mut Journal) {
+        let kept = &live | pinned;
+        let freed =
+            journal.segments().filter(|it| !it.open && it.kind != SegmentKind::Checkpoint && !kept.contains(&it.id));
+        let room_after = journal.room() + freed.count() as u64 * u64::from(journal.segment_bytes());
+        self.has_kept_pinned = kept != live && (journal.room_is_coming() || room_after >= self.room_wanted(journal));
+        journal.publish(if self.has_kept_pinned { kept } else { live });
+        self.step = Step::Publishing;
     }
 
     fn next_cycle_due(&self, journal: &Journal, store: &Store) -> Option<u64> {
@@ -344,7 +352,8 @@ impl Reclaimer {
     /// Whether a cycle could free a segment. Whatever was written since the last and is not live is garbage.
     fn has_garbage(&self, journal: &Journal, store: &Store) -> bool {
         let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(store.live_bytes());
-        let is_unpinned = self.has_kept_pinned && self.pins_in_force(journal).next().is_none();
+        let is_unpinned = self.has_kept_pinned
+            && (self.is_short_of_room(journal) || self.pins.iter().all(|pin| pin.strong_count() == 0));
         is_unpinned
             || self.freed_space
             || self.is_checkpoint_oversized
@@ -357,7 +366,11 @@ impl Reclaimer {
     }
 
     fn has_little_room(&self, journal: &Journal) -> bool {
-        journal.room() < (self.budget_bytes / 6).max(3 * u64::from(journal.segment_bytes()))
+        journal.room() < self.room_wanted(journal)
+    }
+
+    fn room_wanted(&self, journal: &Journal) -> u64 {
+        (self.budget_bytes / 6).max(3 * u64::from(journal.segment_bytes()))
     }
 
     /// The sparsest segments. Under pressure it is worth copying more for less.
@@ -426,6 +439,11 @@ const COLD_OVERHEAD_BYTES: u64 = 40;
 fn cold_room(journal: &Journal) -> u64 {
     let open = journal.segments().find(|segment| segment.kind == SegmentKind::Cold && segment.open);
     open.map_or(0, |segment| (journal.segment_bytes() - segment.used_bytes).into())
+}
+
+/// Adds the segments of a turn's worth of batches. Returns whether those were the last.
+fn collect_segments(batches: &mut Census, segments: &mut BTreeSet<SegmentId>) -> bool {
+    batches.take(CENSUS_STEP).map(|(address, _)| segments.insert(segment_of(address))).count() < CENSUS_STEP
 }
 
 fn segment_of(address: BatchAddress) -> SegmentId {

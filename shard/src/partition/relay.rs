@@ -1,7 +1,7 @@
-//! Stands between a member's sessions and whichever replica leads the partition.
+//! Forwards the requests of a member's sessions to the partition's leader, and repeats them to each new leader.
 //!
 //! A leader's clients, consumers and deliveries end with its term. The relay remembers what its own clients have
-//! attached to and what they are still owed an answer for, and says all of it again to each new leader. Sessions see
+//! attached to and which of their requests have no answer yet, and sends all that to each new leader. Sessions see
 //! only a pause. PUTs are repeated in order, and the leader knows by their GUIDs which of them it already has.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -26,7 +26,7 @@ const RESOLVE_TIMEOUT_NANOS: u64 = 30_000_000_000;
 const QUERY_TIMEOUT_NANOS: u64 = 3_000_000_000;
 /// A client is not told of an outage this soon after it came, since a node that has just started is still connecting.
 const NEWCOMER_NANOS: u64 = 200_000_000;
-/// What other partitions say is repeated by them, so beyond this the oldest is dropped.
+/// Other partitions repeat their requests, so the oldest is dropped once this many wait for a leader.
 const UNSENT_MAX: usize = 16_384;
 
 pub(super) enum Relayed {
@@ -38,12 +38,12 @@ pub(super) enum Relayed {
 pub(super) struct Relay {
     partition: PartitionId,
     leader: Option<NodeId>,
-    /// The newest that any leader has given. Tickets rise with the term, so a deposed leader's is never taken.
+    /// The highest that any leader has given. Tickets rise with the term, so a deposed leader's is never accepted.
     ticket: Ticket,
-    /// The newest welcome that was passed over for its older ticket, while it still stands.
+    /// The last leader whose ticket was too low to be accepted, until that leader ends it.
     passed_over: Option<(NodeId, Ticket)>,
     clients: BTreeMap<ClientId, Client>,
-    /// What other partitions have said while there was no leader.
+    /// The requests that other partitions have made while there was no leader.
     unsent: VecDeque<Request>,
     /// The PUTs that it has given up on.
     pub(super) no_quorum_nacks: u64,
@@ -68,7 +68,7 @@ struct Attachment {
     declaration: Arc<Declaration>,
     domain: Arc<Domain>,
     is_writer: bool,
-    /// It is asked of each leader again, since the last may have answered before its record of that was committed.
+    /// Each new leader is asked again to keep the queue, since the last may have answered before its record was committed.
     keeps_queue: bool,
     readers: Vec<(Reader, Option<Vec<Subscription>>)>,
 }
@@ -326,7 +326,7 @@ impl Client {
         replies.into_iter()
     }
 
-    /// All that a leader which has never heard of the client needs. Confirms go before subscriptions, or their
+    /// The requests that bring a new leader up to date with the client. Confirms go before subscriptions, or their
     /// messages would be pushed again first.
     fn repeat(&mut self) -> Vec<ClientRequest> {
         let (mut requests, mut configures) = (Vec::new(), Vec::new());

@@ -152,7 +152,7 @@ fn check_entry(entry: &LogEntry) -> Verdict {
 fn check_snapshot(head: &SnapshotHead) -> Verdict {
     counts(&[head.index, head.live_bytes, head.checkpoint_bytes])?;
     require(head.index > 0 && (1..=head.leader_term).contains(&head.term), "an impossible last entry")?;
-    require(LogChecksums::decode(&head.checksums, head.term).is_some(), "a malformed checksums")?;
+    require(LogChecksums::decode(&head.checksums, head.term).is_some(), "malformed log checksums")?;
     let fits = head.membership.len() <= CheckpointMeta::MEMBERSHIP_BYTES_MAX;
     require(fits && Membership::decode(&head.membership).is_some(), "a malformed membership")
 }

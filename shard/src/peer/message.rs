@@ -58,12 +58,12 @@ pub(crate) enum PeerMessage {
         node: NodeId,
         is_member: bool,
     },
-    /// From the leader: make your clients' requests under this ticket, starting from nothing.
+    /// From the leader: it knows none of your clients. Send their requests again, with this ticket.
     BeginGeneration(Ticket),
-    /// From the leader: it has replied to all that it did under the ticket, except what awaited a commit.
+    /// From the leader: it has answered every request of this ticket that it acted on, unless the answer awaited a commit.
     EndGeneration(Ticket),
     Request(Ticket, Request),
-    /// The client's ticket is the one that its request came under.
+    /// The client's id holds the ticket that its request carried.
     Reply(ClientId, Reply),
     /// The ticket tells one attempt from another.
     Snapshot(Ticket, SnapshotPart),
@@ -98,7 +98,7 @@ pub(crate) struct Status {
     /// Whether its own clients are being served.
     pub(crate) has_leader: bool,
     pub(crate) clocks: ClockReadings,
-    /// It has this whenever it has `replica`.
+    /// It is present whenever `replica` is.
     pub(crate) history: Option<ReplicaHistory>,
 }
 
@@ -112,7 +112,7 @@ pub(crate) struct ClockReadings {
     pub(crate) log: Option<u64>,
 }
 
-/// What a replica shows of its past, so that an old copy of a directory or a log that has diverged is noticed.
+/// What a replica tells its peers of its past, so that an old copy of a directory or a log that has diverged is noticed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ReplicaHistory {
     /// Its latest starts, in order. The last is the present one.
@@ -125,7 +125,7 @@ pub(crate) struct ReplicaHistory {
     pub(crate) commit_point: Option<CommitPoint>,
     /// It has been told that it is an old copy, and takes no part.
     pub(crate) is_quarantined: bool,
-    /// What it makes of the recipient, once it has heard from it.
+    /// What it has found about the recipient, once it has heard from it.
     pub(crate) verdict: Option<Verdict>,
     /// It leads, and has a healthy majority without the recipient.
     pub(crate) can_spare_recipient: bool,
@@ -234,7 +234,7 @@ pub(crate) struct SnapshotHead {
     /// Guards against a directory that was replaced while this was on its way.
     pub(crate) to: ReplicaId,
     pub(crate) leader_term: u64,
-    /// The last entry that it stands for, and the membership and the checksums there.
+    /// The last entry that it stands for, and the membership and the log's checksums there.
     pub(crate) index: u64,
     pub(crate) term: u64,
     pub(crate) membership: Bytes,

@@ -1,4 +1,4 @@
-//! The ways from a shard's partitions to their other replicas: rings within a process, and sockets between nodes.
+//! The transports from a shard's partitions to their other replicas: rings within a process, and sockets between nodes.
 //!
 //! Nothing above this module knows which. Either gives messages in order and without gaps until it reports a loss.
 
@@ -26,7 +26,7 @@ const OVERFLOW_MAX: usize = 1024;
 /// One end of a ring between two replicas in one process.
 pub(crate) type PeerRing = Link<PeerMessage, PeerMessage>;
 
-/// One connection's place among a member's.
+/// Identifies one of a member's connections to its peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Channel {
     /// The partition that it serves.
@@ -116,7 +116,7 @@ impl<Socket> Peers<Socket> {
         self.events.pop_front()
     }
 
-    /// Without a way to the peer, the message is dropped. Its sender has heard of that, or is about to.
+    /// Without a connection to the peer, the message is dropped. The partition has been told of the loss, or is about to be.
     pub(crate) fn send(&mut self, partition: PartitionId, node: NodeId, message: PeerMessage) {
         if let Some(ring) = self.rings.get_mut(&(partition, node)) {
             if !(message.may_be_dropped() && ring.overflow_len() >= OVERFLOW_MAX) {

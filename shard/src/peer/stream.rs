@@ -182,8 +182,8 @@ impl<Socket> Stream<Socket> {
         self.send_frame(&Frame::Goodbye);
     }
 
-    /// Call this at a steady pace. Checks are counted rather than timed, so that a pause of our own is not held
-    /// against the peer.
+    /// Call this at a steady pace. Checks are counted rather than timed, so that the peer does not time
+    /// out because this thread paused.
     pub(super) fn check(&mut self) -> Result<(), StreamError> {
         if self.is_open && self.connection.as_ref().is_none_or(|it| it.awaits_greeting) {
             self.interrupted_checks += 1;

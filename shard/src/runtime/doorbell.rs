@@ -36,7 +36,7 @@ impl Doorbell {
         }
     }
 
-    /// For news that the owner does not look for before it sleeps.
+    /// Always wakes the owner. Use it for something that the owner does not check before it sleeps.
     pub fn ring_anyway(&self) {
         // Only a counter at 2^64 - 1 refuses. It is never read, since each write is an edge for epoll.
         let _ = rustix::io::write(&self.event, &1u64.to_ne_bytes());

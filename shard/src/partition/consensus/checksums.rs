@@ -32,8 +32,8 @@ pub(crate) struct LogChecksums {
 }
 
 impl LogChecksums {
-    /// The checksums at a checkpoint of this term. A lone broker's checkpoints and those of format 1 have no bytes for
-    /// it, so nothing is known until the next term.
+    /// Reads those of a checkpoint that ends in this term. A lone broker's checkpoints and those of format 1 have no
+    /// bytes for them, so nothing is known until the next term.
     pub(crate) fn decode(mut bytes: &[u8], term: u64) -> Option<Self> {
         if bytes.is_empty() {
             return Some(Self { term, complete_after: term, ..Self::default() });
@@ -143,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn replicas_that_start_from_checkpoints_without_a_lineage_agree_from_the_next_term() {
+    fn replicas_that_start_from_checkpoints_without_checksums_agree_from_the_next_term() {
         let entries = [(1, "a"), (1, "b"), (1, "c"), (2, ""), (2, "d")];
         let whole = extend(LogChecksums::default(), 1, &entries);
         let late = extend(LogChecksums::decode(&[], 1).unwrap(), 3, &entries[2..3]);
@@ -163,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lineage_has_its_golden_bytes() {
+    fn log_checksums_have_their_golden_bytes() {
         let span = TermSpan { term: 5, first_index: 6, last_index: 7, checksum: 8 };
         let checksums = LogChecksums { term: 5, checksum: Some(3), complete_after: 4, spans: [span].into() };
         let numbers = [4u64, 5, 6, 7].map(u64::to_le_bytes).concat();

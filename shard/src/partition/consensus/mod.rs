@@ -22,13 +22,13 @@ use super::error::PartitionError;
 use super::membership::Membership;
 use crate::peer::message::{LogEntry, RaftKind, RaftMessage, ReplicaId};
 
-/// The kinds of entry. A new leader's first has records, and none of them.
+/// The kinds of entry. A new leader's first entry is an empty `RECORDS` entry.
 pub(super) const RECORDS: u8 = 0;
 pub(super) const MEMBERSHIP: u8 = 1;
 
 pub(super) const TICK_NANOS: u64 = 25_000_000;
 const HEARTBEAT_TICKS: usize = 2;
-/// A follower waits this long for its leader, and then a little more for each voter ahead of it in line.
+/// A follower waits this long for its leader, plus a little for each voter ahead of it in the line of succession.
 const ELECTION_TICKS: usize = 16;
 const ELECTION_TICKS_PER_RANK: usize = 3;
 /// Together these bound what a leader has on its way to a follower that has stopped answering.
@@ -49,7 +49,8 @@ impl RecoveredLog {
     }
 
     pub(super) fn checkpoint(&mut self, meta: &CheckpointMeta) -> Result<(), PartitionError> {
-        let unknown = || PartitionError::Unreadable("the checkpoint holds an unknown checksums".to_owned());
+        let unknown =
+            || PartitionError::Unreadable("the checkpoint holds log checksums of an unknown format".to_owned());
         self.tail.start_after(
             meta.index,
             meta.term,
@@ -89,7 +90,7 @@ pub(super) struct Identity {
 pub(super) struct Consensus {
     node: RawNode<Tail>,
     identity: Identity,
-    /// The committed one, which is what Raft goes by. A blank replica has none.
+    /// The committed membership, which Raft uses. A blank replica has none.
     membership: Option<Membership>,
     uncommitted_memberships: VecDeque<(u64, Membership)>,
     /// Each `Ready` that is not yet durable: the point in the journal that makes it so, and what may be sent then.
@@ -204,7 +205,7 @@ impl Consensus {
         self.membership.as_ref()
     }
 
-    /// The one at the end of the log.
+    /// The membership at the end of the log, which may not be committed yet.
     pub(super) fn latest_membership(&self) -> Option<&Membership> {
         self.uncommitted_memberships.back().map(|(_, membership)| membership).or(self.membership.as_ref())
     }
@@ -272,8 +273,8 @@ impl Consensus {
         self.set_election_timeout();
     }
 
-    /// A replica is known to be gone, so if it led there is no need to wait for its silence. Should it be only our own
-    /// link that broke, the others refuse the pre-vote and nothing changes.
+    /// A replica's connection has closed. If it was the leader, an election can start without waiting for the timeout.
+    /// If only our own link broke, the other replicas refuse the pre-vote and nothing changes.
     pub(super) fn suspect(&mut self, replica: ReplicaId) {
         if self.leader() == Some(replica) {
             self.node.raft.election_elapsed = self.node.raft.election_elapsed.max(ELECTION_TICKS);
@@ -316,7 +317,7 @@ impl Consensus {
         // An error is a response from a replica that has since been removed.
         let _ = self.node.step(to_raft_message(message));
         if self.committed() == 0 && self.node.raft.raft_log.last_index() > 0 {
-            // The first entry founded the cluster, and is committed by that alone.
+            // The first entry founded the cluster. Every replica has the same one, so it counts as committed.
             self.node.raft.raft_log.commit_to(1);
         }
         self.set_election_timeout();
@@ -475,7 +476,7 @@ impl Consensus {
         Ok(())
     }
 
-    /// Brings Raft's own membership in line, one change at a time. Voters come first, since it allows no step to none.
+    /// Brings Raft's own membership in line, one change at a time. Voters are added first, since Raft refuses a step that leaves no voter.
     fn adopt(&mut self, new: Membership) {
         let old = self.membership.take();
         let is_new_voter = |voter: &(_, _)| !old.iter().flat_map(Membership::voters).any(|known| known == *voter);

@@ -31,7 +31,7 @@ pub(super) fn judge(
     let verdict = dispatcher
         .journal_bytes(request)
         .map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, context));
-    // Past their own reserve, these small entries would take the space of the checkpoint that is to free them.
+    // Once the reserve for confirms is used up, more small entries would take the space that the next checkpoint needs.
     let waits = (is_confirm(request) || (matches!(verdict, Admission::Never(_)) && context.config.has_peers))
         && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64
         && storage.reclaimer.may_free(&storage.journal, dispatcher.store());
@@ -72,7 +72,7 @@ fn judge_for_followers(needed: u64, storage: &Storage, context: &PartitionContex
     const FULL: Admission = Admission::Never(AckCause::ReplicaFull);
     let consensus = &storage.consensus;
     let judge = |status: &ReplicaStatus| {
-        // The end of its log may be one that this leader will replace, or so far back that a snapshot will.
+        // This leader may replace the end of the follower's log, or send a snapshot if it is far behind.
         let shared = status.last_index.min(consensus.matched(status.id));
         let entries = consensus.last_index() - shared;
         let is_known = entries == 0 || consensus.segment_after(shared).is_some();

@@ -1,12 +1,12 @@
 //! Reads out a store as it was at one entry of the log, while the live store moves on. Snapshots and backups use it.
 
 use bytes::Bytes;
-use tickspool_core::{Census, Checkpoint, Store, Ticket};
+use tickspool_core::{Checkpoint, Store, Ticket};
 use tickspool_journal::Unreadable;
 
 use super::storage::{Reader, Storage};
 use crate::partition::context::PartitionContext;
-use crate::partition::reclaim::SegmentPin;
+use crate::partition::reclaim::PinnedBatches;
 
 const READS_MAX: usize = 32;
 
@@ -18,9 +18,8 @@ pub(super) struct FrozenStore {
     pub(super) index: u64,
     slices: Checkpoint,
     /// `None` once every read has been started.
-    batches: Option<Census>,
+    batches: Option<PinnedBatches>,
     reads: usize,
-    _pin: SegmentPin,
 }
 
 pub(super) enum Piece {
@@ -40,9 +39,8 @@ impl FrozenStore {
             id: context.draw_ticket(storage.consensus.term()),
             index: storage.journal.last_index(),
             slices: store.freeze(),
-            batches: Some(store.census()),
+            batches: Some(storage.reclaimer.pin(store)),
             reads: 0,
-            _pin: storage.reclaimer.pin(&storage.journal),
         }
     }
 
@@ -57,7 +55,7 @@ impl FrozenStore {
         if let Some(slice) = self.slices.next_slice() {
             return Ok(Piece::Slice(slice));
         }
-        let Some((address, _)) = self.batches.as_mut().and_then(Iterator::next) else {
+        let Some((address, _)) = self.batches.as_ref().and_then(|batches| batches.borrow_mut().next()) else {
             self.batches = None;
             return Ok(if self.reads == 0 { Piece::End } else { Piece::Waiting });
         };

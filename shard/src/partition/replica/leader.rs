@@ -27,7 +27,7 @@ pub(super) struct Leader {
     pub(super) dispatcher: Dispatcher,
     pub(super) membership: MembershipController,
     pub(super) backups: Backups,
-    /// What each member's requests must come under.
+    /// The ticket that each member's requests must carry.
     tickets: BTreeMap<NodeId, Ticket>,
     /// PUTs that wait for the journal, and what must not overtake them. Their senders' credits bound it.
     held: VecDeque<Request>,
@@ -74,7 +74,7 @@ impl Leader {
         context.send(node, PeerMessage::BeginGeneration(ticket));
     }
 
-    /// The way to a member has broken. Its relay will start again from nothing.
+    /// The connection to a member has broken. Its relay will repeat everything once it has a new ticket.
     pub(super) fn dismiss(&mut self, node: NodeId) {
         if let Some(ticket) = self.tickets.remove(&node) {
             self.held.retain(|request| !matches!(request, Request::Client(client, _) if client.ticket == ticket));

@@ -1,4 +1,4 @@
-//! The leader's care of its group: who votes, and who should lead.
+//! The leader's decisions about its Raft group: which replicas vote, and which should lead.
 //!
 //! A new data directory has a new Raft id, and comes in by three steps. It is made a learner; once it keeps up, the
 //! voter that it replaces goes; then it votes. Each step changes one voter at most, and needs a majority.
@@ -11,7 +11,7 @@ use crate::partition::membership::{Membership, NODES_MAX, NodeReplicas};
 use crate::peer::message::{NodeId, ReplicaId};
 
 const ROUND_TICKS: u32 = 4;
-/// The first in line gets the lead back once it has kept up for this long. Before any client has come, at once.
+/// The first in the line of succession gets the lead back once it has kept up for this long. Before any client has come, at once.
 const STEADY_ROUNDS: u32 = 30;
 /// The log is kept for a follower that has been silent for up to this long, which covers a restart.
 const SILENT_ROUNDS_MAX: u32 = 600;
@@ -143,7 +143,7 @@ impl MembershipController {
                 let present =
                     if node == context.config.node { Some(consensus.replica()) } else { found.map(|it| it.id) };
                 if replicas.learner.is_some() && replicas.voter.is_some() && present == replicas.voter {
-                    // The old directory was put back, or the learner was a late word from one that is gone.
+                    // The old directory was put back, or the learner came from a late status of a directory that is gone.
                     with(
                         node,
                         NodeReplicas { learner: None, ..replicas },

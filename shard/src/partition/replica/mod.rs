@@ -33,14 +33,14 @@ use super::reclaim::Reclaimer;
 use super::recovery::{self, Recovering};
 use crate::peer::message::{NodeId, PeerMessage};
 
-/// A leader whose log has not moved on its disk for this long, 2 s, steps aside.
+/// A leader whose log has not moved on its disk for this long, 2 s, hands over the lead.
 const STALLED_TICKS: u32 = 80;
 /// How long a member that is stopping waits for another to take over, and then for its last checkpoint's commit.
 const RETIRE_NANOS: u64 = 1_500_000_000;
 const STOP_NANOS: u64 = 500_000_000;
 
 enum Role {
-    /// Also a leader in Raft's eyes that does not serve yet, or no longer.
+    /// This includes a Raft leader that does not serve clients yet, or no longer does.
     Following(Box<Store>),
     Leading(Box<Leader>),
 }
@@ -89,12 +89,12 @@ pub(super) struct Replica {
     snapshot_due: u64,
     last_snapshot_to: Option<NodeId>,
     receiver: Option<Receiver>,
-    /// It knows where its log ended and holds nothing. It votes, and does nothing else until a snapshot has come.
+    /// It has dropped its data to make room for a snapshot. It still votes, and does nothing else until that has come.
     lacks_data: bool,
     lacks_room_since: Option<u64>,
     /// It has turned entries away for lack of room, and expects no more.
     is_full: bool,
-    /// How far the disk had come at the last tick, and for how many it has owed more.
+    /// The last durable write as of the last tick, and for how many ticks later writes have been waiting.
     stall: (WriteMark, u32),
     retires_by: u64,
     /// The leader whose large message has been arriving since the last tick.
@@ -339,7 +339,7 @@ impl Replica {
         }
     }
 
-    /// It has failed. Whoever waits for it should turn elsewhere.
+    /// Gives up the lead and any snapshot that is arriving, and tells the peers that wait for those.
     pub(super) fn abandon(&mut self, context: &mut PartitionContext) {
         self.resign(context);
         self.receiver.take().into_iter().for_each(|receiver| receiver.end(false, context));
@@ -351,7 +351,7 @@ impl Replica {
             && self.receiver.as_ref().is_none_or(|receiver| receiver.installation() == Installation::Receiving)
     }
 
-    /// A checkpoint would recycle the part of a snapshot that has come, or pass off a hollow store as an empty one.
+    /// A checkpoint would recycle the part of a snapshot that has come, or pass off a store without its data as an empty one.
     fn may_reclaim(&self) -> bool {
         self.takes_part() && self.receiver.is_none() && !self.lacks_data
     }
@@ -360,7 +360,7 @@ impl Replica {
         self.phase == Phase::Running && self.may_reclaim() && !context.is_retiring
     }
 
-    /// It serves once the first entry of its term is committed, and with it all that the store holds.
+    /// A Raft leader serves clients once the first entry of its term is committed, and with it all that the store holds.
     fn may_lead(&self, context: &PartitionContext) -> bool {
         !self.is_leading()
             && self.storage.consensus.may_propose()

@@ -13,7 +13,7 @@ use crate::peer::message::{Lane, LogEntry, NodeId, PeerMessage, RaftKind, RaftMe
 const UNWRITTEN_BYTES_MAX: u64 = 32 << 20;
 const SMALL_APPEND_BYTES: u64 = 12 << 10;
 const ENTRY_HEADER_BYTES_MAX: usize = 64;
-/// Room may seem to be coming for ever, from a checkpoint of entries that will never be committed.
+/// A checkpoint of entries that will never be committed makes room seem to be coming for ever, so the wait is limited.
 const ROOM_TIMEOUT_NANOS: u64 = 3_000_000_000;
 
 impl Replica {
@@ -31,7 +31,7 @@ impl Replica {
         }
     }
 
-    /// What it shows a peer of its past, or `None` while it must not be known to peers yet.
+    /// The history that this replica sends a peer, or `None` until its present start is durable.
     pub(in crate::partition) fn history(
         &self,
         recipient: NodeId,
@@ -219,14 +219,14 @@ impl Replica {
         self.persist(context)
     }
 
-    /// Leaves out the entries that there is no room for. What remains still tells it how much is committed, which the
-    /// checkpoint that would make room may be waiting to hear.
+    /// Drops from an append the entries that there is no room for. The append still carries the commit index, which the
+    /// checkpoint that would make room may be waiting for.
     fn trim_to_room(&mut self, entries: &mut Vec<LogEntry>, context: &mut PartitionContext) {
         let (journal, now) = (&self.storage.journal, context.now.monotonic);
         if entries.is_empty() || journal.unwritten_bytes() >= UNWRITTEN_BYTES_MAX {
             return entries.clear();
         }
-        // It cannot tell confirms from messages, so either may go into the reserve that is meant for confirms. But
+        // A follower cannot tell confirms from messages, so either may go into the reserve that is meant for confirms. But
         // compaction comes first, as it did on the leader, since it gains little in a journal with no slack at all.
         let awaits_compaction = !self.is_full && !journal.room_is_coming() && self.storage.may_free(self.role.store());
         let room = if awaits_compaction { journal.room().max(SMALL_APPEND_BYTES) } else { u64::MAX };

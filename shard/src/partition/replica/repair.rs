@@ -10,7 +10,7 @@ use crate::partition::context::PartitionContext;
 use crate::partition::membership::Membership;
 use crate::peer::message::{Lane, NodeId, PeerMessage, SnapshotAnswer, SnapshotHead, SnapshotPart};
 
-/// After a snapshot, what its receiver said before it must have time to pass.
+/// After a snapshot, its receiver's old status may still ask for one, so the next waits this long.
 const SNAPSHOT_PAUSE_NANOS: u64 = 300_000_000;
 
 impl Replica {

@@ -11,7 +11,7 @@ use crate::partition::reclaim::Reclaimer;
 
 /// What the journal may add to an entry: headers, and padding to a block.
 pub(super) const ENTRY_OVERHEAD_BYTES: usize = 8 << 10;
-/// The token of Raft's one read. The reclaimer's have the bit above it.
+/// The token of the one read that Raft may have in flight. The reclaimer's tokens have the next higher bit.
 pub(super) const FETCH_TOKEN: u64 = 1 << 62;
 
 /// Who wants a batch read back.

@@ -9,7 +9,7 @@
 //!   whose logs have **diverged** in that way exchange nothing more. The side with a majority goes on.
 //!
 //! Once logs have diverged the old copy has done its harm, and a quarantine could only leave both sides without a
-//! majority. So a replica that knows of a divergence accuses nobody.
+//! majority. So a replica that knows of a divergence reports no peer as an old copy.
 
 use std::collections::BTreeMap;
 
