@@ -1,4 +1,4 @@
-//! One real shard with two partitions, on fake disks and sockets, with a stand-in for its host.
+//! One real shard with two partitions, on fake disks and sockets, with a stand-in for its node.
 
 use std::cell::RefCell;
 use std::io::{self, IoSlice};
@@ -6,12 +6,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
-use tickspool_core::{Durability, Expression, PartitionId, PeerRequest, Settings, ShardId, StoreLimits};
+use tickspool_core::query::{CatalogQuery, Query};
+use tickspool_core::{BUILT_IN_DOMAINS, DomainFile, Durability, Expression, PartitionId, Settings, ShardId, StoreLimits, User, Users};
 use tickspool_journal::{FakeDisk, MemberFile, Options};
 use tickspool_shard::{
-    FromNode, NodeLink, Network, NodeId, Now, PartitionPlan, Rights, Shard, ShardConfig, ToNode, Visitor,
+    FromNode, Login, Network, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode, UserTable, Visitor,
     connect_shards,
 };
+use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{Status, StatusCategory};
 
 pub const MILLISECOND: u64 = 1_000_000;
@@ -57,7 +59,7 @@ impl Network for Pipes {
 
 pub struct Broker {
     shard: Shard<Socket>,
-    host: NodeLink<Socket>,
+    node_link: NodeLink<Socket>,
     disks: [FakeDisk; 2],
     now: u64,
 }
@@ -70,7 +72,7 @@ impl Broker {
     /// The connections are lost, and all that was in the journals must be read back.
     pub fn restart(&mut self, is_clean: bool) {
         if is_clean {
-            self.host.send(FromNode::Stop);
+            self.node_link.send(FromNode::Stop);
             self.run(2000 * MILLISECOND);
             assert!(self.shard.is_finished(), "the shard does not stop");
         }
@@ -81,7 +83,7 @@ impl Broker {
     pub fn connect(&mut self) -> Socket {
         let (socket, address) = (Socket::default(), ([127, 0, 0, 1], 1).into());
         let visitor = Visitor { address, anonymous: Rights::all().into(), is_beyond: None };
-        self.host.send(FromNode::Accept(Rc::clone(&socket), visitor));
+        self.node_link.send(FromNode::Accept(Rc::clone(&socket), visitor));
         socket
     }
 
@@ -110,9 +112,9 @@ impl Broker {
         panic!("the shard never comes to rest");
     }
 
-    /// Returns whether the disk or the host has answered anything.
+    /// Returns whether the disk or the node has answered anything.
     pub fn turn(&mut self) -> bool {
-        self.host.flush();
+        self.node_link.flush();
         self.shard.take_input(&mut Pipes, clocks(self.now));
         self.start_disk_work();
         self.shard.give_output(&mut Pipes, drop);
@@ -124,8 +126,8 @@ impl Broker {
                 has_answered = true;
             }
         }
-        while let Some(message) = self.host.receive() {
-            has_answered |= answer(message).map(|answer| self.host.send(answer)).is_some();
+        while let Some(message) = self.node_link.receive() {
+            has_answered |= answer(message).map(|answer| self.node_link.send(answer)).is_some();
         }
         has_answered
     }
@@ -160,11 +162,27 @@ impl Broker {
             queue_keepalive: Duration::from_secs(10),
             seed: now,
         };
-        let (links, host) = connect_shards(1, 64).pop().unwrap();
+        let (links, node_link) = connect_shards(1, 64).pop().unwrap();
         let shard = Shard::new(config, vec![plan(0), plan(1)], links, clocks(now));
-        let mut broker = Self { shard, host, disks, now };
+        let mut broker = Self { shard, node_link, disks, now };
+        broker.submit_settings();
         broker.run(50 * MILLISECOND);
         broker
+    }
+
+    /// Does what a node does at its start: it submits its domain files, watches the catalog and passes on the users.
+    fn submit_settings(&mut self) {
+        let apply = |name: &str| {
+            let file = DomainFile::Definition(Box::new(domain(name)));
+            CatalogQuery::Apply { name: name.to_owned(), revision: 0, file, is_dry_run: false }
+        };
+        let domains = BUILT_IN_DOMAINS.into_iter().chain(["tight", "volatile"]).map(apply);
+        for query in domains.chain([CatalogQuery::Watch { node: NodeId(1), users_revision: None }]) {
+            self.node_link.send(FromNode::Query(0, ShardQuery::Leader(PartitionId::CATALOG, Query::Catalog(query))));
+        }
+        let user = User { password_hash: String::new(), rights: Rights::all() };
+        let users = Users { revision: 1, by_name: [("a".to_owned(), Some(user))].into() };
+        self.node_link.send(FromNode::Users(UserTable { users: users.into(), is_confirmed: true }));
     }
 }
 
@@ -175,25 +193,25 @@ fn clocks(now: u64) -> Now {
 fn answer(message: ToNode) -> Option<FromNode<Socket>> {
     Some(match message {
         ToNode::Failed(partition, error) => panic!("partition {partition} has failed: {error}"),
-        ToNode::ReadDomain(name) => {
-            let found = domain(&name).map(|settings| (name.clone(), settings));
-            let found = Box::new(found.ok_or_else(|| Status::new(StatusCategory::Refused, -1, "no such domain")));
-            FromNode::Answer(PartitionId::CATALOG, PeerRequest::DomainRead { name, found })
+        ToNode::Answer(_, Err(error)) => panic!("the catalog has refused a domain: {error}"),
+        ToNode::DomainWanted(_, Some(open)) => {
+            FromNode::DomainFound(open, Err(Status::new(StatusCategory::Refused, -1, "no such domain")))
         }
         ToNode::Command { session, text, .. } => FromNode::CommandDone(session, text),
         ToNode::Authenticate { session, user, .. } => {
-            FromNode::Authenticated(session, (user == "a").then(|| Rights::all().into()).ok_or("unknown"))
+            FromNode::Authenticated(session, (user == "a").then(|| Login { user, password_hash: String::new() }).ok_or("unknown"))
         }
         _ => return None,
     })
 }
 
 /// The built-in domains, and two whose every limit is within reach.
-fn domain(name: &str) -> Option<Settings> {
+fn domain(name: &str) -> Settings {
+    let built_in = |name| tickspool_core::built_in_domain(name).unwrap();
     let mut settings = match name {
-        "tight" => tickspool_core::built_in_domain("local.fanout")?,
-        "volatile" => Settings { durability: None, ..tickspool_core::built_in_domain("local.priority")? },
-        _ => return tickspool_core::built_in_domain(name),
+        "tight" => built_in("local.fanout"),
+        "volatile" => Settings { durability: None, ..built_in("local.priority") },
+        _ => return built_in(name),
     };
     if name == "tight" {
         settings.durability = Some(Durability::Memory);
@@ -204,5 +222,5 @@ fn domain(name: &str) -> Option<Settings> {
     (settings.ttl_seconds, settings.idle_seconds_max, settings.confirm_timeout_ms) = (5, 2, 1000);
     (settings.attempts_max, settings.producers_max, settings.consumers_max, settings.queues_max) = (2, 2, 2, 2);
     settings.expose_sequence = true;
-    Some(settings)
+    settings
 }
