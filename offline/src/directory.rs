@@ -26,7 +26,7 @@ const DIVERGED: &str = "diverged-";
 
 /// What a directory must be, and what it is made as if it is new.
 #[derive(Clone, Copy)]
-pub struct Blueprint {
+pub struct DirectoryOptions {
     /// The node that owns it.
     pub node: NodeId,
     /// Whether it is one of several replicas.
@@ -49,7 +49,7 @@ pub struct DataDirectory {
     path: PathBuf,
     /// Its member file.
     pub member: MemberFile,
-    blueprint: Blueprint,
+    options: DirectoryOptions,
     keeps_damaged: bool,
     /// Whether its log has diverged. [`make_anew`](Self::make_anew) then keeps the old data until an operator removes it.
     pub has_diverged: bool,
@@ -61,7 +61,7 @@ impl DataDirectory {
     ///
     /// # Errors
     /// It is in use, belongs to another node, needs a tool first, or is on a file system that cannot hold a journal.
-    pub fn open_or_make(path: &Path, blueprint: Blueprint, log: &dyn Fn(Notice)) -> Result<Self, DirectoryError> {
+    pub fn open_or_make(path: &Path, options: DirectoryOptions, log: &dyn Fn(Notice)) -> Result<Self, DirectoryError> {
         make_folder(path).about(path)?;
         let lock = lock(path, Access::Sole)?.ok_or_else(|| DirectoryError::Locked(path.to_owned()))?;
         check_not_restoring(path)?;
@@ -69,24 +69,24 @@ impl DataDirectory {
         check_direct_io(path)?;
         let member = match read_member(path) {
             Ok(Some(member)) => member,
-            Ok(None) => new_member(blueprint)?,
+            Ok(None) => new_member(options)?,
             Err(
                 DirectoryError::MemberMissing(_)
                 | DirectoryError::Member { cause: FormatError::Magic | FormatError::Damaged, .. },
-            ) if blueprint.has_peers => {
+            ) if options.has_peers => {
                 let text =
                     format!("{path:?} has no sound member file; it is set aside, and rebuilt from the other replicas");
                 log(Notice::alarm(Code::MemberDamaged, text));
                 set_aside(path, DAMAGED).about(path)?;
-                new_member(blueprint)?
+                new_member(options)?
             }
             Err(error) => return Err(error),
         };
-        if member.member_id != u64::from(blueprint.node.0) {
+        if member.member_id != u64::from(options.node.0) {
             return Err(DirectoryError::OtherNode { path: path.to_owned(), made: member.member_id });
         }
         let bytes_min = budget_bytes_min(member.segment_bytes) * u64::from(member.partition_count);
-        if blueprint.journal_bytes < bytes_min {
+        if options.journal_bytes < bytes_min {
             return Err(DirectoryError::Budget { partitions: member.partition_count, bytes_min });
         }
         for folder in numbered_folders(path, DIVERGED).about(path)? {
@@ -97,9 +97,9 @@ impl DataDirectory {
             log(Notice::alarm(Code::DivergedDataKept, text));
         }
         let keeps_damaged = !numbered_folders(path, DAMAGED).about(path)?.is_empty();
-        let blueprint = Blueprint { partition_count: member.partition_count as u16, ..blueprint };
+        let options = DirectoryOptions { partition_count: member.partition_count as u16, ..options };
         let directory =
-            Self { path: path.to_owned(), member, blueprint, keeps_damaged, has_diverged: false, lock: Some(lock) };
+            Self { path: path.to_owned(), member, options, keeps_damaged, has_diverged: false, lock: Some(lock) };
         if !member.formatted {
             directory.write_member()?;
             for partition in directory.partitions().map(|partition| directory.partition_path(partition)) {
@@ -114,7 +114,7 @@ impl DataDirectory {
         set_aside(&self.path, if self.has_diverged { DIVERGED } else { DAMAGED }).about(&self.path)?;
         // The path may lead to another drive by now.
         self.lock = None;
-        *self = Self::open_or_make(&self.path, self.blueprint, log)?;
+        *self = Self::open_or_make(&self.path, self.options, log)?;
         Ok(())
     }
 
@@ -145,7 +145,7 @@ impl DataDirectory {
 
     /// The node that owns it.
     pub fn node(&self) -> NodeId {
-        self.blueprint.node
+        self.options.node
     }
 
     /// Where it is.
@@ -277,15 +277,15 @@ pub fn read_member(directory: &Path) -> Result<Option<MemberFile>, DirectoryErro
     }
 }
 
-fn new_member(blueprint: Blueprint) -> Result<MemberFile, DirectoryError> {
-    let (partition_count, journal_bytes) = (u32::from(blueprint.partition_count), blueprint.journal_bytes);
+fn new_member(options: DirectoryOptions) -> Result<MemberFile, DirectoryError> {
+    let (partition_count, journal_bytes) = (u32::from(options.partition_count), options.journal_bytes);
     let too_small = DirectoryError::Budget {
         partitions: partition_count,
         bytes_min: BUDGET_BYTES_MIN * u64::from(partition_count),
     };
     Ok(MemberFile {
-        cluster_id: if blueprint.has_peers { 0 } else { random()? },
-        member_id: blueprint.node.0.into(),
+        cluster_id: if options.has_peers { 0 } else { random()? },
+        member_id: options.node.0.into(),
         incarnation: random()?,
         partition_count,
         segment_bytes: segment_bytes_for(journal_bytes / u64::from(partition_count)).map_err(|_| too_small)?,

@@ -19,7 +19,7 @@ mod writer;
 
 pub use self::backup::{BackupError, BackupSummary, BackupWriter, restore};
 pub use self::clock::check_clock;
-pub use self::directory::{Blueprint, DataDirectory, partition_path, read_member};
+pub use self::directory::{DataDirectory, DirectoryOptions, partition_path, read_member};
 pub use self::error::DirectoryError;
 pub use self::finding::Finding;
 pub use self::inspect::{Filter, Inspection, Inspector, PartitionSummary};

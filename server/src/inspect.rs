@@ -1,6 +1,6 @@
 //! `tickspool inspect`: verifies a stopped data directory, or shows the messages in it.
 
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, Write};
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -13,6 +13,8 @@ use tickspool_core::offline::{CatalogSummary, QueueSummary, StoredMessage};
 use tickspool_core::{Binding, PartitionId, Timestamp};
 use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
+
+use crate::terminal::unless_reader_left;
 
 /// Verify a stopped data directory, or show the messages in it. It changes nothing
 #[derive(clap::Args)]
@@ -67,18 +69,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         };
         (inspection.damage, written)
     };
-    unless_reader_left(written.and_then(|()| out.flush()))?;
+    written.and_then(|()| out.flush()).or_else(unless_reader_left).context("cannot write to standard output")?;
     let Some((first, others)) = damage.split_first() else { return Ok(()) };
     let others = if others.is_empty() { String::new() } else { format!(", and in {} more places", others.len()) };
     bail!("{:?} is damaged: {first}{others}; `tickspool salvage --dry-run` says what that costs", args.directory)
-}
-
-/// A reader such as `head` may leave once it has what it wants.
-pub(crate) fn unless_reader_left(written: io::Result<()>) -> anyhow::Result<()> {
-    match written {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => other.context("cannot write to standard output"),
-    }
 }
 
 fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result<()> {

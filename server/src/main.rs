@@ -3,6 +3,7 @@
 mod admin;
 #[cfg(target_env = "gnu")]
 mod allocator;
+mod backup;
 mod broker_address;
 mod check;
 mod commands;
@@ -10,6 +11,7 @@ mod completions;
 mod doctor;
 mod inspect;
 mod message_json;
+mod restore;
 mod salvage;
 mod serve;
 mod terminal;
@@ -35,6 +37,8 @@ enum Command {
     Cluster(admin::cluster::Args),
     Admin(admin::raw::Args),
     HashPassword(admin::password::Args),
+    Backup(backup::Args),
+    Restore(restore::Args),
     Inspect(inspect::Args),
     Salvage(salvage::Args),
     Doctor(doctor::Args),
@@ -58,6 +62,8 @@ fn main() -> ExitCode {
         Command::Cluster(args) => admin::cluster::run(args),
         Command::Admin(args) => admin::raw::run(args),
         Command::HashPassword(args) => admin::password::run(args),
+        Command::Backup(args) => backup::run(args),
+        Command::Restore(args) => restore::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Salvage(args) => salvage::run(args),
         Command::Doctor(args) => doctor::run(args),

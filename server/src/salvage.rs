@@ -1,7 +1,6 @@
 //! `tickspool salvage`: replaces a damaged data directory with what is intact in it, and says what was not.
 
 use std::fmt::{self, Display, Formatter};
-use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,7 +10,8 @@ use tickspool_core::offline::QueueOutcome;
 use tickspool_core::{PartitionId, Sequence};
 use tickspool_offline::{Plan, Salvage};
 
-use crate::inspect::{findings_json, no_data_note, unless_reader_left};
+use crate::inspect::{findings_json, no_data_note};
+use crate::terminal::print;
 
 const TEXT_REPORT: &str = "report.txt";
 const JSON_REPORT: &str = "report.json";
@@ -70,7 +70,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             if args.json { json } else { text }
         }
     };
-    unless_reader_left(io::stdout().write_all(report.as_bytes()))
+    print(&report)
 }
 
 struct Report<'a> {

@@ -7,9 +7,11 @@ use std::path::Path;
 use std::process::Command as Process;
 
 use serde_json::json;
-use tickspool_client::admin::AdminClient;
+use tickspool_client::admin::{AdminClient, AdminError};
 use tickspool_offline::BackupWriter;
-use tickspool_tests::{Broker, Cluster, Data, Domain, Draft, Load, QUEUE, Report, Setup, drain, run, tickspool, wait_until};
+use tickspool_tests::{
+    Broker, Cluster, Data, Domain, Draft, Load, QUEUE, Report, Setup, drain, run, tickspool, wait_until,
+};
 use tickspool_wire::admin::{Answer, BackupChunk, Command, CommandError, FrozenPartition, PartitionId};
 use tickspool_wire::{AckStatus, Guid};
 
@@ -83,15 +85,19 @@ struct Stepwise(AdminClient, u64);
 
 impl Stepwise {
     fn new(broker: &Broker, id: u64) -> Self {
-        Self(AdminClient::connect(broker.config()).unwrap(), id)
+        Self(AdminClient::connect(&broker.config()).unwrap(), id)
     }
 
     fn ask(&mut self, command: Command) -> Result<Answer, CommandError> {
-        ASK
+        self.0
+            .run(&command)
+            .map_err(|error| if let AdminError::Command(error) = error { error } else { panic!("{error}") })
     }
 
     fn begin(&mut self) -> Result<Vec<FrozenPartition>, CommandError> {
-        let Answer::BackupBegun(frozen) = self.ask(Command::BeginBackup { id: self.1 })? else { panic!("another answer") };
+        let Answer::BackupBegun(frozen) = self.ask(Command::BeginBackup { id: self.1 })? else {
+            panic!("another answer")
+        };
         Ok(frozen)
     }
 
@@ -159,7 +165,12 @@ pub(crate) fn with_settings() -> Broker {
     broker.producer(QUEUE).post_all((0..100).map(text));
     broker.producer("bmq://gone/q").close();
     fs::write(broker.path("alias.json"), r#"{"redirect": "test"}"#).unwrap();
-    for arguments in ["domain apply old alias.json", "domain remove gone --yes", "user add root --admin *", "user add keeper --admin test"] {
+    for arguments in [
+        "domain apply old alias.json",
+        "domain remove gone --yes",
+        "user add root --admin *",
+        "user add keeper --admin test",
+    ] {
         on(&broker, arguments).success();
     }
     broker
@@ -180,9 +191,11 @@ fn a_backup_holds_aliases_removal_marks_and_users_and_only_its_owner_can_read_it
     let mode = |name: &str| backup.path(name).metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!((mode(""), Vec::from_iter(backup.names().iter().map(|name| mode(name)))), (0o700, vec![0o600; 2]));
 
-    let setup = Setup::with(Domain::priority().queue_messages(1)).domain("gone", Domain::priority()).without("--partitions");
+    let setup =
+        Setup::with(Domain::priority().queue_messages(1)).domain("gone", Domain::priority()).without("--partitions");
     restore(&backup, &setup.path("data")).success();
-    let catalog = json!({ "domains": ["test"], "aliases": ["old -> test"], "removed": ["gone"], "users": ["keeper", "root"] });
+    let catalog =
+        json!({ "domains": ["test"], "aliases": ["old -> test"], "removed": ["gone"], "users": ["keeper", "root"] });
     assert_eq!(Data(setup.path("data")).inspect(&["--json"]).json()["catalog"], catalog);
     let restored = setup.start();
     restored.producer(QUEUE).post(text(100));
@@ -347,7 +360,8 @@ fn a_damaged_missing_or_mixed_up_file_is_refused_by_name_and_nothing_is_written(
     let mut random = fastrand::Rng::with_seed(0);
     for name in [manifest, first, second] {
         let bytes = sound.read(name);
-        let meaningful = Vec::from_iter((0..bytes.len() as u64).filter(|&at| !bytes[at as usize].is_ascii_whitespace()));
+        let meaningful =
+            Vec::from_iter((0..bytes.len() as u64).filter(|&at| !bytes[at as usize].is_ascii_whitespace()));
         for at in random.choose_multiple(meaningful, 12) {
             refuses(name, &|| copy.flip(name, at));
         }
@@ -359,7 +373,9 @@ fn a_damaged_missing_or_mixed_up_file_is_refused_by_name_and_nothing_is_written(
     refuses(first, &|| fs::write(copy.path(first), &earlier).unwrap());
     refuses(second, &|| fs::write(copy.path(second), sound.read(first)).unwrap());
     let text = String::from_utf8(sound.read(manifest)).unwrap();
-    refuses("later release", &|| fs::write(copy.path(manifest), text.replace("\"format\": 1", "\"format\": 2")).unwrap());
+    refuses("later release", &|| {
+        fs::write(copy.path(manifest), text.replace("\"format\": 1", "\"format\": 2")).unwrap()
+    });
 
     // A copy by way of Windows may change how the manifest is saved, and none of its values.
     fs::write(sound.path(manifest), format!("\u{feff}{}", text.replace('\n', "\r\n"))).unwrap();

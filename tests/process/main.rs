@@ -3,6 +3,7 @@
 mod access;
 mod acks;
 mod admin;
+mod backup;
 mod bad_input;
 mod broadcast;
 mod cluster;

@@ -100,7 +100,8 @@ fn aliases_removal_marks_and_users_are_kept_from_the_log_and_from_a_checkpoint()
     // The first salvage finds them in the log, and leaves them in a checkpoint for the second.
     for lost in 0..2 {
         broker.stop();
-        let (file, offset) = broker.data().find(&text(lost)).into_iter().find(|(file, _)| file.starts_with("partition")).unwrap();
+        let (file, offset) =
+            broker.data().find(&text(lost)).into_iter().find(|(file, _)| file.starts_with("partition")).unwrap();
         broker.data().flip(&file, offset);
         broker.data().salvage(&[]).success();
         assert_mentions(&broker.data().inspect(&[]).success(), &["aliases: old -> test", "users: keeper, root"]);

@@ -4,7 +4,7 @@ use tickspool_core::PartitionId;
 use tickspool_core::query::{BackupStep, Query, QueryAnswer};
 use tickspool_wire::admin::{Answer, CommandError, FrozenPartition};
 
-use super::cluster::{Cluster, SHORT_PATIENCE, expect, join_all};
+use super::cluster::{Cluster, SHORT_PATIENCE, join_all, take};
 use super::operator::Operator;
 
 /// A backup holds every domain's messages and every user's password hash, so each step needs the admin right for `*`.
@@ -29,7 +29,7 @@ pub(super) async fn read(
         return Err(CommandError::Invalid(format!("there is no partition {partition}")));
     }
     let answer = cluster.ask(partition, Query::Backup(id, BackupStep::Read(offset))).await?;
-    Ok(expect!(answer, QueryAnswer::BackupChunk(chunk) => Answer::BackupChunk(chunk)))
+    Ok(take!(answer, QueryAnswer::BackupChunk(chunk) => Answer::BackupChunk(chunk)))
 }
 
 /// A leader that does not hear of the end drops the backup by itself, once it has been idle for long enough.
@@ -49,5 +49,5 @@ async fn freeze(cluster: &Cluster, id: u64) -> Result<Vec<FrozenPartition>, Comm
     let others = join_all(cluster.partitions().skip(1).map(|partition| ask(partition, BackupStep::Freeze))).await;
     let others = others.into_iter().collect::<Result<Vec<_>, _>>()?;
     let catalog = ask(PartitionId::CATALOG, BackupStep::Freeze).await?;
-    [catalog].into_iter().chain(others).map(|answer| Ok(expect!(answer, QueryAnswer::Frozen(frozen) => frozen))).collect()
+    [catalog].into_iter().chain(others).map(|answer| Ok(take!(answer, QueryAnswer::Frozen(frozen) => frozen))).collect()
 }

@@ -4,6 +4,7 @@
 //! thread or I/O here. A function leaves queries in the node's [`Cluster`], and the node polls it again in its turn.
 
 mod apply;
+mod backup;
 mod clients;
 mod cluster;
 mod domains;
@@ -49,6 +50,9 @@ pub(crate) async fn run(cluster: &Cluster, operator: &Operator, command: Command
         }
         Command::DeleteQueue { domain, queue } => queues::delete(cluster, operator, &domain, &queue).await,
         Command::CollectQueues => queues::collect(cluster, operator).await,
+        Command::BeginBackup { id } => backup::begin(cluster, operator, id).await,
+        Command::ReadBackup { id, partition, offset } => backup::read(cluster, operator, id, partition, offset).await,
+        Command::EndBackup { id } => backup::end(cluster, operator, id).await,
         Command::ListUsers => users::list(cluster, operator).await,
         Command::ChangeUser { user, change, consent } => users::change(cluster, operator, user, change, consent).await,
         Command::ListClients => clients::list(cluster, operator).await,

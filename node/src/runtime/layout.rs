@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::config::BrokerConfig;
 use crate::error::BrokerError;
 use tickspool_core::{Code, Notice};
-use tickspool_offline::{Blueprint, DataDirectory, DirectoryError};
+use tickspool_offline::{DataDirectory, DirectoryError, DirectoryOptions};
 use tickspool_shard::NodeId;
 
 pub(super) struct Layout {
@@ -51,10 +51,14 @@ pub(super) fn lay_out(config: &BrokerConfig, log: &dyn Fn(Notice)) -> Result<Lay
         if let Some(earlier) = own_nodes[..index].iter().position(|&earlier| earlier == node) {
             return Err(BrokerError::SameNode(config.data_dirs[earlier].clone(), path.clone()));
         }
-        let blueprint =
-            Blueprint { node, has_peers: config.has_peers(), partition_count, journal_bytes: config.journal_bytes };
+        let options = DirectoryOptions {
+            node,
+            has_peers: config.has_peers(),
+            partition_count,
+            journal_bytes: config.journal_bytes,
+        };
         let cores = config.cores.iter().copied().cycle().skip(index * shard_count).take(shard_count).collect();
-        match DataDirectory::open_or_make(path, blueprint, log) {
+        match DataDirectory::open_or_make(path, options, log) {
             Ok(directory) if directory.partitions().count() != usize::from(partition_count) => {
                 return Err(BrokerError::PartitionCount { made: directory.member.partition_count });
             }

@@ -26,7 +26,9 @@ pub fn render(answer: &Answer, view: View) -> Output {
     match (answer, view) {
         (_, View::Help) => Output::new(HELP, &json!({ "help": HELP })),
         (_, View::ClusterName) => Output::new("local", &["local"]),
-        (_, View::Success) | (Answer::Done, _) => result("SUCCESS".to_owned()),
+        (_, View::Success) | (Answer::Done | Answer::BackupBegun(_) | Answer::BackupChunk(_), _) => {
+            result("SUCCESS".to_owned())
+        }
         (Answer::Pending { reason }, _) => result(format!("PENDING: {reason}")),
         (Answer::Config(json), _) => Output::new(settings(json), json),
         (Answer::Shards(samples), View::Storage) => storage(samples),

@@ -7,9 +7,10 @@
 //! |---|---|
 //! | `plan`, `faults` | what a seed sets up, and what it breaks |
 //! | `world`, `story` | the event loop, and the phases of a run |
-//! | `member`, `clients`, `network`, `fabric` | the actors, and what joins them |
+//! | `member`, `clients`, `backup`, `network`, `fabric` | the actors, and what joins them |
 //! | `checks` | the promises. A broken one panics, as a broken invariant in the broker does |
 
+mod backup;
 mod checks;
 mod clients;
 mod env;

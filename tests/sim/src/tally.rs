@@ -55,6 +55,9 @@ pub(crate) enum Count {
     DroppedLearners,
     /// A message that was delivered, lost with its leader and then resent.
     StoredAnew,
+    Backups,
+    FailedBackups,
+    BackedUpMessages,
     BudgetsRaised,
     Checkpoints,
     CompactionWrites,

@@ -1,5 +1,6 @@
 //! The event loop: time jumps to whoever is due first, and that actor takes one step.
 
+use crate::backup::BackupOperator;
 use crate::checks::Ledger;
 use crate::clients::{Consumer, NamedProducer, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
@@ -21,6 +22,7 @@ pub(crate) struct World {
     pub(crate) producers: Vec<Producer>,
     pub(crate) named_producer: Option<NamedProducer>,
     pub(crate) consumers: Vec<Consumer>,
+    backups: BackupOperator,
     pub(crate) ledger: Ledger,
 }
 
@@ -31,6 +33,7 @@ enum Actor {
     Producer(usize),
     NamedProducer,
     Consumer(usize),
+    Backups,
 }
 
 impl World {
@@ -48,7 +51,17 @@ impl World {
         }
         let named_producer = plan.has_named_producer.then(|| NamedProducer::new(&plan, &mut env));
         let (ledger, fabric) = (Ledger::new(&plan), Fabric::default());
-        Self { ledger, plan, env, members, fabric, producers, named_producer, consumers }
+        Self {
+            ledger,
+            backups: BackupOperator::new(&plan),
+            plan,
+            env,
+            members,
+            fabric,
+            producers,
+            named_producer,
+            consumers,
+        }
     }
 
     /// The member that most recently knew itself to lead a partition, among those that are running.
@@ -82,6 +95,7 @@ impl World {
         self.producers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Producer(index)));
         self.named_producer.iter().for_each(|it| consider(it.due(), Actor::NamedProducer));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
+        consider(self.backups.due(), Actor::Backups);
 
         let (env, ledger) = (&mut self.env, &mut self.ledger);
         env.now = env.now.max(next.0.min(end));
@@ -110,6 +124,7 @@ impl World {
             Actor::NamedProducer => {
                 self.named_producer.iter_mut().for_each(|it| it.step(env, &mut self.members, ledger))
             }
+            Actor::Backups => self.backups.step(&self.plan, env, &mut self.members, ledger),
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
         }
         true

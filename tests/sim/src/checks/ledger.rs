@@ -30,6 +30,14 @@ pub(crate) struct Posting {
     pub(crate) bytes: usize,
 }
 
+/// A message that a backup holds.
+pub(crate) struct BackedUp {
+    pub(crate) queue: usize,
+    pub(crate) payload: Vec<u8>,
+    /// The apps that have yet to confirm it, a bit for each. A dead letter on its way out may have none.
+    pub(crate) pending_for: u8,
+}
+
 /// Where a consumer reads.
 #[derive(Clone, Copy)]
 pub(crate) struct Seat {
@@ -362,6 +370,37 @@ impl Ledger {
         for record in self.records.iter_mut().filter(is_absent) {
             record.outcome = Outcome::Dropped;
             env.tally.note(Count::DroppedUnacked);
+        }
+    }
+
+    /// Checks a backup that began at `began_at`, and has just been completed.
+    pub(crate) fn check_backup(&self, began_at: u64, messages: &[BackedUp]) {
+        let is_quorum = |queue: usize| self.queues[queue].durability == Some(Durability::Quorum);
+        let mut found = BTreeMap::new();
+        for &BackedUp { queue, ref payload, pending_for } in messages {
+            let id = payload::id_of(payload).filter(|&id| id < self.records.len());
+            let id = id.unwrap_or_else(|| panic!("a backup has a message in queue {queue} that nobody posted"));
+            let Record { posting, outcome, sealed_at, .. } = self.records[id];
+            assert!(payload::is_intact(payload, id, posting.bytes), "a backup has message {id} with another payload");
+            let is_new = found.insert((id, queue), pending_for).is_none();
+            for app in (0..2).filter(|app| is_quorum(posting.queue) && is_quorum(queue) && pending_for >> app & 1 == 1)
+            {
+                let reader = self.reader(id, Seat { queue, app, since: began_at });
+                assert!(is_new && !matches!(outcome, Outcome::Refused(_)), "a backup has message {id} once too often");
+                let is_back = sealed_at[reader].is_some_and(|at| at < began_at);
+                assert!(!is_back, "a backup has message {id} pending in queue {queue}, after its confirm and a close");
+            }
+        }
+        for &id in &self.debts {
+            let Record { posting: Posting { queue, .. }, outcome, awaited_by, .. } = self.records[id];
+            let is_kept = match (found.get(&(id, queue)), self.queues[queue].dead_letters) {
+                (stored, Some(letters)) => {
+                    stored.is_some() || found.contains_key(&(id, letters)) || !is_quorum(letters)
+                }
+                (stored, None) => stored.is_some_and(|pending_for| pending_for & awaited_by == awaited_by),
+            };
+            let is_owed = is_quorum(queue) && matches!(outcome, Outcome::Acked { at } if at < began_at);
+            assert!(is_kept || !is_owed, "a backup lacks message {id} of queue {queue}, which was ACKed before it");
         }
     }
 

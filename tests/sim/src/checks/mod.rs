@@ -7,4 +7,4 @@ pub(crate) mod order;
 pub(crate) mod payload;
 pub(crate) mod quota;
 
-pub(crate) use ledger::{Ledger, MessageId, Posting, Seat};
+pub(crate) use ledger::{BackedUp, Ledger, MessageId, Posting, Seat};

@@ -42,6 +42,8 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::ShardCountChanges,
         Count::RecycledSegments,
         Count::ReadBacks,
+        Count::Backups,
+        Count::FailedBackups,
         Count::Notice(Code::TornTail),
         Count::Notice(Code::StorageFreed),
     ];
@@ -54,7 +56,7 @@ fn three_members_keep_every_promise_in_every_hard_case() {
     let notices =
         [Code::LeadLost, Code::RolledBack, Code::SnapshotSent, Code::Membership, Code::StorageFull].map(Count::Notice);
     let deceptions = [Count::Notice(Code::BadFrame), Count::RebuildsForDistrust, Count::Notice(Code::ClockSkew)];
-    let repeats = [Count::NacksForHistory, Count::StoredUnheard];
+    let repeats = [Count::NacksForHistory, Count::StoredUnheard, Count::Backups, Count::FailedBackups];
     check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats].concat());
 }
 
