@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tickspool_core::{
-    ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PeerRequest, QueueAddress, Reply, ShardId,
-    StoreLimits, Ticket, Usage, built_in_domain,
+    CatalogRequest, ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PeerRequest, QueueAddress, Reply,
+    ShardId, StoreLimits, Ticket, Usage, built_in_domain,
 };
 use tickspool_journal::{FakeDisk, MemberFile, Options, budget_bytes_min};
 
@@ -139,7 +139,7 @@ impl Rig {
             2 => PeerMessage::Reply(client, Reply::Settled(number as usize)),
             3 => PeerMessage::Keepalive { silent_ticks: number },
             4 => PeerMessage::Request(ticket, Request::Client(client, ClientRequest::Credit(number as usize))),
-            5 => to_leader(PeerRequest::Greet(partition)),
+            5 => to_leader(PeerRequest::Catalog(CatalogRequest::Greet(partition))),
             6 => to_leader(PeerRequest::Declare(declaration)),
             7 => {
                 let usage = Usage { messages: number, bytes: self.number(1) };

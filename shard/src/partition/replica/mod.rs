@@ -139,6 +139,11 @@ impl Replica {
         &mut self.storage.journal
     }
 
+    #[cfg(test)]
+    pub(super) fn consensus(&self) -> &Consensus {
+        &self.storage.consensus
+    }
+
     /// The nodes that vote. A replica that does not know them yet goes by those that it was started with.
     pub(super) fn voters(&self) -> Vec<NodeId> {
         let membership = self.storage.consensus.membership();
