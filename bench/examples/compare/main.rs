@@ -11,12 +11,12 @@ mod drivers;
 mod plan;
 mod plots;
 mod results;
+#[path = "../scenarios/rig.rs"]
 mod rig;
 mod rival;
+mod runner;
 mod system;
 mod tables;
-#[path = "../scenarios/testbed.rs"]
-mod testbed;
 mod usage;
 
 use std::collections::BTreeSet;
@@ -30,9 +30,9 @@ use tickspool_bench::{Host, Rate, ServeOptions};
 
 use self::plan::{Case, Kind, Name, Plan};
 use self::results::{Results, Series};
-use self::rig::Rig;
+use self::rig::{Rig, RigArgs};
+use self::runner::Runner;
 use self::tables::Conditions;
-use self::testbed::{Testbed, TestbedArgs};
 
 /// The steps of a sweep, in thousands of messages a second.
 const SWEEP_RATES: [u64; 9] = [10, 50, 100, 200, 500, 1000, 2000, 5000, 10_000];
@@ -59,7 +59,7 @@ struct Args {
     #[arg(long, default_value_t = 16 << 10, value_name = "N")]
     journal_mib: u32,
     #[command(flatten)]
-    testbed: TestbedArgs,
+    rig: RigArgs,
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
@@ -74,9 +74,12 @@ fn main() -> Result<()> {
     if args.no_rivals {
         plans.iter_mut().for_each(|plan| plan.cases.retain(|case| case.system.rival().is_none()));
     }
-    let rig = Rig { testbed: Testbed::new(args.testbed.clone())?, journal_bytes: u64::from(args.journal_mib) << 20 };
-    ensure!(rig.server_core() != rig.testbed.generator_core, "the servers and the generator each need their own core");
-    let conditions = describe(&args, &rig, &plans)?;
+    let runner = Runner { rig: Rig::new(args.rig.clone())?, journal_bytes: u64::from(args.journal_mib) << 20 };
+    ensure!(
+        runner.server_core() != runner.rig.generator_core,
+        "the servers and the generator each need their own core"
+    );
+    let conditions = describe(&args, &runner, &plans)?;
     fs::create_dir_all(&args.output).with_context(|| format!("cannot make {:?}", args.output))?;
     let save = |name: &str, contents: String| {
         let path = args.output.join(name);
@@ -89,7 +92,7 @@ fn main() -> Result<()> {
     for (name, Plan { title, kind, cases, goals, .. }) in names.iter().zip(plans) {
         let name = name.to_possible_value().expect("no workload is hidden").get_name().to_owned();
         let measure = if kind == Kind::Sweep { sweep } else { interleave };
-        let results = Results { name, title, kind, series: measure(&rig, cases, args.rounds.into())?, goals };
+        let results = Results { name, title, kind, series: measure(&runner, cases, args.rounds.into())?, goals };
         print!("{}", tables::details(&results));
         if let Some(plot) = plots::plot(&conditions, &results) {
             save(&format!("{}.svg", results.name), plot)?;
@@ -103,8 +106,8 @@ fn main() -> Result<()> {
 }
 
 /// Runs each program that is needed, so a missing one is found before anything is measured.
-fn describe(args: &Args, rig: &Rig, plans: &[Plan]) -> Result<Conditions> {
-    let ServeOptions { program, arguments, .. } = &rig.testbed.options;
+fn describe(args: &Args, runner: &Runner, plans: &[Plan]) -> Result<Conditions> {
+    let ServeOptions { program, arguments, .. } = &runner.rig.options;
     let mut ours = rival::version(program).with_context(|| format!("cannot run {program:?}"))?;
     ours.extend(arguments.iter().map(|flag| format!(" {}", flag.display())));
     let mut programs = vec![ours];
@@ -122,32 +125,32 @@ fn describe(args: &Args, rig: &Rig, plans: &[Plan]) -> Result<Conditions> {
             "Medians of {} interleaved rounds of {:?}; servers on core {}, the generator on core {}; a journal of {} MiB",
             args.rounds,
             args.seconds,
-            rig.server_core(),
-            rig.testbed.generator_core,
+            runner.server_core(),
+            runner.rig.generator_core,
             args.journal_mib
         ),
     })
 }
 
 /// Measures every case once in each round. Each round starts one case further on, so that none always comes first.
-fn interleave(rig: &Rig, cases: Vec<Case>, rounds: usize) -> Result<Vec<Series>> {
+fn interleave(runner: &Runner, cases: Vec<Case>, rounds: usize) -> Result<Vec<Series>> {
     let mut all: Vec<_> = cases.into_iter().map(|case| Series { case, rounds: Vec::new() }).collect();
     for round in 0..rounds {
         for index in (0..all.len()).cycle().skip(round).take(all.len()) {
             let series = &mut all[index];
-            series.rounds.push(rig.measure(&series.case)?);
+            series.rounds.push(runner.measure(&series.case)?);
         }
     }
     Ok(all)
 }
 
 /// Interleaves the cases at each rate, and drops those that saturate. It returns all the steps of one case together.
-fn sweep(rig: &Rig, mut cases: Vec<Case>, rounds: usize) -> Result<Vec<Series>> {
+fn sweep(runner: &Runner, mut cases: Vec<Case>, rounds: usize) -> Result<Vec<Series>> {
     let order: Vec<_> = cases.iter().map(|case| case.system).collect();
     let mut all = Vec::new();
     for thousands in SWEEP_RATES {
         cases.iter_mut().for_each(|case| case.workload.rate = Rate::PerSecond(1000 * thousands));
-        let step = interleave(rig, cases, rounds)?;
+        let step = interleave(runner, cases, rounds)?;
         cases = step.iter().filter(|series| !series.is_saturated()).map(|series| series.case.clone()).collect();
         all.extend(step);
     }

@@ -7,8 +7,9 @@ use anyhow::Result;
 use tickspool_bench::LocalBroker;
 use tickspool_client::{QueueOptions, Subscription};
 
+use crate::brokers::{Journal, MIB, at_least, at_most, median, process_counter};
 use crate::feed::{self, Consumer, Producer};
-use crate::rig::{Journal, MIB, Rig, at_least, at_most, median, process_counter};
+use crate::rig::Rig;
 
 const RESTARTS: usize = 3;
 

@@ -7,8 +7,9 @@ use anyhow::Result;
 use tickspool_bench::{Control, LocalBroker};
 use tickspool_client::{Client, Config, QueueOptions};
 
+use crate::brokers::{Journal, at_most, resident_mib};
 use crate::paced::{Paced, percentiles};
-use crate::rig::{Journal, Rig, at_most, resident_mib};
+use crate::rig::Rig;
 
 const FEED_RATE: f64 = 1000.0;
 const CHURNERS: u64 = 4;

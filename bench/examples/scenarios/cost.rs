@@ -6,8 +6,9 @@ use anyhow::{Context, Result};
 use tickspool_bench::{Clients, LocalBroker, Rate, Workload};
 use tickspool_client::Subscription;
 
+use crate::brokers::{Journal, at_most, median};
 use crate::feed::{self, Consumer, Producer};
-use crate::rig::{Journal, Rig, at_most, median};
+use crate::rig::Rig;
 
 /// How many messages are timed behind the unmatched ones.
 const MATCHED_MESSAGES: u64 = 3_000_000;

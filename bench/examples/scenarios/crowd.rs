@@ -19,8 +19,9 @@ use tickspool_wire::{
     EventType, EventWriter, Format, Guid, PropertyStyle, Put, write_properties,
 };
 
+use crate::brokers::{GIB, Journal, MIB, at_most, process_counter};
 use crate::feed::spin;
-use crate::rig::{GIB, Journal, MIB, Rig, at_most, process_counter};
+use crate::rig::Rig;
 
 const CAP_BYTES: u64 = GIB;
 /// Together they send more than the cap.

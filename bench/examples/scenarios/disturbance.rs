@@ -15,8 +15,9 @@ use tickspool_bench::{Clients, Error, Latency, LocalBroker, Sample, Target, Trac
 use tickspool_client::Subscription;
 
 use crate::activity::{Activity, Watcher};
+use crate::brokers::{GIB, Journal, MIB, at_least, at_most, process_counter};
 use crate::feed::{Consumer, Producer};
-use crate::rig::{GIB, Journal, MIB, Rig, at_least, at_most, process_counter};
+use crate::rig::Rig;
 
 const SLICE_NS: u64 = 10_000_000;
 const P99_RATIO_MAX: f64 = 1.5;

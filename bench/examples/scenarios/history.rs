@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
 use tickspool_client::{Post, QueueOptions};
 
+use crate::brokers::{Journal, at_most, process_counter};
 use crate::feed::{self, PAYLOAD_BYTES, Producer};
-use crate::rig::{Journal, Rig, at_most, process_counter};
+use crate::rig::Rig;
 
 const MILLION: u64 = 1_000_000;
 const KEYED_MILLIONS: u64 = 5;

@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
 use tickspool_client::{QueueOptions, Subscription};
 
+use crate::brokers::{Journal, at_most, process_counter, resident_mib};
 use crate::feed::{self, Producer};
-use crate::rig::{Journal, Rig, at_most, process_counter, resident_mib};
+use crate::rig::Rig;
 
 const QUEUES: usize = 1000;
 /// A new journal goes on preparing segments for a moment after its first messages.

@@ -9,6 +9,7 @@
 
 mod activity;
 mod backlog;
+mod brokers;
 mod churn;
 mod cost;
 mod crowd;
@@ -20,15 +21,14 @@ mod overload;
 mod paced;
 mod replication;
 mod rig;
-mod testbed;
 
 use std::time::Duration;
 
 use clap::Parser;
 use tickspool_bench::Host;
 
-use self::rig::MIB;
-use self::testbed::{Testbed, TestbedArgs};
+use self::brokers::MIB;
+use self::rig::{Rig, RigArgs};
 
 /// Measure a broker at scale. Each scenario prints its figures beside their targets
 #[derive(Parser)]
@@ -36,7 +36,7 @@ struct Args {
     #[command(subcommand)]
     scenario: Scenario,
     #[command(flatten)]
-    setup: TestbedArgs,
+    setup: RigArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -134,7 +134,7 @@ impl<const DEFAULT: u64> Length<DEFAULT> {
 
 fn main() -> anyhow::Result<()> {
     let Args { scenario, setup } = Args::parse();
-    let rig = Testbed::new(setup)?;
+    let rig = Rig::new(setup)?;
     let Host { cpu, kernel, .. } = Host::detect();
     println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
     println!("128-byte messages at quorum{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tickspool_bench::LocalCluster;
 
+use crate::brokers::{GIB, at_least, at_most, resident_mib};
 use crate::paced::{Paced, percentiles};
 use crate::replication::{OVER_TCP, peak_rate};
-use crate::rig::{GIB, Rig, at_least, at_most, resident_mib};
+use crate::rig::Rig;
 
 const STEP: Duration = Duration::from_millis(250);
 const CALM: Duration = Duration::from_secs(5);

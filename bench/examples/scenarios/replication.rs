@@ -10,8 +10,9 @@ use rustix::process::{Pid, Signal, kill_process};
 use tickspool_bench::{Clients, Link, LocalBroker, Rate, Replicas, Workload};
 use tickspool_client::{Config, Error, PollClient, QueueOptions, Subscription};
 
+use crate::brokers::{GIB, at_least, at_most, median};
 use crate::feed::{PAYLOAD_BYTES, Producer, spin};
-use crate::rig::{GIB, Rig, at_least, at_most, median};
+use crate::rig::Rig;
 
 const OVER_RINGS: Replicas = Replicas { count: 3, link: Link::Rings };
 pub(crate) const OVER_TCP: Replicas = Replicas { count: 3, link: Link::Tcp };

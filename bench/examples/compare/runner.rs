@@ -17,13 +17,13 @@ use tickspool_client::{PollClient, QueueOptions};
 use crate::drivers::{CoreNats, Driven, Driver, JetStream, Redis};
 use crate::plan::{Case, STEADY_RATE};
 use crate::results::Round;
+use crate::rig::Rig;
 use crate::rival::RivalServer;
 use crate::system::{Placement, System};
-use crate::testbed::Testbed;
 use crate::usage::{others_seconds, wait_until_quiet};
 
-pub(crate) struct Rig {
-    pub(crate) testbed: Testbed,
+pub(crate) struct Runner {
+    pub(crate) rig: Rig,
     pub(crate) journal_bytes: u64,
 }
 
@@ -40,10 +40,10 @@ struct Stored {
     messages: u64,
 }
 
-impl Rig {
+impl Runner {
     /// Fails unless every message is ACKed, delivered once and in order, and confirmed.
     pub(crate) fn measure(&self, case: &Case) -> Result<Round> {
-        let folder = scratch_folder(self.testbed.dir.as_deref())?;
+        let folder = scratch_folder(self.rig.dir.as_deref())?;
         // What the last run left unwritten must not be charged to this one.
         rustix::fs::syncfs(File::open(folder.path())?)?;
         let measure = || self.measure_in(folder.path(), case.system, &case.workload);
@@ -62,7 +62,7 @@ impl Rig {
             System::Tickspool { level, polls } => {
                 let broker = self.start_broker(folder, self.server_core().into(), level, polls, workload)?;
                 let outcome =
-                    self.drive_clients(Clients::connect_local(&broker, workload, &self.testbed.control)?, workload)?;
+                    self.drive_clients(Clients::connect_local(&broker, workload, &self.rig.control)?, workload)?;
                 self.check_empty(&broker).map(|()| outcome)?
             }
             System::TwoShards(level, placement) => self.drive_two_shards(folder, level, placement, workload)?,
@@ -79,15 +79,15 @@ impl Rig {
                 let server = RivalServer::core_nats(folder)?;
                 self.drive_rival(&server, CoreNats::connect(server.address, workload), workload)?
             }
-            System::StandIn(protocol) => std::thread::scope(|scope| {
-                self.testbed.run(workload, &mut Driven::stand_in(protocol, scope, workload)?)
-            })?,
-            System::Relay => self.testbed.run(workload, &mut Relay::start(workload.size, None)?)?,
+            System::StandIn(protocol) => {
+                std::thread::scope(|scope| self.rig.run(workload, &mut Driven::stand_in(protocol, scope, workload)?))?
+            }
+            System::Relay => self.rig.run(workload, &mut Relay::start(workload.size, None)?)?,
             System::SyncedWrite => {
-                return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.testbed.control)?));
+                return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.rig.control)?));
             }
             System::SequentialWrite => {
-                let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.testbed.control)?;
+                let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.rig.control)?;
                 return Ok(Round::of_rate(bytes_per_second / workload.size as f64));
             }
         };
@@ -95,7 +95,7 @@ impl Rig {
     }
 
     pub(crate) fn server_core(&self) -> usize {
-        self.testbed.options.cores.first()
+        self.rig.options.cores.first()
     }
 
     fn drive_rival(
@@ -106,7 +106,7 @@ impl Rig {
     ) -> Result<Outcome> {
         let drive = || -> Result<Outcome> {
             let mut target = Driven { driver: Box::new(driver?), process: Some(server.process_id()) };
-            let outcome = self.testbed.run(workload, &mut target)?;
+            let outcome = self.rig.run(workload, &mut target)?;
             target.driver.finish().context("not every confirm was taken").map(|()| outcome)
         };
         drive().with_context(|| server.last_log_line())
@@ -120,16 +120,16 @@ impl Rig {
         polls: bool,
         workload: &Workload,
     ) -> Result<LocalBroker> {
-        let mut options = self.testbed.options.clone();
+        let mut options = self.rig.options.clone();
         options.cores = cores;
         (options.durability, options.journal_bytes) = (level, level.waits_for_disk().then_some(self.journal_bytes));
         options.arguments.extend(polls.then(|| "--poll".into()));
-        let broker = LocalBroker::start(&options, folder, workload, &self.testbed.control)?;
-        wait_until_quiet(broker.process_id(), &self.testbed.control).map(|()| broker)
+        let broker = LocalBroker::start(&options, folder, workload, &self.rig.control)?;
+        wait_until_quiet(broker.process_id(), &self.rig.control).map(|()| broker)
     }
 
     fn drive_clients(&self, mut clients: Clients, workload: &Workload) -> Result<Outcome> {
-        let outcome = self.testbed.run(workload, &mut clients)?;
+        let outcome = self.rig.run(workload, &mut clients)?;
         Ok(clients.close().map(|()| outcome)?)
     }
 
@@ -141,11 +141,8 @@ impl Rig {
         placement: Placement,
         workload: &Workload,
     ) -> Result<Outcome> {
-        ensure!(
-            self.server_core() < self.testbed.generator_core,
-            "two shards need a --core below the --generator-core"
-        );
-        let cores = format!("{},{}", self.server_core(), self.testbed.generator_core).parse()?;
+        ensure!(self.server_core() < self.rig.generator_core, "two shards need a --core below the --generator-core");
+        let cores = format!("{},{}", self.server_core(), self.rig.generator_core).parse()?;
         let broker = self.start_broker(folder, cores, level, false, workload)?;
         let open = |client: &mut PollClient, name: &str| {
             client.open(format!("bmq://{}/{name}", LocalBroker::DOMAIN), QueueOptions::writer()).map(drop)
@@ -155,13 +152,13 @@ impl Rig {
         let mut opener = PollClient::connect(broker.address())?;
         ["home", "away"].into_iter().try_for_each(|name| open(&mut opener, name))?;
         let is_away = [placement != Placement::Together, placement == Placement::BothAway];
-        let clients = Clients::connect_prepared(&broker, workload, &self.testbed.control, |index, client| {
+        let clients = Clients::connect_prepared(&broker, workload, &self.rig.control, |index, client| {
             open(client, if is_away[index] { "away" } else { "home" })
         })?;
         open(&mut opener, "away-too")?;
         let mut load = workload.clone();
         (load.rate, load.in_flight_max) = (STEADY_RATE, None);
-        let connect = || Clients::connect_local(&broker, &load, &self.testbed.control);
+        let connect = || Clients::connect_local(&broker, &load, &self.rig.control);
         let neighbours = (placement == Placement::ProducerAwayBesideLoad).then(connect).transpose()?;
         for ListedQueue { name, partition, .. } in self.list_queues(&broker)? {
             ensure!(partition == u16::from(name.starts_with("away")), "the queue {name:?} is on partition {partition}");
@@ -184,7 +181,7 @@ impl Rig {
 
     fn list_queues(&self, broker: &LocalBroker) -> Result<Vec<ListedQueue>> {
         let arguments = ["queue", "list", "--json", "--broker", &broker.address().to_string()];
-        let output = Command::new(&self.testbed.options.program).args(arguments).output()?;
+        let output = Command::new(&self.rig.options.program).args(arguments).output()?;
         ensure!(output.status.success(), "cannot list the queues: {}", String::from_utf8_lossy(&output.stderr).trim());
         Ok(serde_json::from_slice(&output.stdout)?)
     }
