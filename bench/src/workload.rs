@@ -96,8 +96,8 @@ pub struct Workload {
     pub consumers: usize,
     /// The apps of a fanout domain. Other modes ignore them.
     pub apps: Vec<String>,
-    /// Overrides the default of [`in_flight`](Self::in_flight). At a fixed rate, which otherwise has no limit, a message
-    /// that waits for room has that wait counted in its latency.
+    /// Overrides the default of [`in_flight`](Self::in_flight). At a fixed rate, which otherwise has no limit, a
+    /// message that waits for room has that wait counted in its latency.
     pub in_flight_max: Option<usize>,
     /// The hint given with each message.
     pub compression: Compression,

@@ -123,10 +123,11 @@ impl Config {
         Self { post_timeout: timeout.min(TIMEOUT_MAX), ..self }
     }
 
-    /// How long a broker may be silent before it counts as lost, from 100 ms up to the broker's own limit of about 30 s.
+    /// How long a broker may be silent before it counts as lost, from 100 ms up to the broker's own limit of about 30
+    /// s.
     ///
-    /// By default it is about 1 s if there are several Tickspool nodes to choose from, and otherwise the broker's limit.
-    /// Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
+    /// By default it is about 1 s if there are several Tickspool nodes to choose from, and otherwise the broker's
+    /// limit. Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
         Self { silence_timeout: Some(timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX)), ..self }
     }

@@ -28,9 +28,9 @@
 //! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and survives a
 //! broker's restart: it reconnects, reopens its queues and resends what was not acknowledged.
 //!
-//! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or exactly
-//! once. [`Post::key`] and [`Post::number`] make posting safe to repeat, and [`QueueOptions::resumable`] lets a producer
-//! go on where an earlier run ended.
+//! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or
+//! exactly once. [`Post::key`] and [`Post::number`] make posting safe to repeat, and [`QueueOptions::resumable`] lets a
+//! producer go on where an earlier run ended.
 
 pub mod admin;
 mod config;

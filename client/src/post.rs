@@ -32,7 +32,8 @@ pub(crate) enum Name {
 
 /// What stands for a producer's name on the wire.
 ///
-/// In the GUID of a numbered post it takes the places of the client id and the counter, and the number that of the tick.
+/// In the GUID of a numbered post it takes the places of the client id and the counter, and the number that of the
+/// tick.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ProducerName {
     client_id: [u8; 6],
@@ -159,7 +160,8 @@ pub struct Ack {
     pub guid: Guid,
     /// The result, as the standard protocol puts it. [`is_in_doubt`](Self::is_in_doubt) tells what a failure means.
     pub status: AckStatus,
-    /// Why the broker did not store the message this time, with the limit that it met. Only a Tickspool broker reports it.
+    /// Why the broker did not store the message this time, with the limit that it met. Only a Tickspool broker reports
+    /// it.
     pub cause: Option<AckCause>,
     pub(crate) is_in_doubt: bool,
 }

@@ -85,8 +85,8 @@ impl QueueOptions {
     ///
     /// The broker keeps one [`Progress`](crate::Progress) for each name and queue, and [`progress`] gives it once the
     /// queue is open: all zeros at first. Each post says which progress it is [`reaching`](crate::Post::reaching), and
-    /// is stored together with that, provided that the post before it was. So the queue always holds the input up to the
-    /// recorded number, with no gap and no repeat. After a post has failed, close the queue and open it again.
+    /// is stored together with that, provided that the post before it was. So the queue always holds the input up to
+    /// the recorded number, with no gap and no repeat. After a post has failed, close the queue and open it again.
     ///
     /// ```no_run
     /// use tickspool_client::{Client, Config, Post, Progress, QueueOptions};

@@ -29,7 +29,8 @@ pub struct Features {
     pub checksum: bool,
     /// `TICKSPOOL:CAUSE`, an extension: an ACK says why its message was not stored.
     pub cause: bool,
-    /// `TICKSPOOL:FAILOVER`, an extension: the broker sends heartbeats without being asked, and says when it has no leader.
+    /// `TICKSPOOL:FAILOVER`, an extension: the broker sends heartbeats without being asked, and says when it has no
+    /// leader.
     pub failover: bool,
     /// `TICKSPOOL:RESUME`, an extension: numbered and conditional posts, and queues that are kept while idle.
     pub resume: bool,

@@ -40,8 +40,8 @@ impl Transcoder {
         Ok((format, &self.output))
     }
 
-    /// Makes the data readable by a client or broker with the features `reader`, and sets the `extra` properties, which replace
-    /// any of the same names. Pass [`Features::ALL`] to add properties only.
+    /// Makes the data readable by a client or broker with the features `reader`, and sets the `extra` properties, which
+    /// replace any of the same names. Pass [`Features::ALL`] to add properties only.
     ///
     /// The payload stays compressed if the reader can take that. Skip the call if there is nothing to add and the
     /// data [is readable](Format::is_readable_by) already.

@@ -21,7 +21,8 @@ pub(crate) fn version(program: &Path) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).split(" sha=").next().unwrap_or_default().trim().into())
 }
 
-/// A server on a free loopback port, with its files in a folder of its own and on the cores of the thread that starts it.
+/// A server on a free loopback port, with its files in a folder of its own and on the cores of the thread that starts
+/// it.
 pub(crate) struct RivalServer {
     child: Child,
     pub(crate) address: SocketAddr,

@@ -24,7 +24,8 @@ pub(crate) fn wait_until_quiet(process: u32, control: &Control) -> Result<()> {
     }
 }
 
-/// The user time, in seconds from an arbitrary start, of all processes but this one and the children that it has reaped.
+/// The user time, in seconds from an arbitrary start, of all processes but this one and the children that it has
+/// reaped.
 pub(crate) fn others_seconds() -> Result<f64> {
     let sum = |fields: &str, chosen: [usize; 2]| -> Option<f64> {
         chosen.iter().map(|&index| fields.split_whitespace().nth(index)?.parse::<f64>().ok()).sum()

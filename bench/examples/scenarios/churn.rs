@@ -49,7 +49,8 @@ pub(crate) fn measure(rig: &Rig, rounds: u64) -> Result<()> {
     Ok(())
 }
 
-/// Each client takes its own message back, so that no backlog grows. Every other one leaves without a disconnect request.
+/// Each client takes its own message back, so that no backlog grows. Every other one leaves without a disconnect
+/// request.
 fn churn(address: SocketAddr, rounds: u64, control: &Control) -> Result<()> {
     let uri = format!("bmq://{}/churn-{:08x}", LocalBroker::DOMAIN, fastrand::u32(..));
     for round in 0..rounds {

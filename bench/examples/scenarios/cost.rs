@@ -32,7 +32,8 @@ pub(crate) fn unmatched(rig: &Rig, rounds: u32) -> Result<()> {
     })
 }
 
-/// Every other message is wanted, so each that stays behind is a range of its own, which is the costliest way to hold it.
+/// Every other message is wanted, so each that stays behind is a range of its own, which is the costliest way to hold
+/// it.
 fn cost_behind(rig: &Rig, broker: &LocalBroker, unmatched: u64) -> Result<f64> {
     let mut producer = Producer::connect(broker, 1)?;
     let mut consumer = Consumer::connect(broker, 1, Subscription::matching("wanted"), 2)?;

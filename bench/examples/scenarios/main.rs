@@ -1,6 +1,7 @@
 //! Measures how a broker's cost, memory and latency change with what it holds and what else it is doing.
 //!
-//! Each scenario starts real brokers, checks every message that it expects, and prints its figures beside their targets.
+//! Each scenario starts real brokers, checks every message that it expects, and prints its figures beside their
+//! targets.
 //!
 //! ```sh
 //! cargo build --release

@@ -1,4 +1,5 @@
-//! A feed whose rate can change while it runs. A message's latency counts from when it was due, however late it is posted.
+//! A feed whose rate can change while it runs. A message's latency counts from when it was due, however late it is
+//! posted.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,5 @@
-//! SVG plots of latency, by percentile or against the offered rate. Both axes are logarithmic, and the legend is a table.
+//! SVG plots of latency, by percentile or against the offered rate. Both axes are logarithmic, and the legend is a
+//! table.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -20,7 +21,8 @@ const COLORS: [[u8; 3]; 6] =
     [[86, 180, 233], [213, 94, 0], [0, 158, 115], [204, 121, 167], [230, 159, 0], [0, 114, 178]];
 const PERCENTS: [&str; 8] = ["0%", "90%", "99%", "99.9%", "99.99%", "99.999%", "99.9999%", "99.99999%"];
 
-/// One system in a plot, and its row of the legend. A point is a place on the next_numbertal axis and a time in nanoseconds.
+/// One system in a plot, and its row of the legend. A point is a place on the horizontal axis and a time in
+/// nanoseconds.
 #[derive(Debug, Clone, Default)]
 pub struct Curve {
     label: String,
@@ -80,7 +82,7 @@ pub fn rate_plot(title: &str, notes: &[String], curves: &[Curve]) -> String {
     draw(title, notes, (axis, marks), &["sustained", "p50 there", "p99 there"], curves).expect("it draws to memory")
 }
 
-/// `marks` are the labels of the next_numbertal axis, by their place on it.
+/// `marks` are the labels of the horizontal axis, by their place on it.
 fn draw(
     title: &str,
     notes: &[String],

@@ -13,8 +13,8 @@ use super::engine::Engine;
 use super::{shared_methods, steps};
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
 
-/// [`Client`](crate::Client) for Tokio, with the same methods and the same flusher thread. That thread is no part of the
-/// runtime, so posts and confirms leave even while a task blocks the runtime's only thread.
+/// [`Client`](crate::Client) for Tokio, with the same methods and the same flusher thread. That thread is no part of
+/// the runtime, so posts and confirms leave even while a task blocks the runtime's only thread.
 ///
 /// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
 /// `timeout`. Any other call that is cancelled still takes effect, and leaves its result to

@@ -1,7 +1,7 @@
 //! The flusher: a thread that writes to the socket while the application is busy elsewhere.
 //!
-//! The two threads share two cells, and neither ever waits for the other. Whoever swaps the [`SendBuffer`] out of its cell
-//! may write. The application leaves output in the other cell, as [`Pending`]:
+//! The two threads share two cells, and neither ever waits for the other. Whoever swaps the [`SendBuffer`] out of its
+//! cell may write. The application leaves output in the other cell, as [`Pending`]:
 //!
 //! - The application always puts back the `Pending` that it took, and the flusher never does.
 //! - So an application that finds the cell empty knows that the flusher took it. It starts another `Pending`, and

@@ -105,8 +105,8 @@ macro_rules! blocking_methods {
 
         /// Sends what is buffered, waits for the ACKs still due, and disconnects.
         ///
-        /// A failed post whose ACK was never taken is reported here. Without a connection it ends at once, and open posts
-        /// fail as unknown.
+        /// A failed post whose ACK was never taken is reported here. Without a connection it ends at once, and open
+        /// posts fail as unknown.
         pub fn close(mut self) -> Result<(), Error> {
             self.engine.protocol.stop(self.engine.now());
             self.engine.block_on(steps::stopped)

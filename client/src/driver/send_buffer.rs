@@ -1,7 +1,7 @@
 //! The sending half of a socket, and the bytes that are on their way into it.
 //!
-//! The send buffer holds whole events and the tail of one that was begun, so whichever thread writes next cannot put its
-//! bytes inside a message.
+//! The send buffer holds whole events and the tail of one that was begun, so whichever thread writes next cannot put
+//! its bytes inside a message.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;

@@ -93,7 +93,7 @@ impl<State: Default + Serialize + DeserializeOwned, L: Log> Checkpointed<State, 
         Ok(())
     }
 
-    /// Writes a checkpoint and disconnects. An unfinished batch waits there for the next run.
+    /// Writes a checkpoint and disconnects. The checkpoint keeps an unfinished batch for the next run.
     pub fn close(mut self) -> Result<(), Error> {
         self.checkpoint()?;
         self.client.close()

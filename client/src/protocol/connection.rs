@@ -266,7 +266,8 @@ impl Connection {
         self.output.control(&Negotiation::ClientIdentity(identity), Encoding::Ber);
     }
 
-    /// Takes an event during the negotiation. The phase is [`Phase::Restoring`] once the broker has accepted the client.
+    /// Takes an event during the negotiation. The phase is [`Phase::Restoring`] once the broker has accepted the
+    /// client.
     pub(super) fn negotiate(
         &mut self,
         now: Duration,

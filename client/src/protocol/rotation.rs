@@ -10,7 +10,8 @@ const PAUSE_MAX: Duration = Duration::from_millis(500);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// A frozen node's kernel still accepts connections, so a first round gives each of several nodes only this long.
 const QUICK_CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
-/// The least time between two moves away from nodes that have no leader. Without it, an election would make clients spin.
+/// The least time between two moves away from nodes that have no leader. Without it, an election would make clients
+/// spin.
 const MOVE_INTERVAL_MIN: Duration = Duration::from_millis(500);
 
 /// What follows a failed attempt to connect.

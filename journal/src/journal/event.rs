@@ -30,7 +30,8 @@ pub enum Event {
         /// The checkpoint's index.
         index: u64,
     },
-    /// The file system refused a new segment. Room is limited to what is allocated; the journal tries again every second.
+    /// The file system refused a new segment. Room is limited to what is allocated; the journal tries again every
+    /// second.
     DiskFull(DiskError),
     /// A segment could be created again after [`Event::DiskFull`].
     DiskFreed,

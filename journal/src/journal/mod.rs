@@ -364,8 +364,8 @@ impl Journal {
     /// Adds an entry to the log, without copying its data, and returns where that data will lie.
     ///
     /// The entry is written within 1 ms, or sooner by [`Self::write_by`]. Check [`Self::room`] or
-    /// [`Self::essential_room`] first: beyond those, the entry takes the space of checkpoints, and then waits for space.
-    /// Superseding an entry that the checkpoint in progress includes abandons that checkpoint.
+    /// [`Self::essential_room`] first: beyond those, the entry takes the space of checkpoints, and then waits for
+    /// space. Superseding an entry that the checkpoint in progress includes abandons that checkpoint.
     ///
     /// # Panics
     /// If the index leaves a gap or supersedes a committed entry, or the data exceeds [`Self::entry_bytes_max`].

@@ -122,7 +122,8 @@ async fn recover(
     let replayed = replay::log(io, events, &mut manifest).await?;
     let (hard_state, torn_tail) = (replayed.hard_state, replayed.torn_tail);
 
-    // Segments after the end hold at most a torn write. Once unlisted they get new salts, so it can never pass as valid.
+    // Segments after the end hold at most a torn write. Once unlisted they get new salts, so it can never pass as
+    // valid.
     manifest.segments.retain(|segment| {
         let keep = segment.key.kind != SegmentKind::Log || segment.key.id <= replayed.end.segment;
         manifest.spares.extend((!keep).then_some(segment.file));

@@ -136,7 +136,8 @@ impl Replay<'_> {
         for (entry, position) in self.held {
             self.events.emit(RecoveryEvent::Entry { entry, position });
         }
-        // A power cut can fall between a term's first entries and its hard state. No vote of that term was durable then.
+        // A power cut can fall between a term's first entries and its hard state. No vote of that term was durable
+        // then.
         let last_term = self.state.terms.of(self.state.last_index);
         if last_term > self.state.hard_state.term {
             self.state.hard_state = HardState { term: last_term, vote: 0, ..self.state.hard_state };

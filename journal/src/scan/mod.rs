@@ -31,7 +31,8 @@ pub enum ScanEvent {
         /// The term when the manifest was written. Entries may have a later one.
         term: u64,
     },
-    /// One copy of the manifest is bad and the other is valid. A power cut can cause this, and the next start repairs it.
+    /// One copy of the manifest is bad and the other is valid. A power cut can cause this, and the next start repairs
+    /// it.
     BadManifestCopy(JournalError),
     /// The events that follow come from this segment.
     Segment {
@@ -42,7 +43,8 @@ pub enum ScanEvent {
         /// Its file.
         file: FileName,
     },
-    /// An intact log entry, from before or after the checkpoint. A later one with the same or a lower index supersedes it.
+    /// An intact log entry, from before or after the checkpoint. A later one with the same or a lower index supersedes
+    /// it.
     Entry {
         /// The entry.
         entry: Entry,
