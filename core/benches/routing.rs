@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use tickspool_core::query::{CatalogQuery, Query};
 use tickspool_core::*;
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{
@@ -24,7 +25,6 @@ const FILTER: &str = r#"symbol == "VOD.L" && size >= 100"#;
 /// A partition with one queue, and one client that posts to it and reads it.
 struct Partition {
     dispatcher: Dispatcher,
-    domain: &'static str,
     declaration: Option<Arc<Declaration>>,
     pushes: Vec<Bytes>,
 }
@@ -44,8 +44,13 @@ impl Partition {
         };
         let store = Store::new(StoreLimits { cache_bytes_max: 128 << 20, history_bytes_max: 32 << 20 });
         let dispatcher = Dispatcher::new(config, store, LogIndex(0), Timestamp(1 << 60));
-        let mut partition = Self { dispatcher, domain, declaration: None, pushes: Vec::new() };
+        let mut partition = Self { dispatcher, declaration: None, pushes: Vec::new() };
 
+        let file = DomainFile::Definition(Box::new(built_in_domain(domain).expect("it is built in")));
+        let apply = CatalogQuery::Apply { name: "d".to_owned(), revision: 0, file };
+        for query in [apply, CatalogQuery::Watch { node: NodeId(1), users_revision: None }] {
+            partition.ask(ClientRequest::Query(Box::new(Query::Catalog(query))));
+        }
         partition.ask(ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().expect("a URI")) });
         let declaration = partition.declaration.take().expect("the queue is made");
         let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
@@ -77,10 +82,6 @@ impl Partition {
             while let Some(output) = self.dispatcher.poll_output() {
                 match output {
                     Output::Send(_, request) => requests.push(Request::Peer(request)),
-                    Output::ReadDomain(name) => {
-                        let found = Box::new(Ok((name.clone(), built_in_domain(self.domain).expect("it is built in"))));
-                        requests.push(Request::Peer(PeerRequest::DomainRead { name, found }));
-                    }
                     Output::Reply(_, Reply::Resolved { outcome, .. }) => self.declaration = outcome.ok(),
                     Output::Reply(_, Reply::Pushes(events)) => {
                         requests.push(Request::Client(client, ClientRequest::Credit(events.len())));
