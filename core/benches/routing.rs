@@ -47,7 +47,7 @@ impl Partition {
         let mut partition = Self { dispatcher, declaration: None, pushes: Vec::new() };
 
         let file = DomainFile::Definition(Box::new(built_in_domain(domain).expect("it is built in")));
-        let apply = CatalogQuery::Apply { name: "d".to_owned(), revision: 0, file };
+        let apply = CatalogQuery::Apply { name: "d".to_owned(), revision: 0, file, is_dry_run: false };
         for query in [apply, CatalogQuery::Watch { node: NodeId(1), users_revision: None }] {
             partition.ask(ClientRequest::Query(Box::new(Query::Catalog(query))));
         }
@@ -81,7 +81,7 @@ impl Partition {
             self.dispatcher.deliver();
             while let Some(output) = self.dispatcher.poll_output() {
                 match output {
-                    Output::Send(_, request) => requests.push(Request::Peer(request)),
+                    Output::Send(_, request) => requests.push(Request::Partition(request)),
                     Output::Reply(_, Reply::Resolved { outcome, .. }) => self.declaration = outcome.ok(),
                     Output::Reply(_, Reply::Pushes(events)) => {
                         requests.push(Request::Client(client, ClientRequest::Credit(events.len())));
@@ -107,14 +107,8 @@ fn route(domain: &'static str, expression: &str, mut put: Put<'_>) -> f64 {
             put.guid = Guid::from_parts(0, tick as u64 + 1, PRODUCER);
             writer.put(&put);
         }
-        let batch = PutBatch {
-            handle: 0,
-            number: 0,
-            messages: body(&writer.take()),
-            first_tick: None,
-            producer: *b"client",
-            tells_causes: true,
-        };
+        let batch =
+            PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None, producer: *b"client" };
         let posting = partition.ask(ClientRequest::Put(batch));
         let pushes = body(&partition.pushes.pop().expect("the batch is pushed"));
         assert_eq!(PushIter::new(&pushes).count(), BATCH);

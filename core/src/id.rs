@@ -22,8 +22,8 @@ macro_rules! number {
 }
 
 number! {
-    /// One member's stay with one leader, which all that member's requests are made under. A broker without replicas
-    /// has only the default one.
+    /// The number that a leader gives a member when it begins to serve that member's clients. Requests and replies
+    /// with an older one are dropped. A broker without replicas has only the default one.
     Ticket(u64)
 }
 number! {
@@ -108,7 +108,7 @@ impl Epoch {
     /// The epoch of a new batch, in a queue whose last batch had `latest`, and whose leader has had it since `began`.
     ///
     /// The time alone could recur: while the wall clock is behind the log, a term that logs no decision leaves the next
-    /// one the same start. So `term_start`, the entry that began this term, is counted in.
+    /// one the same start. So `term_start`, the entry that began this term, is added to it.
     pub(crate) fn following(
         latest: Option<Self>,
         began: Timestamp,
@@ -127,7 +127,7 @@ impl Epoch {
 /// A client's connection, as a partition's leader knows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClientId {
-    /// Whose client it is.
+    /// The ticket of the member that it is connected to.
     pub ticket: Ticket,
     /// The shard that holds the socket.
     pub shard: ShardId,

@@ -14,7 +14,6 @@ mod dispatch;
 mod domain;
 mod expression;
 mod id;
-mod meter;
 mod notice;
 pub mod offline;
 pub mod query;
@@ -38,8 +37,8 @@ pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, RECORD_VERSION};
 pub use request::{
-    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PeerRequest, Profile,
-    PutBatch, Reader, Reply, Request, Roles, Subscription, Unresolved,
+    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PartitionRequest,
+    Profile, PutBatch, Reader, Refusals, Reply, Request, Roles, Subscription, Unresolved,
 };
 pub use store::checkpoint::Checkpoint;
 pub use store::relocate::Census;

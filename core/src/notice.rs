@@ -1,4 +1,4 @@
-//! Things that an operator should hear of. A shard hands them on, and another thread logs them.
+//! Events for the broker's log. A shard hands them on, and another thread logs them.
 
 /// How much attention a notice needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

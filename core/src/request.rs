@@ -5,19 +5,21 @@
 //! Between one sender and one partition they keep their order. A `handle` is the client's own number for a queue.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tickspool_wire::admin::{CommandError, Usage};
 use tickspool_wire::control::Status;
-use tickspool_wire::{Ack, AckCause, AckStatus, EventWriter, Features, Format, Guid, Progress, Put, PutIter, Uri};
+use tickspool_wire::{AckCause, Features, Format, Guid, Progress, PutIter, Receipt, Step, Uri};
 
 use crate::domain::Domain;
 use crate::expression::Expression;
 use crate::id::{ClientId, DomainId, PartitionId, Place, QueueAddress, QueueId, Sequence};
 use crate::notice::Notice;
 use crate::query::{Query, QueryResult};
+use crate::record::batch::Message;
 
 /// An input to a [`Dispatcher`](crate::Dispatcher).
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,7 +27,7 @@ pub enum Request {
     /// From a client's session.
     Client(ClientId, ClientRequest),
     /// From another partition.
-    Peer(PeerRequest),
+    Partition(PartitionRequest),
 }
 
 /// What a session asks on its client's behalf.
@@ -36,19 +38,19 @@ pub enum ClientRequest {
     Resolve { handle: u32, uri: Box<Uri> },
     /// Takes up roles that the handle does not have yet. Answered by [`Reply::Opened`] or [`Reply::Retired`].
     Open { handle: u32, declaration: Arc<Declaration>, profile: Profile, roles: Box<Roles> },
-    /// Replaces a reader's subscriptions. [`Reply::Configured`] parts the PUSHes of the old ones from the new.
+    /// Replaces a reader's subscriptions. [`Reply::Configured`] follows the last PUSH under the old ones.
     Configure { handle: u32, sub_id: u32, subscriptions: Vec<Subscription> },
     /// Gives up roles. [`Reply::Closed`] follows their last ACK and PUSH, once their confirms are durable.
     Close { handle: u32, roles: Box<Roles> },
     /// Posts messages. Answered by [`Reply::Acked`].
     Put(PutBatch),
-    /// The body of a CONFIRM event. Records for handles on other partitions are passed over.
+    /// The body of a CONFIRM event. Records for handles on other partitions are skipped.
     Confirm(Bytes),
     /// The body of a REJECT event, likewise.
     Reject(Bytes),
     /// This many bytes of PUSHes have left for the client.
     Credit(usize),
-    /// The client is gone, of its own will or not. If it was `orderly`, [`Reply::Detached`] follows as for a close.
+    /// The client is gone. If that was `orderly`, no attempt is counted as failed, and [`Reply::Detached`] follows.
     Detach { orderly: bool },
     /// The broker is stopping: push nothing more to this client. Answered by [`Reply::Holding`], and may be repeated.
     Quiesce,
@@ -59,7 +61,7 @@ pub enum ClientRequest {
 /// What partitions tell each other.
 #[derive(Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
-pub enum PeerRequest {
+pub enum PartitionRequest {
     /// To the catalog.
     Catalog(CatalogRequest),
     /// From the catalog: a domain's settings.
@@ -70,7 +72,7 @@ pub enum PeerRequest {
     Usage { from: PartitionId, domain: DomainId, usage: Usage, has_refused: bool },
     /// From the catalog: a dead letter for this queue.
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
-    /// To a letter's source: it is durable at its destination, or else why it is not.
+    /// To a dead letter's source: the letter is durable at its destination, or else why it is not.
     LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), LetterRefusal> },
 }
 
@@ -111,17 +113,17 @@ pub enum Reply {
     Configured { handle: u32 },
     /// The roles are given up.
     Closed { handle: u32 },
-    /// Every message of the batch is decided. `events` holds the ACKs, and is empty if none is due.
-    Acked { batch: u64, events: Bytes },
+    /// Every message of the batch is decided, and those that were stored are as durable as the domain asks.
+    Acked { batch: u64, refusals: Refusals },
     /// Whole PUSH events. Their length is owed back as [`ClientRequest::Credit`].
     Pushes(Bytes),
     /// The same, in three pieces, because the last message is large enough to share rather than copy.
     SharedPush { head: Bytes, data: Bytes, padding: Bytes },
-    /// Whole RECEIPT events. Each names the messages that it covers, so any may be lost without harm.
-    Receipts(Bytes),
-    /// This many bytes of CONFIRM and REJECT events have taken effect, durably. Small amounts are saved up.
+    /// The outcomes of confirms. Each names the messages that it covers, so any may be lost without harm.
+    Receipts(Vec<Receipt>),
+    /// This many bytes of CONFIRM and REJECT events have taken effect, durably. Small amounts are added up first.
     Settled(usize),
-    /// The client's place could not be kept through a change of leader, for this reason. Its connection must end.
+    /// A new leader has refused to reopen one of the client's queues, for this reason. Its connection must end.
     Evicted(String),
     /// Nothing more will come from this partition.
     Detached,
@@ -139,7 +141,7 @@ pub enum Output {
     /// Send this to a client's session.
     Reply(ClientId, Reply),
     /// Send this to a partition's leader.
-    Send(PartitionId, PeerRequest),
+    Send(PartitionId, PartitionRequest),
     /// Read this batch from the journal, and hand it to [`Dispatcher::loaded`](crate::Dispatcher::loaded).
     Load(BatchAddress),
     /// The catalog lacks this domain. Have the node submit its file, if it has one.
@@ -224,6 +226,12 @@ pub struct Subscription {
     pub window: Usage,
 }
 
+impl Subscription {
+    pub(crate) fn is_paused(&self) -> bool {
+        self.window.messages == 0 || self.window.bytes == 0
+    }
+}
+
 /// Consecutive PUT messages for one handle, each of which has passed validation.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PutBatch {
@@ -237,58 +245,53 @@ pub struct PutBatch {
     pub first_tick: Option<u64>,
     /// GUIDs with this client id are one producer's own series. Any other is a key.
     pub producer: [u8; 6],
-    /// Whether the client reads the causes in ACKs.
-    pub tells_causes: bool,
 }
 
 impl PutBatch {
-    /// Answers every message alike, as whole ACK events: with success, or with why it was not stored.
-    pub fn answer_all(&self, outcome: Result<(), AckCause>) -> Bytes {
-        let mut acks = EventWriter::new();
-        self.puts().for_each(|(_, ack_to)| ack_to.answer(outcome, &mut acks));
-        acks.take()
+    /// The GUID that the broker gives to a message whose client makes none.
+    pub fn guid_for(tick: u64, producer: [u8; 6]) -> Guid {
+        Guid::from_parts(0, tick, producer)
     }
 
-    pub(crate) fn puts(&self) -> impl Iterator<Item = (Put<'_>, AckTo)> {
-        PutIter::new(&self.messages).flatten().zip(0..).map(move |(put, position)| {
-            let (guid, correlation_id, is_wanted) = match self.first_tick {
-                Some(tick) => (
-                    Guid::from_parts(0, tick.wrapping_add(position), self.producer),
-                    put.correlation_id,
-                    put.correlation_id != 0,
-                ),
-                None => (put.guid, 0, put.ack_requested),
-            };
-            (put, AckTo { handle: self.handle, guid, correlation_id, is_wanted, tells_cause: self.tells_causes })
+    /// Each message, with the step of a named producer if it states one.
+    pub(crate) fn puts(&self) -> impl Iterator<Item = (Message<'_>, Option<Step>)> {
+        PutIter::new(&self.messages).flatten().zip(0..).map(|(put, position)| {
+            let guid =
+                self.first_tick.map_or(put.guid, |tick| Self::guid_for(tick.wrapping_add(position), self.producer));
+            (Message { guid, format: put.format, crc: put.crc, data: put.data }, put.step)
         })
     }
 }
 
-/// How one PUT is answered.
-#[derive(Clone, Copy)]
-pub(crate) struct AckTo {
-    handle: u32,
-    pub(crate) guid: Guid,
-    correlation_id: u32,
-    is_wanted: bool,
-    tells_cause: bool,
-}
+/// The messages of a batch that were not stored, by their positions in it, and why. A duplicate is among them, although
+/// its producer is told of success.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refusals(Vec<(Range<usize>, AckCause)>);
 
-impl AckTo {
-    /// A success that was not asked for would abort an official SDK. A failure is always told.
+impl Refusals {
+    /// Refuses every message of a batch for one cause.
+    pub fn all(cause: AckCause) -> Self {
+        Self(vec![(0..usize::MAX, cause)])
+    }
+
+    /// Why the message at `position` was not stored, or `None` if it was not refused.
     #[inline]
-    pub(crate) fn answer(self, outcome: Result<(), AckCause>, acks: &mut EventWriter) {
-        let status = outcome.map_or_else(AckCause::status, |()| AckStatus::Success);
-        if self.is_wanted || status != AckStatus::Success {
-            let Self { handle: queue_id, guid, correlation_id, .. } = self;
-            acks.ack(&Ack {
-                status,
-                correlation_id,
-                guid,
-                queue_id,
-                cause: outcome.err().filter(|_| self.tells_cause),
-            });
+    pub fn cause_at(&self, position: usize) -> Option<AckCause> {
+        let (range, cause) = self.0.get(self.0.partition_point(|(range, _)| range.end <= position))?;
+        range.contains(&position).then_some(*cause)
+    }
+
+    /// Adds a message that comes after all those that are listed.
+    pub(crate) fn push(&mut self, position: usize, cause: AckCause) {
+        match self.0.last_mut() {
+            Some((range, last)) if range.end == position && *last == cause => range.end += 1,
+            _ => self.0.push((position..position + 1, cause)),
         }
+    }
+
+    /// Each cause, with the number of consecutive messages that it refused.
+    pub(crate) fn runs(&self) -> impl Iterator<Item = (AckCause, usize)> {
+        self.0.iter().map(|(range, cause)| (*cause, range.len()))
     }
 }
 
@@ -309,10 +312,17 @@ pub struct DeadLetter {
     pub data: Bytes,
 }
 
+impl DeadLetter {
+    /// The answer for the partition that sent it.
+    pub fn answer(&self, outcome: Result<(), LetterRefusal>) -> PartitionRequest {
+        PartitionRequest::LetterAnswered { queue: self.source.queue, number: self.number, outcome }
+    }
+}
+
 /// Why a dead letter's destination has not taken it.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LetterRefusal {
-    /// For the log.
+    /// The reason, for the broker's log.
     pub reason: String,
     /// Whether a letter of that size could never be taken there.
     pub is_too_large: bool,

@@ -11,28 +11,25 @@ const SLICES_MAX: usize = 64;
 pub(crate) struct Connection<Socket> {
     pub(crate) socket: Socket,
     pub(crate) session: Session,
-    pub(crate) is_readable: bool,
-    pub(crate) is_writable: bool,
-    /// The peer has closed, so no further edge will come and a short read proves nothing.
-    pub(crate) has_hung_up: bool,
-    /// Whether the shard has it in its list for the next reads, and for the next writes.
-    pub(crate) is_listed_to_read: bool,
-    pub(crate) is_listed_to_write: bool,
-    pub(crate) is_listed_to_pulse: bool,
+    is_readable: bool,
+    is_writable: bool,
+    /// The client has closed, so no further edge will come and a short read proves nothing.
+    has_hung_up: bool,
 }
 
 impl<Socket> Connection<Socket> {
     pub(crate) fn new(socket: Socket, session: Session) -> Self {
-        Self {
-            socket,
-            session,
-            is_readable: true,
-            is_writable: true,
-            has_hung_up: false,
-            is_listed_to_read: false,
-            is_listed_to_write: false,
-            is_listed_to_pulse: false,
-        }
+        Self { socket, session, is_readable: true, is_writable: true, has_hung_up: false }
+    }
+
+    pub(crate) fn socket_ready(&mut self, is_readable: bool, is_writable: bool, has_hung_up: bool) {
+        self.is_readable |= is_readable || has_hung_up;
+        self.is_writable |= is_writable || has_hung_up;
+        self.has_hung_up |= has_hung_up;
+    }
+
+    pub(crate) fn can_write(&self) -> bool {
+        self.is_writable && self.session.has_output()
     }
 
     pub(crate) fn can_read(&self) -> bool {
@@ -44,7 +41,7 @@ impl<Socket> Connection<Socket> {
         self.session.parse_input(context);
         let may_read = self.is_readable && self.session.wants_input() && !self.session.has_unparsed_event();
         let read_bytes = if may_read { self.read_socket(network, context) } else { 0 };
-        read_bytes + self.session.take_expanded_bytes()
+        read_bytes + self.session.end_turn()
     }
 
     fn read_socket(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
@@ -54,30 +51,34 @@ impl<Socket> Connection<Socket> {
             Ok(0) | Err(_) => self.session.connection_lost(context),
             Ok(count) => {
                 self.is_readable = count == limit || self.has_hung_up;
-                self.session.received(count == limit, context);
+                self.session.received(count, context);
                 return count;
             }
         }
         0
     }
 
-    /// Writes until the output is empty or the socket is full.
-    pub(crate) fn write(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) {
-        while self.is_writable && self.session.has_output() {
+    /// Writes until the output is empty or the socket is full. Returns whether it wrote anything.
+    pub(crate) fn write(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> bool {
+        let mut has_written = false;
+        while self.can_write() {
             let mut slices = [IoSlice::new(&[]); SLICES_MAX];
             let slices = self.session.output(&mut slices);
             let length: usize = slices.iter().map(|slice| slice.len()).sum();
             let written = match network.write(&self.socket, slices) {
                 Ok(count) => count,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-                // Confirms and a goodbye may still be waiting to be read, so it is the read that ends the session.
+                // Confirms and a request to disconnect may still be waiting to be read, so it is the read that ends the session.
                 Err(_) => {
                     (self.is_readable, self.has_hung_up) = (true, true);
-                    return self.session.output_lost();
+                    self.session.output_lost();
+                    break;
                 }
             };
             self.is_writable = written == length;
+            has_written |= written > 0;
             self.session.sent(written, context);
         }
+        has_written
     }
 }

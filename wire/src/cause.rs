@@ -39,7 +39,7 @@ pub(crate) struct CauseLayout {
 const _: () = assert!(size_of::<CauseLayout>() == 12);
 
 /// Why a post was not stored. A variant's number is the limit that the post met. `Display` says what to do about it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum AckCause {
     /// The queue has accepted this GUID before, so the post is a success.

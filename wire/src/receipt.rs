@@ -25,7 +25,7 @@ pub(crate) struct ReceiptLayout {
 const _: () = assert!(size_of::<ReceiptLayout>() == 32);
 
 /// The result of a confirm.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum ConfirmOutcome {
     /// It removed the message for its app, durably. No confirm in another event gets this outcome.
     Removed = 0,
@@ -37,7 +37,7 @@ pub enum ConfirmOutcome {
 }
 
 /// The common outcome of the confirms of consecutive messages. It says nothing of any other message.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Receipt {
     /// The client's number for the queue.
     pub queue_id: u32,

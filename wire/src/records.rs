@@ -50,7 +50,7 @@ impl Ack {
 }
 
 /// A message's place in its queue.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Position {
     /// Changes whenever the queue's sequence numbers could recur.
     pub epoch: u64,

@@ -9,7 +9,7 @@ use crate::catalog::{Binding, Catalog, CatalogRecord, CatalogSetting};
 use crate::domain::{Domain, DomainFile, Settings, built_in_domain, dead_letter_domain};
 use crate::id::DomainId;
 use crate::query::{QueryAnswer, QueryResult};
-use crate::request::{Output, PeerRequest};
+use crate::request::{Output, PartitionRequest};
 
 /// Domains and aliases together, removed ones included.
 const NAMES_MAX: usize = 16_384;
@@ -117,7 +117,7 @@ fn define(name: String, settings: Settings, transaction: &mut Transaction<'_>) -
     let domain = Arc::new(Domain { id, revision, name, settings });
     // The partitions hear of a new domain when it gets its first queue.
     for partition in transaction.partitions().filter(|_| revision > 1) {
-        transaction.output(Output::Send(partition, PeerRequest::Define(Arc::clone(&domain))));
+        transaction.output(Output::Send(partition, PartitionRequest::Define(Arc::clone(&domain))));
     }
     transaction.record(CatalogRecord::Define(domain));
     id

@@ -12,7 +12,7 @@ use crate::catalog::{CatalogRecord, Listing, Target};
 use crate::domain::dead_letter_domain;
 use crate::id::{ClientId, DomainId, PartitionId, QueueAddress};
 use crate::notice::{Code, Notice};
-use crate::request::{DeadLetter, Declaration, Output, PeerRequest, Reply, Unresolved};
+use crate::request::{DeadLetter, Declaration, Output, PartitionRequest, Reply, Unresolved};
 
 /// The code that BlazingMQ refuses with.
 const TOO_MANY_QUEUES: i32 = -205;
@@ -37,7 +37,7 @@ impl Placement {
                 Reply::Resolved { handle, outcome: self.assign(uri.domain(), uri.queue(), transaction) },
             ),
             Lookup::DeadLetter { target, letter } => match self.destination(&target, letter.source, transaction) {
-                Ok(to) => Output::Send(to.address.partition, PeerRequest::Deliver { declaration: to, letter }),
+                Ok(to) => Output::Send(to.address.partition, PartitionRequest::Deliver { declaration: to, letter }),
                 Err(unresolved) => {
                     // The letter is sent again in a second, by when this node will have looked for a new file.
                     if let Unresolved::Domain(_) = unresolved {
@@ -105,14 +105,14 @@ impl Placement {
         // Every partition follows the domain's quota, and none expires its messages until it has been sent its settings.
         let is_first = queues.is_empty();
         for partition in transaction.partitions().filter(|_| is_first) {
-            transaction.output(Output::Send(partition, PeerRequest::Define(Arc::clone(&domain))));
+            transaction.output(Output::Send(partition, PartitionRequest::Define(Arc::clone(&domain))));
         }
         let address = transaction.catalog().next_address(transaction.partitions().len() as u16);
         transaction.record(CatalogRecord::Assign { domain: id, name: name.clone(), address });
         self.watch_queue_count(id, false, transaction);
         // The partition must hear of it even if the client never gets there, or nothing would ever collect it.
         let declaration = Arc::new(Declaration { address, name, domain });
-        transaction.output(Output::Send(address.partition, PeerRequest::Declare(Arc::clone(&declaration))));
+        transaction.output(Output::Send(address.partition, PartitionRequest::Declare(Arc::clone(&declaration))));
         Ok(declaration)
     }
 
@@ -139,5 +139,5 @@ pub(super) fn declare_queues(partition: PartitionId, transaction: &mut Transacti
             declarations.push(Arc::new(Declaration { address, name: name.clone(), domain: Arc::clone(domain) }));
         }
     }
-    declarations.into_iter().for_each(|it| transaction.output(Output::Send(partition, PeerRequest::Declare(it))));
+    declarations.into_iter().for_each(|it| transaction.output(Output::Send(partition, PartitionRequest::Declare(it))));
 }

@@ -8,7 +8,7 @@ use tickspool_wire::AckCause;
 
 use crate::catalog::{Catalog, CatalogRecord, CatalogSetting};
 use crate::id::{PartitionId, Timestamp};
-use crate::request::{Output, PeerRequest};
+use crate::request::{Output, PartitionRequest};
 
 /// Its owner appends `records` to the log, and sends `outputs` once those are committed. An address or a setting that
 /// a crash could take back must not be seen before that.
@@ -57,6 +57,6 @@ impl<'a> Transaction<'a> {
     /// Sends a partition the settings of each domain that has queues.
     pub(super) fn announce_domains(&mut self, partition: PartitionId) {
         let in_use = self.catalog.domains.values().filter(|listing| !listing.queues.is_empty());
-        self.outputs.extend(in_use.map(|it| Output::Send(partition, PeerRequest::Define(Arc::clone(&it.domain)))));
+        self.outputs.extend(in_use.map(|it| Output::Send(partition, PartitionRequest::Define(Arc::clone(&it.domain)))));
     }
 }

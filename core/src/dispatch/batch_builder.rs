@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use tickspool_wire::{AckCause, Progress, Step};
 
-use super::Space;
+use super::config::Space;
 use super::quota::Headroom;
 use crate::domain::App;
 use crate::id::Sequence;

@@ -1,286 +1,282 @@
-//! The connections that are attached to this partition, and the PUSHes on their way to each.
+//! The clients that are attached to this partition: the queues that each has open, and its credit for PUSHes.
 
 use std::collections::VecDeque;
-use std::ops::{Index, IndexMut};
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use tickspool_wire::{Compression, EventWriter, MessageError, PushHeader, Stamp, Transcoder, Value, crc32c};
+use tickspool_wire::{MessageError, Transcoder};
 
-use crate::id::{ClientId, QueueId, Sequence, Ticket};
-use crate::record::batch::Message;
-use crate::request::{Output, Profile, Reply};
+use super::push_writer::{Push, PushWriter, Written};
+use crate::id::{ClientId, QueueId, Ticket};
+use crate::request::{Output, Profile, Reply, Roles};
 
 /// The bytes of PUSHes that one partition may have on their way to one connection, short of the socket.
 pub const PUSH_CREDIT_BYTES: usize = 1 << 20;
-/// From this size, a message's bytes are sent from where they lie. Below it, copying costs less than a longer write.
-const SHARED_BYTES_MIN: usize = 32 << 10;
+/// A session is told of settled confirms in amounts of this size, so that each does not cost a reply.
+const SETTLED_REPORT_BYTES: usize = 64 << 10;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ClientKey(u32);
+#[derive(Default)]
+pub(super) struct Clients {
+    clients: Slab<Client>,
+    keys: FxHashMap<ClientId, usize>,
+    /// The clients that may have PUSHes which their sessions have not been sent.
+    unflushed: Vec<usize>,
+    transcoder: Transcoder,
+}
 
-pub(super) struct Client {
-    pub(super) id: ClientId,
-    pub(super) profile: Profile,
-    pub(super) handles: FxHashMap<u32, Handle>,
-    /// CONFIRM bytes that the session has yet to hear of.
-    pub(super) settled_bytes: usize,
+struct Client {
+    id: ClientId,
+    profile: Profile,
+    handles: FxHashMap<u32, Attachment>,
+    /// The bytes of CONFIRMs that have been acted on since its session was last told.
+    settled_bytes: usize,
     /// The broker that it is connected to is stopping.
-    pub(super) is_quiet: bool,
-    pushes: EventWriter,
-    /// Sent to the session and not yet credited back.
+    is_quiesced: bool,
+    pushes: PushWriter,
+    /// The bytes that were sent to the session and not yet credited back.
     unpaid_bytes: usize,
     /// Queues that wait for credit: those that got nothing of the last, then those that got some. Serving them in
     /// that order keeps one long backlog from taking it all every time.
     starved: [Vec<QueueId>; 2],
 }
 
-/// A client's attachment to one queue.
-pub(super) struct Handle {
+/// The roles that one handle has in its queue.
+pub(super) struct Attachment {
     pub(super) queue: QueueId,
     pub(super) is_writer: bool,
-    pub(super) readers: Vec<Seat>,
+    pub(super) readers: Vec<ReaderKey>,
     is_starved: bool,
 }
 
-/// Where a reader sits in its queue.
+/// Finds a reader's consumer in its queue.
 #[derive(Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct ReaderKey {
     pub(super) sub_id: u32,
     /// Unused in a broadcast queue.
     pub(super) app: usize,
     pub(super) consumer: usize,
 }
 
-/// The way to a consumer.
+/// Where a consumer's PUSHes go.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Outlet {
-    pub(super) client: ClientKey,
+pub(super) struct PushTarget {
+    client: u32,
     pub(super) handle: u32,
-}
-
-/// One message on its way to one subscription.
-pub(super) struct Parcel<'a> {
-    pub(super) message: Message<'a>,
-    /// The batch that `message` borrows from.
-    pub(super) batch: &'a Bytes,
-    pub(super) subscription: u32,
-    pub(super) stamp: Stamp,
-    pub(super) is_out_of_order: bool,
-    pub(super) exposes_sequence: bool,
-    /// If sequences are exposed, the nearest older message that the app has yet to confirm. By this a consumer tells
-    /// a number that it will never get from one that is still to come.
-    pub(super) previous: Option<Sequence>,
-}
-
-#[derive(Default)]
-pub(super) struct Clients {
-    clients: Slab<Client>,
-    keys: FxHashMap<ClientId, ClientKey>,
-    unflushed: Vec<ClientKey>,
-    pub(super) transcoder: Transcoder,
-}
-
-impl Handle {
-    pub(super) fn new(queue: QueueId) -> Self {
-        Self { queue, is_writer: false, readers: Vec::new(), is_starved: false }
-    }
-
-    pub(super) fn seat(&self, sub_id: u32) -> Option<Seat> {
-        self.readers.iter().find(|seat| seat.sub_id == sub_id).copied()
-    }
 }
 
 impl Client {
     #[inline]
-    pub(super) fn has_credit(&self) -> bool {
-        self.unpaid_bytes + self.pushes.len() < PUSH_CREDIT_BYTES && !self.is_quiet
+    fn has_credit(&self) -> bool {
+        self.unpaid_bytes + self.pushes.len() < PUSH_CREDIT_BYTES && !self.is_quiesced
     }
 
-    /// Takes credit back, and yields the queues that were waiting for it.
-    pub(super) fn repay(&mut self, bytes: usize) -> impl Iterator<Item = QueueId> + use<> {
-        self.unpaid_bytes = self.unpaid_bytes.saturating_sub(bytes);
-        let starved = if self.has_credit() { std::mem::take(&mut self.starved) } else { Default::default() };
-        if starved.iter().any(|queues| !queues.is_empty()) {
-            self.handles.values_mut().for_each(|handle| handle.is_starved = false);
+    fn send(&mut self, events: Bytes, outputs: &mut VecDeque<Output>) {
+        if !events.is_empty() {
+            self.unpaid_bytes += events.len();
+            outputs.push_back(Output::Reply(self.id, Reply::Pushes(events)));
         }
-        starved.into_iter().flatten()
-    }
-
-    fn take_pushes(&mut self) -> Bytes {
-        self.unpaid_bytes += self.pushes.len();
-        self.pushes.take()
     }
 }
 
 impl Clients {
-    pub(super) fn key_of(&self, id: ClientId) -> Option<ClientKey> {
-        self.keys.get(&id).copied()
-    }
-
     pub(super) fn under(&self, ticket: Ticket) -> Vec<ClientId> {
         self.keys.keys().copied().filter(|client| client.ticket == ticket).collect()
     }
 
-    pub(super) fn admit(&mut self, id: ClientId, profile: Profile) -> ClientKey {
-        *self.keys.entry(id).or_insert_with(|| {
-            let (handles, pushes, starved) = Default::default();
-            let client =
-                Client { id, profile, handles, settled_bytes: 0, is_quiet: false, pushes, unpaid_bytes: 0, starved };
-            ClientKey(self.clients.insert(client) as u32)
+    /// Records the roles of an open. `attach` adds them to the queue, and returns the new reader if there is one.
+    pub(super) fn add_roles(
+        &mut self,
+        id: ClientId,
+        profile: Profile,
+        handle: u32,
+        queue: QueueId,
+        roles: &Roles,
+        attach: impl FnOnce(PushTarget) -> Option<ReaderKey>,
+    ) {
+        let key = *self.keys.entry(id).or_insert_with(|| {
+            let (pushes, (handles, starved)) = (PushWriter::new(profile.features), Default::default());
+            self.clients.insert(Client {
+                id,
+                profile,
+                handles,
+                settled_bytes: 0,
+                is_quiesced: false,
+                pushes,
+                unpaid_bytes: 0,
+                starved,
+            })
+        });
+        let new = || Attachment { queue, is_writer: false, readers: Vec::new(), is_starved: false };
+        let attachment = self.clients[key].handles.entry(handle).or_insert_with(new);
+        attachment.is_writer |= roles.writer;
+        attachment.readers.extend(attach(PushTarget { client: key as u32, handle }));
+    }
+
+    /// Returns those of `roles` that the handle had.
+    pub(super) fn remove_roles(&mut self, id: ClientId, handle: u32, roles: &Roles) -> Option<Attachment> {
+        let handles = &mut self.get_mut(id)?.handles;
+        let (left, sub_id) = (handles.get_mut(&handle)?, roles.reader.as_ref().map(|reader| reader.sub_id));
+        let is_writer = roles.writer && std::mem::take(&mut left.is_writer);
+        let readers = left.readers.extract_if(.., |reader| Some(reader.sub_id) == sub_id).collect();
+        let removed = Attachment { is_writer, readers, ..*left };
+        if !left.is_writer && left.readers.is_empty() {
+            handles.remove(&handle);
+        }
+        Some(removed)
+    }
+
+    pub(super) fn remove(&mut self, id: ClientId) -> impl Iterator<Item = Attachment> + use<> {
+        self.keys.remove(&id).map(|key| self.clients.remove(key).handles.into_values()).into_iter().flatten()
+    }
+
+    /// Stops all PUSHes to a client, and yields what it has open.
+    pub(super) fn quiesce(&mut self, id: ClientId) -> impl Iterator<Item = &Attachment> {
+        self.get_mut(id).into_iter().flat_map(|client| {
+            client.is_quiesced = true;
+            client.handles.values()
         })
     }
 
-    pub(super) fn remove(&mut self, id: ClientId) -> Option<Client> {
-        self.keys.remove(&id).map(|key| self.clients.remove(key.0 as usize))
+    /// The queue that a handle may post to.
+    pub(super) fn writer(&self, id: ClientId, handle: u32) -> Option<(QueueId, &Profile)> {
+        let client = self.get(id)?;
+        Some((client.handles.get(&handle).filter(|attachment| attachment.is_writer)?.queue, &client.profile))
     }
 
-    /// If the outlet lacks credit, has its queue served again when some comes.
-    pub(super) fn await_credit(&mut self, outlet: Outlet, was_served: bool) {
-        let client = &mut self[outlet.client];
+    pub(super) fn reader(&self, id: ClientId, handle: u32, sub_id: u32) -> Option<(QueueId, ReaderKey)> {
+        let attachment = self.get(id)?.handles.get(&handle)?;
+        Some((attachment.queue, *attachment.readers.iter().find(|reader| reader.sub_id == sub_id)?))
+    }
+
+    pub(super) fn takes_receipts(&self, id: ClientId) -> bool {
+        self.get(id).is_some_and(|client| client.profile.features.receipt)
+    }
+
+    pub(super) fn profile(&self, target: PushTarget) -> &Profile {
+        &self.clients[target.client as usize].profile
+    }
+
+    /// Counts a CONFIRM or REJECT event, and returns how many bytes to report to the session now. A relay keeps each
+    /// event until it is told, and with it the whole buffer that the event was read into, so it is told at once.
+    pub(super) fn count_settled(&mut self, id: ClientId, bytes: usize, has_relay: bool) -> Option<usize> {
+        let Some(client) = self.get_mut(id) else { return Some(bytes) };
+        client.settled_bytes += bytes;
+        (client.settled_bytes >= SETTLED_REPORT_BYTES || has_relay).then(|| std::mem::take(&mut client.settled_bytes))
+    }
+
+    #[inline]
+    pub(super) fn has_credit(&self, target: PushTarget) -> bool {
+        self.clients[target.client as usize].has_credit()
+    }
+
+    /// If the target lacks credit, has its queue served again when some comes.
+    pub(super) fn await_credit(&mut self, target: PushTarget, was_served: bool) {
+        let client = &mut self.clients[target.client as usize];
         if !client.has_credit()
-            && let Some(handle) = client.handles.get_mut(&outlet.handle)
-            && !std::mem::replace(&mut handle.is_starved, true)
+            && let Some(attachment) = client.handles.get_mut(&target.handle)
+            && !std::mem::replace(&mut attachment.is_starved, true)
         {
-            client.starved[usize::from(was_served)].push(handle.queue);
+            client.starved[usize::from(was_served)].push(attachment.queue);
         }
     }
 
-    /// Writes a PUSH, in a form that the client can read.
-    ///
+    /// Takes credit back, and yields the queues that were waiting for it.
+    pub(super) fn repay(&mut self, id: ClientId, bytes: usize) -> impl Iterator<Item = QueueId> + use<> {
+        let mut starved = <[Vec<QueueId>; 2]>::default();
+        if let Some(client) = self.get_mut(id) {
+            client.unpaid_bytes = client.unpaid_bytes.saturating_sub(bytes);
+            if client.has_credit() && client.starved.iter().any(|queues| !queues.is_empty()) {
+                client.handles.values_mut().for_each(|attachment| attachment.is_starved = false);
+                starved = std::mem::take(&mut client.starved);
+            }
+        }
+        starved.into_iter().flatten()
+    }
+
     /// # Errors
-    /// The message had to be expanded for that, and its data is corrupt. Nothing is written.
+    /// The message cannot be put in a form that the client reads.
     #[inline]
     pub(super) fn push(
         &mut self,
-        outlet: Outlet,
-        parcel: &Parcel<'_>,
+        target: PushTarget,
+        push: &Push<'_>,
         outputs: &mut VecDeque<Output>,
     ) -> Result<(), MessageError> {
-        let client = &mut self.clients[outlet.client.0 as usize];
-        if client.pushes.is_empty() {
-            self.unflushed.push(outlet.client);
+        let client = &mut self.clients[target.client as usize];
+        if client.pushes.len() == 0 {
+            self.unflushed.push(target.client as usize);
         }
-        let Message { guid, format, crc, data } = parcel.message;
-        let features = &client.profile.features;
-        let header = PushHeader {
-            queue_id: outlet.handle,
-            subscription_id: parcel.subscription,
-            guid,
-            format,
-            out_of_order: parcel.is_out_of_order,
-            stamp: features.sequence.then_some(parcel.stamp),
-            crc: features.checksum.then_some(crc),
-        };
-        if parcel.exposes_sequence || !format.is_readable_by(features) {
-            return push_rewritten(client, header, parcel, &mut self.transcoder);
-        }
-        if data.len() < SHARED_BYTES_MIN {
-            push_copy(client, &header, data);
-        } else {
-            let padding = client.pushes.push_header(&header, data.len());
-            client.unpaid_bytes += data.len() + padding.len();
-            let reply = Reply::SharedPush {
-                head: client.take_pushes(),
-                data: parcel.batch.slice_ref(data),
-                padding: Bytes::from_static(padding),
-            };
-            outputs.push_back(Output::Reply(client.id, reply));
+        if let Written::HeaderOnly(padding) = client.pushes.write(target.handle, push, &mut self.transcoder)? {
+            let (head, data) = (client.pushes.take(), push.batch.slice_ref(push.message.data));
+            client.unpaid_bytes += head.len() + data.len() + padding.len();
+            outputs.push_back(Output::Reply(client.id, Reply::SharedPush { head, data, padding: padding.into() }));
         }
         Ok(())
     }
 
     /// Hands one client's PUSHes to its session, and returns them too.
-    pub(super) fn flush_one(&mut self, key: ClientKey, outputs: &mut VecDeque<Output>) -> Bytes {
-        let client = &mut self[key];
-        let events = client.take_pushes();
-        if !events.is_empty() {
-            outputs.push_back(Output::Reply(client.id, Reply::Pushes(events.clone())));
-        }
+    pub(super) fn flush_one(&mut self, target: PushTarget, outputs: &mut VecDeque<Output>) -> Bytes {
+        let client = &mut self.clients[target.client as usize];
+        let events = client.pushes.take();
+        client.send(events.clone(), outputs);
         events
     }
 
     /// Sends PUSHes that were written for another client, which must read them as this one does.
-    pub(super) fn push_again(&mut self, key: ClientKey, events: Bytes, outputs: &mut VecDeque<Output>) {
-        self.flush_one(key, outputs);
-        let client = &mut self[key];
-        client.unpaid_bytes += events.len();
-        outputs.push_back(Output::Reply(client.id, Reply::Pushes(events)));
+    pub(super) fn push_again(&mut self, target: PushTarget, events: Bytes, outputs: &mut VecDeque<Output>) {
+        self.flush_one(target, outputs);
+        self.clients[target.client as usize].send(events, outputs);
     }
 
     /// Hands each client's PUSHes to its session. None may stay behind, or a later reply could overtake them.
     pub(super) fn flush(&mut self, outputs: &mut VecDeque<Output>) {
         for key in self.unflushed.drain(..) {
-            let client = &mut self.clients[key.0 as usize];
-            if !client.pushes.is_empty() {
-                outputs.push_back(Output::Reply(client.id, Reply::Pushes(client.take_pushes())));
-            }
+            let client = &mut self.clients[key];
+            let events = client.pushes.take();
+            client.send(events, outputs);
         }
     }
 
     /// Frees the buffers that a burst or a huge message left behind.
     pub(super) fn release_buffers(&mut self) {
         self.transcoder.release();
-        self.clients.iter_mut().for_each(|(_, client)| client.pushes = EventWriter::new());
+        self.clients.iter_mut().for_each(|(_, client)| client.pushes = PushWriter::new(client.profile.features));
+    }
+
+    fn get(&self, id: ClientId) -> Option<&Client> {
+        Some(&self.clients[*self.keys.get(&id)?])
+    }
+
+    fn get_mut(&mut self, id: ClientId) -> Option<&mut Client> {
+        Some(&mut self.clients[*self.keys.get(&id)?])
     }
 }
 
-#[inline]
-fn push_copy(client: &mut Client, header: &PushHeader, data: &[u8]) {
-    // The official SDKs drop the rest of an event at a payload that will not expand, and we do not look inside those.
-    let stands_alone = header.format.compression != Compression::None && header.stamp.is_none();
-    if stands_alone {
-        client.pushes.end_event();
-    }
-    client.pushes.push(header, data);
-    if stands_alone {
-        client.pushes.end_event();
-    }
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-#[inline(never)]
-fn push_rewritten(
-    client: &mut Client,
-    header: PushHeader,
-    parcel: &Parcel<'_>,
-    transcoder: &mut Transcoder,
-) -> Result<(), MessageError> {
-    let (Message { format, crc, data, .. }, features) = (parcel.message, client.profile.features);
-    // The new CRC vouches for the data from here on, so the producer's must hold up to here.
-    let actual = header.crc.map_or(crc, |_| crc32c(data));
-    if actual != crc {
-        return Err(MessageError::Crc { stated: crc, actual });
-    }
-    let rewritten = |format, data: &[u8]| PushHeader { format, crc: header.crc.map(|_| crc32c(data)), ..header };
-    if parcel.exposes_sequence {
-        let exposed = [
-            ("tickspool.epoch", Value::Int64(parcel.stamp.epoch as i64)),
-            ("tickspool.sequence", Value::Int64(parcel.stamp.sequence as i64)),
-            ("tickspool.arrival", Value::Int64(parcel.stamp.arrival_ns as i64)),
-            ("tickspool.previous", Value::Int64(parcel.previous.map_or(0, |previous| previous.0 as i64))),
-        ];
-        // A message with no room for four more properties is better delivered without them than not at all.
-        if let Ok((format, data)) = transcoder.rewrite(format, data, &features, &exposed) {
-            push_copy(client, &rewritten(format, data), data);
-            return Ok(());
+    #[test]
+    fn credit_goes_first_to_the_queue_that_got_none_of_the_last() {
+        let (mut clients, client, mut targets) = (Clients::default(), ClientId::default(), Vec::new());
+        for handle in [1, 2] {
+            clients.add_roles(
+                client,
+                Profile::default(),
+                handle,
+                QueueId(handle.into()),
+                &Roles::default(),
+                |target| {
+                    targets.push(target);
+                    None
+                },
+            );
         }
-    }
-    let (format, data) = transcoder.rewrite(format, data, &features, &[])?;
-    push_copy(client, &rewritten(format, data), data);
-    Ok(())
-}
-
-impl Index<ClientKey> for Clients {
-    type Output = Client;
-
-    fn index(&self, key: ClientKey) -> &Client {
-        &self.clients[key.0 as usize]
-    }
-}
-
-impl IndexMut<ClientKey> for Clients {
-    fn index_mut(&mut self, key: ClientKey) -> &mut Client {
-        &mut self.clients[key.0 as usize]
+        clients.push_again(targets[0], vec![0; PUSH_CREDIT_BYTES + 1].into(), &mut VecDeque::new());
+        clients.await_credit(targets[0], true);
+        clients.await_credit(targets[1], false);
+        assert_eq!(clients.repay(client, 1).count(), 0);
+        assert_eq!(Vec::from_iter(clients.repay(client, 1)), [QueueId(2), QueueId(1)]);
     }
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::clients::Outlet;
+use super::clients::PushTarget;
 use crate::id::{Sequence, Timestamp};
 use crate::request::Subscription;
 use crate::store::queue::Usage;
 
 pub(super) struct Consumer {
-    pub(super) outlet: Outlet,
+    pub(super) target: PushTarget,
     /// Whether it must be its app's only consumer.
     pub(super) is_exclusive: bool,
     pub(super) windows: Vec<Window>,
@@ -26,14 +26,14 @@ pub(super) struct Window {
 }
 
 impl Consumer {
-    pub(super) fn new(outlet: Outlet) -> Self {
-        Self { outlet, is_exclusive: false, windows: Vec::new(), held: 0, last_push: None }
+    pub(super) fn new(target: PushTarget, is_exclusive: bool) -> Self {
+        Self { target, is_exclusive, windows: Vec::new(), held: 0, last_push: None }
     }
 
-    /// The earliest time for a message that has only `attempts_left`.
+    /// The earliest time to push a message that has failed before, and has only `attempts_left`.
     ///
-    /// A crash counts against all that a consumer holds. Spacing suspects out lets the innocent ones be confirmed
-    /// before the culprit arrives.
+    /// A crash counts against all that a consumer holds. Spacing such suspects out lets the harmless ones be confirmed
+    /// before the one that causes the crash arrives.
     pub(super) fn suspect_due(&self, attempts_left: u8) -> Option<Timestamp> {
         let spacing = match attempts_left {
             0..=2 => Duration::from_secs(3),
@@ -69,8 +69,20 @@ impl Window {
     }
 }
 
-impl Subscription {
-    pub(super) fn is_paused(&self) -> bool {
-        self.window.messages == 0 || self.window.bytes == 0
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_window_opens_at_four_fifths() {
+        let limit = Usage { messages: 10, bytes: u64::MAX };
+        let mut window =
+            Window::new(Subscription { id: 0, expression: Default::default(), priority: 0, window: limit });
+        (0..10).for_each(|_| window.fill(1));
+        let fullness = [(); 2].map(|()| {
+            window.drain(1);
+            window.is_full
+        });
+        assert_eq!(fullness, [true, false]);
     }
 }

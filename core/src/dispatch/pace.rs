@@ -1,15 +1,18 @@
-//! How many messages an app may take in a turn: enough to gain on its producers, and no more than live queues can bear.
+//! How many messages an app may take in a turn: enough to gain on its producers, but too few to delay new messages.
 
 use std::time::Duration;
 
-use super::{APP_STEPS_MAX, TURN_STEPS_MAX};
 use crate::id::Timestamp;
 
-/// A live message waits for about three turns. This many deliveries add little to each.
+/// The most messages that one turn looks at. It bounds the length of a shard's turn.
+pub(super) const TURN_STEPS_MAX: usize = 8192;
+/// The share of those that one app of one queue usually gets.
+pub(super) const APP_STEPS_MAX: usize = 1024;
+/// A newly posted message waits for about three turns. This many deliveries from a backlog add little to each.
 const BACKLOG_STEPS_MIN: usize = 32;
 /// A partition counts as live for this long after a post.
 const LIVE: Duration = Duration::from_millis(100);
-/// The deliveries that each post earns. With fewer than two, a consumer that has fallen behind a feed stays behind.
+/// The deliveries that each post earns. With fewer than two, a consumer that has fallen behind its producers stays behind.
 const STEPS_PER_POST: usize = 2;
 
 #[derive(Default)]
@@ -28,12 +31,12 @@ impl Pace {
         self.live_until = Some(now + LIVE);
     }
 
-    /// For messages in memory. It grows with the turn's posts, which make that turn long anyway.
+    /// The limit for messages in memory. It grows with the turn's posts, which make that turn long anyway.
     pub(super) fn steps_max(&self) -> usize {
         (STEPS_PER_POST * self.posted_this_turn).clamp(APP_STEPS_MAX, TURN_STEPS_MAX)
     }
 
-    /// For messages that were read back from the journal.
+    /// The limit for messages that were read back from the journal.
     pub(super) fn backlog_steps_max(&self, now: Timestamp) -> usize {
         match self.live_until {
             Some(until) if now < until => self.earned.clamp(BACKLOG_STEPS_MIN, self.steps_max()),

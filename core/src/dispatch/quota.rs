@@ -4,25 +4,24 @@
 //! what the others admit before they hear.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use tickspool_wire::AckCause;
 
-use super::Dispatcher;
+use super::config::DispatchConfig;
+use super::history_alarms::{AlarmLevel, HistoryAlarms};
+use super::proposer::Proposer;
+use super::usage_gossip::UsageGossip;
 use crate::domain::Limits;
 use crate::id::{DomainId, PartitionId, QueueId, Timestamp};
 use crate::notice::{Code, Notice};
-use crate::request::{Output, PeerRequest};
+use crate::request::Output;
+use crate::store::Store;
 use crate::store::queue::{Queue, Usage};
 
-/// A change of more than this fraction of a limit is told soon. Waking other cores for less is not worth it.
-const SIGNIFICANT_FRACTION: u64 = 1024;
-const SHARE_SOON: Duration = Duration::from_millis(1);
-const SHARE_LATER: Duration = Duration::from_millis(100);
-
 /// Whose quota.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Scope {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Scope {
     Queue,
     Domain,
 }
@@ -40,6 +39,19 @@ impl Headroom {
     const ENDLESS: Usage = Usage { messages: u64::MAX, bytes: u64::MAX };
     pub(super) const UNLIMITED: Self =
         Self { room: Self::ENDLESS, queue_surplus: Usage { messages: 0, bytes: 0 }, limits: [Self::ENDLESS; 2] };
+
+    /// Each argument is a quota, and how much of it is used.
+    fn new(queue: (&Limits, Usage), domain: (&Limits, Usage)) -> Self {
+        let limits = [queue.0, domain.0].map(|it| Usage { messages: it.messages, bytes: it.bytes });
+        let [mut in_queue, in_domain] = [queue, domain].map(|(limits, used)| Usage {
+            messages: limits.messages.saturating_sub(used.messages),
+            bytes: limits.bytes.saturating_sub(used.bytes),
+        });
+        let room =
+            Usage { messages: in_queue.messages.min(in_domain.messages), bytes: in_queue.bytes.min(in_domain.bytes) };
+        in_queue -= room;
+        Self { room, queue_surplus: in_queue, limits }
+    }
 
     /// Checks that a message of this size fits.
     #[inline]
@@ -67,7 +79,7 @@ impl Headroom {
 
 impl Scope {
     /// The quota that a refusal blames, if it blames one.
-    pub(super) fn of(cause: AckCause) -> Option<Self> {
+    fn of(cause: AckCause) -> Option<Self> {
         match cause {
             AckCause::QueueMessages(_) | AckCause::QueueBytes(_) => Some(Self::Queue),
             AckCause::DomainMessages(_) | AckCause::DomainBytes(_) => Some(Self::Domain),
@@ -76,17 +88,9 @@ impl Scope {
     }
 }
 
-/// The alarm that stands. It falls only all the way, and well below the watermark, so that it does not flap.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Level {
-    #[default]
-    Normal,
-    High,
-    Full,
-}
-
-impl Level {
-    /// Moves to the level for `usage`, and returns whether that is a change.
+impl AlarmLevel {
+    /// Moves to the level for `usage`, and returns whether that is a change. The level falls only all the way, and well
+    /// below the watermark, so that the alarm does not flap.
     fn update(&mut self, usage: Usage, limits: &Limits, has_refused: bool) -> bool {
         let reaches = |messages: f64, bytes: f64| {
             usage.messages > 0
@@ -95,7 +99,7 @@ impl Level {
         };
         let is_low = usage.messages as f64 <= limits.messages as f64 * limits.messages_watermark / 2.0
             && usage.bytes as f64 <= limits.bytes as f64 * limits.bytes_watermark / 2.0;
-        // A byte quota is seldom met exactly, so a refusal counts as full, unless it says more of the message.
+        // A byte quota is seldom met exactly, so a refusal counts as full, unless the usage is low and the message huge.
         let next = if reaches(1.0, 1.0) || (has_refused && !is_low) {
             Self::Full
         } else if reaches(limits.messages_watermark, limits.bytes_watermark) {
@@ -124,113 +128,118 @@ impl Level {
     }
 }
 
-#[derive(Default)]
-pub(super) struct DomainQuotas {
-    domains: BTreeMap<DomainId, DomainQuota>,
-    pub(super) share_due: Option<Timestamp>,
+/// Measures each queue and domain against its limits.
+pub(super) struct Quotas {
+    gossip: UsageGossip,
+    /// The queues that have an alarm standing.
+    queue_alarms: FxHashMap<QueueId, AlarmLevel>,
+    /// Only the catalog's partition keeps these, so that each alarm is raised once.
+    domain_alarms: BTreeMap<DomainId, AlarmLevel>,
+    history_alarms: HistoryAlarms,
 }
 
-#[derive(Default)]
-struct DomainQuota {
-    others: BTreeMap<PartitionId, Usage>,
-    others_total: Usage,
-    /// What the others were last told.
-    told: Usage,
-    has_refused: bool,
-    /// Only the catalog's partition keeps this, so that each alarm is raised once.
-    level: Level,
-}
-
-impl Dispatcher {
-    pub(super) fn headroom(&self, queue: &Queue) -> Headroom {
-        let room = |limits: &Limits, used: Usage| Usage {
-            messages: limits.messages.saturating_sub(used.messages),
-            bytes: limits.bytes.saturating_sub(used.bytes),
-        };
-        let (settings, domain_usage) = (queue.settings(), self.domain_usage(queue.domain.id));
-        let (mut in_queue, in_domain) =
-            (room(&settings.queue_limits, queue.usage), room(&settings.domain_limits, domain_usage));
-        let room =
-            Usage { messages: in_queue.messages.min(in_domain.messages), bytes: in_queue.bytes.min(in_domain.bytes) };
-        in_queue -= room;
-        let limits = [settings.queue_limits, settings.domain_limits];
-        Headroom {
-            room,
-            queue_surplus: in_queue,
-            limits: limits.map(|it| Usage { messages: it.messages, bytes: it.bytes }),
+impl Quotas {
+    pub(super) fn new(config: &DispatchConfig) -> Self {
+        let (queue_alarms, domain_alarms, history_alarms) = Default::default();
+        Self {
+            gossip: UsageGossip::new(config.partition, config.partition_count),
+            queue_alarms,
+            domain_alarms,
+            history_alarms,
         }
     }
 
-    pub(super) fn usage_changed(&mut self, queue: QueueId) {
-        if let Some(domain) = self.watch_queue(queue, false) {
-            self.watch_domain(domain, false);
-            self.plan_sharing(domain);
+    pub(super) fn headroom(&self, queue: &Queue, store: &Store) -> Headroom {
+        let (settings, domain) = (queue.settings(), queue.domain.id);
+        let in_domain = self.gossip.total(domain, store.domains[&domain].usage);
+        Headroom::new((&settings.queue_limits, queue.usage), (&settings.domain_limits, in_domain))
+    }
+
+    /// Raises or ends alarms after a queue's usage has changed, or after it has refused a message for this cause.
+    pub(super) fn watch(&mut self, id: QueueId, domain: DomainId, refusal: Option<AckCause>, proposer: &mut Proposer) {
+        let (full, mut level) = (refusal.and_then(Scope::of), self.queue_alarms.get(&id).copied().unwrap_or_default());
+        match proposer.store.queues.get(&id) {
+            Some(queue) if level.update(queue.usage, &queue.settings().queue_limits, full == Some(Scope::Queue)) => {
+                proposer.notify(level.notice(Scope::Queue, &queue.uri(), queue.usage, &queue.settings().queue_limits));
+                match level {
+                    AlarmLevel::Normal => self.queue_alarms.remove(&id),
+                    _ => self.queue_alarms.insert(id, level),
+                };
+            }
+            Some(_) => {}
+            None => drop(self.queue_alarms.remove(&id)),
+        }
+        let (share, has_refused) = (&proposer.store.domains[&domain], full == Some(Scope::Domain));
+        self.gossip.note(domain, share.usage, &share.domain.settings.domain_limits, has_refused, proposer.now);
+        self.watch_domain(domain, has_refused, proposer);
+        if refusal.is_some() {
+            let notice = self.history_alarms.watch(domain, &proposer.store, proposer.config.partition);
+            proposer.outputs.extend(notice.map(Output::Notice));
         }
     }
 
-    pub(super) fn quota_refused(&mut self, queue: QueueId, scope: Scope) {
-        if let Some(domain) = self.watch_queue(queue, scope == Scope::Queue).filter(|_| scope == Scope::Domain) {
-            self.quotas.domains.entry(domain).or_default().has_refused = true;
-            self.watch_domain(domain, true);
-            self.plan_sharing(domain);
-        }
+    /// Raises or ends the alarms for every domain's room for deduplication.
+    pub(super) fn watch_histories(&mut self, Proposer { store, config, outputs, .. }: &mut Proposer) {
+        let notices = store.domains.keys().filter_map(|&id| self.history_alarms.watch(id, store, config.partition));
+        outputs.extend(notices.map(Output::Notice));
     }
 
-    pub(super) fn hear_usage(&mut self, from: PartitionId, domain: DomainId, usage: Usage, has_refused: bool) {
-        let quota = self.quotas.domains.entry(domain).or_default();
-        quota.others_total += usage;
-        quota.others_total -= quota.others.insert(from, usage).unwrap_or_default();
-        self.watch_domain(domain, has_refused);
+    pub(super) fn hear_usage(
+        &mut self,
+        from: PartitionId,
+        domain: DomainId,
+        usage: Usage,
+        has_refused: bool,
+        proposer: &mut Proposer,
+    ) {
+        self.gossip.hear(from, domain, usage);
+        self.watch_domain(domain, has_refused, proposer);
+    }
+
+    pub(super) fn share_due(&self) -> Option<Timestamp> {
+        self.gossip.due()
     }
 
     /// Tells the other partitions of each domain whose usage has changed here, or with `all` of every domain.
-    pub(super) fn share_usage(&mut self, all: bool) {
-        self.quotas.share_due = None;
-        let from = self.config.partition;
-        for (&domain, share) in &self.store.domains {
-            let (quota, usage) = (self.quotas.domains.entry(domain).or_default(), share.usage);
-            let has_refused = std::mem::take(&mut quota.has_refused);
-            if std::mem::replace(&mut quota.told, usage) != usage || has_refused || all {
-                let others = (0..self.config.partition_count).map(PartitionId).filter(|&other| other != from);
-                let report = |other| Output::Send(other, PeerRequest::Usage { from, domain, usage, has_refused });
-                self.outputs.extend(others.map(report));
-            }
-        }
+    pub(super) fn share_usage(&mut self, all: bool, Proposer { store, outputs, .. }: &mut Proposer) {
+        self.gossip.share(store.domains.iter().map(|(&id, share)| (id, share.usage)), all, outputs);
     }
 
-    fn domain_usage(&self, domain: DomainId) -> Usage {
-        let mut usage = self.store.domains.get(&domain).map(|share| share.usage).unwrap_or_default();
-        usage += self.quotas.domains.get(&domain).map(|quota| quota.others_total).unwrap_or_default();
-        usage
-    }
-
-    /// Returns the queue's domain.
-    fn watch_queue(&mut self, id: QueueId, has_refused: bool) -> Option<DomainId> {
-        let (queue, level) = (self.store.queues.get(&id)?, &mut self.queues.get_mut(&id)?.quota_level);
-        let limits = &queue.settings().queue_limits;
-        if level.update(queue.usage, limits, has_refused) {
-            self.outputs.push_back(Output::Notice(level.notice(Scope::Queue, &queue.uri(), queue.usage, limits)));
-        }
-        Some(queue.domain.id)
-    }
-
-    fn watch_domain(&mut self, id: DomainId, has_refused: bool) {
-        let Some(share) = self.store.domains.get(&id).filter(|_| self.config.partition == PartitionId::CATALOG) else {
-            return;
-        };
-        let (usage, limits) = (self.domain_usage(id), &share.domain.settings.domain_limits);
-        let level = &mut self.quotas.domains.entry(id).or_default().level;
+    fn watch_domain(&mut self, id: DomainId, has_refused: bool, proposer: &mut Proposer) {
+        let is_catalog = proposer.config.partition == PartitionId::CATALOG;
+        let Some(share) = proposer.store.domains.get(&id).filter(|_| is_catalog) else { return };
+        let (usage, limits) = (self.gossip.total(id, share.usage), &share.domain.settings.domain_limits);
+        let level = self.domain_alarms.entry(id).or_default();
         if level.update(usage, limits, has_refused) {
-            self.outputs.push_back(Output::Notice(level.notice(Scope::Domain, &share.domain.name, usage, limits)));
+            proposer.notify(level.notice(Scope::Domain, &share.domain.name, usage, limits));
         }
     }
+}
 
-    fn plan_sharing(&mut self, id: DomainId) {
-        let Some(share) = self.store.domains.get(&id).filter(|_| self.config.partition_count > 1) else { return };
-        let (told, limits) = (self.quotas.domains.entry(id).or_default().told, &share.domain.settings.domain_limits);
-        let is_significant = share.usage.messages.abs_diff(told.messages) > limits.messages / SIGNIFICANT_FRACTION
-            || share.usage.bytes.abs_diff(told.bytes) > limits.bytes / SIGNIFICANT_FRACTION;
-        let due = self.now + if is_significant { SHARE_SOON } else { SHARE_LATER };
-        self.quotas.share_due = Some(self.quotas.share_due.map_or(due, |earlier| earlier.min(due)));
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LIMITS: Limits = Limits { messages: 100, bytes: 1000, messages_watermark: 0.8, bytes_watermark: 0.8 };
+
+    #[test]
+    fn a_refusal_blames_the_queue_before_the_domain() {
+        let check = |in_queue, in_domain| {
+            let used = |(messages, bytes)| (&LIMITS, Usage { messages, bytes });
+            Headroom::new(used(in_queue), used(in_domain)).check(10)
+        };
+        assert_eq!(check((99, 990), (99, 990)), Ok(()));
+        assert_eq!(check((100, 0), (100, 0)), Err(AckCause::QueueMessages(100)));
+        assert_eq!(check((0, 991), (100, 991)), Err(AckCause::QueueBytes(1000)));
+        assert_eq!(check((0, 0), (100, 0)), Err(AckCause::DomainMessages(100)));
+        assert_eq!(check((0, 0), (0, 991)), Err(AckCause::DomainBytes(1000)));
+    }
+
+    #[test]
+    fn an_alarm_stands_until_the_usage_is_half_the_watermark() {
+        let mut level = AlarmLevel::Normal;
+        let changes =
+            [79, 80, 100, 80, 41, 40].map(|messages| level.update(Usage { messages, bytes: 0 }, &LIMITS, false));
+        assert_eq!((changes, level), ([false, true, true, false, false, true], AlarmLevel::Normal));
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use tickspool_wire::{Properties, Value};
 
-use super::{Node, NodeIndex, Operator};
+use super::syntax::{Node, NodeIndex, Operator};
 
 #[derive(Clone, Copy)]
 enum Operand<'a> {

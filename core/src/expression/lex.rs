@@ -1,6 +1,6 @@
 //! Cuts an expression's text into tokens.
 
-use super::{ExpressionError, Operator};
+use super::syntax::{ExpressionError, Operator};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Token<'a> {

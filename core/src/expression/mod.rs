@@ -3,6 +3,7 @@
 mod evaluate;
 mod lex;
 mod parse;
+mod syntax;
 #[cfg(test)]
 mod tests;
 
@@ -11,10 +12,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use tickspool_wire::Properties;
 
-const TEXT_BYTES_MAX: usize = 4096;
-/// Each operator, mention of a property and `exists` scores one. This bounds the work for each message.
-const SCORE_MAX: usize = 256;
-const NESTING_MAX: usize = 64;
+pub use self::syntax::ExpressionError;
+use self::syntax::{Node, SCORE_MAX, TEXT_BYTES_MAX};
 
 /// A compiled expression. Two are equal when their texts are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,64 +25,6 @@ struct Program {
     text: Box<str>,
     /// Operands come before their operators, so the root is last.
     nodes: Vec<Node>,
-}
-
-type NodeIndex = u16;
-
-#[derive(Debug)]
-enum Node {
-    Integer(i64),
-    String(Box<[u8]>),
-    Boolean(bool),
-    Property(Box<str>),
-    Exists(Box<str>),
-    Not(NodeIndex),
-    Negate(NodeIndex),
-    /// A comparison with a boolean literal: true when the operand is that boolean.
-    Is(NodeIndex, bool),
-    Binary(Operator, NodeIndex, NodeIndex),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Operator {
-    Or,
-    And,
-    Equal,
-    NotEqual,
-    Less,
-    LessOrEqual,
-    Greater,
-    GreaterOrEqual,
-    Add,
-    Subtract,
-    Multiply,
-    Divide,
-    Remainder,
-}
-
-/// Why an expression does not compile. Positions count bytes from 1.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum ExpressionError {
-    /// It is too long.
-    #[error("the expression has {0} bytes, and the limit is {TEXT_BYTES_MAX}")]
-    TooLong(usize),
-    /// It does not follow the grammar.
-    #[error("syntax error at position {position}: {cause}")]
-    Syntax {
-        /// Where.
-        position: usize,
-        /// What was expected there.
-        cause: &'static str,
-    },
-    /// It has too many parentheses or unary operators within each other.
-    #[error("at position {0} the expression is nested more than {NESTING_MAX} levels deep")]
-    TooDeep(usize),
-    /// It has too many operators and properties.
-    #[error("the expression has {0} operators and mentions of properties, and the limit is {SCORE_MAX}")]
-    TooComplex(usize),
-    /// Its result could not depend on the message.
-    #[error("the expression names no property")]
-    NoProperty,
 }
 
 impl Expression {

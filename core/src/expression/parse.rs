@@ -1,7 +1,7 @@
 //! Builds an expression's tree from its tokens, by recursive descent.
 
 use super::lex::{Token, tokens};
-use super::{ExpressionError, NESTING_MAX, Node, NodeIndex, Operator};
+use super::syntax::{ExpressionError, NESTING_MAX, Node, NodeIndex, Operator};
 
 struct Level {
     operators: &'static [Operator],

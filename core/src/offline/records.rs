@@ -197,7 +197,7 @@ impl SurvivingRecords {
             stamp.remembered_ms > 0 && stamp.arrival.millis() + u64::from(stamp.remembered_ms) >= self.time.millis();
         let (mut intact, mut damaged) = (Sequences::from([batch.sequences()]), Vec::new());
         let facts = self.facts(stamp.queue);
-        let mut guids = facts.intact_guids.intake(&stamp);
+        let mut guids = facts.intact_guids.for_batch(&stamp);
         for (sequence, message) in (stamp.first.0..).map(Sequence).zip(batch.messages()) {
             if !is_intact(&message) {
                 intact.remove(only(sequence));

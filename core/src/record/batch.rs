@@ -15,7 +15,6 @@ use tickspool_wire::{Format, Guid, Properties};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::PUT;
 use super::codec::Malformed;
 use crate::id::{Epoch, QueueId, Sequence, Timestamp};
 
@@ -24,6 +23,8 @@ pub const BATCH_MESSAGES_MAX: usize = 1024;
 /// The size at which a batch takes no further message. It bounds what is read to deliver one.
 pub const BATCH_BYTES_MAX: usize = 256 << 10;
 
+/// The kind of record that a batch is.
+pub(super) const PUT: u32 = 1;
 pub(crate) const HEADER_BYTES: usize = size_of::<Header>();
 pub(crate) const MESSAGE_HEADER_BYTES: usize = size_of::<MessageHeader>();
 /// The checksum covers everything after itself.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use bytes::{BufMut, BytesMut};
 use tickspool_wire::Progress;
 
-use self::batch::Batch;
+use self::batch::{Batch, PUT};
 use self::codec::{Decoder, Encode, Malformed, framed};
 use crate::catalog::CatalogRecord;
 use crate::domain::Domain;
@@ -29,7 +29,7 @@ pub(crate) const RANGES_MAX: usize = 4096;
 /// An app's position in its domain's list, as that list stands at this point in the log.
 pub(crate) type AppSlot = u16;
 
-const PUT: u32 = 1;
+// Kind 1 is a batch: see `batch::PUT`.
 const CONFIRM: u32 = 2;
 const ATTEMPT: u32 = 3;
 const EXPIRE: u32 = 4;

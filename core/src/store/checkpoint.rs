@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+use super::frames::{Step, put_list, step};
 use super::history::{HISTORY_PARTS, restore_format_1_guids};
 use super::queue::{Letter, Queue, Usage};
 use super::run::{Run, Sizes};
@@ -20,7 +21,6 @@ use crate::record::{Failure, Structure};
 
 /// A slice ends with the frame that takes it past this size.
 const SLICE_BYTES_TARGET: usize = 64 << 10;
-pub(super) const ITEMS_PER_FRAME: usize = 1024;
 
 const TIME: u32 = 101;
 const RETIRED: u32 = 102;
@@ -39,9 +39,6 @@ const HISTORY_ROOM: u32 = 116;
 const KEPT: u32 = 117;
 const CATALOG_SETTING: u32 = 130;
 
-/// Writes some frames when its turn comes.
-pub(super) type Step = Box<dyn FnOnce(&mut BytesMut)>;
-
 /// A store as it was at one point in its log.
 pub struct Checkpoint {
     steps: Box<dyn Iterator<Item = Step>>,
@@ -59,26 +56,6 @@ impl Checkpoint {
         let ends = frames(&self.written).flatten().map(|(span, ..)| span.end);
         let end = ends.reduce(|end, next| if end < SLICE_BYTES_TARGET { next } else { end })?;
         Some(self.written.split_to(end).freeze())
-    }
-}
-
-pub(super) fn step(write: impl FnOnce(&mut BytesMut) + 'static) -> Step {
-    Box::new(write)
-}
-
-/// Writes `items` as frames of one kind that each begin with `head`.
-pub(super) fn put_list<T>(
-    out: &mut BytesMut,
-    (kind, head): (u32, &[u8]),
-    items: impl IntoIterator<Item = T>,
-    put: impl Fn(&mut BytesMut, T),
-) {
-    let mut items = items.into_iter().peekable();
-    while items.peek().is_some() {
-        framed(out, kind, |out| {
-            out.put_slice(head);
-            items.by_ref().take(ITEMS_PER_FRAME).for_each(|item| put(out, item));
-        });
     }
 }
 
@@ -181,7 +158,8 @@ impl Store {
             HISTORY_ROOM => {
                 self.restructure(Structure::HistoryRoom { domain: DomainId(from.u32()?), bytes: from.u64()? })
             }
-            _ if restore_format_1_guids(self, kind, from)? => {}
+            _ if restore_format_1_guids(kind, from, |id, add| self.update(id, |queue, _| add(&mut queue.history)))? => {
+            }
             _ => {
                 let mut outcome = Err(OUT_OF_PLACE);
                 self.update(QueueId(from.u64()?), |queue, _| outcome = restore_part(queue, kind, from));

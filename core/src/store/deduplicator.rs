@@ -3,13 +3,13 @@
 use tickspool_wire::{AckCause, Guid, Step};
 
 use super::forgetting::Schedule;
-use super::history::{History, HistorySize, Intake, Room, Verdict};
+use super::history::{BatchHistory, History, HistorySize, Room, Verdict};
 use crate::id::QueueId;
 use crate::record::batch::Stamp;
 
-/// Judges and remembers the messages of one batch. Dropping it settles the domain's account.
+/// Judges and remembers the messages of one batch. Dropping it adds what was remembered to the domain's total.
 pub(crate) struct Deduplicator<'a> {
-    intake: Intake<'a>,
+    batch: BatchHistory<'a>,
     queue: QueueId,
     /// False where the domain's deduplication time is 0, and for dead letters.
     remembers_guids: bool,
@@ -29,13 +29,13 @@ impl<'a> Deduplicator<'a> {
         schedule: &'a mut Schedule,
     ) -> Self {
         let (counted, remembers_guids) = (history.size(), stamp.remembered_ms > 0);
-        Self { intake: history.intake(stamp), queue: stamp.queue, remembers_guids, counted, domain, room, schedule }
+        Self { batch: history.for_batch(stamp), queue: stamp.queue, remembers_guids, counted, domain, room, schedule }
     }
 
     /// Passes a message that has certainly not been accepted before, and whose condition holds if it has one.
     #[inline]
     pub(crate) fn check_new(&self, guid: Guid, step: Option<&Step>) -> Result<(), AckCause> {
-        match self.intake.judge(guid) {
+        match self.batch.judge(guid) {
             Verdict::New => step.map_or(Ok(()), |step| self.check_step(step)),
             Verdict::Repeat => Err(AckCause::Duplicate),
             Verdict::Forgotten => Err(AckCause::Forgotten),
@@ -45,9 +45,9 @@ impl<'a> Deduplicator<'a> {
     /// Passes a message whose GUID there is room to remember.
     #[inline]
     pub(crate) fn check_room(&self, guid: Guid) -> Result<(), AckCause> {
-        match (self.remembers_guids, self.intake.is_key(guid)) {
+        match (self.remembers_guids, self.batch.is_key(guid)) {
             (true, true) if self.domain_size().keys >= self.room.keys => Err(AckCause::KeysFull(self.room.keys as u64)),
-            (true, false) if !self.intake.knows_producer() => self.check_room_for_producer(),
+            (true, false) if !self.batch.knows_producer() => self.check_room_for_producer(),
             _ => Ok(()),
         }
     }
@@ -55,16 +55,16 @@ impl<'a> Deduplicator<'a> {
     #[inline]
     pub(crate) fn remember(&mut self, guid: Guid) {
         if self.remembers_guids {
-            self.intake.remember(guid);
+            self.batch.remember(guid);
         }
     }
 
     pub(crate) fn take_step(&mut self, step: &Step) {
-        self.intake.history.set_progress(step.producer, step.reaches);
+        self.batch.history.set_progress(step.producer, step.reaches);
     }
 
     fn check_step(&self, step: &Step) -> Result<(), AckCause> {
-        match self.intake.history.progress(step.producer) {
+        match self.batch.history.progress(step.producer) {
             Some(progress) if progress.digest == step.after => Ok(()),
             None if step.after == 0 => self.check_room_for_producer(),
             _ => Err(AckCause::OutOfStep),
@@ -79,7 +79,7 @@ impl<'a> Deduplicator<'a> {
     #[inline]
     fn domain_size(&self) -> HistorySize {
         let mut size = *self.domain;
-        size += self.intake.history.size();
+        size += self.batch.history.size();
         size -= self.counted;
         size
     }
@@ -87,15 +87,15 @@ impl<'a> Deduplicator<'a> {
 
 impl Drop for Deduplicator<'_> {
     fn drop(&mut self) {
-        if self.intake.history.size() == self.counted {
+        if self.batch.history.size() == self.counted {
             return;
         }
         // Giving up twice what it has added brings the domain back within its room at a flat cost for each post.
         // Producers that have gone quiet are trimmed when their queues are next swept.
         if let Some(share) = self.room.share_of_spans(&self.domain_size()) {
-            self.intake.trim(2 * self.intake.history.size().spans.saturating_sub(self.counted.spans), share);
+            self.batch.trim(2 * self.batch.history.size().spans.saturating_sub(self.counted.spans), share);
         }
         *self.domain = self.domain_size();
-        self.schedule.note_change(self.queue, self.counted, self.intake.history.size());
+        self.schedule.note_change(self.queue, self.counted, self.batch.history.size());
     }
 }

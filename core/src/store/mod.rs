@@ -7,6 +7,7 @@ pub(crate) mod checkpoint;
 pub(crate) mod chunks;
 mod deduplicator;
 mod forgetting;
+mod frames;
 pub(crate) mod history;
 pub(crate) mod payloads;
 pub(crate) mod queue;
@@ -228,7 +229,7 @@ impl Store {
         run.map(|run| run.place = place).is_some()
     }
 
-    /// Changes a queue, and keeps its domain's account in step.
+    /// Changes a queue, and keeps its domain's totals in step.
     pub(crate) fn update(&mut self, queue: QueueId, change: impl FnOnce(&mut Queue, &mut Payloads)) {
         let Some(queue) = self.queues.get_mut(&queue).map(Rc::make_mut) else { return };
         let (usage_before, history_before) = (queue.usage, queue.history.size());

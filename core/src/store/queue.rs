@@ -11,7 +11,7 @@ use super::chunks::Chunks;
 use super::history::History;
 use super::payloads::Payloads;
 use super::run::Run;
-use crate::domain::{Domain, Settings};
+use crate::domain::{Domain, Settings, dead_letter_domain};
 use crate::id::{Epoch, QueueId, Sequence, Timestamp};
 use crate::record::batch::Batch;
 use crate::record::{AppSlot, Change, Failure, QueueAddress};
@@ -134,6 +134,22 @@ impl Queue {
 
     pub(crate) fn uri(&self) -> String {
         format!("bmq://{}/{}", self.domain.name, self.name)
+    }
+
+    /// The URI of the queue that takes this queue's dead letters.
+    pub(crate) fn dead_letter_uri(&self) -> String {
+        let named = self.settings().dead_letter_queue.clone();
+        named.unwrap_or_else(|| format!("bmq://{}/{}", dead_letter_domain(&self.domain.name), self.name))
+    }
+
+    /// The number for a new dead letter. It comes from the clock, because an in-memory queue forgets its last number in
+    /// a restart while the destination may remember it.
+    pub(crate) fn next_letter(&self, now: Timestamp) -> u64 {
+        now.0.max(self.last_letter + 1)
+    }
+
+    pub(crate) fn has_letters_to_send(&self) -> bool {
+        !self.outbox.is_empty()
     }
 
     pub(crate) fn slot_of(&self, app: &str) -> Option<AppSlot> {

@@ -1,6 +1,6 @@
 //! The store's side of compaction: which batches are where, and moving what is left of one.
 //!
-//! Places are this member's own affair, so nothing here touches the log.
+//! Each replica has its own places, so nothing here touches the log.
 
 use std::ops::Range;
 use std::rc::Rc;

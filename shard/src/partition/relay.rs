@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tickspool_core::{
-    ClientId, ClientRequest, Declaration, Domain, Mode, PartitionId, Profile, Reader, Reply, Request, Roles,
+    ClientId, ClientRequest, Declaration, Domain, Mode, PartitionId, Profile, Reader, Refusals, Reply, Request, Roles,
     Subscription, Ticket, Unresolved,
 };
 use tickspool_wire::admin::CommandError;
@@ -101,7 +101,7 @@ impl Relay {
                     self.outputs.push_back(Relayed::ToSession(id, Reply::Holding(0)))
                 }
                 Request::Client(..) => {}
-                Request::Peer(_) => {
+                Request::Partition(_) => {
                     self.unsent.push_back(request);
                     self.unsent.drain(..self.unsent.len().saturating_sub(UNSENT_MAX));
                 }
@@ -313,7 +313,7 @@ impl Client {
                 if unanswered.is_in_doubt
                     && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
             {
-                replies.push(Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) });
+                replies.push(Reply::Acked { batch: put.number, refusals: Refusals::all(AckCause::NoLeader) });
                 false
             }
             ClientRequest::Query(query) if unanswered.is_in_doubt && !query.is_repeatable() => {
@@ -368,7 +368,7 @@ impl Client {
             ClientRequest::Put(put) => {
                 let remembered_ms = self.handles.get(&put.handle)?.domain.settings.deduplication_ms;
                 let is_overdue = waited >= PUT_TIMEOUT_NANOS_MIN.max(u64::from(remembered_ms) * 1_000_000);
-                is_overdue.then(|| Reply::Acked { batch: put.number, events: put.answer_all(Err(AckCause::NoLeader)) })
+                is_overdue.then(|| Reply::Acked { batch: put.number, refusals: Refusals::all(AckCause::NoLeader) })
             }
             &ClientRequest::Resolve { handle, .. } if waited >= RESOLVE_TIMEOUT_NANOS => {
                 let status =

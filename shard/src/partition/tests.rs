@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tickspool_core::{
-    CatalogRequest, ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PeerRequest, QueueAddress, Reply,
-    ShardId, StoreLimits, Ticket, Usage, built_in_domain,
+    CatalogRequest, ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PartitionRequest, QueueAddress,
+    Reply, ShardId, StoreLimits, Ticket, Usage, built_in_domain,
 };
 use tickspool_journal::{FakeDisk, MemberFile, Options, budget_bytes_min};
 
@@ -132,18 +132,18 @@ impl Rig {
         let address = QueueAddress { partition, queue: QueueId(self.number(1)) };
         let declaration = Arc::new(Declaration { address, name: "q".into(), domain: domain.into() });
         let ticket = self.ticket;
-        let to_leader = |request| PeerMessage::Request(ticket, Request::Peer(request));
+        let to_leader = |request| PeerMessage::Request(ticket, Request::Partition(request));
         match self.random.u8(..20) {
             0 => PeerMessage::BeginGeneration(Ticket(0)),
             1 => PeerMessage::Reply(client, Reply::Pushes(Bytes::new())),
             2 => PeerMessage::Reply(client, Reply::Settled(number as usize)),
             3 => PeerMessage::Keepalive { silent_ticks: number },
             4 => PeerMessage::Request(ticket, Request::Client(client, ClientRequest::Credit(number as usize))),
-            5 => to_leader(PeerRequest::Catalog(CatalogRequest::Greet(partition))),
-            6 => to_leader(PeerRequest::Declare(declaration)),
+            5 => to_leader(PartitionRequest::Catalog(CatalogRequest::Greet(partition))),
+            6 => to_leader(PartitionRequest::Declare(declaration)),
             7 => {
                 let usage = Usage { messages: number, bytes: self.number(1) };
-                to_leader(PeerRequest::Usage { from: partition, domain: DomainId(1), usage, has_refused: true })
+                to_leader(PartitionRequest::Usage { from: partition, domain: DomainId(1), usage, has_refused: true })
             }
             8 => PeerMessage::Snapshot(Ticket(1), SnapshotPart::End),
             9 => PeerMessage::Snapshot(Ticket(1), SnapshotPart::Begin(self.any_snapshot(term, last))),

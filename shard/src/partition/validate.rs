@@ -4,7 +4,8 @@
 //! itself: its message is dropped, and this node goes on.
 
 use tickspool_core::{
-    BATCH_MESSAGES_MAX, CatalogRequest, ClientRequest, Declaration, PartitionId, PeerRequest, PutBatch, Reply, Request,
+    BATCH_MESSAGES_MAX, CatalogRequest, ClientRequest, Declaration, PartitionId, PartitionRequest, PutBatch, Reply,
+    Request,
 };
 use tickspool_journal::CheckpointMeta;
 use tickspool_wire::PutIter;
@@ -49,7 +50,7 @@ impl Bounds<'_> {
             PeerMessage::Status(status) => self.check_status(status),
             PeerMessage::Raft(message) => check_raft(message),
             PeerMessage::Request(_, Request::Client(_, request)) => self.check_client_request(request),
-            PeerMessage::Request(_, Request::Peer(request)) => self.check_peer_request(request),
+            PeerMessage::Request(_, Request::Partition(request)) => self.check_partition_request(request),
             PeerMessage::Reply(client, reply) => {
                 require(client.shard.0 < self.config.shard_count, "a shard that this node lacks")?;
                 self.check_reply(reply)
@@ -92,17 +93,21 @@ impl Bounds<'_> {
         }
     }
 
-    fn check_peer_request(&self, request: &PeerRequest) -> Verdict {
+    fn check_partition_request(&self, request: &PartitionRequest) -> Verdict {
         match request {
-            PeerRequest::Catalog(CatalogRequest::Greet(partition)) => self.check_partition(*partition),
-            PeerRequest::Define(domain) => counts(&[domain.revision]),
-            PeerRequest::Declare(declaration) => self.check_own_queue(declaration),
-            PeerRequest::Catalog(CatalogRequest::Release { address, .. }) => self.check_partition(address.partition),
-            PeerRequest::Usage { from, usage, .. } => {
+            PartitionRequest::Catalog(CatalogRequest::Greet(partition)) => self.check_partition(*partition),
+            PartitionRequest::Define(domain) => counts(&[domain.revision]),
+            PartitionRequest::Declare(declaration) => self.check_own_queue(declaration),
+            PartitionRequest::Catalog(CatalogRequest::Release { address, .. }) => {
+                self.check_partition(address.partition)
+            }
+            PartitionRequest::Usage { from, usage, .. } => {
                 self.check_partition(*from).and(counts(&[usage.messages, usage.bytes]))
             }
-            PeerRequest::Catalog(CatalogRequest::Route { letter, .. }) => self.check_partition(letter.source.partition),
-            PeerRequest::Deliver { declaration, letter, .. } => self
+            PartitionRequest::Catalog(CatalogRequest::Route { letter, .. }) => {
+                self.check_partition(letter.source.partition)
+            }
+            PartitionRequest::Deliver { declaration, letter, .. } => self
                 .check_own_queue(declaration)
                 .and(self.check_partition(letter.source.partition))
                 .and(require(letter.number <= TIME_MAX, "a dead letter whose number is no time")),

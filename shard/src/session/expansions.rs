@@ -10,7 +10,7 @@ use bytes::Bytes;
 /// One more message may overshoot it.
 pub(super) const EXPANDED_BYTES_MAX: usize = 128 << 20;
 
-/// The bytes count until they are freed, on whichever shard that is, so a client that leaves takes none off the books.
+/// The bytes count until they are freed, on whichever shard that is, even if their client has left.
 #[derive(Default)]
 pub(super) struct Expansions(Arc<AtomicUsize>);
 

@@ -1,9 +1,10 @@
 //! One queue id of a client's: the opens that add up under it, and the checks of its requests.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tickspool_core::{Declaration, Expression, PartitionId, Reader, Roles, Subscription, Usage, covers};
+use tickspool_core::{
+    ClientRequest, Declaration, Expression, PartitionId, Profile, Reader, Roles, Subscription, Usage, covers,
+};
 use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{
     Body, ConsumerInfo, DEFAULT_APP_ID, ExpressionVersion, NO_PRIORITY, QueueHandleParameters, QueueStreamParameters,
@@ -20,19 +21,17 @@ const APP_ID_BYTES_MAX: usize = 256;
 #[derive(Default)]
 pub(super) struct Handle {
     /// Known from when the catalog answers until the last role is given up.
-    pub(super) queue: Option<(Uri, Arc<Declaration>)>,
-    pub(super) writers: u32,
+    queue: Option<(Uri, Arc<Declaration>)>,
+    writers: u32,
+    /// Each with the number of opens that stand for it.
     readers: Vec<(Reader, u32)>,
-    /// With their ids. They are served one at a time, and only the first can be with a partition.
-    pub(super) requests: VecDeque<(i32, Body)>,
-    pub(super) is_waiting: bool,
 }
 
 fn invalid(code: i32, message: impl Into<String>) -> Status {
     Status::new(StatusCategory::InvalidArgument, code, message)
 }
 
-pub(super) fn unknown(message: impl Into<String>) -> Status {
+fn unknown(message: impl Into<String>) -> Status {
     Status::new(StatusCategory::Unknown, 0, message)
 }
 
@@ -54,20 +53,67 @@ impl Handle {
         self.writers > 0 || !self.readers.is_empty()
     }
 
-    /// Checks the roles that it has, and those that its partition is about to give it, under both names of the domain.
-    pub(super) fn check_rights(&self, rights: &Rights) -> Result<(), Status> {
-        let Some((uri, declaration)) = &self.queue else { return Ok(()) };
-        let mut flags = match self.requests.front() {
-            Some((_, Body::OpenQueue(open))) if self.is_waiting => open.handle_parameters.flags,
-            _ => 0,
+    pub(super) fn is_writer(&self) -> bool {
+        self.writers > 0
+    }
+
+    pub(super) fn uri(&self) -> Option<&Uri> {
+        self.queue.as_ref().map(|(uri, _)| uri)
+    }
+
+    pub(super) fn set_queue(&mut self, queue: Option<(Uri, Arc<Declaration>)>) {
+        self.queue = queue;
+    }
+
+    /// Checks one of the client's requests, and returns what to ask of which partition for it.
+    pub(super) fn translate(
+        &mut self,
+        request: &Body,
+        number: u32,
+        profile: Profile,
+        rights: &Rights,
+    ) -> Result<(PartitionId, ClientRequest), Status> {
+        let configure = |(sub_id, subscriptions)| ClientRequest::Configure { handle: number, sub_id, subscriptions };
+        let request = match request {
+            Body::OpenQueue(open) => {
+                let (uri, mut roles) = self.check_open(&open.handle_parameters)?;
+                roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
+                if !profile.features.resume {
+                    (roles.producer, roles.keeps_queue) = (None, false);
+                }
+                check_rights(rights, open.handle_parameters.flags, uri.domain())?;
+                let Some((_, declaration)) = &self.queue else {
+                    return Ok((PartitionId::CATALOG, ClientRequest::Resolve { handle: number, uri: Box::new(uri) }));
+                };
+                // The name in the URI may be an alias.
+                check_rights(rights, open.handle_parameters.flags, &declaration.domain.name)?;
+                ClientRequest::Open {
+                    handle: number,
+                    declaration: Arc::clone(declaration),
+                    profile,
+                    roles: Box::new(roles),
+                }
+            }
+            Body::ConfigureStream(request) => configure(self.check_stream(&request.stream_parameters)?),
+            Body::ConfigureQueueStream(request) => configure(self.check_queue_stream(&request.stream_parameters)?),
+            Body::CloseQueue(close) => {
+                ClientRequest::Close { handle: number, roles: Box::new(self.count_close(&close.handle_parameters)?) }
+            }
+            _ => unreachable!("only queue requests are kept"),
         };
+        Ok((self.partition().ok_or_else(|| unknown("that queue id is not open"))?, request))
+    }
+
+    /// Checks the roles that it has and those in `flags`, under both the domain's name and the alias that was used.
+    pub(super) fn check_rights(&self, mut flags: u64, rights: &Rights) -> Result<(), Status> {
+        let Some((uri, declaration)) = &self.queue else { return Ok(()) };
         flags |= if self.writers > 0 { QueueHandleParameters::WRITE } else { 0 };
         flags |= if self.readers.is_empty() { 0 } else { QueueHandleParameters::READ };
         check_rights(rights, flags, uri.domain()).and(check_rights(rights, flags, &declaration.domain.name))
     }
 
     /// Checks an open, and returns its URI and those of its roles that are new.
-    pub(super) fn check_open(&self, parameters: &QueueHandleParameters) -> Result<(Uri, Roles), Status> {
+    fn check_open(&self, parameters: &QueueHandleParameters) -> Result<(Uri, Roles), Status> {
         let &QueueHandleParameters { flags, read_count, write_count, admin_count, queue_id, .. } = parameters;
         let uri =
             Uri::parse(&parameters.uri).map_err(|error| Status::new(StatusCategory::Refused, 0, error.to_string()))?;
@@ -124,7 +170,7 @@ impl Handle {
     }
 
     /// Counts a close, and returns the roles that it ends.
-    pub(super) fn count_close(&mut self, parameters: &QueueHandleParameters) -> Result<Roles, Status> {
+    fn count_close(&mut self, parameters: &QueueHandleParameters) -> Result<Roles, Status> {
         let counts = u32::try_from(parameters.read_count).ok().zip(u32::try_from(parameters.write_count).ok());
         let (reads, writes) = counts.filter(|&counts| counts != (0, 0)).ok_or(invalid(0, "a close needs a count"))?;
         let sub_id = reader_of(parameters).sub_id;
@@ -143,7 +189,7 @@ impl Handle {
     }
 
     /// Checks a configure request, and returns the reader's sub id and its subscriptions.
-    pub(super) fn check_stream(&self, stream: &StreamParameters) -> Result<(u32, Vec<Subscription>), Status> {
+    fn check_stream(&self, stream: &StreamParameters) -> Result<(u32, Vec<Subscription>), Status> {
         let sub_id = self.sub_id_of(&stream.app_id)?;
         if stream.subscriptions.len() > SUBSCRIPTIONS_MAX {
             return Err(invalid(-1, format!("the limit is {SUBSCRIPTIONS_MAX} subscriptions a consumer")));
@@ -165,10 +211,7 @@ impl Handle {
     }
 
     /// The same for the older request, which stands for one subscription to everything.
-    pub(super) fn check_queue_stream(
-        &self,
-        stream: &QueueStreamParameters,
-    ) -> Result<(u32, Vec<Subscription>), Status> {
+    fn check_queue_stream(&self, stream: &QueueStreamParameters) -> Result<(u32, Vec<Subscription>), Status> {
         let sub_id = self.sub_id_of(stream.sub_id_info.as_ref().map_or(DEFAULT_APP_ID, |info| &info.app_id))?;
         let consumer = ConsumerInfo {
             max_unconfirmed_messages: stream.max_unconfirmed_messages,
@@ -206,7 +249,7 @@ fn subscription(id: u32, expression: Expression, consumers: &[ConsumerInfo]) -> 
     }))
 }
 
-pub(super) fn check_rights(rights: &Rights, flags: u64, domain: &str) -> Result<(), Status> {
+fn check_rights(rights: &Rights, flags: u64, domain: &str) -> Result<(), Status> {
     for (flag, name, patterns) in
         [(QueueHandleParameters::READ, "read", &rights.read), (QueueHandleParameters::WRITE, "write", &rights.write)]
     {

@@ -1,211 +1,131 @@
 //! One client's side of the protocol, from its first byte to its last.
 //!
-//! A session checks what its client sends and passes it to the partitions that own the queues. It knows nothing of
-//! messages once they are checked, and nothing of whether a partition is on this core or another.
+//! A [`Session`] checks what its client sends and passes it to the partitions that own the queues, whether they are on
+//! this core or another. It keeps the connection's phase, and routes each event and reply to the part that handles it.
 
-mod admin;
+mod acks;
 mod authentication;
-mod data;
+mod context;
 mod expansions;
-mod failover;
-mod greeting;
 mod handle;
-mod outbox;
-mod queues;
-mod subscribed;
+mod handles;
+mod handshake;
+mod liveness;
+mod puts;
+mod receive_buffer;
+mod routes;
+mod send_buffer;
+mod subscription_budget;
 
-use std::collections::{BTreeMap, VecDeque};
 use std::fmt::Display;
 use std::io::IoSlice;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use rustc_hash::FxHashMap;
-use tickspool_core::{ClientId, ClientRequest, Code, Notice, PartitionId, Profile, Reply, Request, ShardId};
-use tickspool_wire::admin::Rights;
-use tickspool_wire::control::{Body, Control, Empty, Status, StatusCategory};
-use tickspool_wire::{Encoding, EventHeader, EventType, Transcoder, frame};
+use tickspool_core::{ClientId, ClientRequest, Code, Notice, PartitionId, Reply, ShardId};
+use tickspool_wire::admin::{ANSWER_PART_BYTES_MAX, ClientInfo, Rights};
+use tickspool_wire::control::{
+    AdminCommandResponse, Authentication, AuthenticationResponse, Body, ClientLanguage, ClientType, Control, Empty,
+    Negotiation, Status, StatusCategory,
+};
+use tickspool_wire::{ConfirmIter, Encoding, EventHeader, EventType, EventWriter};
 
-use self::data::Puts;
-use self::expansions::Expansions;
-use self::failover::Outage;
-pub(crate) use self::failover::{EXCUSE, PULSE_INTERVAL};
-use self::handle::Handle;
-use self::outbox::Outbox;
-use self::subscribed::Subscribed;
-use crate::access::{Login, UserTable, Visitor};
-use crate::config::ShardConfig;
+use self::authentication::Authenticator;
+pub(crate) use self::context::Context;
+use self::handles::{Action, Handles, Permissions};
+use self::handshake::Identity;
+use self::liveness::{HANDSHAKE_TIME_MAX, Liveness, MISSED_HEARTBEATS_MAX, Silence};
+use self::puts::Puts;
+use self::receive_buffer::ReceiveBuffer;
+use self::routes::Routes;
+use self::send_buffer::SendBuffer;
+use crate::access::{Login, Visitor};
 use crate::message::ToNode;
 
-/// A connection that has been silent through this many probes is dropped.
-const MISSED_HEARTBEATS_MAX: u8 = 10;
-const HANDSHAKE_TIME_MAX: Duration = Duration::from_secs(10);
-/// Reads start small, so that an idle connection costs little, and double while they come back full.
-const READ_BYTES_MIN: usize = 4 << 10;
-const READ_BYTES_MAX: usize = 256 << 10;
 /// Reading pauses while more than this of ACKs and answers is unsent. PUSHes do not count: only confirms end those.
 const ANSWER_BYTES_MAX: usize = 4 << 20;
-/// Reading pauses while one partition has this much of a client's confirms still to work through.
-const UNSETTLED_BYTES_MAX: usize = 1 << 20;
-/// Credit for PUSHes goes back in amounts of this size, so that each PUSH does not cost a message in return.
-const CREDIT_RETURN_BYTES: usize = tickspool_core::PUSH_CREDIT_BYTES / 8;
-
-/// What the sessions of a shard share, and where they put what they have for others.
-pub(crate) struct Context {
-    pub(crate) config: ShardConfig,
-    pub(crate) requests: VecDeque<(PartitionId, Request)>,
-    pub(crate) notices: VecDeque<Notice>,
-    pub(crate) for_node: VecDeque<ToNode>,
-    /// How many have begun, by the client's process name and host.
-    pub(crate) sessions: BTreeMap<String, u64>,
-    pub(crate) users: UserTable,
-    /// The broker is stopping.
-    pub(crate) is_draining: bool,
-    /// The start of this turn, in monotonic nanoseconds.
-    pub(crate) now: u64,
-    /// The shard has been frozen, and a connection that ends before this time was probably ended for that.
-    pub(crate) excuses_until: u64,
-    transcoder: Transcoder,
-    expansions: Expansions,
-}
-
-impl Context {
-    pub(crate) fn new(config: ShardConfig) -> Self {
-        let (requests, notices, for_node, sessions, transcoder, expansions) = Default::default();
-        Self {
-            config,
-            requests,
-            notices,
-            for_node,
-            sessions,
-            users: UserTable::default(),
-            is_draining: false,
-            now: 0,
-            excuses_until: 0,
-            transcoder,
-            expansions,
-        }
-    }
-}
+/// The most queues that a description of a client names.
+const LISTED_QUEUES_MAX: usize = 10;
 
 enum Phase {
     /// The client has not said who it is.
-    Greeting,
+    Handshake,
     Client,
-    /// With the id of the command in progress.
+    /// An admin session, with the id of the command in progress. The node carries out its commands one at a time.
     Admin {
         running: Option<i32>,
     },
-    /// It has asked to disconnect, and this many partitions have yet to let go of it.
+    /// The client has asked to disconnect, and this many partitions have yet to detach it.
     Leaving {
         request: i32,
         partitions: usize,
     },
-    /// It has been answered, and is expected to close the socket.
+    /// Its request to disconnect has been answered, and it is expected to close the socket.
     Left,
-    /// It broke the protocol. It gets the ACKs that it is owed and then this reason, and we close.
+    /// The broker is ending the session. The client gets the ACKs that it is owed, and then this reason.
     Refused(Option<Status>),
     Over,
 }
 
-/// How far the connection is in finding its shard.
+/// A connection moves to the shard of the first queue that it opens.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Home {
+enum Placement {
     /// It has opened no queue.
-    Unknown,
-    /// Its first open is at the catalog. Parsing waits, so that nothing is sent from an address that may change.
-    Asking,
-    Moving(ShardId),
-    Found,
-}
-
-/// A session's accounts with one partition.
-#[derive(Default)]
-struct Route {
-    credit_owed: usize,
-    unsettled_bytes: usize,
-    /// The broker is stopping, and the partition has said that the client holds nothing.
-    is_drained: bool,
+    Undecided,
+    /// Its first open is at the catalog. Parsing waits, so that nothing is sent under an id that may change.
+    Resolving,
+    MovingTo(ShardId),
+    Final,
 }
 
 pub(crate) struct Session {
-    id: ClientId,
-    /// For the log.
-    name: String,
-    visitor: Visitor,
-    /// The name of its program.
-    process: String,
-    /// When it said who it is.
-    greeted_at: u64,
-    /// Whom it says that it is.
-    user: Option<String>,
-    login: Option<Login>,
-    rights: Rights,
-    /// The encoding of the request whose password the node is checking.
-    authenticating: Option<Encoding>,
     phase: Phase,
-    home: Home,
-    profile: Profile,
-    encoding: Encoding,
-    /// False for the Java SDK, which a heartbeat would hang.
+    placement: Placement,
+    visitor: Visitor,
+    identity: Identity,
+    authenticator: Authenticator,
+    liveness: Liveness,
+    /// False for an admin session, and for the Java SDK, which a heartbeat would hang.
     takes_heartbeats: bool,
-    silent_intervals: u16,
-    outage: Option<Outage>,
-    /// Whether the socket has taken anything since the last pulse.
-    has_sent: bool,
-    input: BytesMut,
-    read_bytes: usize,
-    outbox: Outbox,
-    handles: FxHashMap<u32, Handle>,
-    /// The requests in all of `handles`.
-    requests_waiting: usize,
-    subscribed: Subscribed,
-    routes: BTreeMap<PartitionId, Route>,
+    input: ReceiveBuffer,
+    /// The rest of a PUT event, which waits for the next turn.
+    unread_puts: Option<Bytes>,
+    output: SendBuffer,
+    handles: Handles,
+    routes: Routes,
     puts: Puts,
 }
 
 impl Session {
     pub(crate) fn new(visitor: Visitor) -> Self {
         Self {
-            id: ClientId::default(),
-            name: visitor.address.to_string(),
-            user: None,
-            process: String::new(),
-            greeted_at: 0,
-            login: None,
-            rights: Rights::clone(&visitor.anonymous),
+            phase: Phase::Handshake,
+            placement: Placement::Undecided,
+            identity: Identity::new(visitor.address),
+            authenticator: Authenticator::new(Rights::clone(&visitor.anonymous)),
             visitor,
-            authenticating: None,
-            phase: Phase::Greeting,
-            home: Home::Unknown,
-            profile: Profile::default(),
-            encoding: Encoding::Ber,
+            liveness: Liveness::default(),
             takes_heartbeats: false,
-            silent_intervals: 0,
-            outage: None,
-            has_sent: false,
-            input: BytesMut::new(),
-            read_bytes: READ_BYTES_MIN,
-            outbox: Outbox::default(),
-            handles: FxHashMap::default(),
-            requests_waiting: 0,
-            subscribed: Subscribed::default(),
-            routes: BTreeMap::new(),
+            input: ReceiveBuffer::new(),
+            unread_puts: None,
+            output: SendBuffer::default(),
+            handles: Handles::default(),
+            routes: Routes::default(),
             puts: Puts::default(),
         }
     }
 
-    /// Gives the session its address on a shard. If it has moved there, it goes on with the open that brought it.
-    pub(crate) fn settle_on(&mut self, id: ClientId, context: &mut Context) {
-        self.id = id;
+    /// Gives the session its id on a shard. If it has moved there, it goes on with the open that brought it.
+    pub(crate) fn arrive(&mut self, id: ClientId, context: &mut Context) {
+        self.identity.id = id;
         if self.moving_to().is_some() {
-            self.home = Home::Found;
+            self.placement = Placement::Final;
             self.follow_users(context);
         }
     }
 
     pub(crate) fn moving_to(&self) -> Option<ShardId> {
-        if let Home::Moving(shard) = self.home { Some(shard) } else { None }
+        if let Placement::MovingTo(shard) = self.placement { Some(shard) } else { None }
     }
 
     pub(crate) fn is_over(&self) -> bool {
@@ -215,58 +135,59 @@ impl Session {
     pub(crate) fn wants_input(&self) -> bool {
         !matches!(self.phase, Phase::Refused(_) | Phase::Over)
             && !self.awaits_broker()
-            && self.outbox.answer_bytes() < ANSWER_BYTES_MAX
+            && self.output.answer_bytes() < ANSWER_BYTES_MAX
     }
 
     /// Whether reading is paused through no fault of the client's. None of these waits for anything from the client.
     fn awaits_broker(&self) -> bool {
-        matches!(self.home, Home::Asking | Home::Moving(_))
+        matches!(self.placement, Placement::Resolving | Placement::MovingTo(_))
             || matches!(self.phase, Phase::Admin { running: Some(_) })
-            || self.authenticating.is_some()
+            || self.authenticator.is_pending()
             || !self.puts.has_credit()
-            || self.requests_waiting >= queues::REQUESTS_WAITING_MAX
-            || self.routes.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX)
+            || self.handles.has_too_many_requests()
+            || self.routes.has_too_many_unsettled()
+    }
+
+    fn is_served(&self) -> bool {
+        matches!(self.phase, Phase::Client | Phase::Admin { .. })
     }
 
     pub(crate) fn has_unparsed_event(&self) -> bool {
-        self.puts.unread.is_some() || !matches!(frame(&self.input), Ok(None))
+        self.unread_puts.is_some() || self.input.has_event()
+    }
+
+    /// What it holds of an event that has not all come.
+    pub(crate) fn partial_event_bytes(&self) -> usize {
+        if self.has_unparsed_event() { 0 } else { self.input.len() }
     }
 
     /// Ends the session's share of this turn, and returns how many bytes were expanded in it.
-    pub(crate) fn take_expanded_bytes(&mut self) -> usize {
-        std::mem::take(&mut self.puts.expanded_bytes)
+    pub(crate) fn end_turn(&mut self) -> usize {
+        self.puts.end_turn()
     }
 
-    /// Where to read into, and how much. The buffer grows with the bytes that arrive, whatever a header announces.
+    /// Where to read into, and how much.
     pub(crate) fn input_buffer(&mut self) -> (&mut BytesMut, usize) {
-        if self.input.capacity() - self.input.len() < self.read_bytes {
-            self.input.reserve(self.read_bytes * 2);
-        }
-        (&mut self.input, self.read_bytes)
+        self.input.space()
     }
 
-    pub(crate) fn received(&mut self, was_full: bool, context: &mut Context) {
-        if was_full {
-            self.read_bytes = READ_BYTES_MAX.min(self.read_bytes * 2);
-        }
-        if matches!(self.phase, Phase::Client | Phase::Admin { .. }) {
-            self.silent_intervals = 0;
+    pub(crate) fn received(&mut self, count: usize, context: &mut Context) {
+        self.input.received(count);
+        if self.is_served() {
+            self.liveness.heard();
         }
         self.parse_input(context);
     }
 
     pub(crate) fn parse_input(&mut self, context: &mut Context) {
         while self.wants_input() && !self.puts.has_had_its_turn() {
-            if let Some(rest) = self.puts.unread.take() {
+            if let Some(rest) = self.unread_puts.take() {
                 self.take_puts(&rest, context);
                 continue;
             }
-            match frame(&self.input) {
+            match self.input.take_event() {
                 Ok(None) => return,
-                Ok(Some(header)) => {
-                    let body = self.input.split_to(header.length).freeze().slice(header.header_length..);
-                    self.take_event(header, body, context);
-                }
+                Ok(Some((header, body))) => self.take_event(header, body, context),
                 Err(error) => self.refuse(error, context),
             }
         }
@@ -276,14 +197,21 @@ impl Session {
         match (&self.phase, header.event_type) {
             (Phase::Client, EventType::Put) => self.take_puts(&body, context),
             (Phase::Client, EventType::Confirm) => self.take_confirms(body, ClientRequest::Confirm, context),
-            (Phase::Client, EventType::Reject) if self.profile.features.reject => {
+            (Phase::Client, EventType::Reject) if self.identity.profile.features.reject => {
                 self.take_confirms(body, ClientRequest::Reject, context);
             }
-            (Phase::Greeting | Phase::Client | Phase::Admin { .. }, EventType::Authentication) => {
+            (Phase::Handshake | Phase::Client | Phase::Admin { .. }, EventType::Authentication) => {
                 self.authenticate(&body, header.encoding, context);
             }
-            (Phase::Greeting, EventType::Control) => self.greet(&body, header.encoding, context),
-            (Phase::Greeting, _) => self.close_before_identity("an event came before the client's identity", context),
+            (Phase::Handshake, EventType::Control) => self.shake_hands(&body, header.encoding, context),
+            // There is no answer, as the Java SDK can send a PUT ahead of its identity and would take a refusal as final.
+            (Phase::Handshake, _) => {
+                self.close(
+                    Code::ProtocolError,
+                    "an event came before the client's identity; the connection is closed",
+                    context,
+                );
+            }
             (Phase::Client | Phase::Admin { .. }, EventType::Control) => {
                 match Control::decode(&body, header.encoding) {
                     Ok(Control { id: Some(id), body }) => self.take_request(id, body, context),
@@ -291,46 +219,246 @@ impl Session {
                     Err(error) => self.refuse(error, context),
                 }
             }
-            (_, EventType::HeartbeatRequest) => self.outbox.write(|writer| writer.heartbeat_response()),
+            (_, EventType::HeartbeatRequest) => self.output.write(EventWriter::heartbeat_response),
             _ => {}
         }
     }
 
+    fn shake_hands(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
+        self.identity.encoding = encoding;
+        let stated = match Negotiation::decode(body, encoding) {
+            Ok(Negotiation::ClientIdentity(stated)) => stated,
+            Ok(_) => return self.refuse("the first event must be the client's identity", context),
+            Err(error) => return self.refuse(error, context),
+        };
+        self.identity.learn(&stated, context);
+        let is_java = stated.sdk_language == ClientLanguage::Java;
+        // An operator must be able to look into a broker whose clients have taken every place.
+        let is_operator = stated.client_type == ClientType::Admin && !self.authenticator.rights().admin.is_empty();
+        if let Some(limit) = self.visitor.is_beyond.filter(|_| !is_operator) {
+            let reason = format!(
+                "the limit is {limit} connections; close some, or raise --max-connections and the broker's limit on \
+                 open files"
+            );
+            self.turn_away(&reason, context);
+            // The Java SDK takes a refused identity as final, and tries again only if the connection just ends.
+            if is_java {
+                self.connection_lost(context);
+            }
+            return;
+        }
+        context.count_session(format!("{}@{}", self.process(), self.visitor.address.ip()));
+        self.phase = match stated.client_type {
+            ClientType::Client => Phase::Client,
+            ClientType::Admin => Phase::Admin { running: None },
+            ClientType::Broker | ClientType::Unknown => {
+                return self
+                    .refuse("only clients and admin sessions are served, not proxies or other brokers", context);
+            }
+        };
+        self.takes_heartbeats = stated.client_type == ClientType::Client && !is_java;
+        if is_java {
+            self.puts.withhold_nacks();
+        }
+        if stated.guid_info.client_id.is_empty() {
+            self.puts.make_guids();
+        }
+        self.liveness.heard();
+        self.output.control(&self.identity.answer(Status::default(), context), self.identity.encoding);
+    }
+
+    fn authenticate(&mut self, body: &[u8], encoding: Encoding, context: &mut Context) {
+        let request = match Authentication::decode(body, encoding) {
+            Ok(Authentication::Request(request)) => request,
+            Ok(_) => return self.refuse("an authentication event must be a request", context),
+            Err(error) => return self.refuse(error, context),
+        };
+        match self.authenticator.begin(request, encoding, matches!(self.phase, Phase::Handshake)) {
+            Ok(Some((user, password))) => {
+                context.for_node.push_back(ToNode::Authenticate { session: self.identity.id.number, user, password });
+            }
+            outcome => self.answer_authentication(outcome.err(), encoding, context),
+        }
+    }
+
+    /// The node has checked the password.
+    pub(crate) fn authenticated(&mut self, outcome: Result<Login, &str>, context: &mut Context) {
+        let refusal = outcome.as_ref().err().copied();
+        let Some(encoding) = self.authenticator.finish(outcome.ok()) else { return };
+        self.answer_authentication(refusal, encoding, context);
+        self.follow_users(context);
+    }
+
+    fn answer_authentication(&mut self, refusal: Option<&str>, encoding: Encoding, context: &mut Context) {
+        if let Some(reason) = refusal {
+            let user = self.authenticator.user().map(|user| format!("as {user:?}: ")).unwrap_or_default();
+            self.identity.log(Notice::warning, Code::AuthenticationFailed, &format!("{user}{reason}"), context);
+            self.detach(false, context);
+            self.phase = Phase::Refused(None);
+        }
+        let status = refusal.map(|reason| Status::new(StatusCategory::Refused, -1, reason)).unwrap_or_default();
+        self.output.control(&Authentication::Response(AuthenticationResponse { status, lifetime_ms: None }), encoding);
+    }
+
+    /// Takes up the rights that the user has now, and ends the session if it depends on one that is gone.
+    pub(crate) fn follow_users(&mut self, context: &mut Context) {
+        // A session that is moving does this on the shard where it arrives.
+        if self.moving_to().is_some() {
+            return;
+        }
+        let is_valid = self.authenticator.follow(&context.users);
+        let has_rights = || self.handles.check_rights(self.authenticator.rights()).map_err(|status| status.message);
+        match (is_valid.and_then(|()| has_rights()), &self.phase) {
+            // An admin session stays, since the node judges each of its commands anew.
+            (Err(reason), Phase::Client | Phase::Handshake) => self.disconnect(&reason, context),
+            _ => self.handles.numbers().into_iter().for_each(|handle| self.work_on(handle, None, context)),
+        }
+    }
+
+    fn take_puts(&mut self, body: &Bytes, context: &mut Context) {
+        let partition_of = |number| self.handles.get(number).filter(|handle| handle.is_writer())?.partition();
+        match self.puts.take(body, partition_of, &self.identity, &mut self.output, context) {
+            Ok(rest) => self.unread_puts = rest,
+            Err(error) => self.refuse(error, context),
+        }
+    }
+
+    fn take_confirms(&mut self, body: Bytes, request: fn(Bytes) -> ClientRequest, context: &mut Context) {
+        let records = match ConfirmIter::new(&body) {
+            Ok(records) => records,
+            Err(error) => return self.refuse(error, context),
+        };
+        let is_named = |partition| {
+            let mut last = None;
+            let mut handles = records.clone().map(|record| record.queue_id).filter(|&id| last.replace(id) != Some(id));
+            handles.any(|id| self.handles.get(id).is_some_and(|handle| handle.partition() == Some(partition)))
+        };
+        for partition in self.routes.route_confirms(body.len(), is_named) {
+            context.send(self.identity.id, partition, request(body.clone()));
+        }
+    }
+
     fn take_request(&mut self, id: i32, body: Body, context: &mut Context) {
-        self.release_withheld();
+        self.puts.release_withheld(&mut self.output);
         match (&self.phase, body) {
-            (Phase::Admin { .. }, Body::AdminCommand(command)) => self.run_command(id, command.command, context),
+            (Phase::Admin { .. }, Body::AdminCommand(command)) => {
+                self.phase = Phase::Admin { running: Some(id) };
+                let (session, is_typed) = (self.identity.id.number, self.identity.profile.features.admin);
+                let (text, login) = (command.command, self.authenticator.login().cloned());
+                context.for_node.push_back(ToNode::Command { session, text, is_typed, login });
+            }
             (Phase::Client, Body::Disconnect(_)) => {
-                let partitions = self.detach(true, context);
-                self.phase = Phase::Leaving { request: id, partitions };
+                self.phase = Phase::Leaving { request: id, partitions: self.detach(true, context) };
                 self.finish_leaving();
             }
-            (Phase::Client, body) => self.take_queue_request(id, body, context),
+            (Phase::Client, body) => match self.handles.push(id, body) {
+                Some(Ok(handle)) => self.work_on(handle, None, context),
+                Some(Err(status)) => self.answer(id, Body::Status(status)),
+                None => {}
+            },
             _ => {}
+        }
+    }
+
+    /// The node has carried out the admin command in progress.
+    pub(crate) fn finish_command(&mut self, text: &str) {
+        let Phase::Admin { running } = &mut self.phase else { return };
+        let Some(id) = running.take() else { return };
+        let part_bytes_max = if self.identity.profile.features.admin { ANSWER_PART_BYTES_MAX } else { usize::MAX };
+        let mut rest = Some(text);
+        while let Some((part, after)) = rest.map(|rest| rest.split_at(rest.floor_char_boundary(part_bytes_max))) {
+            self.answer(id, Body::AdminCommandResponse(AdminCommandResponse { text: part.to_owned() }));
+            rest = Some(after).filter(|after| !after.is_empty());
+        }
+    }
+
+    /// The node has looked for a file of the domain that an open on this handle named.
+    pub(crate) fn domain_found(&mut self, handle: u32, outcome: Result<(), Status>, context: &mut Context) {
+        let action = self.handles.domain_found(handle, outcome);
+        self.work_on(handle, action, context);
+    }
+
+    /// Carries out `first`, and then serves the handle's requests until one has to wait.
+    fn work_on(&mut self, handle: u32, mut first: Option<Action>, context: &mut Context) {
+        while self.moving_to().is_none() {
+            let permissions = Permissions {
+                profile: self.identity.profile,
+                rights: self.authenticator.rights(),
+                are_rights_stale: self.authenticator.login().is_some() && !context.users.is_confirmed,
+                is_draining: context.is_draining,
+            };
+            match first.take().or_else(|| self.handles.next_action(handle, &permissions)) {
+                Some(Action::Ask(partition, request)) => {
+                    if !matches!(request, ClientRequest::Resolve { .. }) {
+                        self.routes.add(partition);
+                    } else if self.placement == Placement::Undecided {
+                        self.placement = Placement::Resolving;
+                    }
+                    context.send(self.identity.id, partition, request);
+                }
+                Some(Action::FindDomain(name)) => {
+                    context.for_node.push_back(ToNode::DomainWanted(name, Some((self.identity.id.number, handle))));
+                }
+                Some(Action::Answer(id, body)) => {
+                    if self.placement == Placement::Resolving {
+                        self.placement = Placement::Undecided;
+                    }
+                    self.answer(id, body);
+                }
+                None => return,
+            }
         }
     }
 
     pub(crate) fn take_reply(&mut self, from: PartitionId, reply: Reply, context: &mut Context) {
         match (&mut self.phase, reply) {
-            (Phase::Client | Phase::Leaving { .. } | Phase::Refused(_), Reply::Acked { batch, events }) => {
-                self.puts.answered(batch);
-                self.outbox.add_answers(events);
+            (Phase::Client | Phase::Leaving { .. } | Phase::Refused(_), Reply::Acked { batch, refusals }) => {
+                self.puts.answer(batch, &refusals, &self.identity, &mut self.output);
                 self.finish_refusing();
             }
-            (Phase::Client | Phase::Leaving { .. }, Reply::Receipts(events)) => self.outbox.add_answers(events),
-            (Phase::Client, Reply::Pushes(events)) => self.outbox.add_pushes(from, [events]),
+            (Phase::Client | Phase::Leaving { .. }, Reply::Receipts(receipts)) => {
+                self.output.write(|writer| receipts.iter().for_each(|receipt| writer.receipt(receipt)));
+            }
+            (Phase::Client, Reply::Pushes(events)) => self.output.add_pushes(from, [events]),
             (Phase::Client, Reply::SharedPush { head, data, padding }) => {
-                self.outbox.add_pushes(from, [head, data, padding]);
+                self.output.add_pushes(from, [head, data, padding])
             }
-            (Phase::Client, Reply::Settled(bytes)) => self.routes.entry(from).or_default().unsettled_bytes -= bytes,
+            (Phase::Client, Reply::Settled(bytes)) => self.routes.settled(from, bytes),
             (Phase::Client | Phase::Leaving { .. }, Reply::Evicted(reason)) => {
-                let text = format!("{}: dropped, as a new leader could not take it back: {reason}", self.name);
-                context.notices.push_back(Notice::warning(Code::ClientEvicted, text));
-                self.connection_lost(context);
+                self.close(
+                    Code::ClientEvicted,
+                    &format!("dropped, as a new leader could not take it back: {reason}"),
+                    context,
+                );
             }
-            (Phase::Client, Reply::Holding(count)) => self.routes.entry(from).or_default().is_drained = count == 0,
-            (Phase::Client, Reply::NoLeader { is_led_elsewhere }) => self.hear_no_leader(is_led_elsewhere, context),
-            (Phase::Client, reply) => self.take_queue_reply(reply, context),
+            (Phase::Client, Reply::Holding(count)) => self.routes.set_drained(from, count == 0),
+            (Phase::Client, Reply::NoLeader { is_led_elsewhere }) => {
+                let is_long = self.liveness.note_outage(context.now);
+                if self.identity.profile.features.failover {
+                    self.output.write(EventWriter::no_leader);
+                } else if is_long && is_led_elsewhere && self.puts.may_be_resent() {
+                    let text = "closed, since this node has no leader and another node may have one";
+                    self.close(Code::ClientSentAway, text, context);
+                }
+            }
+            (
+                Phase::Client,
+                reply @ (Reply::Resolved { handle, .. }
+                | Reply::Opened { handle, .. }
+                | Reply::Retired { handle }
+                | Reply::Configured { handle }
+                | Reply::Closed { handle }),
+            ) => {
+                if let (Reply::Resolved { outcome: Ok(declaration), .. }, Placement::Resolving) =
+                    (&reply, self.placement)
+                {
+                    let owner = context.config.owner_of(declaration.address.partition);
+                    self.placement =
+                        if owner == context.config.shard { Placement::Final } else { Placement::MovingTo(owner) };
+                }
+                let action = self.handles.take_reply(handle, reply, &self.identity.profile);
+                self.work_on(handle, action, context);
+            }
             (Phase::Leaving { partitions, .. }, Reply::Detached) => {
                 *partitions -= 1;
                 self.finish_leaving();
@@ -340,116 +468,126 @@ impl Session {
     }
 
     pub(crate) fn has_pushes(&self) -> bool {
-        self.outbox.has_pushes()
+        self.output.has_pushes()
     }
 
     pub(crate) fn has_output(&self) -> bool {
-        !self.outbox.is_empty()
+        !self.output.is_empty()
     }
 
     /// Fills the front of `slices` with what is to be sent.
     pub(crate) fn output<'a, 'b>(&'a self, slices: &'b mut [IoSlice<'a>]) -> &'b [IoSlice<'a>] {
-        self.outbox.slices(slices)
+        self.output.slices(slices)
     }
 
     pub(crate) fn sent(&mut self, bytes: usize, context: &mut Context) {
-        self.has_sent |= bytes > 0;
-        self.outbox.advance(bytes, |partition, bytes| {
-            let Some(route) = self.routes.get_mut(&partition) else { return };
-            route.credit_owed += bytes;
-            if route.credit_owed >= CREDIT_RETURN_BYTES {
-                let credit = ClientRequest::Credit(std::mem::take(&mut route.credit_owed));
-                context.requests.push_back((partition, Request::Client(self.id, credit)));
+        self.output.advance(bytes, |partition, bytes| {
+            if let Some(credit) = self.routes.pushes_sent(partition, bytes) {
+                context.send(self.identity.id, partition, ClientRequest::Credit(credit));
             }
         });
     }
 
     /// Nothing more can be written, though there may be more to read.
     pub(crate) fn output_lost(&mut self) {
-        self.outbox = Outbox::default();
+        self.output = SendBuffer::default();
     }
 
     pub(crate) fn connection_lost(&mut self, context: &mut Context) {
-        self.detach(self.is_excused(context), context);
+        self.detach(self.liveness.is_node_at_fault(context.thawed_at, context.now), context);
         self.phase = Phase::Over;
         self.output_lost();
     }
 
     /// Has its partitions stop pushing. Returns whether all have said that the client holds nothing.
-    pub(crate) fn drain(&mut self, context: &mut Context) -> bool {
-        let waiting = self.routes.iter().filter(|(_, route)| !route.is_drained);
-        context.requests.extend(waiting.clone().map(|(&id, _)| (id, Request::Client(self.id, ClientRequest::Quiesce))));
-        waiting.count() == 0
-    }
-
-    /// What it holds of an event that has not all come.
-    pub(crate) fn unfinished_bytes(&self) -> usize {
-        if self.has_unparsed_event() { 0 } else { self.input.len() }
+    pub(crate) fn drain(&self, context: &mut Context) -> bool {
+        self.routes.undrained().for_each(|partition| context.send(self.identity.id, partition, ClientRequest::Quiesce));
+        self.routes.undrained().next().is_none()
     }
 
     /// Call once in each heartbeat interval. `is_unreachable` asks TCP whether the client's machine has answered nothing
     /// for so long, which is all that can be known of a client that takes no heartbeats.
     pub(crate) fn check_heartbeat(&mut self, is_unreachable: impl FnOnce(Duration) -> bool, context: &mut Context) {
-        self.release_buffers();
-        context.transcoder.release();
-        if matches!(self.phase, Phase::Greeting) && !self.awaits_broker() {
-            self.silent_intervals = self.silent_intervals.saturating_add(1);
-            if context.config.heartbeat_interval * (self.silent_intervals - 1).into() >= HANDSHAKE_TIME_MAX {
-                let reason = format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is");
-                context.notices.push_back(Notice::warning(Code::LimitReached, format!("{}: {reason}", self.name)));
-                self.connection_lost(context);
+        self.release_memory(context);
+        let interval = context.config.heartbeat_interval;
+        if matches!(self.phase, Phase::Handshake) && !self.awaits_broker() {
+            if self.liveness.is_handshake_overdue(interval) {
+                let text = format!("the limit is {HANDSHAKE_TIME_MAX:?} for a client to say who it is");
+                self.close(Code::LimitReached, &text, context);
             }
             return;
         }
-        let is_unwatched = matches!(self.phase, Phase::Client | Phase::Admin { .. }) && !self.takes_heartbeats;
-        let silence = context.config.heartbeat_interval * MISSED_HEARTBEATS_MAX.into();
-        if is_unwatched && is_unreachable(silence) {
-            return self.drop_as_silent(silence, context);
-        }
-        if is_unwatched || self.awaits_broker() {
-            self.silent_intervals = 0;
-            return;
-        }
-        // The interval in which the client was last heard counts too, so the first probe goes out at two.
-        self.silent_intervals += 1;
-        if self.silent_intervals > u16::from(MISSED_HEARTBEATS_MAX) + 1 {
-            self.drop_as_silent(silence, context);
-        } else if self.silent_intervals > 1 && matches!(self.phase, Phase::Client) {
-            self.outbox.write(|writer| writer.heartbeat_request());
-        }
-    }
-
-    fn drop_as_silent(&mut self, silence: Duration, context: &mut Context) {
-        let text = format!("{}: dropped after {silence:?} without a sign of life", self.name);
-        context.notices.push_back(Notice::warning(Code::ClientSilent, text));
-        self.connection_lost(context);
-    }
-
-    fn release_buffers(&mut self) {
-        if self.input.is_empty() {
-            self.input = BytesMut::new();
-            self.read_bytes = READ_BYTES_MIN.max(self.read_bytes / 2);
-        }
-        if self.outbox.is_empty() {
-            self.outbox = Outbox::default();
+        let (silence, is_unwatched) =
+            (interval * MISSED_HEARTBEATS_MAX.into(), self.is_served() && !self.takes_heartbeats);
+        let verdict = if is_unwatched && is_unreachable(silence) {
+            Silence::Drop
+        } else if is_unwatched || self.awaits_broker() {
+            return self.liveness.heard();
+        } else {
+            self.liveness.end_interval()
+        };
+        match verdict {
+            Silence::Drop => {
+                self.close(Code::ClientSilent, &format!("dropped after {silence:?} without a sign of life"), context)
+            }
+            Silence::RequestHeartbeat if self.is_served() => self.output.write(EventWriter::heartbeat_request),
+            _ => {}
         }
     }
 
-    fn send(&mut self, partition: PartitionId, request: ClientRequest, context: &mut Context) {
-        context.requests.push_back((partition, Request::Client(self.id, request)));
+    /// Whether the client could take what happens next for silence: we have stopped reading, so its heartbeats go
+    /// unanswered, or we have just read something that gets no answer, and its heartbeats may be far behind that.
+    #[inline]
+    pub(crate) fn needs_sign_of_life(&self, has_read: bool) -> bool {
+        self.identity.profile.features.failover && ((has_read && !self.has_output()) || self.awaits_broker())
+    }
+
+    /// Sends a heartbeat response that the client has not asked for, unless other output is waiting.
+    pub(crate) fn give_sign_of_life(&mut self) {
+        if self.is_served() && !self.has_output() {
+            self.output.write(EventWriter::heartbeat_response);
+        }
+    }
+
+    /// `None` unless it is a client that is being served.
+    pub(crate) fn describe(&self, context: &Context) -> Option<ClientInfo> {
+        matches!(self.phase, Phase::Client).then(|| ClientInfo {
+            node: context.config.node,
+            address: self.identity.address,
+            process: self.process().to_owned(),
+            pid: self.identity.profile.pid,
+            user: self.authenticator.user().cloned(),
+            connected_seconds: context.now.saturating_sub(self.identity.since) / 1_000_000_000,
+            queue_count: self.handles.open_queues().count(),
+            queues: self.handles.open_queues().take(LISTED_QUEUES_MAX).map(ToString::to_string).collect(),
+        })
+    }
+
+    fn process(&self) -> &str {
+        self.identity.process.as_deref().unwrap_or_default()
+    }
+
+    /// Frees the buffers that are not in use, so that an idle connection costs little.
+    fn release_memory(&mut self, context: &mut Context) {
+        context.transcoder.release();
+        self.input.release_memory();
+        self.puts.release_memory();
+        if self.output.is_empty() {
+            self.output = SendBuffer::default();
+        }
     }
 
     fn answer(&mut self, id: i32, body: Body) {
-        self.outbox.write(|writer| writer.control(&Control::new(id, body), self.encoding));
+        self.output.control(&Control::new(id, body), self.identity.encoding);
     }
 
     /// Leaves every queue, and returns how many partitions were told.
     fn detach(&mut self, orderly: bool, context: &mut Context) -> usize {
-        self.handles.clear();
-        (self.requests_waiting, self.puts.unread) = (0, None);
-        let routes = std::mem::take(&mut self.routes);
-        routes.keys().for_each(|&partition| self.send(partition, ClientRequest::Detach { orderly }, context));
-        routes.len()
+        (self.handles, self.unread_puts) = Default::default();
+        let partitions = self.routes.take_all();
+        let count = partitions.len();
+        partitions.for_each(|partition| context.send(self.identity.id, partition, ClientRequest::Detach { orderly }));
+        count
     }
 
     fn finish_leaving(&mut self) {
@@ -459,31 +597,38 @@ impl Session {
         }
     }
 
+    /// Ends the session at once, with a warning in the broker's log and no word to the client.
+    fn close(&mut self, code: Code, reason: &str, context: &mut Context) {
+        self.identity.log(Notice::warning, code, reason, context);
+        self.connection_lost(context);
+    }
+
     /// Ends a session whose bytes can no longer be trusted.
     fn refuse(&mut self, cause: impl Display, context: &mut Context) {
         let text = format!("{cause}; the connection is closed, so check that the client speaks the BlazingMQ protocol");
-        context.notices.push_back(Notice::warning(Code::ProtocolError, format!("{}: {text}", self.name)));
+        self.identity.log(Notice::warning, Code::ProtocolError, &text, context);
         self.end_with(Status::new(StatusCategory::InvalidArgument, -1, text), false, context);
     }
 
     /// Ends a session that has reached a limit.
-    pub(crate) fn turn_away(&mut self, reason: String, context: &mut Context) {
-        context.notices.push_back(Notice::warning(Code::LimitReached, format!("{}: {reason}", self.name)));
+    pub(crate) fn turn_away(&mut self, reason: &str, context: &mut Context) {
+        self.identity.log(Notice::warning, Code::LimitReached, reason, context);
         self.end_with(Status::new(StatusCategory::Refused, -1, reason), false, context);
     }
 
     /// Ends a session through no fault of its client's, so the messages that it holds count no failed attempt.
     pub(crate) fn disconnect(&mut self, reason: &str, context: &mut Context) {
-        context.notices.push_back(Notice::info(Code::ClientDisconnected, format!("{}: {reason}", self.name)));
+        self.identity.log(Notice::info, Code::ClientDisconnected, reason, context);
         self.end_with(Status::new(StatusCategory::Refused, -1, reason), true, context);
     }
 
     fn end_with(&mut self, status: Status, is_orderly: bool, context: &mut Context) {
-        self.input = BytesMut::new();
-        if matches!(self.phase, Phase::Greeting) {
-            return self.refuse_identity(status, context);
+        self.input = ReceiveBuffer::new();
+        if matches!(self.phase, Phase::Handshake) {
+            self.phase = Phase::Refused(None);
+            return self.output.control(&self.identity.answer(status, context), self.identity.encoding);
         }
-        self.release_withheld();
+        self.puts.release_withheld(&mut self.output);
         self.detach(is_orderly, context);
         self.phase = Phase::Refused(Some(status));
         self.finish_refusing();
@@ -493,8 +638,7 @@ impl Session {
         if let Phase::Refused(reason) = &mut self.phase
             && let Some(status) = reason.take_if(|_| self.puts.are_all_answered())
         {
-            self.outbox
-                .write(|writer| writer.control(&Control { id: None, body: Body::Status(status) }, self.encoding));
+            self.output.control(&Control { id: None, body: Body::Status(status) }, self.identity.encoding);
         }
     }
 }

@@ -1,35 +1,38 @@
 //! A shard's turn: take what has come, let sessions and partitions act, and pass on what they give.
 
-mod hoard;
-mod liveness;
-mod orders;
+mod connections;
+mod links;
+mod partial_events;
 mod turns;
 
-use std::collections::VecDeque;
-
-use rustc_hash::FxHashMap;
-use tickspool_core::{ClientId, Code, Notice, Output, PartitionId, Reply, Request, ShardId, Ticket};
+use tickspool_core::query::{NodeQuestion, QueryAnswer};
+use tickspool_core::{ClientId, ClientRequest, Code, Notice, Output, PartitionId, Reply, Request, ShardId};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
+use tickspool_wire::admin::{ClientInfo, ShardSample};
 
-use self::hoard::Hoard;
+use self::connections::Connections;
+use self::links::Links;
 use self::turns::Turns;
 use crate::config::{Now, ShardConfig};
 use crate::connection::Connection;
-use crate::link::Link;
-use crate::message::ToNode;
+use crate::message::{FromNode, ShardQuery, ToNode};
 use crate::network::Network;
 use crate::partition::{Outgoing, Partition, PartitionPlan};
 use crate::peer::message::NodeId;
 use crate::peer::{Channel, PeerEvent, Peers};
-use crate::session::Context;
-use crate::wiring::{Payload, ShardLink, ShardLinks, ShardMessage};
+use crate::session::{Context, Session};
+use crate::wiring::{Payload, ShardLinks};
 
 /// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
 const TURN_READ_BYTES_MAX: usize = 1 << 20;
 /// How soon to try again when a ring is full.
 const OVERFLOW_RETRY_NANOS: u64 = 50_000;
-/// If the log falls this far behind, notices are counted instead.
-const NOTICES_WAITING_MAX: usize = 4096;
+/// How often a shard that is stopping asks what its clients still hold.
+const DRAIN_POLL_NANOS: u64 = 10_000_000;
+/// A member with peers takes a turn at least every 25 ms, so a gap of this length means that it was frozen.
+const FROZEN_NANOS: u64 = 500_000_000;
+/// Marks the number of a client that is really one of the node's queries.
+const FROM_NODE: u64 = 1 << 63;
 
 /// Whom a shard has sent something, and who may be asleep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,24 +64,13 @@ enum Phase {
 pub struct Shard<Socket> {
     phase: Phase,
     context: Context,
-    links: ShardLinks<Socket>,
+    links: Links<Socket>,
     peers: Peers<Socket>,
     /// Partition `p` is at `p / shard_count`.
     partitions: Vec<Partition>,
-    connections: FxHashMap<u64, Connection<Socket>>,
-    next_connection: u64,
-    to_read: VecDeque<u64>,
-    /// Those with PUSHes are in front. Each write takes microseconds, and a delivery matters more than its ACK.
-    to_write: VecDeque<u64>,
-    to_pulse: VecDeque<u64>,
-    pulse_due: Option<u64>,
-    hoard: Hoard,
-    heartbeat_due: u64,
+    connections: Connections<Socket>,
     drain_due: Option<u64>,
     turns: Turns,
-    hops: u64,
-    now: Now,
-    notices_dropped: u64,
     has_released_files: bool,
 }
 
@@ -87,35 +79,20 @@ impl<Socket> Shard<Socket> {
     pub fn new(config: ShardConfig, plans: Vec<PartitionPlan>, mut links: ShardLinks<Socket>, now: Now) -> Self {
         Self {
             phase: Phase::Recovering,
-            context: Context::new(config),
+            context: Context::new(config, now.monotonic),
             peers: Peers::new(std::mem::take(&mut links.replicas)),
-            links,
+            links: Links::new(links),
             partitions: plans.into_iter().map(|plan| Partition::new(plan, config, now)).collect(),
-            connections: FxHashMap::default(),
-            next_connection: 0,
-            to_read: VecDeque::new(),
-            to_write: VecDeque::new(),
-            to_pulse: VecDeque::new(),
-            pulse_due: None,
-            hoard: Hoard::default(),
-            heartbeat_due: now.monotonic,
+            connections: Connections::new(now.monotonic),
             drain_due: None,
             turns: Turns::default(),
-            hops: 0,
-            now,
-            notices_dropped: 0,
             has_released_files: false,
         }
     }
 
-    /// A socket has become readable or writable, or its peer has closed.
+    /// A socket has become readable or writable, or its other end has closed.
     pub fn socket_ready(&mut self, token: u64, is_readable: bool, is_writable: bool, has_hung_up: bool) {
-        if let Some(connection) = self.connections.get_mut(&token) {
-            connection.is_readable |= is_readable || has_hung_up;
-            connection.is_writable |= is_writable || has_hung_up;
-            connection.has_hung_up |= has_hung_up;
-            self.list(token);
-        } else {
+        if !self.connections.with(token, |connection| connection.socket_ready(is_readable, is_writable, has_hung_up)) {
             self.peers.socket_ready(token, is_readable, is_writable, has_hung_up);
         }
     }
@@ -127,19 +104,16 @@ impl<Socket> Shard<Socket> {
 
     /// The first half of a turn: reads links and sockets, and logs what the partitions decide.
     pub fn take_input(&mut self, network: &mut impl Network<Socket = Socket>, now: Now) {
-        self.notice_freeze(now);
-        (self.now, self.context.now) = (now, now.monotonic);
+        let last_turn = std::mem::replace(&mut self.context.now, now.monotonic);
+        if self.context.config.has_peers && now.monotonic.saturating_sub(last_turn) >= FROZEN_NANOS {
+            self.context.thawed_at = Some(now.monotonic);
+        }
         self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
         self.receive_from_node(network);
         self.receive_from_siblings(network);
         self.receive_from_peers(network);
         self.read_sockets(network);
-        if now.monotonic >= self.heartbeat_due {
-            self.check_heartbeats(network);
-        }
-        if self.pulse_due.is_some_and(|due| due <= now.monotonic) {
-            self.send_pulses();
-        }
+        self.connections.run_timers(network, &mut self.context);
         if self.drain_due.is_some_and(|due| due <= now.monotonic) {
             self.drain();
         }
@@ -162,9 +136,9 @@ impl<Socket> Shard<Socket> {
                 match outgoing {
                     Outgoing::Local(output) => self.route_output(from, output),
                     Outgoing::Peer(node, message) => self.peers.send(from, node, message),
-                    Outgoing::Failed(error) => self.links.node.send(ToNode::Failed(from, error)),
-                    Outgoing::Report(report) => self.links.node.send(ToNode::Report(from, report)),
-                    Outgoing::PeerLost(channel, cause) => self.links.node.send(ToNode::PeerLost(channel, cause)),
+                    Outgoing::Failed(error) => self.links.send_to_node(ToNode::Failed(from, error)),
+                    Outgoing::Report(report) => self.links.send_to_node(ToNode::Report(from, report)),
+                    Outgoing::PeerLost(channel, cause) => self.links.send_to_node(ToNode::PeerLost(channel, cause)),
                 }
             }
         }
@@ -173,46 +147,38 @@ impl<Socket> Shard<Socket> {
             // The leaders then give this member's messages to other consumers, without waiting for its journals.
             self.peers.close_client_lanes();
         }
-        self.write_sockets(network);
+        self.connections.write_all(network, &mut self.context, |shard, connection| {
+            self.links.send_to_shard(shard, Payload::Move(Box::new(connection)));
+        });
         self.route_requests();
         self.report_phase();
-        for (shard, link) in (0..).map(ShardId).zip(&mut self.links.shards) {
-            if link.as_mut().is_some_and(Link::flush) {
-                wake(Wake::Shard(shard));
-            }
-        }
-        if self.links.node.flush() {
-            wake(Wake::Node);
-        }
+        self.links.flush(|shard| wake(shard.map_or(Wake::Node, Wake::Shard)));
     }
 
-    /// The turn is over. The time is for its figures alone.
+    /// The turn is over. The time is used only to measure how long the turn took.
     pub fn end_turn(&mut self, monotonic: u64) {
-        self.turns.record(self.now.monotonic, monotonic);
+        self.turns.record(self.context.now, monotonic);
     }
 
     /// When the next turn is due, on the monotonic clock, if nothing happens first.
     pub fn deadline(&self) -> u64 {
-        if !self.to_read.is_empty() || !self.to_write.is_empty() {
-            return self.now.monotonic;
+        if self.connections.has_work() {
+            return self.context.now;
         }
-        let has_overflow = self.siblings().any(|link| link.overflow_len() > 0)
-            || self.links.node.overflow_len() > 0
-            || self.peers.has_overflow();
-        let retry = has_overflow.then_some(self.now.monotonic + OVERFLOW_RETRY_NANOS);
+        let has_overflow = self.links.has_overflow() || self.peers.has_overflow();
+        let retry = has_overflow.then_some(self.context.now + OVERFLOW_RETRY_NANOS);
         self.partitions
             .iter()
             .map(Partition::deadline)
             .chain(retry)
             .chain(self.drain_due)
-            .chain(self.pulse_due)
             .chain(self.peers.deadline())
-            .fold(self.heartbeat_due, u64::min)
+            .fold(self.connections.next_timer(), u64::min)
     }
 
     /// Whether a link holds something for this shard.
     pub fn has_mail(&self) -> bool {
-        self.links.node.inbound_len() > 0 || self.peers.has_mail() || self.siblings().any(|link| link.inbound_len() > 0)
+        self.links.has_mail() || self.peers.has_mail()
     }
 
     /// Whether its replicas have closed since the last call. Their files must be closed before the next turn, which may
@@ -223,11 +189,7 @@ impl<Socket> Shard<Socket> {
 
     /// Whether it has stopped, and the node has been told.
     pub fn is_finished(&self) -> bool {
-        self.phase == Phase::Stopped && self.links.node.overflow_len() == 0
-    }
-
-    fn siblings(&self) -> impl Iterator<Item = &ShardLink<Socket>> {
-        self.links.shards.iter().flatten()
+        self.phase == Phase::Stopped && !self.links.has_overflow_for_node()
     }
 
     fn partition(&mut self, id: PartitionId) -> &mut Partition {
@@ -235,7 +197,7 @@ impl<Socket> Shard<Socket> {
     }
 
     fn receive_from_peers(&mut self, network: &mut impl Network<Socket = Socket>) {
-        self.peers.receive(network, self.now.monotonic);
+        self.peers.receive(network, self.context.now);
         while let Some(event) = self.peers.poll_event() {
             match event {
                 PeerEvent::Message(partition, node, message) => self.partition(partition).receive(node, message),
@@ -246,61 +208,97 @@ impl<Socket> Shard<Socket> {
                     self.partition(channel.partition).lane_changed(channel.node, channel.lane, false);
                     cause
                         .into_iter()
-                        .for_each(|cause| self.links.node.send(ToNode::PeerLost(channel, cause.to_string())));
+                        .for_each(|cause| self.links.send_to_node(ToNode::PeerLost(channel, cause.to_string())));
                 }
             }
         }
     }
 
     fn receive_from_siblings(&mut self, network: &mut impl Network<Socket = Socket>) {
-        for index in 0..self.links.shards.len() {
+        for shard in (0..self.context.config.shard_count).map(ShardId) {
             // Only what is there now, or a busy sibling could keep this turn going for ever.
-            for _ in 0..self.links.shards[index].as_ref().map_or(0, Link::inbound_len) {
-                match self.links.shards[index].as_mut().and_then(Link::receive) {
-                    Some(ShardMessage(Payload::Request(to, request))) => self.partition(to).handle(request),
-                    Some(ShardMessage(Payload::Reply(number, from, reply))) => self.take_reply(number, from, reply),
-                    Some(ShardMessage(Payload::Move(connection))) => self.adopt(network, *connection),
+            for _ in 0..self.links.waiting_from(shard) {
+                match self.links.receive_from(shard) {
+                    Some(Payload::Request(to, request)) => self.partition(to).handle(request),
+                    Some(Payload::Reply(number, from, reply)) => self.take_reply(number, from, reply),
+                    Some(Payload::Move(connection)) => self.adopt(network, connection.socket, connection.session),
                     None => break,
                 }
             }
         }
     }
 
-    fn adopt(&mut self, network: &mut impl Network<Socket = Socket>, connection: Connection<Socket>) {
-        let Connection { socket, mut session, .. } = connection;
+    fn receive_from_node(&mut self, network: &mut impl Network<Socket = Socket>) {
+        while let Some(message) = self.links.receive_from_node() {
+            match message {
+                FromNode::Accept(socket, visitor) => self.adopt(network, socket, Session::new(visitor)),
+                FromNode::DomainFound((number, handle), outcome) => {
+                    self.with_session(number, |session, context| session.domain_found(handle, outcome, context))
+                }
+                FromNode::Users(users) => {
+                    self.context.users = users;
+                    self.connections.with_each(|connection| connection.session.follow_users(&mut self.context));
+                }
+                FromNode::CommandDone(number, text) => {
+                    self.with_session(number, |session, _| session.finish_command(&text))
+                }
+                FromNode::Authenticated(number, outcome) => {
+                    self.with_session(number, |session, context| session.authenticated(outcome, context))
+                }
+                FromNode::Query(number, query) => self.answer_node(number, query),
+                _ if matches!(self.phase, Phase::Stopping | Phase::Stopped) => {}
+                FromNode::Peer(channel, socket) => match self.connections.watch(network, &socket) {
+                    Ok(token) => self.peers.add(channel, token, socket),
+                    Err(error) => self.links.send_to_node(ToNode::PeerLost(channel, error.to_string())),
+                },
+                FromNode::ChangeMembership { node, is_member } => {
+                    self.partitions.iter_mut().for_each(|partition| partition.change_membership(node, is_member));
+                }
+                FromNode::CloseReplicas => self.enter(Phase::ClosingReplicas, Partition::close),
+                FromNode::OpenReplicas(plans) => {
+                    self.phase = Phase::Recovering;
+                    self.partitions.iter_mut().zip(plans).for_each(|(partition, plan)| partition.open(plan));
+                }
+                FromNode::Drain => (self.drain_due, self.context.is_draining) = (Some(0), true),
+                FromNode::Retire => self.enter(Phase::Retiring, Partition::retire),
+                // The partitions are not told that the sessions end, so no consumer is counted as having failed.
+                FromNode::Stop => {
+                    self.connections.close_all();
+                    self.enter(Phase::Stopping, Partition::close);
+                }
+            }
+        }
+    }
+
+    fn adopt(&mut self, network: &mut impl Network<Socket = Socket>, socket: Socket, mut session: Session) {
         if matches!(self.phase, Phase::Stopping | Phase::Stopped) {
             return;
         }
-        self.next_connection += 1;
-        let number = self.next_connection;
-        if let Err(error) = network.watch(&socket, number) {
-            return self
-                .notify(Notice::warning(Code::ConnectionRefused, format!("cannot watch another socket: {error}")));
+        match self.connections.watch(network, &socket) {
+            Ok(number) => {
+                session.arrive(self.client_id(number), &mut self.context);
+                self.connections.insert(number, Connection::new(socket, session), self.context.now);
+            }
+            Err(error) => {
+                let text = format!("cannot watch another socket: {error}");
+                self.links.send_to_node(ToNode::Notice(Notice::warning(Code::ConnectionRefused, text)));
+            }
         }
-        session.settle_on(
-            ClientId { ticket: Ticket::default(), shard: self.context.config.shard, number },
-            &mut self.context,
-        );
-        self.connections.insert(number, Connection::new(socket, session));
-        self.list_to_pulse(number, false);
-        self.list(number);
+    }
+
+    fn client_id(&self, number: u64) -> ClientId {
+        ClientId { shard: self.context.config.shard, number, ..ClientId::default() }
+    }
+
+    fn with_session(&mut self, number: u64, work: impl FnOnce(&mut Session, &mut Context)) {
+        self.connections.with(number, |connection| work(&mut connection.session, &mut self.context));
     }
 
     fn read_sockets(&mut self, network: &mut impl Network<Socket = Socket>) {
         let mut bytes = 0;
-        for _ in 0..self.to_read.len() {
-            let Some(number) = self.to_read.pop_front() else { break };
-            let Some(connection) = self.connections.get_mut(&number) else { continue };
-            connection.is_listed_to_read = false;
-            let read_bytes = connection.read(network, &mut self.context);
-            bytes += read_bytes;
-            self.hoard.note(number, connection.session.unfinished_bytes(), self.now.monotonic);
-            self.list_to_pulse(number, read_bytes > 0);
-            self.list(number);
-            while let Some(slowest) = self.hoard.take_excess() {
-                self.with_session(slowest, |session, context| session.turn_away(hoard::refusal(), context));
-            }
-            // While the bytes are still in the cache.
+        for _ in 0..self.connections.readable_count() {
+            bytes += self.connections.read_next(network, &mut self.context);
+            // The partitions take the messages now, while their bytes are still in the cache.
             self.route_requests();
             if bytes >= TURN_READ_BYTES_MAX {
                 break;
@@ -308,44 +306,12 @@ impl<Socket> Shard<Socket> {
         }
     }
 
-    fn write_sockets(&mut self, network: &mut impl Network<Socket = Socket>) {
-        let mut numbers = std::mem::take(&mut self.to_write);
-        for number in numbers.drain(..) {
-            let Some(connection) = self.connections.get_mut(&number) else { continue };
-            connection.write(network, &mut self.context);
-            connection.is_listed_to_write = false;
-            if connection.session.is_over() {
-                self.hoard.note(number, 0, 0);
-                self.connections.remove(&number);
-            } else if let Some(shard) = connection.session.moving_to() {
-                self.hoard.note(number, 0, 0);
-                network.unwatch(&connection.socket);
-                let moved = self.connections.remove(&number).map(Box::new).map(Payload::Move);
-                moved.into_iter().for_each(|moved| self.send_to(shard, moved));
-            } else {
-                self.list(number);
-            }
-        }
-        if self.to_write.is_empty() {
-            self.to_write = numbers;
-        }
-    }
-
-    /// Puts a connection in the lists for whatever it can do now.
-    fn list(&mut self, number: u64) {
-        let Some(connection) = self.connections.get_mut(&number) else { return };
-        if connection.can_read() && !std::mem::replace(&mut connection.is_listed_to_read, true) {
-            self.to_read.push_back(number);
-        }
-        let session = &connection.session;
-        let is_due =
-            (connection.is_writable && session.has_output()) || session.is_over() || session.moving_to().is_some();
-        if is_due && !std::mem::replace(&mut connection.is_listed_to_write, true) {
-            if connection.session.has_pushes() {
-                self.to_write.push_front(number)
-            } else {
-                self.to_write.push_back(number)
-            }
+    /// Asks what the clients still hold, and tells the node once that is nothing.
+    fn drain(&mut self) {
+        let holders = self.connections.sessions().filter(|(_, session)| !session.drain(&mut self.context)).count();
+        self.drain_due = (holders > 0).then_some(self.context.now + DRAIN_POLL_NANOS);
+        if holders == 0 {
+            self.links.send_to_node(ToNode::Drained);
         }
     }
 
@@ -353,10 +319,7 @@ impl<Socket> Shard<Socket> {
         while let Some((partition, request)) = self.context.requests.pop_front() {
             self.send_request(partition, request);
         }
-        self.context.for_node.drain(..).for_each(|message| self.links.node.send(message));
-        while let Some(notice) = self.context.notices.pop_front() {
-            self.notify(notice);
-        }
+        self.context.for_node.drain(..).for_each(|message| self.links.send_to_node(message));
     }
 
     fn route_output(&mut self, from: PartitionId, output: Output) {
@@ -364,10 +327,12 @@ impl<Socket> Shard<Socket> {
             Output::Reply(client, reply) if client.shard == self.context.config.shard => {
                 self.take_reply(client.number, from, reply);
             }
-            Output::Reply(client, reply) => self.send_to(client.shard, Payload::Reply(client.number, from, reply)),
-            Output::Send(partition, request) => self.send_request(partition, Request::Peer(request)),
-            Output::DomainWanted(name) => self.links.node.send(ToNode::DomainWanted(name, None)),
-            Output::Notice(notice) => self.notify(notice),
+            Output::Reply(client, reply) => {
+                self.links.send_to_shard(client.shard, Payload::Reply(client.number, from, reply))
+            }
+            Output::Send(partition, request) => self.send_request(partition, Request::Partition(request)),
+            Output::DomainWanted(name) => self.links.send_to_node(ToNode::DomainWanted(name, None)),
+            Output::Notice(notice) => self.links.send_to_node(ToNode::Notice(notice)),
             Output::Load(_) => unreachable!("a partition does its own reads"),
         }
     }
@@ -375,32 +340,78 @@ impl<Socket> Shard<Socket> {
     fn send_request(&mut self, partition: PartitionId, request: Request) {
         match self.context.config.owner_of(partition) {
             owner if owner == self.context.config.shard => self.partition(partition).handle(request),
-            owner => self.send_to(owner, Payload::Request(partition, request)),
+            owner => self.links.send_to_shard(owner, Payload::Request(partition, request)),
         }
-    }
-
-    fn send_to(&mut self, shard: ShardId, payload: Payload<Socket>) {
-        self.hops += 1;
-        let link = self.links.shards[usize::from(shard.0)].as_mut();
-        link.expect("a shard does not send to itself").send(ShardMessage(payload));
     }
 
     fn take_reply(&mut self, number: u64, from: PartitionId, reply: Reply) {
         match reply {
-            Reply::Answer(answer) => self.links.node.send(ToNode::Answer(number & !orders::FROM_NODE, answer)),
+            Reply::Answer(answer) => self.links.send_to_node(ToNode::Answer(number & !FROM_NODE, answer)),
             reply => self.with_session(number, |session, context| session.take_reply(from, reply, context)),
         }
     }
 
-    fn notify(&mut self, notice: Notice) {
-        if self.links.node.overflow_len() >= NOTICES_WAITING_MAX {
-            self.notices_dropped += 1;
-            return;
+    fn answer_node(&mut self, number: u64, query: ShardQuery) {
+        let config = self.context.config;
+        let answer = match query {
+            ShardQuery::Leader(partition, query) => {
+                let asker = self.client_id(number | FROM_NODE);
+                return self.send_request(partition, Request::Client(asker, ClientRequest::Query(Box::new(query))));
+            }
+            ShardQuery::OwnQueues(partition, after) => QueryAnswer::Queues(self.partition(partition).own_queues(after)),
+            ShardQuery::StoredUsers => QueryAnswer::Users(self.partition(PartitionId::CATALOG).stored_users()),
+            ShardQuery::Clients(question) => QueryAnswer::Clients(self.clients(&question)),
+            ShardQuery::Sample => QueryAnswer::Shard(Box::new(ShardSample {
+                node: config.node,
+                shard: config.shard,
+                connections: self.connections.sessions().len() as u64,
+                sessions: self.context.sessions.clone(),
+                hops: self.links.hops(),
+                turns: self.turns.histogram(),
+                longest_turn_seconds: self.turns.longest_seconds(),
+                partitions: self.partitions.iter().filter_map(Partition::sample).collect(),
+            })),
+        };
+        self.links.send_to_node(ToNode::Answer(number, Ok(answer)));
+    }
+
+    /// Lists the clients that the question is about, and ends their connections if it says so.
+    fn clients(&mut self, question: &NodeQuestion) -> Vec<ClientInfo> {
+        let described = self
+            .connections
+            .sessions()
+            .filter_map(|(number, session)| Some((number, session.describe(&self.context)?)));
+        match question {
+            NodeQuestion::Sync => Vec::new(),
+            NodeQuestion::ListClients => described.map(|(_, client)| client).collect(),
+            NodeQuestion::Disconnect(selector) => {
+                let (numbers, clients): (Vec<_>, _) = described.filter(|(_, client)| selector.matches(client)).unzip();
+                for number in numbers {
+                    self.with_session(number, |session, context| {
+                        session.disconnect("an operator has disconnected this client", context)
+                    });
+                }
+                clients
+            }
         }
-        if let count @ 1.. = std::mem::take(&mut self.notices_dropped) {
-            let text = format!("{count} lines were dropped because the log could not keep up");
-            self.links.node.send(ToNode::Notice(Notice::warning(Code::LogOverflow, text)));
-        }
-        self.links.node.send(ToNode::Notice(notice));
+    }
+
+    fn enter(&mut self, phase: Phase, tell: fn(&mut Partition)) {
+        self.phase = phase;
+        self.partitions.iter_mut().for_each(tell);
+    }
+
+    fn report_phase(&mut self) {
+        let all = |is_so: fn(&Partition) -> bool| self.partitions.iter().all(is_so);
+        let (phase, news) = match self.phase {
+            Phase::Recovering if all(Partition::is_ready) => (Phase::Serving, ToNode::Ready),
+            Phase::ClosingReplicas if all(Partition::has_closed) => (Phase::Serving, ToNode::ReplicasClosed),
+            Phase::Retiring if all(Partition::has_retired) => (Phase::Serving, ToNode::Retired),
+            Phase::Stopping if all(Partition::has_closed) => (Phase::Stopped, ToNode::Stopped),
+            _ => return,
+        };
+        self.phase = phase;
+        self.has_released_files |= matches!(news, ToNode::ReplicasClosed);
+        self.links.send_to_node(news);
     }
 }

@@ -2,12 +2,12 @@
 
 use tickspool_wire::admin::Histogram;
 
-/// The longest turn is that of the last one or two of these.
+/// The longest turn is measured over the last one or two windows of this length.
 const WINDOW_NANOS: u64 = 30_000_000_000;
 
 #[derive(Default)]
 pub(super) struct Turns {
-    pub(super) histogram: Histogram,
+    histogram: Histogram,
     /// In this window and the one before.
     longest: [u64; 2],
     window: u64,
@@ -21,6 +21,10 @@ impl Turns {
         }
         self.longest[0] = self.longest[0].max(nanos);
         self.histogram.record(nanos, 1);
+    }
+
+    pub(super) fn histogram(&self) -> Histogram {
+        self.histogram
     }
 
     pub(super) fn longest_seconds(&self) -> f64 {

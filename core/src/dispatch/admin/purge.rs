@@ -1,31 +1,74 @@
-//! An operator's order to drop a queue's backlog.
+//! Drops messages, or whole queues, at an operator's command.
 //!
 //! A purge needs no record of its own: for one app it is a confirm of everything, and for all it is an expiry. Either
 //! is a few bytes however long the backlog, so it fits in the reserve of a full journal.
 
 use tickspool_wire::admin::CommandError;
 
-use crate::dispatch::Dispatcher;
-use crate::id::{QueueId, Sequence};
+use crate::dispatch::proposer::Proposer;
+use crate::dispatch::queues::LiveQueues;
+use crate::domain::Domain;
+use crate::id::{QueueId, Sequence, Timestamp};
 use crate::notice::{Code, Notice};
-use crate::record::{AppSlot, Change};
-use crate::store::queue::{Queue, Sequences, count_of};
+use crate::record::{AppSlot, Change, Structure};
+use crate::store::queue::{Queue, Sequences, clip, count_of};
 
-impl Dispatcher {
-    /// Returns how many messages it dropped.
-    pub(super) fn purge(&mut self, id: QueueId, app: Option<&str>) -> Result<u64, CommandError> {
-        let Some(queue) = self.store.queues.get(&id) else { return Ok(0) };
-        let (uri, all) = (queue.uri(), [Sequence::FIRST..queue.next]);
-        let (slot, pending) = backlog_of(queue, app)?;
-        let count = count_of(&pending);
-        if count > 0 {
-            self.change(id, &slot.map_or(Change::Expire(queue.next), |slot| Change::Confirm(slot, &all[..])));
-            self.mark_ready(id);
-            let whom = app.map_or("every app".to_owned(), |app| format!("the app {app:?}"));
-            self.notify(Notice::info(Code::QueuePurged, format!("{uri}: purged {count} messages for {whom}")));
-        }
-        Ok(count)
+/// Returns how many messages it dropped.
+pub(super) fn purge(id: QueueId, app: Option<&str>, proposer: &mut Proposer) -> Result<u64, CommandError> {
+    let Some(queue) = proposer.store.queues.get(&id) else { return Ok(0) };
+    let (uri, all) = (queue.uri(), [Sequence::FIRST..queue.next]);
+    let (slot, pending) = backlog_of(queue, app)?;
+    let count = count_of(&pending);
+    if count > 0 {
+        proposer.change(id, &slot.map_or(Change::Expire(queue.next), |slot| Change::Confirm(slot, &all[..])));
+        let whom = app.map_or("every app".to_owned(), |app| format!("the app {app:?}"));
+        proposer.notify(Notice::info(Code::QueuePurged, format!("{uri}: purged {count} messages for {whom}")));
     }
+    Ok(count)
+}
+
+/// Deletes all of the queues or none, and returns how many messages they held.
+pub(super) fn delete(
+    ids: Vec<QueueId>,
+    with_messages: bool,
+    queues: &mut LiveQueues,
+    proposer: &mut Proposer,
+) -> Result<u64, CommandError> {
+    for queue in ids.iter().filter_map(|id| proposer.store.queues.get(id)) {
+        let (uri, messages) = (queue.uri(), queue.usage.messages);
+        if messages > 0 && !with_messages {
+            return Err(CommandError::QueueNotEmpty { uri, messages });
+        } else if queues[queue.id].is_attached() {
+            return Err(CommandError::QueueOpen { uri });
+        }
+    }
+    let mut messages = 0;
+    for id in ids {
+        messages += purge(id, None, proposer)?;
+        // What is left are dead letters on their way out, which no purge takes.
+        while proposer.store.queues.get(&id).is_some_and(|queue| !queue.outbox.is_empty()) {
+            proposer.change(id, &Change::LetterSent);
+        }
+        // The catalog may have given out an id that has not reached this partition yet. No open may create it later.
+        if !queues.delete_if_unused(id, proposer) && !proposer.store.retired.contains(&id) {
+            proposer.restructure(Structure::Retire(id));
+        }
+    }
+    Ok(messages)
+}
+
+/// The messages that an app would lose at once if the queue followed `next`.
+pub(super) fn count_dropped(queue: &Queue, next: &Domain, now: Timestamp) -> u64 {
+    let expired = Sequence(0)..queue.expired_under(&next.settings, now).unwrap_or_default();
+    let mut dropped = Sequences::new();
+    for (app, state) in queue.settings().apps.iter().zip(&queue.apps) {
+        if !next.settings.apps.iter().any(|kept| kept.name == app.name) {
+            dropped.extend(state.pending.iter().cloned());
+        } else if !expired.is_empty() {
+            dropped.extend(state.pending.overlapping(&expired).map(|range| clip(range, &expired)));
+        }
+    }
+    count_of(&dropped)
 }
 
 /// What one app has pending, with its slot, or what any app has.

@@ -5,8 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{
-    AckIter, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Receipt,
-    ReceiptIter, Stamp, Value, frame, write_properties,
+    AckCause, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Receipt, Stamp,
+    Value, frame, write_properties,
 };
 
 use crate::query::{CatalogQuery, Query};
@@ -54,10 +54,11 @@ pub(super) fn subscription(id: u32, text: &str, priority: i32, messages: u64) ->
     Subscription { id, expression, priority, window }
 }
 
-/// A batch. Each message has the property `kind`, and a size that depends on it.
+/// A batch. Each message has the property `kind`, and a size that depends on it. Its number is its length.
 pub(super) fn put(messages: impl IntoIterator<Item = (Guid, i64)>) -> ClientRequest {
-    let mut writer = EventWriter::new();
+    let (mut writer, mut number) = (EventWriter::new(), 0);
     for (guid, kind) in messages {
+        number += 1;
         let mut data = Vec::new();
         let style = write_properties(&mut data, PropertyStyle::New, [("kind", Value::Int64(kind))]).unwrap();
         data.resize(data.len() + 1 + kind as usize, b'x');
@@ -65,11 +66,10 @@ pub(super) fn put(messages: impl IntoIterator<Item = (Guid, i64)>) -> ClientRequ
     }
     ClientRequest::Put(PutBatch {
         handle: 0,
-        number: 0,
+        number,
         messages: body(&writer.take()),
         first_tick: None,
         producer: PRODUCER_ID,
-        tells_causes: true,
     })
 }
 
@@ -240,7 +240,7 @@ impl Rig {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Reply(client, reply) => self.take_reply(client, reply),
-            Output::Send(_, request) => self.dispatcher.handle(Request::Peer(request), Ok(())),
+            Output::Send(_, request) => self.dispatcher.handle(Request::Partition(request), Ok(())),
             Output::Load(address) => {
                 self.loads += 1;
                 let (entry, offset) =
@@ -256,14 +256,11 @@ impl Rig {
             Reply::Resolved { outcome, .. } => self.declaration = Some(outcome.unwrap()),
             Reply::Opened { outcome, .. } => drop(outcome.unwrap()),
             Reply::Closed { .. } => self.closes += 1,
-            Reply::Acked { events, .. } => {
-                let mut rest = &events[..];
-                while let Some(event) = frame(rest).unwrap() {
-                    self.acks.extend(AckIter::new(event.body(rest)).unwrap().map(|ack| ack.status));
-                    rest = &rest[event.length..];
-                }
+            Reply::Acked { batch: count, refusals } => {
+                let status = |position| refusals.cause_at(position).map_or(AckStatus::Success, AckCause::status);
+                self.acks.extend((0..count as usize).map(status));
             }
-            Reply::Receipts(events) => self.receipts.extend(ReceiptIter::new(&body(&events)).unwrap()),
+            Reply::Receipts(receipts) => self.receipts.extend(receipts),
             Reply::Pushes(events) => {
                 for push in PushIter::new(&body(&events)).map(Result::unwrap) {
                     let (subscription, stamp) = (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());

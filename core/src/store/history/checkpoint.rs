@@ -11,8 +11,7 @@ use super::span::{Serial, Span};
 use super::{History, Key};
 use crate::id::QueueId;
 use crate::record::codec::{Decoder, Malformed};
-use crate::store::Store;
-use crate::store::checkpoint::{ITEMS_PER_FRAME, Step, put_list, step};
+use crate::store::frames::{ITEMS_PER_FRAME, Step, put_list, step};
 
 /// Format 1 listed each GUID of a producer, and the other GUIDs of all queues together. These are only read.
 const FORMAT_1_PRODUCER_GUIDS: u32 = 114;
@@ -117,24 +116,29 @@ fn span(from: &mut Decoder<'_>) -> Result<Span, Malformed> {
 }
 
 /// Adds a part in which format 1 kept GUIDs. Returns false if `kind` is not such a part.
-pub(crate) fn restore_format_1_guids(store: &mut Store, kind: u32, from: &mut Decoder<'_>) -> Result<bool, Malformed> {
+/// `update` applies a change to the history of a queue.
+pub(crate) fn restore_format_1_guids(
+    kind: u32,
+    from: &mut Decoder<'_>,
+    mut update: impl FnMut(QueueId, &dyn Fn(&mut History)),
+) -> Result<bool, Malformed> {
     match kind {
         FORMAT_1_PRODUCER_GUIDS => {
             let (queue, id) = (QueueId(from.u64()?), from.array()?);
             let guids = from.until_end(|from| from.array().map(u128::from_le_bytes))?;
-            store.update(queue, |queue, _| {
-                let mut slot = queue.history.find_producer(id);
+            update(queue, &|history| {
+                let mut slot = history.find_producer(id);
                 // From the top: the tick in 56 bits, the version and counter in 24, and the expiry in 48.
-                for bits in guids {
+                for &bits in &guids {
                     let serial = Serial { tick: (bits >> 72) as u64, counter: (bits >> 48) as u32 & 0xff_ffff };
-                    queue.history.add_serial(id, &mut slot, serial, bits as u64 & 0xffff_ffff_ffff);
+                    history.add_serial(id, &mut slot, serial, bits as u64 & 0xffff_ffff_ffff);
                 }
             });
         }
         FORMAT_1_OTHER_GUIDS => {
             let key = |from: &mut Decoder<'_>| Ok((QueueId(from.u64()?), Key::new(Guid(from.array()?), from.u64()?)));
             for (queue, key) in from.until_end(key)? {
-                store.update(queue, |queue, _| queue.history.add_key(key));
+                update(queue, &|history| history.add_key(key));
             }
         }
         _ => return Ok(false),

@@ -22,6 +22,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub(crate) use self::checkpoint::{HISTORY_PARTS, restore_format_1_guids};
 use self::producer::Producer;
+pub(crate) use self::producer::Verdict;
 pub(crate) use self::room::{HistorySize, Room};
 use self::span::{Serial, Span};
 use self::table::{Item, Slot, Table};
@@ -29,15 +30,6 @@ use crate::record::batch::{ProducerId, Stamp};
 
 /// A producer's GUIDs expire in this many steps over the deduplication time, so that neighbours can share a span.
 const EXPIRY_STEPS: u32 = 256;
-
-/// What the history says of a GUID.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verdict {
-    New,
-    Repeat,
-    /// It is below the high-water mark of what has been trimmed, so it could be either.
-    Forgotten,
-}
 
 #[derive(Clone, Copy, Debug)]
 struct Key {
@@ -96,13 +88,13 @@ impl History {
     }
 
     /// Prepares to judge and remember the messages of one batch.
-    pub(crate) fn intake(&mut self, stamp: &Stamp) -> Intake<'_> {
+    pub(crate) fn for_batch(&mut self, stamp: &Stamp) -> BatchHistory<'_> {
         let now_ms = stamp.arrival.millis();
         // One more than it comes to, so that dropping the nanoseconds never shortens the window.
         let expiry_ms = now_ms + u64::from(stamp.remembered_ms) + 1;
         let span_expiry_ms = expiry_ms.next_multiple_of((stamp.remembered_ms / EXPIRY_STEPS).max(1).into());
         let own = self.find_producer(stamp.producer);
-        Intake { history: self, producer: stamp.producer, own, now_ms, expiry_ms, span_expiry_ms }
+        BatchHistory { history: self, producer: stamp.producer, own, now_ms, expiry_ms, span_expiry_ms }
     }
 
     /// How far a named producer has come.
@@ -201,7 +193,7 @@ impl History {
 }
 
 /// A queue's history, for the messages of one batch.
-pub(crate) struct Intake<'a> {
+pub(crate) struct BatchHistory<'a> {
     pub(crate) history: &'a mut History,
     producer: ProducerId,
     own: Option<Slot>,
@@ -210,7 +202,7 @@ pub(crate) struct Intake<'a> {
     span_expiry_ms: u64,
 }
 
-impl Intake<'_> {
+impl BatchHistory<'_> {
     /// A GUID can come again from another connection than made it, so it is looked for among both kinds.
     #[inline]
     pub(crate) fn judge(&self, guid: Guid) -> Verdict {

@@ -2,11 +2,19 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Verdict;
 use super::span::{Serial, Span};
 use super::table::Item;
 use crate::record::batch::ProducerId;
 use crate::store::chunks::Chunks;
+
+/// What the history says of a GUID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    New,
+    Repeat,
+    /// It is below the high-water mark of what has been trimmed, so it could be either.
+    Forgotten,
+}
 
 /// The spans are in order and do not overlap. The oldest may be trimmed before their time, and leave a floor behind.
 ///

@@ -52,17 +52,17 @@ proptest! {
                 4 => history = through_a_checkpoint(&history),
                 _ => {}
             }
-            let mut intake = history.intake(&stamp(now_ms));
+            let mut batch = history.for_batch(&stamp(now_ms));
             for tick in tick..tick + count {
                 let counter = if lane == 0 { tick as u32 } else { lane };
                 let guid = Guid::from_parts(counter, tick, if action == 5 { *b"others" } else { PRODUCER });
                 let is_repeat = expiries.get(&guid).is_some_and(|&expiry| expiry > now_ms);
-                match intake.judge(guid) {
+                match batch.judge(guid) {
                     Verdict::Forgotten => prop_assert!(is_trimmed),
                     Verdict::Repeat => prop_assert!(is_repeat),
                     Verdict::New => {
                         prop_assert!(!is_repeat);
-                        intake.remember(guid);
+                        batch.remember(guid);
                         expiries.insert(guid, now_ms + u64::from(REMEMBERED_MS) + 1);
                     }
                 }
@@ -77,8 +77,8 @@ proptest! {
 fn consecutive_numbers_and_consecutive_guids_each_take_one_span() {
     for counter_of in [|_| 7, |tick| tick as u32] {
         let mut history = History::default();
-        let mut intake = history.intake(&stamp(0));
-        (1..100_000).for_each(|tick| intake.remember(Guid::from_parts(counter_of(tick), tick, PRODUCER)));
+        let mut batch = history.for_batch(&stamp(0));
+        (1..100_000).for_each(|tick| batch.remember(Guid::from_parts(counter_of(tick), tick, PRODUCER)));
         assert_eq!(history.size(), HistorySize { producers: 1, ..HistorySize::default() });
     }
 }

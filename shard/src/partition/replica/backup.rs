@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use bytes::BytesMut;
 use tickspool_core::query::{QueryAnswer, QueryResult};
-use tickspool_core::{CatalogRequest, ClientId, PartitionId, PeerRequest, Request, Ticket};
+use tickspool_core::{CatalogRequest, ClientId, PartitionId, PartitionRequest, Request, Ticket};
 use tickspool_wire::admin::{BackupChunk, CommandError, FrozenPartition, StoredData};
 
 use super::frozen::{FrozenStore, Piece};
@@ -70,7 +70,9 @@ impl Backups {
     pub(super) fn screen(&mut self, request: Request) -> Option<Request> {
         let would_forget = matches!(
             request,
-            Request::Peer(PeerRequest::LetterAnswered { .. } | PeerRequest::Catalog(CatalogRequest::Release { .. }))
+            Request::Partition(
+                PartitionRequest::LetterAnswered { .. } | PartitionRequest::Catalog(CatalogRequest::Release { .. })
+            )
         );
         if !would_forget || self.prepared.is_empty() {
             return Some(request);

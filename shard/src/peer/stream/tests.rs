@@ -2,8 +2,10 @@
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tickspool_core::{ClientId, ClientRequest, Expression, PutBatch, Reply, Request, Subscription, Ticket, Usage};
-use tickspool_wire::Uri;
+use tickspool_core::{
+    ClientId, ClientRequest, Expression, PutBatch, Refusals, Reply, Request, Subscription, Ticket, Usage,
+};
+use tickspool_wire::{AckCause, Uri};
 
 use super::*;
 use crate::peer::message::{LogEntry, NodeId, RaftKind, RaftMessage, ReplicaId, SnapshotPart};
@@ -89,14 +91,16 @@ fn any_message(random: &mut Rng) -> PeerMessage {
         1 => PeerMessage::Receiving { term: number },
         2 => PeerMessage::Change { node: NodeId(number as u16), is_member: random.bool() },
         3 => PeerMessage::Snapshot(Ticket(number), SnapshotPart::Slice(data)),
-        4 => PeerMessage::Reply(ClientId::default(), Reply::Acked { batch: number, events: data }),
+        4 => PeerMessage::Reply(
+            ClientId::default(),
+            Reply::Acked { batch: number, refusals: Refusals::all(AckCause::QueueBytes(number)) },
+        ),
         5 => request(ClientRequest::Put(PutBatch {
             handle: 1,
             number,
             messages: data,
             first_tick: Some(number),
             producer: [7; 6],
-            tells_causes: true,
         })),
         6 => request(ClientRequest::Resolve { handle: 1, uri: Uri::parse("bmq://domain/queue?id=a").unwrap().into() }),
         7 => {

@@ -8,13 +8,13 @@ const TOTAL_BYTES_MAX: usize = 208 << 20;
 const COUNTED_BYTES_MIN: usize = 8 << 10;
 
 #[derive(Default)]
-pub(super) struct Hoard {
-    /// By connection: how much, and since when.
+pub(super) struct PartialEventBudget {
+    /// For each connection: the bytes of its partial event, and when that began.
     unfinished: BTreeMap<u64, (usize, u64)>,
     total_bytes: usize,
 }
 
-impl Hoard {
+impl PartialEventBudget {
     pub(super) fn note(&mut self, connection: u64, bytes: usize, now: u64) {
         let (before, since) = self.unfinished.remove(&connection).unwrap_or((0, now));
         self.total_bytes -= before;
@@ -40,4 +40,21 @@ pub(super) fn refusal() -> String {
         "the limit is {} MiB of unfinished events on a shard, and this client's was the oldest",
         TOTAL_BYTES_MAX >> 20
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_connection_whose_event_began_first_is_the_one_closed() {
+        let mut budget = PartialEventBudget::default();
+        // Connection 1 finishes its first event and begins another, which makes connection 2's the oldest.
+        for (now, (connection, mebibytes)) in (0..).zip([(1, 60), (2, 60), (1, 50), (3, 60), (2, 64)]) {
+            budget.note(connection, mebibytes << 20, now);
+        }
+        assert_eq!(budget.take_excess(), None);
+        budget.note(4, 60 << 20, 9);
+        assert_eq!((budget.take_excess(), budget.take_excess()), (Some(2), None));
+    }
 }

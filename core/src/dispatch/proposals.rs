@@ -1,4 +1,4 @@
-//! The entry being drafted, and the outputs that wait for entries to become durable.
+//! The entries that the leader proposes for the log, and what waits for them to become durable.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -44,26 +44,36 @@ pub struct Watermarks {
 #[derive(Debug)]
 pub(super) enum Deferred {
     Output(Output),
-    /// Consumers may see the queue's messages below `end`, and this many that came at `since` count as ACKed.
-    Publish {
-        queue: QueueId,
-        end: Option<Sequence>,
-        acks: u64,
-        since: Timestamp,
-    },
+    Milestone(Milestone),
+}
+
+/// News for the dispatcher's own parts that a decision is durable.
+#[derive(Debug)]
+pub(super) enum Milestone {
+    Stored(Stored),
     /// The queue's dead letters up to `number` may be sent.
-    Letter {
+    LetterCommitted {
         queue: QueueId,
         number: u64,
     },
 }
 
+/// A batch of posts is as durable as its domain asks.
+#[derive(Debug)]
+pub(super) struct Stored {
+    pub(super) queue: QueueId,
+    /// Consumers may see the queue's messages below this. `None` if the batch added none.
+    pub(super) end: Option<Sequence>,
+    /// How many posts are answered with success.
+    pub(super) successes: u64,
+    pub(super) arrival: Timestamp,
+}
+
 const LEVELS: [Durability; 3] = [Durability::Memory, Durability::Disk, Durability::Quorum];
 
-pub(super) struct Log {
-    pub(super) watermarks: Watermarks,
-    /// The last entry when this leader took over. Each term adds one before that, so no two leaders share it.
-    pub(super) term_start: LogIndex,
+pub(super) struct Proposals {
+    watermarks: Watermarks,
+    term_start: LogIndex,
     entry_bytes_target: usize,
     draft: BytesMut,
     draft_write_by: Timestamp,
@@ -73,9 +83,10 @@ pub(super) struct Log {
     waiting: [VecDeque<(LogIndex, Deferred)>; 3],
     /// What waits for a commit without asking for a write.
     patient: VecDeque<(LogIndex, Output)>,
+    has_new_waiter: bool,
 }
 
-impl Log {
+impl Proposals {
     pub(super) fn new(last: LogIndex, entry_bytes_target: usize) -> Self {
         Self {
             watermarks: Watermarks { appended: last, durable: last, committed: last },
@@ -87,7 +98,26 @@ impl Log {
             last_sealed: last,
             waiting: Default::default(),
             patient: VecDeque::new(),
+            has_new_waiter: false,
         }
+    }
+
+    /// The last entry when this leader took over. Each term adds an entry before that, so no two leaders share it.
+    pub(super) fn term_start(&self) -> LogIndex {
+        self.term_start
+    }
+
+    pub(super) fn durable(&self) -> LogIndex {
+        self.watermarks.durable
+    }
+
+    /// Whether something has begun to wait since entries were last taken, so that their write may be due sooner.
+    pub(super) fn has_new_waiter(&self) -> bool {
+        self.has_new_waiter
+    }
+
+    pub(super) fn advance(&mut self, watermarks: Watermarks) {
+        self.watermarks = watermarks;
     }
 
     /// The buffer for a new decision of about `bytes`. It may be that of a new entry.
@@ -116,20 +146,16 @@ impl Log {
         match level {
             Some(level) if tail > self.watermark(level) => {
                 self.waiting[level as usize].push_back((tail, deferred));
+                self.has_new_waiter = true;
                 None
             }
             _ => Some(deferred),
         }
     }
 
-    /// Holds `output` until all that was decided so far is committed, however long the log takes over that.
+    /// Holds `output` until all that was decided so far is committed, without asking for an earlier write.
     pub(super) fn defer_patiently(&mut self, output: Output) {
         self.patient.push_back((self.tail(), output));
-    }
-
-    pub(super) fn take_patient(&mut self) -> Option<Output> {
-        let committed = self.watermark(Durability::Quorum);
-        self.patient.pop_front_if(|(index, _)| *index <= committed).map(|(_, output)| output)
     }
 
     pub(super) fn skip_index(&mut self) {
@@ -139,13 +165,16 @@ impl Log {
 
     /// The weakest level goes first, so that the answer to a close follows the ACKs of every level.
     pub(super) fn take_released(&mut self) -> Option<Deferred> {
-        LEVELS.into_iter().find_map(|level| {
+        let released = LEVELS.into_iter().find_map(|level| {
             let watermark = self.watermark(level);
             self.waiting[level as usize].pop_front_if(|(index, _)| *index <= watermark).map(|(_, deferred)| deferred)
-        })
+        });
+        let committed = self.watermark(Durability::Quorum);
+        released.or_else(|| Some(Deferred::Output(self.patient.pop_front_if(|(index, _)| *index <= committed)?.1)))
     }
 
     pub(super) fn take_entry(&mut self, now: Timestamp, flush: bool) -> Option<Entry> {
+        self.has_new_waiter = false;
         if flush || self.draft_due().is_some_and(|due| due <= now) {
             self.seal(now);
         }
@@ -189,6 +218,32 @@ impl Log {
             Durability::Disk => self.watermarks.durable,
             // A majority can have an entry before its leader does. Waiting for both keeps the levels in order.
             Durability::Quorum => self.watermarks.committed.min(self.watermarks.durable),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_level_waits_for_its_own_watermark() {
+        let mut proposals = Proposals::new(LogIndex(7), 1 << 10);
+        let waiter = |level| Deferred::Output(Output::DomainWanted(format!("{level:?}")));
+        assert!(
+            proposals.defer(Some(Durability::Quorum), waiter(Durability::Quorum)).is_some(),
+            "nothing is undecided"
+        );
+        proposals.draft(1, Timestamp(1)).extend_from_slice(b"x");
+        assert!(LEVELS.into_iter().rev().all(|level| proposals.defer(Some(level), waiter(level)).is_none()));
+        assert_eq!(proposals.take_entry(Timestamp(1), false).map(|entry| entry.index), Some(LogIndex(8)));
+
+        for (level, [appended, durable, committed]) in
+            LEVELS.into_iter().zip([[8, 7, 8], [8, 8, 7], [8, 8, 8]].map(|it| it.map(LogIndex)))
+        {
+            proposals.advance(Watermarks { appended, durable, committed });
+            let released = Vec::from_iter(std::iter::from_fn(|| proposals.take_released()));
+            assert_eq!(format!("{released:?}"), format!("{:?}", [waiter(level)]));
         }
     }
 }

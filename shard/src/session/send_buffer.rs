@@ -5,13 +5,14 @@ use std::io::IoSlice;
 
 use bytes::{Buf, Bytes, BytesMut};
 use tickspool_core::PartitionId;
-use tickspool_wire::EventWriter;
+use tickspool_wire::control::Message;
+use tickspool_wire::{Encoding, EventWriter};
 
 /// Smaller pieces are copied together. That shortens the write, and lets go of the buffers that they were cut from.
 const SHARED_BYTES_MIN: usize = 2 << 10;
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct SendBuffer {
     pieces: VecDeque<Bytes>,
     /// Follows `pieces`.
     tail: BytesMut,
@@ -19,12 +20,12 @@ pub(super) struct Outbox {
     /// Counted from the start of the stream.
     added: u64,
     sent: u64,
-    /// Where each lot of PUSHes ends in the stream, whose it is, and its length.
+    /// Where each run of PUSHes ends in the stream, whose it is, and its length.
     pushes: VecDeque<(u64, PartitionId, usize)>,
     push_bytes: usize,
 }
 
-impl Outbox {
+impl SendBuffer {
     pub(super) fn is_empty(&self) -> bool {
         self.added == self.sent
     }
@@ -33,19 +34,23 @@ impl Outbox {
         self.push_bytes > 0
     }
 
-    /// About how much that is unsent is not PUSHes.
+    /// About how many of the unsent bytes are not PUSHes.
     pub(super) fn answer_bytes(&self) -> usize {
         ((self.added - self.sent) as usize).saturating_sub(self.push_bytes)
     }
 
-    /// Adds events of the session's own making.
+    pub(super) fn control(&mut self, message: &impl Message, encoding: Encoding) {
+        self.write(|writer| writer.control(message, encoding));
+    }
+
+    /// Adds events that are not PUSHes.
     pub(super) fn write(&mut self, write: impl FnOnce(&mut EventWriter)) {
         write(&mut self.writer);
         let events = self.writer.take();
-        self.add_answers(events);
+        self.add(events);
     }
 
-    pub(super) fn add_answers(&mut self, events: Bytes) {
+    pub(super) fn add(&mut self, events: Bytes) {
         self.added += events.len() as u64;
         if events.len() < SHARED_BYTES_MIN {
             return self.tail.extend_from_slice(&events);
@@ -58,7 +63,7 @@ impl Outbox {
 
     pub(super) fn add_pushes<const N: usize>(&mut self, from: PartitionId, pieces: [Bytes; N]) {
         let length = pieces.iter().map(Bytes::len).sum();
-        pieces.into_iter().for_each(|piece| self.add_answers(piece));
+        pieces.into_iter().for_each(|piece| self.add(piece));
         self.pushes.push_back((self.added, from, length));
         self.push_bytes += length;
     }
@@ -69,7 +74,7 @@ impl Outbox {
         &slices[..count]
     }
 
-    /// Drops bytes that have been sent, and tells `pushes_sent` of each lot of PUSHes that they complete.
+    /// Drops bytes that have been sent, and tells `pushes_sent` of each run of PUSHes that they complete.
     pub(super) fn advance(&mut self, mut bytes: usize, mut pushes_sent: impl FnMut(PartitionId, usize)) {
         self.sent += bytes as u64;
         while let Some(piece) = self.pieces.pop_front_if(|piece| piece.len() <= bytes) {
@@ -83,5 +88,24 @@ impl Outbox {
             self.push_bytes -= length;
             pushes_sent(partition, length);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn bytes_leave_in_order_and_pushes_count_as_sent_with_their_last_byte() {
+        let (mut buffer, large) = (SendBuffer::default(), Bytes::from(vec![b'x'; SHARED_BYTES_MIN]));
+        buffer.add(Bytes::from_static(b"ack"));
+        buffer.add_pushes(PartitionId(3), [large.clone(), Bytes::from_static(b"!")]);
+        let unsent = Vec::from_iter(buffer.slices(&mut [IoSlice::new(&[]); 8]).iter().map(|slice| slice.to_vec()));
+        assert_eq!((unsent, buffer.answer_bytes()), (vec![b"ack".to_vec(), large.to_vec(), b"!".to_vec()], 3));
+
+        let mut sent = Vec::new();
+        buffer.advance(3 + large.len(), |_, _| panic!("a byte is left"));
+        buffer.advance(1, |partition, bytes| sent.push((partition.0, bytes)));
+        assert!(sent == [(3, large.len() + 1)] && buffer.is_empty());
     }
 }

@@ -9,13 +9,13 @@ const SUBSCRIPTIONS_MAX: usize = 65_536;
 const TEXT_BYTES_MAX: usize = 4 << 20;
 
 #[derive(Default)]
-pub(super) struct Subscribed {
+pub(super) struct SubscriptionBudget {
     /// By handle and sub id: how many, and the length of their expressions.
     readers: BTreeMap<(u32, u32), (usize, usize)>,
     total: (usize, usize),
 }
 
-impl Subscribed {
+impl SubscriptionBudget {
     /// Counts a request that is about to be sent, or refuses it.
     pub(super) fn count(&mut self, request: &ClientRequest) -> Result<(), Status> {
         let (key, subscriptions): (_, &[Subscription]) = match request {

@@ -1,0 +1,145 @@
+//! Takes posted messages into one queue: it has each judged, and logs those that are kept as one batch.
+
+use bytes::BytesMut;
+use tickspool_wire::admin::QueueCounters;
+use tickspool_wire::{AckCause, Step};
+
+use super::batch_builder::BatchBuilder;
+use super::broadcast::Broadcast;
+use super::config::Space;
+use super::proposals::{Milestone, Stored};
+use super::proposer::Proposer;
+use super::quota::{Headroom, Quotas};
+use crate::domain::{Durability, Settings};
+use crate::id::{Epoch, QueueId, Timestamp};
+use crate::record::batch::{
+    BATCH_MESSAGES_MAX, BatchWriter, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, ProducerId, Stamp,
+};
+use crate::request::Refusals;
+
+/// Batches that bypass the journal are cut from buffers of up to this size.
+const BUFFER_BYTES_MAX: usize = 64 << 10;
+
+/// Messages that are offered to a queue together.
+pub(super) struct Offer {
+    pub(super) queue: QueueId,
+    /// `None` for a dead letter, whose GUID is not remembered.
+    pub(super) producer: Option<ProducerId>,
+    /// At least what the messages take in a batch.
+    pub(super) bytes: usize,
+    pub(super) space: Space,
+}
+
+/// The outcome of an offer.
+pub(super) struct Admitted {
+    pub(super) refusals: Refusals,
+    /// How many messages are answered with success: those that are stored, duplicates, and those that no app wants.
+    pub(super) successes: u64,
+    pub(super) has_stored: bool,
+    /// The level that the log must reach before the answer is given.
+    pub(super) awaits: Option<Durability>,
+}
+
+pub(super) struct Intake {
+    /// When this leader took the queue over, or made it. New epochs come from it.
+    began: Timestamp,
+    /// What batches that bypass the journal are cut from. Each queue has its own, so that a message which stays for
+    /// long keeps no other queue's memory in use.
+    buffer: BytesMut,
+}
+
+impl Intake {
+    pub(super) fn new(now: Timestamp) -> Self {
+        Self { began: now, buffer: BytesMut::new() }
+    }
+
+    /// Stores those of `messages` that may be stored, or hands them to `broadcast` if the queue has that mode.
+    pub(super) fn admit<'a>(
+        &mut self,
+        offer: &Offer,
+        messages: impl Iterator<Item = (Message<'a>, Option<Step>)>,
+        broadcast: Option<&mut Broadcast>,
+        counters: &mut QueueCounters,
+        quotas: &mut Quotas,
+        proposer: &mut Proposer,
+    ) -> Admitted {
+        let (queue, now) = (proposer.queue(offer.queue), proposer.now);
+        let (domain, durability) = (queue.domain.id, queue.settings().durability);
+        let (is_broadcast, is_committed_first) = (broadcast.is_some(), durability == Some(Durability::Quorum));
+        let remembers = offer.producer.is_some() && !is_broadcast;
+        let stamp = Stamp {
+            queue: offer.queue,
+            first: broadcast.as_ref().map_or(queue.next, |broadcast| broadcast.next()),
+            epoch: Epoch::following(queue.latest_epoch(), self.began, proposer.log.term_start(), is_committed_first),
+            arrival: now,
+            producer: offer.producer.unwrap_or_default(),
+            remembered_ms: if remembers { queue.settings().deduplication_ms } else { 0 },
+        };
+        let headroom = if is_broadcast { Headroom::UNLIMITED } else { quotas.headroom(queue, &proposer.store) };
+        let (settings, history) = proposer.store.deduplicator(&stamp).expect("every stored queue has a domain");
+        let space = if durability.is_some() { offer.space } else { Ok(()) };
+        let writer = BatchWriter::new(match durability {
+            Some(_) => proposer.log.draft(space.map_or(0, |()| logged_bytes_max(settings, offer.bytes)), now),
+            None => with_room(&mut self.buffer, HEADER_BYTES + offer.bytes),
+        });
+        let mut builder = BatchBuilder::new(stamp.first, writer, &settings.apps, history, headroom, space);
+
+        let (mut refusals, mut count, mut bytes) = (Refusals::default(), 0, 0);
+        for (message, step) in messages {
+            builder.offer(&message, step.as_ref()).unwrap_or_else(|cause| refusals.push(count, cause));
+            (count, bytes) = (count + 1, bytes + message.data.len());
+        }
+        let failures = || refusals.runs().filter(|&(cause, _)| cause != AckCause::Duplicate);
+        let nacks = failures().map(|(_, count)| count as u64).sum::<u64>();
+        counters.puts += count as u64;
+        counters.put_bytes += bytes as u64;
+        counters.nacks += nacks;
+
+        let (writer, changes) = builder.finish();
+        let batch = writer.finish(stamp, durability.is_some());
+        let end = batch.map(|batch| batch.sequences().end);
+        if let Some(batch) = batch.filter(|_| !is_broadcast) {
+            proposer.store.append(&batch);
+        }
+        if end.is_some() && durability.is_none() {
+            let bytes = self.buffer.split().freeze();
+            match broadcast {
+                Some(broadcast) => broadcast.publish(&bytes),
+                None => proposer.store.payloads.pin((offer.queue, stamp.first), bytes),
+            }
+        }
+        if !is_broadcast {
+            changes.iter().for_each(|change| proposer.change_with_batch(offer.queue, &change));
+            quotas.watch(offer.queue, domain, None, proposer);
+            failures().for_each(|(cause, _)| quotas.watch(offer.queue, domain, Some(cause), proposer));
+        }
+        // A refusal is final, so it must not come from a deposed leader whose successor may have stored the message.
+        let must_prove_lead = nacks > 0 && is_committed_first && proposer.config.is_replicated;
+        if must_prove_lead {
+            proposer.prove_lead(offer.queue);
+        }
+        // The original of a duplicate may not be durable yet.
+        let has_duplicate = refusals.runs().any(|(cause, _)| cause == AckCause::Duplicate);
+        let awaits = durability.filter(|_| has_duplicate || must_prove_lead || end.is_some() || changes.has_progress());
+        let successes = count as u64 - nacks;
+        proposer
+            .milestone_after(awaits, Milestone::Stored(Stored { queue: offer.queue, end, successes, arrival: now }));
+        Admitted { refusals, successes, has_stored: end.is_some(), awaits }
+    }
+}
+
+/// The most that an offer of `bytes` can put in the log: its batch, a dead letter's receipt or a producer's progress,
+/// and for each app with subscriptions a confirm of every other message.
+pub(super) fn logged_bytes_max(settings: &Settings, bytes: usize) -> usize {
+    let messages = (bytes / MESSAGE_HEADER_BYTES).min(BATCH_MESSAGES_MAX);
+    let selective_apps = settings.apps.iter().filter(|app| !app.subscriptions.is_empty()).count();
+    2 * HEADER_BYTES + bytes + selective_apps * (40 + 8 * messages)
+}
+
+/// One message that stays for long keeps its whole buffer in memory, so small messages get small buffers.
+fn with_room(buffer: &mut BytesMut, bytes: usize) -> &mut BytesMut {
+    if !buffer.try_reclaim(bytes) {
+        *buffer = BytesMut::with_capacity((bytes * 16).min(BUFFER_BYTES_MAX).max(bytes));
+    }
+    buffer
+}

@@ -1,0 +1,140 @@
+//! The partition's set of queues: creating them, following their domains' settings, expiry, and deleting them.
+
+use std::collections::BTreeSet;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::proposer::Proposer;
+use super::queue::LiveQueue;
+use crate::domain::Domain;
+use crate::id::{DomainId, PartitionId, QueueAddress, QueueId, Timestamp};
+use crate::notice::{Code, Notice};
+use crate::record::Structure;
+use crate::request::{CatalogRequest, Declaration, Output, PartitionRequest};
+use crate::store::Store;
+
+/// It has a [`LiveQueue`] for each queue in the store, and no other.
+pub(super) struct LiveQueues {
+    queues: FxHashMap<QueueId, LiveQueue>,
+    /// Domains whose settings the catalog has not confirmed to this leader. Nothing in them expires yet, because their
+    /// TTL may have been raised while the broker was down.
+    unconfirmed_domains: BTreeSet<DomainId>,
+}
+
+impl LiveQueues {
+    pub(super) fn new(store: &Store, now: Timestamp) -> Self {
+        let queues = store.queues.values().map(|queue| (queue.id, LiveQueue::new(queue, now))).collect();
+        Self { queues, unconfirmed_domains: store.domains.keys().copied().collect() }
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = QueueId> {
+        self.queues.keys().copied()
+    }
+
+    pub(super) fn get_mut(&mut self, id: QueueId) -> Option<&mut LiveQueue> {
+        self.queues.get_mut(&id)
+    }
+
+    /// Follows a domain's settings, unless the partition has these or later ones.
+    pub(super) fn define(&mut self, domain: &Arc<Domain>, proposer: &mut Proposer) {
+        if proposer.store.domains.get(&domain.id).is_some_and(|known| known.domain.revision >= domain.revision) {
+            return;
+        }
+        proposer.restructure(Structure::Settings(Arc::clone(domain)));
+        for id in proposer.store.queues_of(domain.id) {
+            self[id].follow(proposer.queue(id), proposer.now);
+            proposer.note_changed(id, domain.id);
+        }
+    }
+
+    /// The catalog's leader has said that these settings are in force.
+    pub(super) fn confirm_settings(&mut self, domain: &Arc<Domain>, proposer: &mut Proposer) {
+        self.define(domain, proposer);
+        self.unconfirmed_domains.remove(&domain.id);
+        // This replica's setting becomes the domain's room for deduplication. In a cluster it only ever raises the
+        // room, or one node with a lower setting would refuse posts whenever it came to lead.
+        let (room, bytes) = (proposer.store.domains[&domain.id].history_bytes, proposer.store.history_bytes_proposed);
+        if room.is_none_or(|room| room < bytes || (room > bytes && !proposer.config.is_replicated)) {
+            proposer.restructure(Structure::HistoryRoom { domain: domain.id, bytes });
+        }
+    }
+
+    /// Creates the queue if need be. Returns false if it has been deleted, which the catalog is then reminded of.
+    pub(super) fn declare(&mut self, declaration: &Declaration, proposer: &mut Proposer) -> bool {
+        let Declaration { address: QueueAddress { queue: id, .. }, ref name, ref domain } = *declaration;
+        if proposer.store.retired.contains(&id) {
+            release_address(id, domain.id, name.clone(), proposer);
+            return false;
+        }
+        self.define(domain, proposer);
+        self.queues.entry(id).or_insert_with(|| {
+            proposer.restructure(Structure::Create { queue: id, domain: domain.id, name: name.clone() });
+            LiveQueue::new(proposer.queue(id), proposer.now)
+        });
+        true
+    }
+
+    /// Drops the queue's messages that have outlived their TTL. Returns the queue, unless it has been deleted.
+    pub(super) fn expire(&mut self, id: QueueId, proposer: &mut Proposer) -> Option<&mut LiveQueue> {
+        let (live, queue) = (self.queues.get_mut(&id)?, proposer.queue(id));
+        // An empty queue's index is left alone, as reaching it costs several cache misses among many queues.
+        if queue.usage.messages > 0
+            && let Some(below) = queue.expired_below(proposer.now)
+            && !self.unconfirmed_domains.contains(&queue.domain.id)
+        {
+            live.expire(below, proposer);
+        }
+        Some(live)
+    }
+
+    /// Does what each queue needs about once a second: expiry, alarms and collection.
+    pub(super) fn sweep(&mut self, id: QueueId, proposer: &mut Proposer) {
+        if let Some(live) = self.expire(id, proposer) {
+            live.sweep(proposer);
+            self.collect_if_unused_for(id, proposer.config.queue_keepalive, proposer);
+        }
+    }
+
+    /// Returns whether the queue is collected.
+    pub(super) fn collect_if_unused_for(&mut self, id: QueueId, idle: Duration, proposer: &mut Proposer) -> bool {
+        proposer.now.since(self[id].used_at()) >= idle
+            && proposer.queue(id).is_replaceable()
+            && self.delete_if_unused(id, proposer)
+    }
+
+    /// Deletes the queue if it is empty and has no client, whatever else it remembers. Returns whether it did.
+    pub(super) fn delete_if_unused(&mut self, id: QueueId, proposer: &mut Proposer) -> bool {
+        let empty = proposer.store.queues.get(&id).filter(|queue| queue.usage.messages == 0);
+        let Some(queue) = empty.filter(|_| !self[id].is_attached()) else { return false };
+        let (domain, name) = (queue.domain.id, queue.name.clone());
+        proposer
+            .notify(Notice::info(Code::QueueCollected, format!("{} was empty and unused, and is gone", queue.uri())));
+        self.queues.remove(&id);
+        proposer.restructure(Structure::Retire(id));
+        release_address(id, domain, name, proposer);
+        true
+    }
+}
+
+/// Tells the catalog that a queue is deleted.
+fn release_address(queue: QueueId, domain: DomainId, name: String, proposer: &mut Proposer) {
+    let release = CatalogRequest::Release { domain, name, address: proposer.address_of(queue) };
+    proposer.after_commit(Output::Send(PartitionId::CATALOG, PartitionRequest::Catalog(release)));
+}
+
+impl Index<QueueId> for LiveQueues {
+    type Output = LiveQueue;
+
+    fn index(&self, id: QueueId) -> &LiveQueue {
+        &self.queues[&id]
+    }
+}
+
+impl IndexMut<QueueId> for LiveQueues {
+    fn index_mut(&mut self, id: QueueId) -> &mut LiveQueue {
+        self.get_mut(id).expect("every stored queue is live")
+    }
+}

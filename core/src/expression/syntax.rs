@@ -1,0 +1,64 @@
+//! An expression's tree, its limits, and the errors in its text.
+
+pub(super) const TEXT_BYTES_MAX: usize = 4096;
+/// Each operator, mention of a property and `exists` scores one. This bounds the work for each message.
+pub(super) const SCORE_MAX: usize = 256;
+pub(super) const NESTING_MAX: usize = 64;
+
+pub(super) type NodeIndex = u16;
+
+#[derive(Debug)]
+pub(super) enum Node {
+    Integer(i64),
+    String(Box<[u8]>),
+    Boolean(bool),
+    Property(Box<str>),
+    Exists(Box<str>),
+    Not(NodeIndex),
+    Negate(NodeIndex),
+    /// A comparison with a boolean literal: true when the operand is that boolean.
+    Is(NodeIndex, bool),
+    Binary(Operator, NodeIndex, NodeIndex),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Operator {
+    Or,
+    And,
+    Equal,
+    NotEqual,
+    Less,
+    LessOrEqual,
+    Greater,
+    GreaterOrEqual,
+    Add,
+    Subtract,
+    Multiply,
+    Divide,
+    Remainder,
+}
+
+/// Why an expression does not compile. Positions count bytes from 1.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ExpressionError {
+    /// It is too long.
+    #[error("the expression has {0} bytes, and the limit is {TEXT_BYTES_MAX}")]
+    TooLong(usize),
+    /// It does not follow the grammar.
+    #[error("syntax error at position {position}: {cause}")]
+    Syntax {
+        /// Where.
+        position: usize,
+        /// What was expected there.
+        cause: &'static str,
+    },
+    /// It has too many parentheses or unary operators within each other.
+    #[error("at position {0} the expression is nested more than {NESTING_MAX} levels deep")]
+    TooDeep(usize),
+    /// It has too many operators and properties.
+    #[error("the expression has {0} operators and mentions of properties, and the limit is {SCORE_MAX}")]
+    TooComplex(usize),
+    /// Its result could not depend on the message.
+    #[error("the expression names no property")]
+    NoProperty,
+}

@@ -1,0 +1,69 @@
+//! A session's accounts with the partitions that it has opened queues on.
+
+use std::collections::BTreeMap;
+
+use tickspool_core::{PUSH_CREDIT_BYTES, PartitionId};
+
+/// Reading pauses while one partition has this much of a client's confirms still to work through.
+const UNSETTLED_BYTES_MAX: usize = 1 << 20;
+/// Credit for PUSHes goes back in amounts of this size, so that each PUSH does not cost a message in return.
+const CREDIT_RETURN_BYTES: usize = PUSH_CREDIT_BYTES / 8;
+
+#[derive(Default)]
+pub(super) struct Routes(BTreeMap<PartitionId, Route>);
+
+#[derive(Default)]
+struct Route {
+    credit_owed: usize,
+    unsettled_bytes: usize,
+    /// The broker is stopping, and the partition has said that the client holds nothing.
+    is_drained: bool,
+}
+
+impl Routes {
+    pub(super) fn add(&mut self, partition: PartitionId) {
+        self.0.entry(partition).or_default();
+    }
+
+    pub(super) fn take_all(&mut self) -> impl ExactSizeIterator<Item = PartitionId> + use<> {
+        std::mem::take(&mut self.0).into_keys()
+    }
+
+    /// Counts a CONFIRM or REJECT event of `bytes` against each partition that `is_named` in it, and yields those.
+    pub(super) fn route_confirms(
+        &mut self,
+        bytes: usize,
+        is_named: impl Fn(PartitionId) -> bool,
+    ) -> impl Iterator<Item = PartitionId> {
+        let is_only = self.0.len() == 1;
+        self.0.iter_mut().filter(move |&(&partition, _)| is_only || is_named(partition)).map(
+            move |(&partition, route)| {
+                route.unsettled_bytes += bytes;
+                partition
+            },
+        )
+    }
+
+    pub(super) fn settled(&mut self, partition: PartitionId, bytes: usize) {
+        self.0.entry(partition).or_default().unsettled_bytes -= bytes;
+    }
+
+    pub(super) fn has_too_many_unsettled(&self) -> bool {
+        self.0.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX)
+    }
+
+    /// Some of a partition's PUSHes have left for the client. Returns the credit to give back now, if any.
+    pub(super) fn pushes_sent(&mut self, partition: PartitionId, bytes: usize) -> Option<usize> {
+        let route = self.0.get_mut(&partition)?;
+        route.credit_owed += bytes;
+        (route.credit_owed >= CREDIT_RETURN_BYTES).then(|| std::mem::take(&mut route.credit_owed))
+    }
+
+    pub(super) fn set_drained(&mut self, partition: PartitionId, is_drained: bool) {
+        self.0.entry(partition).or_default().is_drained = is_drained;
+    }
+
+    pub(super) fn undrained(&self) -> impl Iterator<Item = PartitionId> {
+        self.0.iter().filter(|(_, route)| !route.is_drained).map(|(&partition, _)| partition)
+    }
+}
