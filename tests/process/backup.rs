@@ -217,7 +217,7 @@ fn an_exactly_once_reader_stops_at_a_restored_queue_and_a_named_producer_goes_on
 
     let restored = serve(&backup);
     post(&restored, "1\n2\n3\n4\n");
-    assert_mentions(&on(&restored, &consume(4)).cause(), &["--accept-new-queue"]);
+    assert_mentions(&on(&restored, &consume(4)).cause(), &["accept the new queue"]);
     assert_eq!(fs::read_to_string(&output).unwrap(), "1\n2\n3\n");
     assert_eq!(drain(&restored, QUEUE), [b"1", b"2", b"3", b"4"]);
 }
