@@ -66,7 +66,7 @@ impl Partition {
 
     /// Returns how long it took until nothing more was due.
     fn ask(&mut self, request: ClientRequest) -> Duration {
-        let (start, client) = (Instant::now(), ClientId { ticket: Ticket(0), shard: ShardId(0), number: 1 });
+        let (start, client) = (Instant::now(), ClientId { generation: Generation(0), shard: ShardId(0), number: 1 });
         let mut requests = vec![Request::Client(client, request)];
         while let Some(request) = requests.pop() {
             self.dispatcher.handle(request, Ok(()));

@@ -24,7 +24,7 @@ macro_rules! number {
 number! {
     /// The number that a leader gives a member when it begins to serve that member's clients. Requests and replies
     /// with an older one are dropped. A broker without replicas has only the default one.
-    Ticket(u64)
+    Generation(u64)
 }
 number! {
     /// A domain, as the catalog numbers them.
@@ -127,8 +127,8 @@ impl Epoch {
 /// A client's connection, as a partition's leader knows it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ClientId {
-    /// The ticket of the member that it is connected to.
-    pub ticket: Ticket,
+    /// The generation of the member that it is connected to.
+    pub generation: Generation,
     /// The shard that holds the socket.
     pub shard: ShardId,
     /// The connection's number on that shard.

@@ -29,8 +29,8 @@ pub use domain::{
 };
 pub use expression::{Expression, ExpressionError};
 pub use id::{
-    ClientId, DomainId, Epoch, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence, ShardId, Ticket,
-    Timestamp,
+    ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence,
+    ShardId, Timestamp,
 };
 pub use notice::{Code, Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};

@@ -39,18 +39,18 @@ pub struct CheckpointMeta {
     pub term: u64,
     /// Opaque; at most [`Self::MEMBERSHIP_BYTES_MAX`].
     pub membership: Bytes,
-    /// What replicas compare to tell whether their logs agree. Opaque; at most [`Self::LINEAGE_BYTES_MAX`]. Only the
+    /// The running checksums of the log, which replicas compare to tell whether their logs agree. Opaque; at most [`Self::CHECKSUMS_BYTES_MAX`]. Only the
     /// manifest holds it.
-    pub lineage: Bytes,
+    pub checksums: Bytes,
 }
 
 impl CheckpointMeta {
     /// The limit on `membership`.
     pub const MEMBERSHIP_BYTES_MAX: usize = 4096;
-    /// The limit on `lineage`.
-    pub const LINEAGE_BYTES_MAX: usize = 1024;
+    /// The limit on `checksums`.
+    pub const CHECKSUMS_BYTES_MAX: usize = 1024;
 
     pub(crate) fn is_within_limits(&self) -> bool {
-        self.membership.len() <= Self::MEMBERSHIP_BYTES_MAX && self.lineage.len() <= Self::LINEAGE_BYTES_MAX
+        self.membership.len() <= Self::MEMBERSHIP_BYTES_MAX && self.checksums.len() <= Self::CHECKSUMS_BYTES_MAX
     }
 }

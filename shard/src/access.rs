@@ -44,7 +44,7 @@ impl fmt::Debug for Secret {
 }
 
 /// A new client.
-pub struct Visitor {
+pub struct NewClient {
     /// Its end of the connection.
     pub address: SocketAddr,
     /// What it may do until it has authenticated. Each connection holds one reference, which is how they are counted.

@@ -21,7 +21,7 @@ mod session;
 mod shard;
 mod wiring;
 
-pub use access::{Login, Secret, UserTable, Visitor};
+pub use access::{Login, NewClient, Secret, UserTable};
 pub use config::{Now, ShardConfig};
 pub use link::{Link, link};
 pub use message::{FromNode, ShardQuery, ToNode};

@@ -4,14 +4,14 @@ use tickspool_core::query::{NodeQuestion, Query, QueryResult};
 use tickspool_core::{NodeId, Notice, PartitionId, QueueId};
 use tickspool_wire::control::Status;
 
-use crate::access::{Login, Secret, UserTable, Visitor};
+use crate::access::{Login, NewClient, Secret, UserTable};
 use crate::partition::{PartitionError, PartitionPlan, Report};
 use crate::peer::Channel;
 
 /// From the node to a shard.
 pub enum FromNode<Socket> {
     /// A new client.
-    Accept(Socket, Visitor),
+    Accept(Socket, NewClient),
     /// The answer to a [`ToNode::Authenticate`] from the session with this number.
     Authenticated(u64, Result<Login, &'static str>),
     /// The users from now on. Sessions that depend on a right which is gone are ended.

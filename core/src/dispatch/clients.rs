@@ -8,7 +8,7 @@ use slab::Slab;
 use tickspool_wire::{MessageError, Transcoder};
 
 use super::push_writer::{Push, PushWriter, Written};
-use crate::id::{ClientId, QueueId, Ticket};
+use crate::id::{ClientId, Generation, QueueId};
 use crate::request::{Output, Profile, Reply, Roles};
 
 /// The bytes of PUSHes that one partition may have on their way to one connection, short of the socket.
@@ -80,8 +80,8 @@ impl Client {
 }
 
 impl Clients {
-    pub(super) fn under(&self, ticket: Ticket) -> Vec<ClientId> {
-        self.keys.keys().copied().filter(|client| client.ticket == ticket).collect()
+    pub(super) fn under(&self, generation: Generation) -> Vec<ClientId> {
+        self.keys.keys().copied().filter(|client| client.generation == generation).collect()
     }
 
     /// Records the roles of an open. `attach` adds them to the queue, and returns the new reader if there is one.

@@ -21,7 +21,7 @@ use super::schedule::Schedule;
 use super::settle::{Settlement, Settler};
 use super::sweep::Sweep;
 use crate::controller::Controller;
-use crate::id::{ClientId, LogIndex, PartitionId, Place, QueueId, Ticket, Timestamp};
+use crate::id::{ClientId, Generation, LogIndex, PartitionId, Place, QueueId, Timestamp};
 use crate::query::Query;
 use crate::record::batch::MESSAGE_HEADER_BYTES;
 use crate::record::codec::Malformed;
@@ -109,8 +109,8 @@ impl Dispatcher {
     }
 
     /// Detaches all clients of one member. No attempt is counted as failed, since the clients did not fail.
-    pub fn dismiss(&mut self, ticket: Ticket) {
-        self.clients.under(ticket).into_iter().for_each(|client| self.detach(client, true));
+    pub fn dismiss(&mut self, generation: Generation) {
+        self.clients.under(generation).into_iter().for_each(|client| self.detach(client, true));
     }
 
     /// The log has gained an entry that is not the dispatcher's. Every entry must have been taken before it.

@@ -10,7 +10,7 @@ use tickspool_core::query::{CatalogQuery, Query};
 use tickspool_core::{BUILT_IN_DOMAINS, DomainFile, Durability, Expression, PartitionId, Settings, ShardId, StoreLimits, User, Users};
 use tickspool_journal::{FakeDisk, MemberFile, Options};
 use tickspool_shard::{
-    FromNode, Login, Network, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode, UserTable, Visitor,
+    FromNode, Login, Network, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode, UserTable, NewClient,
     connect_shards,
 };
 use tickspool_wire::admin::Rights;
@@ -82,8 +82,8 @@ impl Broker {
 
     pub fn connect(&mut self) -> Socket {
         let (socket, address) = (Socket::default(), ([127, 0, 0, 1], 1).into());
-        let visitor = Visitor { address, anonymous: Rights::all().into(), is_beyond: None };
-        self.node_link.send(FromNode::Accept(Rc::clone(&socket), visitor));
+        let new_client = NewClient { address, anonymous: Rights::all().into(), is_beyond: None };
+        self.node_link.send(FromNode::Accept(Rc::clone(&socket), new_client));
         socket
     }
 

@@ -8,13 +8,13 @@
 //! 116              120                128               136           144
 //! | has checkpoint | checkpoint index | checkpoint term | slice count |
 //! 144              148            152
-//! | lineage length | notes length | records ... | lineage | notes | membership
+//! | checksums length | notes length | records ... | checksums | notes | membership
 //!
 //! record  0         8      16     20     24    28              32
 //!         | segment | salt | kind | slot | end | written bytes |      A spare file has segment 0.
 //! ```
 //!
-//! Version 1 has no lineage, no notes and no lengths for them, so its records start at 144.
+//! Version 1 has no log checksums, no notes and no lengths for them, so its records start at 144.
 
 use std::collections::BTreeSet;
 
@@ -61,7 +61,7 @@ struct Head {
 #[derive(Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Lengths {
-    lineage: U32,
+    checksums: U32,
     notes: U32,
 }
 
@@ -79,7 +79,7 @@ struct Record {
 const _: () = assert!(size_of::<Head>() == 120 && size_of::<Record>() == RECORD_BYTES as usize);
 // A manifest's file has two blocks for everything but its records.
 const _: () = assert!(
-    152 + CheckpointMeta::LINEAGE_BYTES_MAX + NOTES_BYTES_MAX + CheckpointMeta::MEMBERSHIP_BYTES_MAX
+    152 + CheckpointMeta::CHECKSUMS_BYTES_MAX + NOTES_BYTES_MAX + CheckpointMeta::MEMBERSHIP_BYTES_MAX
         <= 2 * BLOCK_BYTES as usize
 );
 
@@ -204,9 +204,10 @@ impl Manifest {
             checkpoint_term: meta.term.into(),
             slice_count: self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.slice_count).into(),
         };
-        let lengths = Lengths { lineage: (meta.lineage.len() as u32).into(), notes: (self.notes.len() as u32).into() };
+        let lengths =
+            Lengths { checksums: (meta.checksums.len() as u32).into(), notes: (self.notes.len() as u32).into() };
         let body =
-            [head.as_bytes(), lengths.as_bytes(), records.as_bytes(), &meta.lineage, &self.notes, &meta.membership];
+            [head.as_bytes(), lengths.as_bytes(), records.as_bytes(), &meta.checksums, &self.notes, &meta.membership];
         let bytes = envelope::wrap(MAGIC, VERSION, &body);
         assert!(bytes.len() <= self.geometry.manifest_bytes() as usize);
         bytes.into()
@@ -222,7 +223,7 @@ impl Manifest {
         let (lengths, rest) =
             if version == 1 { (Lengths::default(), rest) } else { Lengths::read_from_prefix(rest).ok()? };
         let (records, rest) = <[Record]>::ref_from_prefix_with_elems(rest, head.record_count.get() as usize).ok()?;
-        let (lineage, rest) = rest.split_at_checked(lengths.lineage.get() as usize)?;
+        let (checksums, rest) = rest.split_at_checked(lengths.checksums.get() as usize)?;
         let (notes, membership) = rest.split_at_checked(lengths.notes.get() as usize)?;
         let (mut segments, mut spares) = (Vec::new(), Vec::new());
         for record in records {
@@ -238,7 +239,7 @@ impl Manifest {
             index: head.checkpoint_index.get(),
             term: head.checkpoint_term.get(),
             membership: Bytes::copy_from_slice(membership),
-            lineage: Bytes::copy_from_slice(lineage),
+            checksums: Bytes::copy_from_slice(checksums),
         };
         Some(Self {
             identity: Identity { incarnation: head.incarnation.get(), partition: head.partition.get() },

@@ -131,7 +131,7 @@ impl Checkpoints {
     /// Begins a checkpoint whose replay starts at `start`, which is `log_bytes` into the log.
     pub(super) fn begin(&mut self, meta: CheckpointMeta, (start, log_bytes): (LogPoint, u64), cold: ColdCounts) {
         assert!(!self.in_progress(), "a checkpoint is in progress");
-        assert!(meta.is_within_limits(), "the membership or the lineage is too long");
+        assert!(meta.is_within_limits(), "the membership or the checksums are too long");
         self.draft = Some(Draft {
             stream: Stream::new(self.context, FRAME_BYTES_MAX),
             meta,

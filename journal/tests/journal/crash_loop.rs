@@ -173,8 +173,8 @@ impl Run {
         let (journal, model) = (&mut self.rig.journal, &mut self.model);
         let Some(draft) = &mut model.draft else {
             let term = model.log.last().map_or(0, |entry| entry.term);
-            let (membership, lineage) = (data(self.rng.u64(..), 2000), data(term, 500));
-            let meta = CheckpointMeta { index: model.log.len() as u64, term, membership, lineage };
+            let (membership, checksums) = (data(self.rng.u64(..), 2000), data(term, 500));
+            let meta = CheckpointMeta { index: model.log.len() as u64, term, membership, checksums };
             journal.begin_checkpoint(meta.clone());
             model.draft = Some(Checkpoint { meta, slices: Vec::new(), live: model.live.clone() });
             return;

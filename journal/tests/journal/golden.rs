@@ -47,7 +47,7 @@ const MANIFEST: &str = "
     00000000 00000000 00000000 07000000 00000000 00000000 00000000 00000000 00000000 00000000 00000000 08000000
     00000000 00000000 6c696e65 6167656e 6f746573 766f7465 7273";
 
-/// The same in version 1, which has no lineage and no notes.
+/// The same in version 1, which has no log checksums and no notes.
 const MANIFEST_VERSION_1: &str = "
     5453504c 4d414e49 2ac1a68a b6010000 01000000 00000000 33000000 00000000 00000000 00000000 03000000 00000200
     05000000 00000000 01000000 09000000 05000000 00000000 02000000 00000000 09000000 00000000 01000000 00000000
@@ -101,7 +101,7 @@ fn segments_frames_and_the_manifest_keep_their_bytes() {
     let logged = rig.journal.append(&Entry { index: 1, term: 2, kind: 5, version: 6, time: 0x77, data: text("quote") });
     rig.journal.set_hard_state(HardState { term: 2, vote: 9, commit: 1 });
     let cold = rig.journal.append_cold(text("cold")).unwrap();
-    let meta = CheckpointMeta { index: 1, term: 2, membership: text("voters"), lineage: text("lineage") };
+    let meta = CheckpointMeta { index: 1, term: 2, membership: text("voters"), checksums: text("lineage") };
     rig.journal.set_notes(text("notes"));
     rig.journal.begin_checkpoint(meta.clone());
     rig.journal.write_slice(text("slice"));
@@ -132,6 +132,6 @@ fn segments_frames_and_the_manifest_keep_their_bytes() {
     let found = rig.restart();
     assert_eq!(
         (found.checkpoint, found.slices),
-        (Some(CheckpointMeta { lineage: text(""), ..meta }), vec![text("slice")])
+        (Some(CheckpointMeta { checksums: text(""), ..meta }), vec![text("slice")])
     );
 }

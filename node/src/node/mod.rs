@@ -10,7 +10,7 @@ mod throttle;
 use std::rc::Rc;
 
 use tickspool_core::{Code, NodeId, Notice, PartitionId};
-use tickspool_shard::{Channel, FromNode, Login, Report, ToNode, Visitor};
+use tickspool_shard::{Channel, FromNode, Login, NewClient, Report, ToNode};
 use tickspool_wire::admin::{Answer, Command, CommandError, Standing};
 
 pub use self::dialler::DialFailure;
@@ -129,13 +129,13 @@ impl<Socket> Node<Socket> {
 
     /// Gives a new client to a shard. Members take clients in proportion to the partitions that they lead, which spares
     /// most messages a hop.
-    pub fn accept(&mut self, socket: Socket, visitor: Visitor) {
+    pub fn accept(&mut self, socket: Socket, new_client: NewClient) {
         self.clients_accepted += 1;
         let first = &self.members.all[0];
         let partition = self.clients_accepted / first.links.len() % first.reports.len();
         let links = &mut self.members.best_for(PartitionId(partition as u16)).links;
         let shard = self.clients_accepted % links.len();
-        links[shard].send(FromNode::Accept(socket, visitor));
+        links[shard].send(FromNode::Accept(socket, new_client));
     }
 
     /// Takes a connection that another node has made, and that has passed the handshake.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tickspool_core::{Code, Notice};
-use tickspool_shard::Visitor;
+use tickspool_shard::NewClient;
 use tickspool_shard::runtime::{Sockets, keepalive};
 use tickspool_wire::admin::Rights;
 
@@ -89,7 +89,7 @@ impl Listener {
         if is_full {
             node.warn(Code::LimitReached, format!("further clients are refused: {}", self.limit.explanation()));
         }
-        admitted.into_iter().for_each(|(socket, visitor)| node.accept(socket, visitor));
+        admitted.into_iter().for_each(|(socket, new_client)| node.accept(socket, new_client));
         self.failure.take().map(|error| Notice::alarm(Code::AcceptFailed, format!("new clients have to wait: {error}")))
     }
 
@@ -98,11 +98,11 @@ impl Listener {
     }
 
     /// Counts the connection, or closes it if even the places beyond the limit are taken.
-    fn admit(&self, (socket, address): (TcpStream, SocketAddr)) -> Option<(TcpStream, Visitor)> {
+    fn admit(&self, (socket, address): (TcpStream, SocketAddr)) -> Option<(TcpStream, NewClient)> {
         let (others, ClientLimit { connections_max, extra_max, .. }) = (self.connections(), self.limit);
         let is_beyond = (others >= connections_max).then_some(connections_max);
         (others < connections_max + extra_max)
-            .then(|| (socket, Visitor { address, anonymous: Arc::clone(&self.anonymous), is_beyond }))
+            .then(|| (socket, NewClient { address, anonymous: Arc::clone(&self.anonymous), is_beyond }))
     }
 
     fn next_connection(&mut self, now: u64) -> Option<(TcpStream, SocketAddr)> {

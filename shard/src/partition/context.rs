@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt::Display;
 
-use tickspool_core::{Code, Notice, Output, PartitionId, Ticket, Timestamp};
+use tickspool_core::{Code, Generation, Notice, Output, PartitionId, Timestamp};
 
 use super::clock::LeaderClock;
 use super::error::PartitionError;
@@ -89,8 +89,8 @@ impl PartitionContext {
     }
 
     /// A number above all that this or any other leader has drawn, in this term or an earlier one.
-    pub(super) fn draw_ticket(&mut self, term: u64) -> Ticket {
+    pub(super) fn next_generation(&mut self, term: u64) -> Generation {
         self.serial += 1;
-        Ticket(term << u32::BITS | u64::from(self.serial))
+        Generation(term << u32::BITS | u64::from(self.serial))
     }
 }

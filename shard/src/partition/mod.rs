@@ -221,8 +221,10 @@ impl Partition {
                 }
             }
             _ if is_foreign => {}
-            PeerMessage::BeginGeneration(ticket) => relay.begin_generation(from, ticket, self.context.now.monotonic),
-            PeerMessage::EndGeneration(ticket) => relay.end_generation(ticket),
+            PeerMessage::BeginGeneration(generation) => {
+                relay.begin_generation(from, generation, self.context.now.monotonic)
+            }
+            PeerMessage::EndGeneration(generation) => relay.end_generation(generation),
             PeerMessage::Reply(client, reply) => relay.reply(client, reply),
             PeerMessage::Snapshot(id, _) if !has_replica => {
                 self.context.send(from, PeerMessage::SnapshotAnswer(id, SnapshotAnswer::Refused))
@@ -426,11 +428,11 @@ impl Partition {
                     self.context.outgoing.push_back(Outgoing::Local(Output::Reply(client, reply)))
                 }
                 // At once, so that it shares this turn's entry.
-                (Relayed::ToLeader(leader, ticket, request), Stage::Running(replica)) if leader == node => {
-                    replica.handle_relayed(node, ticket, request, &mut self.context);
+                (Relayed::ToLeader(leader, generation, request), Stage::Running(replica)) if leader == node => {
+                    replica.handle_relayed(node, generation, request, &mut self.context);
                 }
-                (Relayed::ToLeader(leader, ticket, request), _) => {
-                    self.context.send(leader, PeerMessage::Request(ticket, request))
+                (Relayed::ToLeader(leader, generation, request), _) => {
+                    self.context.send(leader, PeerMessage::Request(generation, request))
                 }
             }
         }

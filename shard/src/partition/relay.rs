@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tickspool_core::{
-    ClientId, ClientRequest, Declaration, Domain, Mode, PartitionId, Profile, Reader, Refusals, Reply, Request, Roles,
-    Subscription, Ticket, Unresolved,
+    ClientId, ClientRequest, Declaration, Domain, Generation, Mode, PartitionId, Profile, Reader, Refusals, Reply,
+    Request, Roles, Subscription, Unresolved,
 };
 use tickspool_wire::admin::CommandError;
 use tickspool_wire::control::{Status, StatusCategory};
@@ -30,7 +30,7 @@ const NEWCOMER_NANOS: u64 = 200_000_000;
 const UNSENT_MAX: usize = 16_384;
 
 pub(super) enum Relayed {
-    ToLeader(NodeId, Ticket, Request),
+    ToLeader(NodeId, Generation, Request),
     ToSession(ClientId, Reply),
 }
 
@@ -38,10 +38,10 @@ pub(super) enum Relayed {
 pub(super) struct Relay {
     partition: PartitionId,
     leader: Option<NodeId>,
-    /// The highest that any leader has given. Tickets rise with the term, so a deposed leader's is never accepted.
-    ticket: Ticket,
-    /// The last leader whose ticket was too low to be accepted, until that leader ends it.
-    passed_over: Option<(NodeId, Ticket)>,
+    /// The highest that any leader has given. Generations rise with the term, so a deposed leader's is never accepted.
+    generation: Generation,
+    /// The last leader whose generation was too low to be accepted, until that leader ends it.
+    passed_over: Option<(NodeId, Generation)>,
     clients: BTreeMap<ClientId, Client>,
     /// The requests that other partitions have made while there was no leader.
     unsent: VecDeque<Request>,
@@ -94,7 +94,7 @@ impl Relay {
             self.remember(*id, request, now);
         }
         match self.leader {
-            Some(leader) => self.outputs.push_back(Relayed::ToLeader(leader, self.ticket, request)),
+            Some(leader) => self.outputs.push_back(Relayed::ToLeader(leader, self.generation, request)),
             None => match request {
                 // There is nobody to confirm to, so there is nothing to wait for.
                 Request::Client(id, ClientRequest::Quiesce) => {
@@ -110,7 +110,7 @@ impl Relay {
     }
 
     pub(super) fn reply(&mut self, mut id: ClientId, reply: Reply) {
-        if self.leader.is_none() || std::mem::take(&mut id.ticket) != self.ticket {
+        if self.leader.is_none() || std::mem::take(&mut id.generation) != self.generation {
             return;
         }
         let reply = match self.clients.get_mut(&id) {
@@ -126,37 +126,40 @@ impl Relay {
         self.outputs.extend(reply.map(|reply| Relayed::ToSession(id, reply)));
     }
 
-    pub(super) fn begin_generation(&mut self, leader: NodeId, ticket: Ticket, now: u64) {
-        if ticket <= self.ticket {
-            self.passed_over = Some((leader, ticket));
+    pub(super) fn begin_generation(&mut self, leader: NodeId, generation: Generation, now: u64) {
+        if generation <= self.generation {
+            self.passed_over = Some((leader, generation));
             return;
         }
         (self.leader, self.passed_over) = (None, None);
         // After a long freeze the queue may have forgotten a PUT's GUID, and would store it a second time.
         self.give_up_on_overdue(now);
-        (self.leader, self.ticket) = (Some(leader), ticket);
+        (self.leader, self.generation) = (Some(leader), generation);
         for (&id, client) in &mut self.clients {
             self.outputs
                 .extend(client.give_up_on_the_unrepeatable(self.partition).map(|reply| Relayed::ToSession(id, reply)));
-            let to_leader = |request| Relayed::ToLeader(leader, ticket, Request::Client(id, request));
+            let to_leader = |request| Relayed::ToLeader(leader, generation, Request::Client(id, request));
             self.outputs.extend(client.repeat().into_iter().map(to_leader));
         }
         self.clients.retain(|_, client| !client.is_idle());
-        self.outputs.extend(self.unsent.drain(..).map(|request| Relayed::ToLeader(leader, ticket, request)));
+        self.outputs.extend(self.unsent.drain(..).map(|request| Relayed::ToLeader(leader, generation, request)));
     }
 
     /// The member's replica is being rebuilt. If its log had diverged, its own terms may have been higher than those of
-    /// the majority, whose tickets must count from now on.
+    /// the majority, whose generations must count from now on.
     pub(super) fn forget_terms(&mut self, now: u64) {
         if self.leader.is_none() {
-            self.ticket = Ticket::default();
-            self.passed_over.take().into_iter().for_each(|(leader, ticket)| self.begin_generation(leader, ticket, now));
+            self.generation = Generation::default();
+            self.passed_over
+                .take()
+                .into_iter()
+                .for_each(|(leader, generation)| self.begin_generation(leader, generation, now));
         }
     }
 
-    pub(super) fn end_generation(&mut self, ticket: Ticket) {
-        self.passed_over.take_if(|(_, passed_over)| *passed_over == ticket);
-        if ticket == self.ticket && self.leader.take().is_some() {
+    pub(super) fn end_generation(&mut self, generation: Generation) {
+        self.passed_over.take_if(|(_, passed_over)| *passed_over == generation);
+        if generation == self.generation && self.leader.take().is_some() {
             // A broadcast PUT is answered in the turn that takes it, so those without an answer were never sent on.
             // The answer to a query waits for a commit, so a query stays in doubt.
             let unanswered = self.clients.values_mut().flat_map(|client| &mut client.unanswered);

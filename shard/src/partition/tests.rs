@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use tickspool_core::{
-    CatalogRequest, ClientId, ClientRequest, Code, Declaration, Domain, DomainId, PartitionRequest, QueueAddress,
-    Reply, ShardId, StoreLimits, Ticket, Usage, built_in_domain,
+    CatalogRequest, ClientId, ClientRequest, Code, Declaration, Domain, DomainId, Generation, PartitionRequest,
+    QueueAddress, Reply, ShardId, StoreLimits, Usage, built_in_domain,
 };
 use tickspool_journal::{FakeDisk, MemberFile, Options, budget_bytes_min};
 
@@ -28,7 +28,7 @@ struct Rig {
     now: u64,
     random: Rng,
     /// The last that it gave the first peer, while it led.
-    ticket: Ticket,
+    generation: Generation,
     refusals: usize,
 }
 
@@ -64,7 +64,7 @@ impl Rig {
         let mut partition = Partition::new(plan, config, Now { monotonic: 0, wall: 0 });
         PEERS.iter().for_each(|&node| Lane::ALL.iter().for_each(|&lane| partition.lane_changed(node, lane, true)));
         let (disk, random) = (FakeDisk::new(seed), Rng::with_seed(seed));
-        Self { partition, disk, now: 0, random, ticket: Ticket::default(), refusals: 0 }
+        Self { partition, disk, now: 0, random, generation: Generation::default(), refusals: 0 }
     }
 
     /// One tick. With `peers_agree`, the peers grant every vote and acknowledge every entry.
@@ -85,7 +85,7 @@ impl Rig {
                 Outgoing::Local(Output::Notice(notice)) => {
                     self.refusals += usize::from(notice.code == Code::BadPeerMessage)
                 }
-                Outgoing::Peer(NodeId(2), PeerMessage::BeginGeneration(ticket)) => self.ticket = ticket,
+                Outgoing::Peer(NodeId(2), PeerMessage::BeginGeneration(generation)) => self.generation = generation,
                 Outgoing::Peer(node, PeerMessage::Status(status)) => self.mirror(node, status),
                 Outgoing::Peer(node, PeerMessage::Raft(message)) if peers_agree => self.agree(node, message),
                 _ => {}
@@ -131,23 +131,23 @@ impl Rig {
         let domain = Domain { id: DomainId(number as u32), revision: self.number(1), name: "d".into(), settings };
         let address = QueueAddress { partition, queue: QueueId(self.number(1)) };
         let declaration = Arc::new(Declaration { address, name: "q".into(), domain: domain.into() });
-        let ticket = self.ticket;
-        let to_leader = |request| PeerMessage::Request(ticket, Request::Partition(request));
+        let generation = self.generation;
+        let to_leader = |request| PeerMessage::Request(generation, Request::Partition(request));
         match self.random.u8(..20) {
-            0 => PeerMessage::BeginGeneration(Ticket(0)),
+            0 => PeerMessage::BeginGeneration(Generation(0)),
             1 => PeerMessage::Reply(client, Reply::Pushes(Bytes::new())),
             2 => PeerMessage::Reply(client, Reply::Settled(number as usize)),
             3 => PeerMessage::Keepalive { silent_ticks: number },
-            4 => PeerMessage::Request(ticket, Request::Client(client, ClientRequest::Credit(number as usize))),
+            4 => PeerMessage::Request(generation, Request::Client(client, ClientRequest::Credit(number as usize))),
             5 => to_leader(PartitionRequest::Catalog(CatalogRequest::Greet(partition))),
             6 => to_leader(PartitionRequest::Declare(declaration)),
             7 => {
                 let usage = Usage { messages: number, bytes: self.number(1) };
                 to_leader(PartitionRequest::Usage { from: partition, domain: DomainId(1), usage, has_refused: true })
             }
-            8 => PeerMessage::Snapshot(Ticket(1), SnapshotPart::End),
-            9 => PeerMessage::Snapshot(Ticket(1), SnapshotPart::Begin(self.any_snapshot(term, last))),
-            10 => PeerMessage::SnapshotAnswer(Ticket(number), SnapshotAnswer::Received(self.number(1))),
+            8 => PeerMessage::Snapshot(Generation(1), SnapshotPart::End),
+            9 => PeerMessage::Snapshot(Generation(1), SnapshotPart::Begin(self.any_snapshot(term, last))),
+            10 => PeerMessage::SnapshotAnswer(Generation(number), SnapshotAnswer::Received(self.number(1))),
             _ => PeerMessage::Raft(self.any_raft_message(term, last)),
         }
     }

@@ -19,7 +19,7 @@ use crate::peer::message::{
 
 /// No index, id, count or size comes near this, and sums of many such numbers still fit a `u64`.
 const COUNT_MAX: u64 = 1 << 56;
-/// A ticket holds a term in 32 bits.
+/// A generation holds a term in 32 bits.
 const TERM_MAX: u64 = u32::MAX as u64;
 /// This is in the year 2262.
 const TIME_MAX: u64 = i64::MAX as u64;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use tickspool_core::{BatchAddress, ClientId, Reply, Request, Ticket};
+use tickspool_core::{BatchAddress, ClientId, Generation, Reply, Request};
 pub use tickspool_wire::admin::{Concern, NodeId};
 
 /// The version of these messages. Nodes that differ in it do not connect.
@@ -58,16 +58,16 @@ pub(crate) enum PeerMessage {
         node: NodeId,
         is_member: bool,
     },
-    /// From the leader: it knows none of your clients. Send their requests again, with this ticket.
-    BeginGeneration(Ticket),
-    /// From the leader: it has answered every request of this ticket that it acted on, unless the answer awaited a commit.
-    EndGeneration(Ticket),
-    Request(Ticket, Request),
-    /// The client's id holds the ticket that its request carried.
+    /// From the leader: it knows none of your clients. Send their requests again, with this generation.
+    BeginGeneration(Generation),
+    /// From the leader: it has answered every request of this generation that it acted on, unless the answer awaited a commit.
+    EndGeneration(Generation),
+    Request(Generation, Request),
+    /// The client's id holds the generation that its request carried.
     Reply(ClientId, Reply),
-    /// The ticket tells one attempt from another.
-    Snapshot(Ticket, SnapshotPart),
-    SnapshotAnswer(Ticket, SnapshotAnswer),
+    /// The generation tells one attempt from another.
+    Snapshot(Generation, SnapshotPart),
+    SnapshotAnswer(Generation, SnapshotAnswer),
 }
 
 impl PeerMessage {

@@ -39,7 +39,7 @@ use self::puts::Puts;
 use self::receive_buffer::ReceiveBuffer;
 use self::routes::Routes;
 use self::send_buffer::SendBuffer;
-use crate::access::{Login, Visitor};
+use crate::access::{Login, NewClient};
 use crate::message::ToNode;
 
 /// Reading pauses while more than this of ACKs and answers is unsent. PUSHes do not count: only confirms end those.
@@ -81,7 +81,7 @@ enum Placement {
 pub(crate) struct Session {
     phase: Phase,
     placement: Placement,
-    visitor: Visitor,
+    new_client: NewClient,
     identity: Identity,
     authenticator: Authenticator,
     liveness: Liveness,
@@ -97,13 +97,13 @@ pub(crate) struct Session {
 }
 
 impl Session {
-    pub(crate) fn new(visitor: Visitor) -> Self {
+    pub(crate) fn new(new_client: NewClient) -> Self {
         Self {
             phase: Phase::Handshake,
             placement: Placement::Undecided,
-            identity: Identity::new(visitor.address),
-            authenticator: Authenticator::new(Rights::clone(&visitor.anonymous)),
-            visitor,
+            identity: Identity::new(new_client.address),
+            authenticator: Authenticator::new(Rights::clone(&new_client.anonymous)),
+            new_client,
             liveness: Liveness::default(),
             takes_heartbeats: false,
             input: ReceiveBuffer::new(),
@@ -235,7 +235,7 @@ impl Session {
         let is_java = stated.sdk_language == ClientLanguage::Java;
         // An operator must be able to look into a broker whose clients have taken every place.
         let is_operator = stated.client_type == ClientType::Admin && !self.authenticator.rights().admin.is_empty();
-        if let Some(limit) = self.visitor.is_beyond.filter(|_| !is_operator) {
+        if let Some(limit) = self.new_client.is_beyond.filter(|_| !is_operator) {
             let reason = format!(
                 "the limit is {limit} connections; close some, or raise --max-connections and the broker's limit on \
                  open files"
@@ -247,7 +247,7 @@ impl Session {
             }
             return;
         }
-        context.count_session(format!("{}@{}", self.process(), self.visitor.address.ip()));
+        context.count_session(format!("{}@{}", self.process(), self.new_client.address.ip()));
         self.phase = match stated.client_type {
             ClientType::Client => Phase::Client,
             ClientType::Admin => Phase::Admin { running: None },

@@ -231,7 +231,7 @@ impl<Socket> Shard<Socket> {
     fn receive_from_node(&mut self, network: &mut impl Network<Socket = Socket>) {
         while let Some(message) = self.links.receive_from_node() {
             match message {
-                FromNode::Accept(socket, visitor) => self.adopt(network, socket, Session::new(visitor)),
+                FromNode::Accept(socket, new_client) => self.adopt(network, socket, Session::new(new_client)),
                 FromNode::DomainFound((number, handle), outcome) => {
                     self.with_session(number, |session, context| session.domain_found(handle, outcome, context))
                 }

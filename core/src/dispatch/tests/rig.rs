@@ -163,7 +163,7 @@ impl Rig {
     /// Leaves the turns to the caller.
     pub(super) fn hand_in(&mut self, client: u64, request: ClientRequest) {
         self.dispatcher.handle(
-            Request::Client(ClientId { ticket: Ticket(0), shard: ShardId(0), number: client }, request),
+            Request::Client(ClientId { generation: Generation(0), shard: ShardId(0), number: client }, request),
             Ok(()),
         );
     }

@@ -19,7 +19,7 @@ use tickspool_journal::{CheckpointMeta, Entry};
 use crate::peer::message::TermSpan;
 
 const SPANS_MAX: usize = 36;
-const _: () = assert!(13 + SPANS_MAX * 28 <= CheckpointMeta::LINEAGE_BYTES_MAX);
+const _: () = assert!(13 + SPANS_MAX * 28 <= CheckpointMeta::CHECKSUMS_BYTES_MAX);
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct LogChecksums {

@@ -54,7 +54,7 @@ impl RecoveredLog {
         self.tail.start_after(
             meta.index,
             meta.term,
-            LogChecksums::decode(&meta.lineage, meta.term).ok_or_else(unknown)?,
+            LogChecksums::decode(&meta.checksums, meta.term).ok_or_else(unknown)?,
         );
         if !meta.membership.is_empty() {
             self.memberships = vec![(meta.index, decode_membership(&meta.membership)?)];
@@ -220,7 +220,7 @@ impl Consensus {
         let ((index, term), checksums) =
             (tail.last(), if tail.is_shared() { tail.checksums.encode() } else { Bytes::new() });
         let membership = self.latest_membership().map_or_else(Bytes::new, Membership::encode);
-        CheckpointMeta { index, term, membership, lineage: checksums }
+        CheckpointMeta { index, term, membership, checksums }
     }
 
     /// Whether the log has all that a snapshot at this index and term would bring.

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use bytes::BytesMut;
 use tickspool_core::query::{QueryAnswer, QueryResult};
-use tickspool_core::{CatalogRequest, ClientId, PartitionId, PartitionRequest, Request, Ticket};
+use tickspool_core::{CatalogRequest, ClientId, Generation, PartitionId, PartitionRequest, Request};
 use tickspool_wire::admin::{BackupChunk, CommandError, FrozenPartition, StoredData};
 
 use super::frozen::{FrozenStore, Piece};
@@ -118,7 +118,7 @@ impl Backups {
         self.frozen.remove(&id);
     }
 
-    pub(super) fn batch_read(&mut self, store_id: Ticket, batch: &[u8]) {
+    pub(super) fn batch_read(&mut self, store_id: Generation, batch: &[u8]) {
         if let Some(stream) = self.frozen.values_mut().find(|stream| stream.store.id == store_id) {
             stream.store.read_finished();
             stream.reading_bytes -= batch.len();

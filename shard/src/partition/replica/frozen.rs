@@ -1,7 +1,7 @@
 //! Reads out a store as it was at one entry of the log, while the live store moves on. Snapshots and backups use it.
 
 use bytes::Bytes;
-use tickspool_core::{Checkpoint, Store, Ticket};
+use tickspool_core::{Checkpoint, Generation, Store};
 use tickspool_journal::Unreadable;
 
 use super::storage::{Reader, Storage};
@@ -13,7 +13,7 @@ const READS_MAX: usize = 32;
 /// Gives the slices of a checkpoint, and then reads each batch that the checkpoint names.
 pub(super) struct FrozenStore {
     /// Marks its reads, which may outlast it.
-    pub(super) id: Ticket,
+    pub(super) id: Generation,
     /// The last entry that it includes. Nothing may be read before that entry is durable.
     pub(super) index: u64,
     slices: Checkpoint,
@@ -36,7 +36,7 @@ impl FrozenStore {
     pub(super) fn new(store: &Store, storage: &mut Storage, context: &mut PartitionContext) -> Self {
         storage.journal.write_by(0);
         Self {
-            id: context.draw_ticket(storage.consensus.term()),
+            id: context.next_generation(storage.consensus.term()),
             index: storage.journal.last_index(),
             slices: store.freeze(),
             batches: Some(storage.reclaimer.pin(store)),

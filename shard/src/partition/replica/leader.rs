@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use tickspool_core::query::{BackupStep, Query, QueryAnswer};
 use tickspool_core::{
-    ClientId, ClientRequest, DispatchConfig, Dispatcher, LogIndex, Output, Reply, Request, Store, Ticket,
+    ClientId, ClientRequest, DispatchConfig, Dispatcher, Generation, LogIndex, Output, Reply, Request, Store,
 };
 use tickspool_wire::admin::{CommandError, FrozenPartition};
 
@@ -27,8 +27,8 @@ pub(super) struct Leader {
     pub(super) dispatcher: Dispatcher,
     pub(super) membership: MembershipController,
     pub(super) backups: Backups,
-    /// The ticket that each member's requests must carry.
-    tickets: BTreeMap<NodeId, Ticket>,
+    /// The generation that each member's requests must carry.
+    generations: BTreeMap<NodeId, Generation>,
     /// PUTs that wait for the journal, and what must not overtake them. Their senders' credits bound it.
     held: VecDeque<Request>,
     held_confirms: usize,
@@ -54,7 +54,7 @@ impl Leader {
             dispatcher: Dispatcher::new(config, store, LogIndex(last_index), context.clock.time()),
             membership: MembershipController::new(last_index),
             backups: Backups::default(),
-            tickets: BTreeMap::new(),
+            generations: BTreeMap::new(),
             held: VecDeque::new(),
             held_confirms: 0,
             refusals: Refusals::default(),
@@ -69,22 +69,23 @@ impl Leader {
     }
 
     pub(super) fn begin_generation(&mut self, node: NodeId, storage: &Storage, context: &mut PartitionContext) {
-        let ticket = context.draw_ticket(storage.consensus.term());
-        self.tickets.insert(node, ticket);
-        context.send(node, PeerMessage::BeginGeneration(ticket));
+        let generation = context.next_generation(storage.consensus.term());
+        self.generations.insert(node, generation);
+        context.send(node, PeerMessage::BeginGeneration(generation));
     }
 
-    /// The connection to a member has broken. Its relay will repeat everything once it has a new ticket.
+    /// The connection to a member has broken. Its relay will repeat everything once it has a new generation.
     pub(super) fn dismiss(&mut self, node: NodeId) {
-        if let Some(ticket) = self.tickets.remove(&node) {
-            self.held.retain(|request| !matches!(request, Request::Client(client, _) if client.ticket == ticket));
+        if let Some(generation) = self.generations.remove(&node) {
+            self.held
+                .retain(|request| !matches!(request, Request::Client(client, _) if client.generation == generation));
             self.held_confirms = self.held.iter().filter(|request| is_confirm(request)).count();
-            self.dispatcher.dismiss(ticket);
+            self.dispatcher.dismiss(generation);
         }
     }
 
-    pub(super) fn has_issued(&self, node: NodeId, ticket: Ticket) -> bool {
-        self.tickets.get(&node) == Some(&ticket)
+    pub(super) fn has_issued(&self, node: NodeId, generation: Generation) -> bool {
+        self.generations.get(&node) == Some(&generation)
     }
 
     pub(super) fn begin_turn(&mut self, storage: &mut Storage, context: &mut PartitionContext) {
@@ -203,7 +204,9 @@ impl Leader {
                 self.pass_on(output, context);
             }
         }
-        self.tickets.iter().for_each(|(&node, &ticket)| context.send(node, PeerMessage::EndGeneration(ticket)));
+        self.generations
+            .iter()
+            .for_each(|(&node, &generation)| context.send(node, PeerMessage::EndGeneration(generation)));
         self.dispatcher.into_store()
     }
 
@@ -249,7 +252,9 @@ impl Leader {
     fn pass_on(&self, output: Output, context: &mut PartitionContext) {
         match output {
             Output::Reply(client, reply) if context.config.has_peers => {
-                if let Some((&node, _)) = self.tickets.iter().find(|&(_, &ticket)| ticket == client.ticket) {
+                if let Some((&node, _)) =
+                    self.generations.iter().find(|&(_, &generation)| generation == client.generation)
+                {
                     context.send(node, PeerMessage::Reply(client, reply));
                 }
             }

@@ -16,7 +16,7 @@ mod stage_timer;
 mod storage;
 mod trust;
 
-use tickspool_core::{ClientRequest, Code, Dispatcher, Notice, Request, Store, Ticket};
+use tickspool_core::{ClientRequest, Code, Dispatcher, Generation, Notice, Request, Store};
 use tickspool_journal::{HardState, Journal, WriteMark};
 use tickspool_wire::admin::{LeaderSample, PartitionSample};
 
@@ -210,14 +210,14 @@ impl Replica {
     pub(super) fn handle_relayed(
         &mut self,
         from: NodeId,
-        ticket: Ticket,
+        generation: Generation,
         mut request: Request,
         context: &mut PartitionContext,
     ) {
         let Role::Leading(leader) = &mut self.role else { return };
-        if leader.has_issued(from, ticket) {
+        if leader.has_issued(from, generation) {
             if let Request::Client(client, request) = &mut request {
-                client.ticket = ticket;
+                client.generation = generation;
                 leader.membership.has_had_clients |= !matches!(request, ClientRequest::Query(_));
             }
             leader.handle(request, &mut self.storage, context);

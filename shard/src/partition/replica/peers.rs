@@ -107,7 +107,7 @@ impl Replica {
                     .into_iter()
                     .for_each(|it| self.storage.consensus.hear_receiving(it.id, term));
             }
-            (PeerMessage::Request(ticket, request), _) => self.handle_relayed(from, ticket, request, context),
+            (PeerMessage::Request(generation, request), _) => self.handle_relayed(from, generation, request, context),
             (PeerMessage::Change { node, is_member }, Role::Leading(leader)) => {
                 leader.membership.request_change(node, is_member)
             }

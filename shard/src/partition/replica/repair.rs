@@ -1,6 +1,6 @@
 //! When a replica sends a snapshot or takes one, and how blank replicas found a cluster.
 
-use tickspool_core::{Code, Notice, Store, Ticket};
+use tickspool_core::{Code, Generation, Notice, Store};
 use tickspool_journal::Entry;
 
 use super::snapshot::{Installation, NO_ROOM, Receiver, Sender};
@@ -57,7 +57,12 @@ impl Replica {
         self.sender = Some(Sender::new(to, self.role.store(), &mut self.storage, self.plan.repair_rate, context));
     }
 
-    pub(super) fn take_snapshot_answer(&mut self, id: Ticket, answer: SnapshotAnswer, context: &mut PartitionContext) {
+    pub(super) fn take_snapshot_answer(
+        &mut self,
+        id: Generation,
+        answer: SnapshotAnswer,
+        context: &mut PartitionContext,
+    ) {
         if self
             .sender
             .as_mut()
@@ -70,7 +75,7 @@ impl Replica {
     pub(super) fn take_snapshot_part(
         &mut self,
         from: NodeId,
-        id: Ticket,
+        id: Generation,
         part: SnapshotPart,
         context: &mut PartitionContext,
     ) {
@@ -116,7 +121,7 @@ impl Replica {
     fn consider(
         &mut self,
         from: NodeId,
-        id: Ticket,
+        id: Generation,
         head: SnapshotHead,
         context: &mut PartitionContext,
     ) -> Option<SnapshotAnswer> {

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use slab::Slab;
-use tickspool_core::{BatchAddress, Store, Ticket};
+use tickspool_core::{BatchAddress, Generation, Store};
 use tickspool_journal::{Journal, Unreadable};
 
 use crate::partition::consensus::Consensus;
@@ -19,7 +19,7 @@ pub(super) const FETCH_TOKEN: u64 = 1 << 62;
 pub(super) enum Reader {
     Dispatcher,
     /// The frozen store with this id.
-    Frozen(Ticket),
+    Frozen(Generation),
 }
 
 pub(super) struct Storage {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use fastrand::Rng;
 use tickspool_core::{
-    ClientId, ClientRequest, Expression, PutBatch, Refusals, Reply, Request, Subscription, Ticket, Usage,
+    ClientId, ClientRequest, Expression, Generation, PutBatch, Refusals, Reply, Request, Subscription, Usage,
 };
 use tickspool_wire::{AckCause, Uri};
 
@@ -85,12 +85,12 @@ impl Pair {
 fn any_message(random: &mut Rng) -> PeerMessage {
     let data = Bytes::from_iter((0..random.usize(..40)).map(|_| random.u8(..)));
     let number = random.u64(..) >> random.u32(..64);
-    let request = |request| PeerMessage::Request(Ticket(number), Request::Client(ClientId::default(), request));
+    let request = |request| PeerMessage::Request(Generation(number), Request::Client(ClientId::default(), request));
     match random.u8(..9) {
         0 => PeerMessage::Keepalive { silent_ticks: number },
         1 => PeerMessage::Receiving { term: number },
         2 => PeerMessage::Change { node: NodeId(number as u16), is_member: random.bool() },
-        3 => PeerMessage::Snapshot(Ticket(number), SnapshotPart::Slice(data)),
+        3 => PeerMessage::Snapshot(Generation(number), SnapshotPart::Slice(data)),
         4 => PeerMessage::Reply(
             ClientId::default(),
             Reply::Acked { batch: number, refusals: Refusals::all(AckCause::QueueBytes(number)) },
@@ -173,7 +173,7 @@ fn any_flipped_bit_is_noticed_without_waiting_for_more_bytes() {
 #[test]
 fn an_end_that_has_started_afresh_makes_the_other_begin_a_new_stream() {
     let mut pair = Pair::new(0);
-    pair.ends[0].send(&PeerMessage::BeginGeneration(Ticket(1)));
+    pair.ends[0].send(&PeerMessage::BeginGeneration(Generation(1)));
     pair.ends[1] = Stream::new(true);
     pair.reconnect();
     pair.settle().unwrap();
@@ -184,7 +184,7 @@ fn an_end_that_has_started_afresh_makes_the_other_begin_a_new_stream() {
 fn what_the_other_end_has_received_is_not_kept() {
     let mut pair = Pair::new(0);
     for _ in 0..300 {
-        pair.ends[0].send(&PeerMessage::Snapshot(Ticket(1), SnapshotPart::Slice(vec![0; 1000].into())));
+        pair.ends[0].send(&PeerMessage::Snapshot(Generation(1), SnapshotPart::Slice(vec![0; 1000].into())));
         pair.settle().unwrap();
         assert!(pair.ends[0].output.len() as u64 <= UNREPORTED_BYTES_MAX);
     }

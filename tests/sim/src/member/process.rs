@@ -5,7 +5,7 @@ use std::time::Duration;
 use tickspool_core::{NodeId, PartitionId, ShardId};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 use tickspool_node::{Access, MemberSetup, Node, NodeConfig};
-use tickspool_shard::{Shard, ShardConfig, Visitor, Wake, connect_shards};
+use tickspool_shard::{NewClient, Shard, ShardConfig, Wake, connect_shards};
 use tickspool_wire::admin::Rights;
 
 use super::clock::Clock;
@@ -134,9 +134,9 @@ impl Process {
             return;
         }
         for socket in self.backlog.extract_if(.., |_| self.ready_at.is_some()) {
-            let visitor =
-                Visitor { address: ([127, 0, 0, 1], 1).into(), anonymous: Rights::all().into(), is_beyond: None };
-            self.node.accept(socket, visitor);
+            let new_client =
+                NewClient { address: ([127, 0, 0, 1], 1).into(), anonymous: Rights::all().into(), is_beyond: None };
+            self.node.accept(socket, new_client);
         }
         for check in std::mem::take(&mut self.requests.passwords) {
             // A real hash would take most of a run's time, so here a password is its own.

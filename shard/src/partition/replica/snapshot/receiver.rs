@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
-use tickspool_core::{BatchAddress, Checkpoint, Place, Store, Ticket};
+use tickspool_core::{BatchAddress, Checkpoint, Generation, Place, Store};
 use tickspool_journal::{CheckpointMeta, Journal, SegmentId};
 
 use super::{NO_ROOM, TIMEOUT_NANOS};
@@ -20,7 +20,7 @@ pub(crate) enum Installation {
 }
 
 pub(crate) struct Receiver {
-    pub(crate) id: Ticket,
+    pub(crate) id: Generation,
     pub(crate) node: NodeId,
     head: SnapshotHead,
     /// `None` if the replica is only giving up its data, to make room for the leader's next attempt.
@@ -37,7 +37,7 @@ pub(crate) struct Receiver {
 
 impl Receiver {
     pub(crate) fn new(
-        id: Ticket,
+        id: Generation,
         node: NodeId,
         head: SnapshotHead,
         store: Option<Store>,
@@ -122,7 +122,7 @@ impl Receiver {
                 }
                 (SnapshotPart::End, store) => {
                     let SnapshotHead { index, term, membership, checksums, .. } = self.head.clone();
-                    journal.begin_snapshot(CheckpointMeta { index, term, membership, lineage: checksums });
+                    journal.begin_snapshot(CheckpointMeta { index, term, membership, checksums });
                     (self.installation, self.slices) = (Installation::Writing, store.as_ref().map(Store::freeze));
                     if self.slices.is_none() {
                         journal.publish([]);

@@ -1,7 +1,7 @@
 //! The leader's end of a snapshot.
 
 use bytes::Bytes;
-use tickspool_core::{BatchAddress, Code, Notice, Store, Ticket};
+use tickspool_core::{BatchAddress, Code, Generation, Notice, Store};
 
 use super::TIMEOUT_NANOS;
 use crate::partition::context::PartitionContext;
@@ -54,7 +54,7 @@ impl Sender {
             index: end.index,
             term: end.term,
             membership: end.membership,
-            checksums: end.lineage,
+            checksums: end.checksums,
             is_committed: false,
             live_bytes: store.live_bytes(),
             checkpoint_bytes: store.checkpoint_bytes(),
@@ -73,7 +73,7 @@ impl Sender {
         }
     }
 
-    pub(crate) fn id(&self) -> Ticket {
+    pub(crate) fn id(&self) -> Generation {
         self.store.id
     }
 
