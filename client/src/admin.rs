@@ -36,7 +36,7 @@ const ANSWER_BYTES_MAX: usize = 1 << 30;
 pub enum AdminError {
     /// The broker has refused the command, or could not finish it. The connection can be used again.
     #[error("{}", printable(.0.to_string()))]
-    Command(#[from] CommandError),
+    Command(CommandError),
     /// There is no connection. A command that had been sent may or may not have been carried out.
     #[error("cannot use a broker at {broker}: {cause}")]
     Connection {
@@ -74,7 +74,9 @@ impl AdminClient {
     /// # Errors
     /// The broker refuses it, or the connection fails.
     pub fn run(&mut self, command: &Command) -> Result<Answer, AdminError> {
-        Ok(self.exchange(command).map_err(|cause| AdminError::Connection { broker: self.broker.clone(), cause })??)
+        self.exchange(command)
+            .map_err(|cause| AdminError::Connection { broker: self.broker.clone(), cause })?
+            .map_err(AdminError::Command)
     }
 
     fn connect_to(broker: &str, config: &Config) -> io::Result<Self> {

@@ -20,6 +20,14 @@ fn cli(broker: &Broker, arguments: &str) -> String {
 }
 
 #[track_caller]
+/// The lines of a peek, as one array.
+fn peeked(broker: &Broker, arguments: &str) -> Value {
+    cli(broker, &format!("queue peek {QUEUE}{arguments} --json"))
+        .lines()
+        .map(|line| line.parse::<Value>().unwrap())
+        .collect()
+}
+
 fn json_of(broker: &Broker, arguments: &str) -> Value {
     serde_json::from_str(&cli(broker, &format!("{arguments} --json"))).unwrap()
 }
@@ -90,9 +98,9 @@ fn a_peek_reads_from_the_journal_and_consumes_nothing() {
     consumer.close();
     broker.crash_and_restart();
 
-    let peek = |arguments: &str| json_of(&broker, &format!("queue peek {QUEUE}{arguments}"));
+    let peek = |arguments: &str| peeked(&broker, arguments);
     let first = peek(" --count 1");
-    assert_eq!((&first[0]["payload"], &first[0]["properties"]), (&json!("m1"), &json!({ "n": 1 })));
+    assert_eq!((&first[0]["payload"], &first[0]["properties"]), (&json!("m1"), &json!({ "n": { "int32": 1 } })));
     assert_eq!(peek("?id=a --offset 1")[0]["payload"], "m4");
     let last = peek(" --offset -1");
     assert_eq!((&last[0]["guid"], &last[0]["payload"]), (&json!(guid.to_string()), &json!({ "base64": "G/8=" })));
@@ -113,7 +121,7 @@ fn a_peek_beyond_one_answer_shows_every_message_whole_and_a_bare_command_says_wh
         producer.post(Draft::encoded(payload(number), &[], PropertyStyle::New, compression));
     }
 
-    let entries = json_of(&broker, &format!("queue peek {QUEUE} --count 100"));
+    let entries = peeked(&broker, " --count 100");
     assert_eq!(entries.as_array().unwrap().len(), 22);
     for (entry, number) in entries.as_array().unwrap().iter().zip(1..) {
         assert!(entry["payload"] == payload(number) && entry["continue_from"].is_null(), "message {number}");
@@ -238,23 +246,22 @@ fn a_domain_is_removed_in_two_steps_and_can_come_back_as_another_kind() {
     let mut producer = broker.producer(QUEUE);
     producer.post_all(0..4);
     assert_mentions(&refusal(&broker, "domain remove test"), &[QUEUE, "is open"]);
-    assert_mentions(&refusal(&broker, "domain remove test --finalize"), &["still has queues"]);
+    assert_mentions(&refusal(&broker, "domain remove test --finalize"), &["has not been removed"]);
     broker.producer("bmq://test/r").close();
     producer.close();
 
     assert_eq!(json_of(&broker, "domain remove test"), json!({ "purged": 4 }));
-    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["being removed"]);
+    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["was removed"]);
     std::fs::remove_file(broker.path("domains/test.json")).unwrap();
     assert_eq!(cli(&broker, "domain remove test --finalize").trim(), "SUCCESS");
-    wait_until("the catalog to forget its queues", || json_of(&broker, "domain list") == json!([]));
-    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["no domain test"]);
+    assert_eq!(json_of(&broker, "domain list"), json!([]));
+    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["was removed"]);
 
     broker.stop();
     broker.start();
     broker.write_domain("test", Domain::fanout(&["a"]));
     broker.producer(QUEUE).post("new");
     broker.consumer("bmq://test/q?id=a").expect(["new"]);
-    assert!(!broker.log().contains("DOMAIN_UNAVAILABLE"));
 }
 
 // OPS-2, OPS-4, QUE-4

@@ -69,7 +69,7 @@ fn an_event_with_an_impossible_length_ends_that_connection_and_is_logged() {
         connection.send(&bytes);
         connection.wait_for_close();
     });
-    broker.wait_for_log("does the peer speak the BlazingMQ protocol?");
+    broker.wait_for_log("does the other end speak the BlazingMQ protocol?");
 }
 
 #[test]

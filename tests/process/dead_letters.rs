@@ -82,7 +82,7 @@ fn without_a_dead_letter_queue_they_are_messages_of_the_domains_own_that_outlast
         assert_eq!(broker.producer(home).offer("third"), AckStatus::LimitMessages);
         wait_until("its quota to be freed", || broker.producer(queue).offer("third") == AckStatus::Success);
     }
-    broker.write_domain("test", domain.set("messageTtl", 1));
+    broker.reconfigure(domain.set("messageTtl", 1));
     broker.crash_and_restart();
     broker.producer(QUEUE).post("expires");
     broker.wait_for_log("MESSAGES_EXPIRED");

@@ -16,7 +16,7 @@ fn without_domain_files_there_is_a_built_in_domain_for_each_mode() {
         broker.producer(&uri).post("hello");
         consumers.iter_mut().for_each(|consumer| consumer.consume(["hello"]));
     }
-    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["local.priority", "--domains"]);
+    assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["local.priority", "domain apply"]);
 }
 
 // DOM-1
@@ -81,11 +81,14 @@ fn a_missing_or_bad_file_never_deletes_stored_messages() {
     let mut broker = Broker::with(Domain::priority());
     broker.producer(QUEUE).post_all(0..3);
     std::fs::remove_file(broker.path("domains/test.json")).unwrap();
-    for next_file in ["{ not JSON".to_owned(), Domain::broadcast().to_string(), Domain::priority().to_string()] {
+    broker.crash_and_restart();
+    for (file, alarm) in
+        [("{ not JSON".to_owned(), "test.json is refused"), (Domain::broadcast().to_string(), "has queues")]
+    {
+        broker.consumer(QUEUE).expect(0..3);
+        broker.write_domain("test", file);
         broker.crash_and_restart();
-        broker.wait_for_log("DOMAIN_UNAVAILABLE");
-        broker.refusal(QUEUE, Role::Reader);
-        broker.write_domain("test", next_file);
+        broker.wait_for_log(alarm);
     }
     broker.consumer(QUEUE).expect(0..3);
 }

@@ -45,11 +45,10 @@ fn an_outstanding_message_expires_for_all_apps_and_its_confirm_still_returns_cre
 // TTL-1, TTL-2
 #[test]
 fn age_counts_across_a_restart_and_an_expired_message_is_not_pushed_before_the_sweep() {
-    let mut broker = Broker::with(Domain::priority());
+    let mut broker = Broker::with(Domain::priority().set("messageTtl", 1));
     broker.producer(QUEUE).post("stale");
     broker.kill();
     let_pass(Duration::from_millis(2100));
-    broker.write_domain("test", Domain::priority().set("messageTtl", 1));
     broker.start();
     let mut consumer = broker.consumer(QUEUE);
     broker.wait_for_log("MESSAGES_EXPIRED");
@@ -57,7 +56,7 @@ fn age_counts_across_a_restart_and_an_expired_message_is_not_pushed_before_the_s
 }
 
 #[test]
-fn nothing_expires_by_a_ttl_that_the_domains_file_may_no_longer_have() {
+fn nothing_expires_by_a_ttl_that_was_taken_out_while_the_broker_was_down() {
     let brief = || Domain::priority().set("messageTtl", 1);
     let mut broker = Setup::with(brief()).domain("witness", brief()).start();
     broker.producer(QUEUE).post("kept");
@@ -65,11 +64,10 @@ fn nothing_expires_by_a_ttl_that_the_domains_file_may_no_longer_have() {
     broker.producer("bmq://witness/b").post("expires");
     broker.kill();
     let_pass(Duration::from_millis(2100));
-    broker.write_domain("test", "{ mistyped while the TTL was taken out");
+    broker.write_domain("test", Domain::priority());
     broker.start();
     // One of these is on the same partition, so the sweep has been there.
     broker.wait_for_log("bmq://witness/a: 1 messages outlived");
     broker.wait_for_log("bmq://witness/b: 1 messages outlived");
-    broker.write_domain("test", Domain::priority().set("messageTtl", 0));
     broker.consumer(QUEUE).expect(["kept"]);
 }

@@ -3,9 +3,11 @@
 mod access;
 mod acks;
 mod admin;
+mod aliases;
 mod backup;
 mod bad_input;
 mod broadcast;
+mod clients;
 mod cluster;
 mod compression;
 mod confirms;
@@ -38,12 +40,14 @@ mod replay;
 mod rust_client;
 mod salvage;
 mod sample;
+mod settings;
 mod shards;
 mod space;
 mod startup;
 mod stopping;
 mod subscriptions;
 mod upgrade;
+mod users;
 
 /// Asserts that a text holds each of some others.
 #[track_caller]

@@ -50,7 +50,7 @@ fn a_purge_that_names_nothing_real_says_so_and_drops_nothing() {
     let broker = Broker::with(Domain::fanout(&["a"]));
     broker.producer(QUEUE).post("kept");
     for (command, answer) in [
-        ("other QUEUE q PURGE *", "no queue bmq://other/q"),
+        ("other QUEUE q PURGE *", "no domain other"),
         ("test QUEUE other PURGE *", "no queue bmq://test/other"),
         ("test QUEUE q PURGE b", "no app \"b\""),
         ("test QUEUE q?id=a PURGE *", "not the names"),

@@ -268,7 +268,27 @@ impl Broker {
     #[track_caller]
     pub fn reconfigure(&self, domain: Domain) {
         self.write_domain("test", domain);
-        assert_eq!(self.admin("DOMAINS RECONFIGURE test").trim(), "SUCCESS");
+        assert_eq!(self.admin("DOMAINS RECONFIGURE test YES").trim(), "SUCCESS");
+    }
+
+    /// Runs the `tickspool` command against it. `words` are split at spaces.
+    #[track_caller]
+    pub fn command(&self, words: &str) -> crate::Report {
+        self.command_with_input(words, "")
+    }
+
+    /// The same, with standard input.
+    #[track_caller]
+    pub fn command_with_input(&self, words: &str, input: impl Display) -> crate::Report {
+        let mut command = crate::tickspool();
+        command.args(words.split(' ')).args(["--broker", &self.address().to_string()]);
+        crate::Report::of(crate::run(&mut command, input.to_string().as_bytes()))
+    }
+
+    /// Runs `tickspool domain apply` with a name and any flags.
+    #[track_caller]
+    pub fn apply(&self, name_and_flags: &str, file: impl Display) -> crate::Report {
+        self.command_with_input(&format!("domain apply {name_and_flags} -"), file)
     }
 
     /// Runs an admin command and returns the answer.

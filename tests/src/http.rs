@@ -12,8 +12,9 @@ impl Metrics {
     /// The sum of the series that start with `prefix`, of which there must be one.
     #[track_caller]
     pub fn sum(&self, prefix: &str) -> f64 {
-        let is_wanted =
-            |line: &&str| line.strip_prefix(prefix).is_some_and(|rest| prefix.contains('{') || rest.starts_with('{'));
+        let is_wanted = |line: &&str| {
+            line.strip_prefix(prefix).is_some_and(|rest| prefix.contains('{') || rest.starts_with(['{', ' ']))
+        };
         let values =
             self.0.lines().filter(is_wanted).map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap());
         values.reduce(|a, b| a + b).unwrap_or_else(|| panic!("there is no {prefix} in:\n{}", self.0))

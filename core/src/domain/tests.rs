@@ -146,3 +146,41 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn an_exported_file_parses_to_the_same_settings_without_a_warning() {
+    let extras = r#""durability": "memory", "deadLetterQueue": "bmq://d/q", "confirmTimeoutMs": 9, "exposeSequence": true, "maxQueues""#;
+    let edits = [
+        ("\"maxProducers\"", extras),
+        ("\"strong\"", "\"eventual\""),
+        ("\"fileBacked\"", "\"inMemory\""),
+        ("\"fanout\"", "\"priority\""),
+        ("\"fanout\"", "\"broadcast\""),
+        ("0.5", "0.1"),
+        ("qty >= 1000", "sym == \\\"é\\\""),
+    ];
+    let files = edits
+        .map(|(from, to)| parse(edited(from, to)).0)
+        .into_iter()
+        .chain(BUILT_IN_DOMAINS.map(|it| built_in_domain(it).unwrap()));
+    for file in
+        files.map(|settings| DomainFile::Definition(Box::new(settings))).chain([DomainFile::Redirect("a.b".to_owned())])
+    {
+        assert_eq!(parse_domain_file(file.export().as_bytes()).unwrap(), (file, Vec::new()));
+    }
+}
+
+#[test]
+fn only_a_change_that_can_lose_messages_is_a_risk() {
+    use tickspool_wire::admin::Risk;
+    let file = |text: &str| parse_domain_file(text.as_bytes()).unwrap().0;
+    let risks =
+        |from: &str, to: &str| (file(FILE).risks(&file(&edited(from, to))), file(&edited(from, to)).risks(&file(FILE)));
+    assert_eq!(risks("28800", "0"), (vec![], vec![Risk::ShorterTtl]));
+    assert_eq!(risks("28800", "28799"), (vec![Risk::ShorterTtl], vec![]));
+    assert_eq!(risks("\"audit\"]", "\"audit\", \"new\"]"), (vec![], vec![Risk::AppRemoved("new".to_owned())]));
+    assert_eq!(risks("\"risk\", \"audit\"", "\"audit\", \"risk\""), (vec![], vec![]));
+    assert_eq!(risks("\"subscriptions\"", "\"unused\""), (vec![], vec![Risk::SubscriptionNarrowed("risk".to_owned())]));
+    assert_eq!(risks("\"strong\"", "\"eventual\""), (vec![Risk::WeakerDurability], vec![]));
+    assert_eq!(risks("1000000", "1"), (vec![], vec![]));
+}

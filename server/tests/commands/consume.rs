@@ -254,7 +254,7 @@ fn exactly_once_refuses_a_state_that_it_cannot_trust_and_changes_nothing() {
     refuses(&broker, "bmq://local.priority/other", "it belongs to bmq://local.priority/test");
     let stranger = Broker::start();
     stranger.post(QUEUE, &["new"]);
-    refuses(&stranger, QUEUE, "the broker does not know its last message");
+    refuses(&stranger, QUEUE, "the broker does not know the last message");
     for (file, cause) in [(&state, "it is damaged"), (&path, "the output")] {
         let whole = fs::read(file).unwrap();
         fs::write(file, &whole[1..]).unwrap();

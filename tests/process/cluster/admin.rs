@@ -24,8 +24,8 @@ const COMMANDS: [(&str, &str); 21] = [
     ("CLUSTERS CLUSTER local FORCE_GC_QUEUES", "Collected 1 queue(s)"),
     ("DOMAINS DOMAIN scratch PURGE", "Purged 3 message(s)"),
     ("DOMAINS REMOVE test", "is open"),
-    ("DOMAINS REMOVE scratch FINALIZE", "still has queues"),
-    ("DOMAINS REMOVE scratch", "blocked scratch"),
+    ("DOMAINS REMOVE scratch FINALIZE", "has not been removed"),
+    ("DOMAINS REMOVE scratch", "removed scratch"),
     ("DOMAINS REMOVE scratch FINALIZE", "SUCCESS"),
 ];
 

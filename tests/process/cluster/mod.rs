@@ -1,6 +1,7 @@
 //! Replicas, as nodes of a cluster and as the drives of one process.
 
 mod admin;
+mod catalog;
 mod copies;
 mod damage;
 mod drives;

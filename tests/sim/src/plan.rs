@@ -25,6 +25,7 @@ pub(crate) struct Plan {
     pub(crate) queues: Vec<QueuePlan>,
     pub(crate) load: LoadPlan,
     pub(crate) has_named_producer: bool,
+    pub(crate) has_operator: bool,
     /// Whether the room for deduplication is so small that keys are refused and producers' spans trimmed.
     pub(crate) is_history_cramped: bool,
     /// How long the load and the faults go on.
@@ -192,17 +193,18 @@ impl Plan {
             queues,
             load,
             has_named_producer,
+            has_operator: false,
             is_history_cramped,
             storm_length,
             faults,
         }
     }
 
-    /// Adds, for some seeds, the trials of deduplication that scripted stories do without.
-    pub(crate) fn with_history_trials(self) -> Self {
+    /// Adds, for some seeds, the operator and the trials of deduplication that scripted stories do without.
+    pub(crate) fn with_extras(self) -> Self {
         let rng = &mut Rng::with_seed(!self.seed);
         let has_named_producer = self.queues[0].durability == Some(Durability::Quorum);
-        Self { has_named_producer, is_history_cramped: rng.u8(..4) == 0, ..self }
+        Self { has_named_producer, is_history_cramped: rng.u8(..4) == 0, has_operator: rng.u8(..4) > 0, ..self }
     }
 
     /// The room that a member proposes for each domain. Cramped members disagree, which the log has to settle.

@@ -81,7 +81,7 @@ pub fn run_seed(scenario: Scenario, narrate: bool) -> Result<Report, Failure> {
     });
     RUNNING.set(Some(scenario));
     let outcome = std::panic::catch_unwind(|| {
-        World::new(Plan::from_seed(scenario.seed, scenario.members).with_history_trials(), narrate).play()
+        World::new(Plan::from_seed(scenario.seed, scenario.members).with_extras(), narrate).play()
     });
     RUNNING.set(None);
     outcome.map_err(|panic| {

@@ -35,6 +35,7 @@ impl World {
         }
         let began = self.env.now;
         self.env.is_stormy = true;
+        self.operator.iter_mut().for_each(|operator| operator.set_working(true));
         self.set_posting(true);
         for (at, fault) in self.plan.faults.clone() {
             self.run_for(began + at - self.env.now);
@@ -77,6 +78,7 @@ impl World {
         self.members.iter_mut().for_each(|member| member.repair_damage(&self.env));
         self.run_for(SECOND);
         self.wait_until_healthy();
+        self.check_settings();
         self.probe();
         self.drain();
         self.ledger.check_order(&self.env.tally);
@@ -90,6 +92,7 @@ impl World {
     pub(crate) fn drain(&mut self) {
         self.env.say(format_args!("phase: drain"));
         self.env.is_stormy = false;
+        self.operator.iter_mut().for_each(|operator| operator.set_working(false));
         self.set_posting(false);
         self.members.iter_mut().for_each(Member::heal);
         self.consumers.iter_mut().for_each(Consumer::take_everything);

@@ -59,6 +59,18 @@ pub(crate) enum Count {
     FailedBackups,
     BackedUpMessages,
     BudgetsRaised,
+    /// Admin commands whose outcome the operator never learnt.
+    CommandsInDoubt,
+    /// Changes that could lose messages, and had no consent.
+    ChangesRefused,
+    AppsRemoved,
+    AliasChanges,
+    NamesRemoved,
+    UserPosts,
+    /// Posts of a user who had lost the right, which were refused.
+    RevokedPosts,
+    /// The operator's messages that had to be there at the end.
+    BacklogsChecked,
     Checkpoints,
     CompactionWrites,
     RecycledSegments,

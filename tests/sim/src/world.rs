@@ -2,7 +2,7 @@
 
 use crate::backup::BackupOperator;
 use crate::checks::Ledger;
-use crate::clients::{Consumer, NamedProducer, Producer};
+use crate::clients::{Consumer, NamedProducer, Operator, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
 use crate::fabric::Fabric;
 use crate::member::{Ending, Member, index_of};
@@ -21,6 +21,7 @@ pub(crate) struct World {
     pub(crate) fabric: Fabric,
     pub(crate) producers: Vec<Producer>,
     pub(crate) named_producer: Option<NamedProducer>,
+    pub(crate) operator: Option<Operator>,
     pub(crate) consumers: Vec<Consumer>,
     backups: BackupOperator,
     pub(crate) ledger: Ledger,
@@ -32,6 +33,7 @@ enum Actor {
     Dialler(usize),
     Producer(usize),
     NamedProducer,
+    Operator,
     Consumer(usize),
     Backups,
 }
@@ -50,6 +52,7 @@ impl World {
             }
         }
         let named_producer = plan.has_named_producer.then(|| NamedProducer::new(&plan, &mut env));
+        let operator = plan.has_operator.then(|| Operator::new(&members, &mut env));
         let (ledger, fabric) = (Ledger::new(&plan), Fabric::default());
         Self {
             ledger,
@@ -60,6 +63,7 @@ impl World {
             fabric,
             producers,
             named_producer,
+            operator,
             consumers,
         }
     }
@@ -94,6 +98,7 @@ impl World {
         self.members.iter().enumerate().for_each(|(index, it)| consider(it.dial_due(), Actor::Dialler(index)));
         self.producers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Producer(index)));
         self.named_producer.iter().for_each(|it| consider(it.due(), Actor::NamedProducer));
+        self.operator.iter().for_each(|it| consider(it.due(), Actor::Operator));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
         consider(self.backups.due(), Actor::Backups);
 
@@ -125,6 +130,7 @@ impl World {
                 self.named_producer.iter_mut().for_each(|it| it.step(env, &mut self.members, ledger))
             }
             Actor::Backups => self.backups.step(&self.plan, env, &mut self.members, ledger),
+            Actor::Operator => self.operator.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members)),
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
         }
         true

@@ -6,5 +6,6 @@ mod ledger;
 pub(crate) mod order;
 pub(crate) mod payload;
 pub(crate) mod quota;
+pub(crate) mod settings;
 
 pub(crate) use ledger::{BackedUp, Ledger, MessageId, Posting, Seat};

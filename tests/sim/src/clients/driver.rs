@@ -38,20 +38,32 @@ pub(crate) struct Driver {
 
 impl Driver {
     pub(super) fn new(network: NetworkPlan, members: usize, env: &mut Env) -> Self {
-        Self::start(None, network, members, env)
+        Self::start(None, None, network, members, env)
     }
 
     /// A client that has the same producer's name in each of its lives.
     pub(super) fn named(name: &'static str, network: NetworkPlan, members: usize, env: &mut Env) -> Self {
-        Self::start(Some(name), network, members, env)
+        Self::start(Some(name), None, network, members, env)
     }
 
-    fn start(name: Option<&'static str>, network: NetworkPlan, members: usize, env: &mut Env) -> Self {
+    /// A client with a user's name and password. It is replaced, and never restarted.
+    pub(super) fn as_user(login: (&str, &str), network: NetworkPlan, members: usize, env: &mut Env) -> Self {
+        Self::start(None, Some(login), network, members, env)
+    }
+
+    fn start(
+        name: Option<&'static str>,
+        login: Option<(&str, &str)>,
+        network: NetworkPlan,
+        members: usize,
+        env: &mut Env,
+    ) -> Self {
         // These names are never looked up: the protocol asks for a broker by its index.
         let config = Config::with_brokers((0..members).map(|index| format!("member-{index}.invalid:1")))
             .wait_for_broker(Duration::MAX)
             .post_bytes_max(POST_BYTES_MAX);
         let config = name.into_iter().fold(config, Config::producer);
+        let config = login.into_iter().fold(config, |config, (user, password)| config.credentials(user, password));
         let id = env.rng.u64(..1 << 48);
         let identity = Identity::new(std::array::from_fn(|index| id.to_le_bytes()[index]), env.rng.u64(..));
         Self {
@@ -72,7 +84,7 @@ impl Driver {
 
     /// The process dies, and another takes its place.
     pub(super) fn restart(&mut self, env: &mut Env) {
-        *self = Self::start(self.name, self.network, self.members, env);
+        *self = Self::start(self.name, None, self.network, self.members, env);
     }
 
     pub(crate) fn cut(&self, env: &mut Env, unnoticed_max: u64) {

@@ -5,8 +5,11 @@ mod driver;
 #[cfg(test)]
 mod modes;
 mod named;
+mod operator;
 mod producer;
+mod user;
 
 pub(crate) use consumer::Consumer;
 pub(crate) use named::NamedProducer;
+pub(crate) use operator::Operator;
 pub(crate) use producer::Producer;

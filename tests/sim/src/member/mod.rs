@@ -20,7 +20,7 @@ use self::system::Files;
 use crate::checks::{bounds, damage};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::network::Socket;
-use crate::plan::{Plan, QueuePlan, domain_name};
+use crate::plan::{Plan, domain_name};
 use crate::tally::Count;
 
 /// A write this old has been vouched for. Damage to a newer one cannot be told from a torn tail.
@@ -107,11 +107,9 @@ pub(crate) struct Member {
 impl Member {
     pub(crate) fn new(index: usize, plan: &Plan, env: &mut Env) -> Self {
         let files = Files::default();
-        let file_of = |queue: &QueuePlan| DomainFile::Definition(Box::new(queue.settings())).export();
-        files
-            .0
-            .borrow_mut()
-            .extend(plan.queues.iter().enumerate().map(|(number, queue)| (domain_name(number), file_of(queue))));
+        for (number, queue) in plan.queues.iter().enumerate() {
+            files.write(&domain_name(number), &DomainFile::Definition(Box::new(queue.settings())));
+        }
         let mut clock = Clock::default();
         clock.has_peers = plan.members > 1;
         Self {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 
-use tickspool_core::{Code, Notice, PartitionId};
+use tickspool_core::{Code, DomainFile, Notice, PartitionId};
 use tickspool_node::{BrokerError, Caller, DirectoryState, DomainFolder, PasswordCheck, System};
 use tickspool_shard::{Channel, PartitionError, PartitionPlan};
 use tickspool_wire::admin::{Answer, CommandError};
@@ -16,7 +16,13 @@ use crate::tally::Count;
 
 /// A member's domain files, which an operator may edit while it runs.
 #[derive(Clone, Default)]
-pub(crate) struct Files(pub(crate) Rc<RefCell<BTreeMap<String, String>>>);
+pub(crate) struct Files(Rc<RefCell<BTreeMap<String, String>>>);
+
+impl Files {
+    pub(crate) fn write(&self, name: &str, file: &DomainFile) {
+        self.0.borrow_mut().insert(name.to_owned(), file.export());
+    }
+}
 
 impl DomainFolder for Files {
     fn names(&self) -> Vec<String> {

@@ -8,6 +8,18 @@ use crate::{Scenario, run_seed, run_seeds};
 /// Each hard case must come up this often, or the seeds prove little about it.
 const SIGHTINGS_MIN: u64 = 3;
 
+/// What the operator's commands must meet, on one node and on three.
+const OPERATOR_CASES: [Count; 8] = [
+    Count::CommandsInDoubt,
+    Count::ChangesRefused,
+    Count::AppsRemoved,
+    Count::AliasChanges,
+    Count::NamesRemoved,
+    Count::RevokedPosts,
+    Count::BacklogsChecked,
+    Count::Notice(Code::DomainChangeHeldBack),
+];
+
 fn check_seeds(seeds: u64, members: usize, hard_cases: &[Count]) {
     let summary = run_seeds(0..seeds, members, std::thread::available_parallelism().map_or(1, usize::from));
     let failures: Vec<_> = summary.failures.iter().map(ToString::to_string).collect();
@@ -47,7 +59,7 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::Notice(Code::TornTail),
         Count::Notice(Code::StorageFreed),
     ];
-    check_seeds(300, 1, &hard_cases);
+    check_seeds(300, 1, &[&hard_cases[..], &OPERATOR_CASES].concat());
 }
 
 #[test]
@@ -57,7 +69,7 @@ fn three_members_keep_every_promise_in_every_hard_case() {
         [Code::LeadLost, Code::RolledBack, Code::SnapshotSent, Code::Membership, Code::StorageFull].map(Count::Notice);
     let deceptions = [Count::Notice(Code::BadFrame), Count::RebuildsForDistrust, Count::Notice(Code::ClockSkew)];
     let repeats = [Count::NacksForHistory, Count::StoredUnheard, Count::Backups, Count::FailedBackups];
-    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats].concat());
+    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats, &OPERATOR_CASES].concat());
 }
 
 #[test]
