@@ -100,7 +100,7 @@ fn a_peek_reads_from_the_journal_and_consumes_nothing() {
 
     let peek = |arguments: &str| peeked(&broker, arguments);
     let first = peek(" --count 1");
-    assert_eq!((&first[0]["payload"], &first[0]["properties"]), (&json!("m1"), &json!({ "n": { "int32": 1 } })));
+    assert_eq!((&first[0]["payload"], &first[0]["properties"]), (&json!("m1"), &json!({ "n": 1 })));
     assert_eq!(peek("?id=a --offset 1")[0]["payload"], "m4");
     let last = peek(" --offset -1");
     assert_eq!((&last[0]["guid"], &last[0]["payload"]), (&json!(guid.to_string()), &json!({ "base64": "G/8=" })));

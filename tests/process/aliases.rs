@@ -61,12 +61,12 @@ fn a_domain_with_queues_never_becomes_an_alias_and_an_alias_moves_only_with_cons
         assert_mentions(&broker.apply("old", file).cause(), &["no longer reach the messages in new"]);
     }
     broker.apply("old --yes", redirect("other")).success();
-    broker.consumer("bmq://old/q").expect_nothing();
     for (name, target, cause) in
         [("third", "old", "redirects again"), ("other", "new", "redirects again"), ("third", "none", "no domain none")]
     {
         assert_mentions(&broker.apply(name, redirect(target)).cause(), &[cause]);
     }
+    broker.consumer("bmq://old/q").expect_nothing();
 }
 
 #[test]

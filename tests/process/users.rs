@@ -1,6 +1,6 @@
 //! Users by command, and how they go together with `[access]`.
 
-use tickspool_client::{Client, QueueOptions};
+use tickspool_client::{Client, Event, QueueOptions};
 use tickspool_tests::{Broker, Domain, QUEUE, Report, Setup, run, tickspool, wait_until};
 
 use crate::assert_mentions;
@@ -46,7 +46,10 @@ fn a_revoked_right_ends_only_the_connections_that_use_it_and_counts_no_failed_at
 
     broker.command("user revoke trader --read test").success();
     writer.send(queue, "later").unwrap();
-    assert_mentions(&reader.receive().unwrap_err().to_string(), &["no read right"]);
+    assert!(reader.receive().is_err());
+    let is_lost =
+        |event| matches!(event, Event::QueueLost { error, .. } if error.to_string().contains("no read right"));
+    assert!(std::iter::from_fn(|| reader.next_event()).any(is_lost));
     assert_eq!(broker.log().matches("CLIENT_DISCONNECTED").count(), 1);
     broker.consumer(QUEUE).consume(["held", "later"]);
 

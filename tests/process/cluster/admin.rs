@@ -92,6 +92,8 @@ fn with_the_third_node_being_rebuilt() -> Cluster {
 }
 
 fn run_each_command(node: &Broker) {
+    // The round before has removed it.
+    assert_eq!(node.admin("DOMAINS RECONFIGURE scratch"), "SUCCESS");
     for queue in ["bmq://scratch/a", "bmq://scratch/b"] {
         let mut producer = node.producer(queue);
         producer.post_all(["first", "second", "third"]);
