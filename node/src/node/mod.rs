@@ -295,7 +295,7 @@ impl<Socket> Node<Socket> {
             Phase::Starting if self.members.have_started() => {
                 self.members.check_one_cluster();
                 if self.members.failure.is_none() {
-                    self.phase = Phase::Serving;
+                    (self.phase, self.check_due) = (Phase::Serving, self.now + CHECK_NANOS);
                     self.tasks.follow_catalog(self.now);
                 }
             }

@@ -67,7 +67,7 @@ pub(crate) enum Count {
     AliasChanges,
     NamesRemoved,
     UserPosts,
-    /// Posts of a user who had lost the right, which were refused.
+    /// Posts of a user who lacked the right, which were not taken.
     RevokedPosts,
     /// The operator's messages that had to be there at the end.
     BacklogsChecked,

@@ -6,7 +6,7 @@ use tickspool_client::{Delivery, Event, Position, Queue, QueueOptions, Subscript
 use tickspool_core::Mode;
 
 use super::Producer;
-use super::driver::Driver;
+use super::driver::{Driver, is_stopping};
 use crate::checks::{Ledger, MessageId, Seat, bounds, order};
 use crate::env::{Env, MICROSECOND, MILLISECOND, NEVER};
 use crate::member::Member;
@@ -121,6 +121,9 @@ impl Consumer {
         }
         while let Some(event) = self.driver.next_event() {
             let Event::Completed { result, .. } = event else { continue };
+            if result.as_ref().is_err_and(is_stopping) {
+                return self.crash(env);
+            }
             result.unwrap_or_else(|error| panic!("a consumer cannot open or close queue {}: {error}", self.queue));
             self.state = if let State::Opening(handle) = self.state { State::Open(handle) } else { State::Closed };
             env.say(format_args!("a consumer of queue {}, app {}: {:?}", self.queue, self.app, self.state));

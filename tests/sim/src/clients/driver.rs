@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 use tickspool_client::protocol::{Action, Identity, Protocol};
-use tickspool_client::{Config, Event};
+use tickspool_client::{Config, Error, Event};
 
 use crate::env::{Env, NEVER};
 use crate::member::Member;
@@ -180,4 +180,9 @@ impl Driver {
         let deadline = self.protocol.deadline().map_or(NEVER, |it| self.started_at + it.as_nanos() as u64);
         self.wake_at = self.wake_at.min(deadline);
     }
+}
+
+/// Whether an open was refused only because its node has begun a graceful stop, so that an application would try again.
+pub(super) fn is_stopping(error: &Error) -> bool {
+    matches!(error, Error::Refused { message, .. } if message.contains("is stopping"))
 }

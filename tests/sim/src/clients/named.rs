@@ -4,7 +4,7 @@
 
 use tickspool_client::{Error, Event, Post, Progress, Queue, QueueOptions};
 
-use super::driver::Driver;
+use super::driver::{Driver, is_stopping};
 use crate::checks::{Ledger, MessageId, Posting, payload};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::member::Member;
@@ -72,6 +72,7 @@ impl NamedProducer {
                 {
                     self.restart(env);
                 }
+                Event::Completed { result: Err(error), .. } if is_stopping(&error) => self.restart(env),
                 Event::Completed { result: Err(error), .. } => panic!("the named producer cannot open: {error}"),
                 _ => {}
             }

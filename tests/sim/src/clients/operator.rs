@@ -18,7 +18,8 @@ use crate::world::World;
 const NAMES: [&str; 3] = ["ops.a", "ops.b", "ops.c"];
 const APPS: [&str; 3] = ["a", "b", "c"];
 const POLL: u64 = 2 * MILLISECOND;
-const POST_PATIENCE: u64 = 2 * SECOND;
+/// A client that is refused keeps trying, so the operator gives up on a post after this share of the storm.
+const POSTS_PER_STORM_MIN: u64 = 8;
 
 type Outcome = Result<Answer, CommandError>;
 /// The number of the user's password and whether it may write, or `None` if there is no such user.
@@ -86,8 +87,10 @@ impl Operator {
                 self.backlogs.acked(guid, *since);
                 true
             }
-            (Work::Post { since, may_be_acked }, _) if posted.is_some() || env.now >= since + POST_PATIENCE => {
-                env.tally.add(Count::RevokedPosts, (posted.is_some() && !may_be_acked.contains(&true)).into());
+            (Work::Post { since, may_be_acked }, _)
+                if posted.is_some() || env.now >= since + plan.storm_length / POSTS_PER_STORM_MIN =>
+            {
+                env.tally.add(Count::RevokedPosts, (!may_be_acked.contains(&true)).into());
                 self.client = None;
                 true
             }
@@ -103,7 +106,7 @@ impl Operator {
         };
         self.client.take_if(|_| posted == Some(None));
         match self.work {
-            _ if is_idle => (self.work, self.due) = (Work::Idle, env.within(plan.storm_length / 60)),
+            _ if is_idle => (self.work, self.due) = (Work::Idle, env.within(plan.storm_length / 100)),
             Work::Idle if self.due > env.now => {}
             Work::Idle if self.is_working => self.begin(plan, env, members),
             Work::Idle => (self.due, self.client) = (NEVER, None),
@@ -121,7 +124,7 @@ impl Operator {
         );
         self.due = env.now + POLL;
         let command = match env.rng.u8(..40) {
-            draw if draw < 3 || (self.intended.is_none_or(|(_, may_write)| !may_write) && draw < 20) => {
+            draw if draw < 3 || (self.intended.is_none_or(|(_, may_write)| !may_write) && draw < 15) => {
                 self.change_user(env)
             }
             ..18 => return self.post(name, member, plan, env),

@@ -3,7 +3,7 @@
 use tickspool_client::{Error, Event, Post, Queue, QueueOptions};
 use tickspool_core::Mode;
 
-use super::driver::Driver;
+use super::driver::{Driver, is_stopping};
 use crate::checks::{Ledger, MessageId, Posting, payload};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::member::Member;
@@ -95,6 +95,7 @@ impl Producer {
                     env.tally.note(Count::RefusedOpens);
                     self.open_at = env.within(100 * MILLISECOND);
                 }
+                Err(error) if is_stopping(&error) => self.open_at = env.within(100 * MILLISECOND),
                 Err(error) => panic!("a producer cannot open queue {number}: {error}"),
             }
         }
