@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use tickspool_offline::DirectoryError;
 
@@ -57,17 +57,12 @@ impl BrokerError {
     }
 }
 
-/// Names what an I/O error was about.
+/// Names the step at which a system call failed.
 pub(crate) trait Describe<T> {
-    fn about(self, path: &Path) -> Result<T, BrokerError>;
     fn doing(self, what: &'static str) -> Result<T, BrokerError>;
 }
 
 impl<T, E: Into<io::Error>> Describe<T> for Result<T, E> {
-    fn about(self, path: &Path) -> Result<T, BrokerError> {
-        self.map_err(|cause| DirectoryError::File { path: path.to_owned(), cause: cause.into() }.into())
-    }
-
     fn doing(self, what: &'static str) -> Result<T, BrokerError> {
         self.map_err(|cause| BrokerError::System { what, cause: cause.into() })
     }

@@ -69,7 +69,8 @@ fn advice(cause: &PartitionError) -> &'static str {
 }
 
 /// Names the file that an I/O error was about.
-pub(crate) trait About<T> {
+pub trait About<T> {
+    /// Turns the error into a [`DirectoryError::File`] for `path`.
     fn about(self, path: &Path) -> Result<T, DirectoryError>;
 }
 

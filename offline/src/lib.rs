@@ -20,7 +20,7 @@ mod writer;
 pub use self::backup::{BackupError, BackupSummary, BackupWriter, restore};
 pub use self::clock::check_clock;
 pub use self::directory::{DataDirectory, DirectoryOptions, partition_path, read_member};
-pub use self::error::DirectoryError;
+pub use self::error::{About, DirectoryError};
 pub use self::finding::Finding;
 pub use self::inspect::{Filter, Inspection, Inspector, PartitionSummary};
 pub use self::salvage::{Plan, Salvage};

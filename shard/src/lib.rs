@@ -32,4 +32,4 @@ pub use partition::{
 pub use peer::message::{Concern, Lane, NodeId, PEER_PROTOCOL_VERSION};
 pub use peer::{Channel, echo_peer_messages};
 pub use shard::{Shard, Wake};
-pub use wiring::{NodeLink, ShardLinks, ShardMessage, connect_members, connect_shards};
+pub use wiring::{NodeLink, ShardLinks, connect_members, connect_shards};

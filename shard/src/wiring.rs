@@ -9,10 +9,8 @@ use crate::link::{Link, link};
 use crate::message::{FromNode, ToNode};
 use crate::peer::PeerRing;
 
-/// From one shard to another. Only shards look inside.
-pub struct ShardMessage<Socket>(pub(crate) Payload<Socket>);
-
-pub(crate) enum Payload<Socket> {
+/// From one shard to another.
+pub(crate) enum ShardMessage<Socket> {
     Request(PartitionId, Request),
     /// For the session with this number.
     Reply(u64, PartitionId, Reply),

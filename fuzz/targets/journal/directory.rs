@@ -99,7 +99,12 @@ impl Writer {
             Step::Cold => drop(self.journal.append_cold(Bytes::from_static(b"moved"))),
             Step::Checkpoint { slices } if last > 0 => {
                 self.commit();
-                let meta = CheckpointMeta { index: last, term: self.state.term, membership: "voters".into(), checksums: "terms".into() };
+                let meta = CheckpointMeta {
+                    index: last,
+                    term: self.state.term,
+                    membership: "voters".into(),
+                    checksums: "terms".into(),
+                };
                 self.journal.begin_checkpoint(meta);
                 self.log.slices = (0..slices % 4).map(|slice| vec![slice; 30_000].into()).collect();
                 self.log.slices.iter().for_each(|slice| self.journal.write_slice(slice.clone()));

@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use tickspool_core::query::{CatalogQuery, Query};
-use tickspool_core::{BUILT_IN_DOMAINS, DomainFile, Durability, Expression, PartitionId, Settings, ShardId, StoreLimits, User, Users};
+use tickspool_core::{
+    BUILT_IN_DOMAINS, DomainFile, Durability, Expression, PartitionId, Settings, ShardId, StoreLimits, User, Users,
+};
 use tickspool_journal::{FakeDisk, MemberFile, Options};
 use tickspool_shard::{
-    FromNode, Login, Network, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode, UserTable, NewClient,
-    connect_shards,
+    FromNode, Login, Network, NewClient, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode,
+    UserTable, connect_shards,
 };
 use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{Status, StatusCategory};
@@ -198,9 +200,10 @@ fn answer(message: ToNode) -> Option<FromNode<Socket>> {
             FromNode::DomainFound(open, Err(Status::new(StatusCategory::Refused, -1, "no such domain")))
         }
         ToNode::Command { session, text, .. } => FromNode::CommandDone(session, text),
-        ToNode::Authenticate { session, user, .. } => {
-            FromNode::Authenticated(session, (user == "a").then(|| Login { user, password_hash: String::new() }).ok_or("unknown"))
-        }
+        ToNode::Authenticate { session, user, .. } => FromNode::Authenticated(
+            session,
+            (user == "a").then(|| Login { user, password_hash: String::new() }).ok_or("unknown"),
+        ),
         _ => return None,
     })
 }

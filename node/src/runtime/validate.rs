@@ -11,8 +11,8 @@ use tickspool_journal::{BUDGET_BYTES_MIN, MemberFile, budget_bytes_min, segment_
 use super::descriptors::ClientLimit;
 use super::machine;
 use crate::config::BrokerConfig;
-use crate::error::{BrokerError, Describe};
-use tickspool_offline::{partition_path, read_member};
+use crate::error::BrokerError;
+use tickspool_offline::{About, partition_path, read_member};
 
 impl BrokerConfig {
     /// Checks the settings against this machine and the data directories that exist, even while a broker uses them.
@@ -94,7 +94,7 @@ fn check_places(config: &BrokerConfig) -> Result<(), BrokerError> {
             // A minority of several may be out of order.
             unusable += 1;
             if 2 * unusable >= config.data_dirs.len() {
-                return Err(io::ErrorKind::NotADirectory).about(path);
+                return Err(io::ErrorKind::NotADirectory).about(path).map_err(BrokerError::from);
             }
         } else if rustix::fs::statfs(existing).is_ok_and(|it| it.f_type == libc::TMPFS_MAGIC) {
             let cause = "tmpfs keeps nothing through a reboot".to_owned();
@@ -104,7 +104,7 @@ fn check_places(config: &BrokerConfig) -> Result<(), BrokerError> {
         let place = existing.canonicalize().map_or(absolute.clone(), |existing| existing.join(missing));
         if let Some(earlier) = places.iter().position(|earlier| *earlier == place) {
             let cause = format!("it is the same folder as {:?}; give each --data-dir once", config.data_dirs[earlier]);
-            return Err(io::Error::other(cause)).about(path);
+            return Err(io::Error::other(cause)).about(path).map_err(BrokerError::from);
         }
         places.push(place);
     }

@@ -4,7 +4,7 @@ use tickspool_core::{Code, Notice, ShardId};
 
 use crate::link::Link;
 use crate::message::{FromNode, ToNode};
-use crate::wiring::{Payload, ShardLink, ShardLinks, ShardMessage};
+use crate::wiring::{ShardLink, ShardLinks, ShardMessage};
 
 /// If the broker's log falls this far behind, notices are counted instead of sent.
 const NOTICES_WAITING_MAX: usize = 4096;
@@ -25,9 +25,9 @@ impl<Socket> Links<Socket> {
         self.hops
     }
 
-    pub(super) fn send_to_shard(&mut self, shard: ShardId, payload: Payload<Socket>) {
+    pub(super) fn send_to_shard(&mut self, shard: ShardId, message: ShardMessage<Socket>) {
         self.hops += 1;
-        self.sibling(shard).expect("a shard does not send to itself").send(ShardMessage(payload));
+        self.sibling(shard).expect("a shard does not send to itself").send(message);
     }
 
     pub(super) fn send_to_node(&mut self, message: ToNode) {
@@ -52,8 +52,8 @@ impl<Socket> Links<Socket> {
         self.sibling(shard).map_or(0, |link| link.inbound_len())
     }
 
-    pub(super) fn receive_from(&mut self, shard: ShardId) -> Option<Payload<Socket>> {
-        Some(self.sibling(shard)?.receive()?.0)
+    pub(super) fn receive_from(&mut self, shard: ShardId) -> Option<ShardMessage<Socket>> {
+        self.sibling(shard)?.receive()
     }
 
     /// Makes what was sent visible, and calls `wake` with each shard that has news, or with `None` for the node.

@@ -21,7 +21,7 @@ use crate::partition::{Outgoing, Partition, PartitionPlan};
 use crate::peer::message::NodeId;
 use crate::peer::{Channel, PeerEvent, Peers};
 use crate::session::{Context, Session};
-use crate::wiring::{Payload, ShardLinks};
+use crate::wiring::{ShardLinks, ShardMessage};
 
 /// A turn stops reading sockets after this many bytes, so that busy producers cannot hold back ACKs and PUSHes.
 const TURN_READ_BYTES_MAX: usize = 1 << 20;
@@ -148,7 +148,7 @@ impl<Socket> Shard<Socket> {
             self.peers.close_client_lanes();
         }
         self.connections.write_all(network, &mut self.context, |shard, connection| {
-            self.links.send_to_shard(shard, Payload::Move(Box::new(connection)));
+            self.links.send_to_shard(shard, ShardMessage::Move(Box::new(connection)));
         });
         self.route_requests();
         self.report_phase();
@@ -219,9 +219,9 @@ impl<Socket> Shard<Socket> {
             // Only what is there now, or a busy sibling could keep this turn going for ever.
             for _ in 0..self.links.waiting_from(shard) {
                 match self.links.receive_from(shard) {
-                    Some(Payload::Request(to, request)) => self.partition(to).handle(request),
-                    Some(Payload::Reply(number, from, reply)) => self.take_reply(number, from, reply),
-                    Some(Payload::Move(connection)) => self.adopt(network, connection.socket, connection.session),
+                    Some(ShardMessage::Request(to, request)) => self.partition(to).handle(request),
+                    Some(ShardMessage::Reply(number, from, reply)) => self.take_reply(number, from, reply),
+                    Some(ShardMessage::Move(connection)) => self.adopt(network, connection.socket, connection.session),
                     None => break,
                 }
             }
@@ -328,7 +328,7 @@ impl<Socket> Shard<Socket> {
                 self.take_reply(client.number, from, reply);
             }
             Output::Reply(client, reply) => {
-                self.links.send_to_shard(client.shard, Payload::Reply(client.number, from, reply))
+                self.links.send_to_shard(client.shard, ShardMessage::Reply(client.number, from, reply))
             }
             Output::Send(partition, request) => self.send_request(partition, Request::Partition(request)),
             Output::DomainWanted(name) => self.links.send_to_node(ToNode::DomainWanted(name, None)),
@@ -340,7 +340,7 @@ impl<Socket> Shard<Socket> {
     fn send_request(&mut self, partition: PartitionId, request: Request) {
         match self.context.config.owner_of(partition) {
             owner if owner == self.context.config.shard => self.partition(partition).handle(request),
-            owner => self.links.send_to_shard(owner, Payload::Request(partition, request)),
+            owner => self.links.send_to_shard(owner, ShardMessage::Request(partition, request)),
         }
     }
 

@@ -203,3 +203,27 @@ impl Stream {
         Some(chunk.map(QueryAnswer::BackupChunk).ok_or_else(out_of_order))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tickspool_core::QueueId;
+
+    use super::*;
+
+    #[test]
+    fn a_delivered_dead_letter_is_not_forgotten_while_any_backup_is_prepared() {
+        let answer =
+            || Request::Partition(PartitionRequest::LetterAnswered { queue: QueueId(1), number: 1, outcome: Ok(()) });
+        let greeting = Request::Partition(PartitionRequest::Catalog(CatalogRequest::Greet(PartitionId(1))));
+        let mut backups = Backups::default();
+        assert!(backups.screen(answer()).is_some());
+        assert!(backups.prepare(1, 0).is_ok() && backups.prepare(2, 0).is_ok());
+        assert!(backups.screen(answer()).is_none() && backups.screen(greeting).is_some());
+        backups.end(1);
+        assert!(backups.take_deferred().is_empty());
+        assert_eq!(backups.deadline(), PREPARED_NANOS_MAX);
+        backups.end(2);
+        assert_eq!(backups.deadline(), 0);
+        assert_eq!(backups.take_deferred().len(), 1);
+    }
+}
