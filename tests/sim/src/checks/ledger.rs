@@ -411,6 +411,9 @@ impl Ledger {
             // A refusal that is lost with its connection lets the resent message in behind later ones.
             let may_be_late =
                 was_full || self.is_history_cramped || queue.quota.is_some() || queue.mode == Mode::Broadcast;
+            // So does an ACK that is lost with both its connection and its leader, at a level that allows the latter.
+            let may_be_late =
+                may_be_late || (record.was_interrupted && self.may_have_been_lost(id, record.posting.queue));
             Some((id, record.posting, record.position?)).filter(|_| !(record.was_resent(queue) && may_be_late))
         });
         let weakest_durable = if self.is_replicated { Durability::Quorum } else { Durability::Disk };

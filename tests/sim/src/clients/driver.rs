@@ -14,7 +14,7 @@ use crate::tally::Count;
 
 const ENDED: &str = "the connection ended";
 /// The reasons for losing a connection that are no fault of what the broker sent.
-const EXCUSES: [&str; 3] = [ENDED, "fallen silent", "has no leader"];
+const EXCUSES: [&str; 4] = [ENDED, "fallen silent", "has no leader", "is stopping"];
 /// More than the broker's credit for a client, so that it is the broker that pushes back.
 const POST_BYTES_MAX: usize = 32 << 20;
 
