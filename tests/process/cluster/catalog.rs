@@ -50,6 +50,23 @@ fn a_removed_domain_stays_shut_through_a_failover_and_a_wiped_node_with_its_old_
 }
 
 #[test]
+fn a_replica_that_cannot_keep_up_shows_its_lag() {
+    let mut cluster = Cluster::start(3, 1, Domain::priority());
+    let lag = |cluster: &Cluster, node| {
+        cluster[1].metrics().sum(&format!("tickspool_replica_lag_entries{{partition=\"0\",node=\"{node}\"}}"))
+    };
+    let (mut producer, ballast) = (cluster[1].producer(QUEUE), " ".repeat(1_000_000));
+    (0..20).for_each(|_| producer.post_all([ballast.as_str()]));
+    // After that much, a clean stop writes a checkpoint, so a blank node needs a snapshot, which at this rate takes hours.
+    cluster.ids().rev().for_each(|node| cluster[node].stop());
+    cluster[3].data().remove("");
+    cluster.ids().for_each(|node| cluster[node].set_flags("--repair-rate", ["1KiB"]));
+    cluster.ids().for_each(|node| cluster[node].start());
+    wait_until("the third node to be heard", || cluster.leader(0) == 1 && cluster[1].status().last_entry(3).is_some());
+    wait_until("its lag to show", || lag(&cluster, 3) >= 20.0 && lag(&cluster, 2) == 0.0);
+}
+
+#[test]
 fn a_user_and_a_client_are_managed_through_any_node() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
     cluster.wait_for_health();

@@ -249,6 +249,20 @@ fn a_follower_whose_place_was_reclaimed_rejoins_by_snapshot_without_an_election(
 }
 
 #[test]
+fn a_follower_whose_snapshots_never_fit_raises_the_alarm_that_gets_it_more_room() {
+    let mut plan = plan(0, 3, Pace::Choosy);
+    (plan.member.cache_bytes, plan.member.preallocates, plan.load.payload_bytes_max) = (256 << 10, false, 16 << 10);
+    let mut world = cluster(plan, 0);
+    world.take_down(1, Crash::Kill);
+    world.post(1600);
+    world.members[1].storage.disks[0].leave_free(Some(0));
+    world.bring_up(1);
+    world.wait_for("a snapshot to be given up", |world| world.count(Count::Notice(Code::SnapshotAbandoned)) > 0);
+    assert!(world.members[1].has_asked_for_room && world.count(Count::Notice(Code::SnapshotSent)) == 0);
+    world.finish();
+}
+
+#[test]
 fn a_follower_that_only_a_snapshot_can_help_still_makes_a_majority_when_the_leader_dies() {
     for seed in 0..SEEDS {
         let mut plan = plan(seed, 3, Pace::Choosy);

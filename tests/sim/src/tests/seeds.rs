@@ -78,14 +78,6 @@ fn five_members_keep_every_promise() {
 }
 
 #[test]
-fn a_follower_whose_snapshots_never_fit_raises_the_alarm_that_gets_it_more_room() {
-    let tally = run_seed(Scenario { seed: 2484, members: 3 }, false).unwrap().tally;
-    for case in [Count::Notice(Code::SnapshotAbandoned), Count::Notice(Code::ReplicaFull), Count::BudgetsRaised] {
-        assert!(tally.get(case) > 0, "this seed no longer reaches {case:?}, so pin one that does:\n{tally}");
-    }
-}
-
-#[test]
 fn a_seed_replays_exactly() {
     let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4] };
     let run = move |seeds: Vec<u64>| {
