@@ -37,6 +37,7 @@ fn a_command_that_drops_messages_refuses_an_alias_and_one_that_reads_follows_it(
     for words in ["domain purge old.dead-letters", "domain remove old.dead-letters"] {
         assert_mentions(&broker.command(words).cause(), &["alias of new.dead-letters"]);
     }
+    assert_mentions(&broker.apply("old.dead-letters", Domain::priority()).cause(), &["new.dead-letters", "--yes"]);
     broker.write_domain("new", Domain::priority().set("maxQueues", 5));
     assert_eq!(broker.command("domain reload old").success(), "old is unchanged\n");
     assert_eq!(broker.command("domain describe old --json").json()["settings"]["queues_max"], 0);

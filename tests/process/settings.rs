@@ -72,6 +72,27 @@ fn an_app_whose_name_is_mistyped_across_a_restart_keeps_its_backlog() {
 }
 
 #[test]
+fn a_file_that_was_held_back_does_not_undo_a_later_command() {
+    let mut broker = with_backlog();
+    broker.write_domain("test", Domain::fanout(&["risk"]));
+    broker.crash_and_restart();
+    broker.wait_for_log("DOMAIN_CHANGE_HELD_BACK");
+    broker.apply("test --yes", Domain::fanout(&["risk"]).set("maxQueues", 7)).success();
+    broker.crash_and_restart();
+    assert_mentions(&broker.command("domain export test").success(), &["\"maxQueues\": 7"]);
+}
+
+#[test]
+fn a_dead_letter_queue_in_a_missing_domain_draws_a_warning() {
+    let broker = Broker::with(Domain::priority());
+    let apply = |uri: &str| broker.apply("new --dry-run", Domain::priority().set("deadLetterQueue", uri)).success();
+    assert_mentions(&apply("bmq://tset/q"), &["deadLetterQueue", "no domain tset"]);
+    for uri in ["bmq://test/q", "bmq://new/letters", "bmq://new.dead-letters/q"] {
+        assert_eq!(apply(uri), "This would create new\n");
+    }
+}
+
+#[test]
 fn a_file_changes_its_domain_at_a_start_only_if_it_was_edited() {
     let mut broker = with_backlog();
     broker.apply("test", Domain::fanout(&["risk", "audit"]).set("maxQueues", 7)).success();

@@ -67,7 +67,7 @@ fn a_new_password_and_a_removal_end_open_connections_and_outlast_a_restart() {
     assert_mentions(&broker.command_with_input("user add a:b", "other").cause(), &["colon"]);
     let _first = connect(&broker, "trader", "first").unwrap();
     assert_eq!(connections(&broker), 1);
-    broker.command_with_input("user password trader", "second").success();
+    broker.command_with_input("user password trader", "second\r").success();
     assert_eq!(connections(&broker), 0);
     broker.crash_and_restart();
     assert_mentions(&connect(&broker, "trader", "first").err().unwrap(), &["wrong"]);

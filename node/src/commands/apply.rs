@@ -31,7 +31,9 @@ pub(super) async fn apply(
     if is_dry_run {
         return if consent == Consent::DryRun { Ok(change) } else { Err(CommandError::NeedsConsent(Box::new(change))) };
     }
-    if !change.settings.is_empty() {
+    if change.is_new {
+        cluster.log(Notice::info(Code::DomainChanged, format!("{} is created", info.name)));
+    } else if !change.settings.is_empty() {
         let text = format!("{}: {}; {} messages are dropped", info.name, keys(&change), change.dropped);
         cluster.log(Notice::info(Code::DomainChanged, text));
     }
@@ -44,8 +46,9 @@ pub(super) async fn apply(
 
 /// What applying the file would change.
 pub(super) fn compare(info: &NameInfo, parsed: &ParsedFile) -> DomainChange {
-    // A dead-letter domain that has never been needed holds nothing, whatever settings it would have had.
-    let in_use = info.file().filter(|_| info.binding.is_some());
+    // A dead-letter domain that has never been needed holds nothing, whatever settings it would have had. But the
+    // dead-letter name of an alias leads to another domain's messages, as the alias does.
+    let in_use = info.file().filter(|file| info.binding.is_some() || matches!(file, DomainFile::Redirect(_)));
     let current =
         in_use.or_else(|| Some(DomainFile::Definition(Box::new(info.with_queues.as_ref()?.settings.clone()))));
     DomainChange {

@@ -57,7 +57,7 @@ pub(super) async fn apply(
     consent: Consent,
 ) -> Result<Answer, CommandError> {
     operator.require(name)?;
-    let parsed = ParsedFile::parse(&format!("for {name}"), text.as_bytes())?;
+    let mut parsed = ParsedFile::parse(&format!("for {name}"), text.as_bytes())?;
     // The operator must not gain, by way of this domain, a way into one for which it has no right.
     let (alias_target, dead_letter_queue) = match &parsed.file {
         DomainFile::Redirect(target) => (Some(target.as_str()), None),
@@ -70,9 +70,22 @@ pub(super) async fn apply(
     let destination = dead_letter_queue.filter(is_new).and_then(|uri| Uri::parse(uri).ok());
     for other in alias_target.into_iter().chain(destination.as_ref().map(Uri::domain)) {
         operator.require(other)?;
-        cluster.lookup(other).await?.target.iter().try_for_each(|domain| operator.require(&domain.name))?;
+        match cluster.lookup(other).await?.target {
+            Ok(domain) => operator.require(&domain.name)?,
+            // The destination may be created later, so a mistyped name cannot be refused.
+            Err(error) if alias_target.is_none() && !is_created_on_demand(cluster, other, name) => {
+                parsed.warnings.push(format!("dead letters will wait for their deadLetterQueue, since {error}"));
+            }
+            Err(_) => {}
+        }
     }
     change(cluster, name, &parsed, consent).await.map(Answer::DomainChange)
+}
+
+/// Whether a domain that the catalog lacks will exist by the time that the domain `source` sends it a dead letter.
+fn is_created_on_demand(cluster: &Cluster, domain: &str, source: &str) -> bool {
+    let mut names = std::iter::once(domain.to_owned()).chain(dead_letter_origin(domain));
+    names.any(|name| name == source || matches!(cluster.files.read(&name), Ok(Some(_))))
 }
 
 pub(super) async fn reload(

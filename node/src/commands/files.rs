@@ -74,7 +74,8 @@ async fn submit_at_start(
             outcome => return outcome,
         };
         cluster.log(Notice::alarm(Code::DomainChangeHeldBack, text));
-        return Ok(());
+        // If the file still counted as edited, the next start could use it to undo what a command has done since.
+        return note_file(cluster, FileKey::Domain(info.name), Some(parsed.digest)).await;
     }
     let change = compare(&info, parsed);
     if change.is_new || !change.settings.is_empty() {

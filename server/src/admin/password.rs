@@ -22,8 +22,12 @@ pub(super) fn read_and_hash() -> anyhow::Result<String> {
     } else {
         let mut bytes = Vec::new();
         std::io::Read::read_to_end(&mut std::io::Read::take(std::io::stdin(), 1 << 16), &mut bytes)?;
-        tickspool_core::decode_text(&bytes)?.lines().next().unwrap_or_default().to_owned()
+        tickspool_core::decode_text(&bytes)?.split(['\r', '\n']).next().unwrap_or_default().to_owned()
     };
     ensure!((1..=PASSWORD_BYTES_MAX).contains(&password.len()), "give a password of 1 to {PASSWORD_BYTES_MAX} bytes");
+    // `echo secret > file` on Windows leaves a space that nobody sees.
+    if password.trim() != password {
+        crate::terminal::warn("the password begins or ends with a space, which counts as part of it");
+    }
     Ok(tickspool_node::runtime::hash_password(password.as_bytes())?)
 }

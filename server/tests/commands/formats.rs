@@ -42,7 +42,7 @@ fn a_faulty_line_of_json_fails_alone_and_says_why() {
         (r#"{"payload": "a", "properties": {"n": {"char": 300}}}"#, "not of type char"),
     ];
     let input = String::from_iter(faults.map(|(line, _)| format!("{line}\n")))
-        + r#"{"payload": "good", "properties": {"n": 3.0}}"#;
+        + r#"{"payload": "good", "properties": {"n": 3.0, "m": {"int32": 3.0}}}"#;
     let ended = broker.command(&["post", QUEUE, "--json"]).feed(input);
     ended.assert_failure("8 of 9 lines failed");
     for ((number, (_, cause)), report) in (1..).zip(faults).zip(ended.errors.lines()) {

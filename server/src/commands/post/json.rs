@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use serde_json::{Map, Value as Json};
+use serde_json::{Map, Number, Value as Json};
 use tickspool_wire::printable;
 
 use super::property::Property;
@@ -49,21 +49,21 @@ impl Record {
 fn property(name: &str, value: &Json) -> Result<Property, String> {
     let (type_name, bytes) = match (value, tagged(value)) {
         (Json::Bool(_), _) => ("bool", value.to_string().into()),
-        (Json::Number(number), _) if number.is_i64() => ("int64", value.to_string().into()),
-        // Tools that hold every number as a double write `300.0`. Below 2^53 those are exact.
-        (Json::Number(number), _) => match number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 2f64.powi(53)) {
-            Some(whole) => ("int64", (whole as i64).to_string().into()),
-            None => return Err("a number must be a 64-bit integer; scale it, or quote it".to_owned()),
-        },
+        (Json::Number(number), _) => ("int64", integer(number)?),
         (Json::String(text), _) => ("string", text.clone().into()),
-        (_, Some((width @ ("char" | "short" | "int32" | "int64"), Json::Number(number)))) => {
-            (width, number.to_string().into())
-        }
+        (_, Some((width @ ("char" | "short" | "int32" | "int64"), Json::Number(number)))) => (width, integer(number)?),
         (_, Some(("base64", Json::String(text)))) => ("binary", decode(text)?),
         (_, Some(("string_base64", Json::String(text)))) => ("string", decode(text)?),
         _ => return Err(r#"give a boolean, an integer, a string, {"int32": 7} or {"base64": "…"}"#.to_owned()),
     };
     Property::new(name, type_name, bytes)
+}
+
+/// The digits of a whole number. Tools that hold every number as a double write `300.0`, which is exact below 2^53.
+fn integer(number: &Number) -> Result<Vec<u8>, String> {
+    let exact = || number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 2f64.powi(53)).map(|it| it as i64);
+    let whole = number.as_i64().or_else(exact).ok_or("a number must be a 64-bit integer; scale it, or quote it")?;
+    Ok(whole.to_string().into())
 }
 
 /// The key and value of an object that has only one.
