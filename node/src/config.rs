@@ -11,14 +11,14 @@ use tickspool_shard::{NodeId, Secret};
 use crate::access::Access;
 
 /// Where HTTP is served by default.
-pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 30115);
+pub(crate) const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 30115);
 
 /// Everything that a broker is started with.
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
     /// Where clients connect.
     pub listen: SocketAddr,
-    /// Where HTTP is served. Without one it is [`DEFAULT_ADMIN_LISTEN`], and the broker goes on if that is taken.
+    /// Where HTTP is served. Without an address it is 127.0.0.1:30115, and the broker goes on if that port is taken.
     pub admin_listen: Option<SocketAddr>,
     /// Who may do what.
     pub access: Access,

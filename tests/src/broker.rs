@@ -145,7 +145,7 @@ impl Broker {
     }
 
     /// Whether it has been started, and not ended since.
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.child.is_some()
     }
 

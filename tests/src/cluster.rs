@@ -48,7 +48,7 @@ impl Cluster {
     }
 
     /// Puts a proxy on the [link](Self::link) between every two nodes, from their next starts.
-    pub fn insert_proxies(&mut self) {
+    fn insert_proxies(&mut self) {
         for from in self.ids() {
             let mut addresses = self.peer_addresses.clone();
             for (to, address) in (1..from).zip(&mut addresses) {

@@ -10,7 +10,7 @@ use serde_json::json;
 use tickspool_wire::admin::{Answer, Command, CommandError};
 
 pub use self::output::Output;
-pub use self::peek::{Contents, preview};
+pub use self::peek::describe_message;
 pub use self::render::render;
 pub use self::words::{Encoding, View};
 

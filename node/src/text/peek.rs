@@ -25,7 +25,7 @@ pub(super) fn answer(page: &MessagePage, received: Option<(u64, usize)>) -> Outp
     let (mut transcoder, mut json_bytes) = (Transcoder::new(), 0);
     let (mut rows, mut entries, mut next_part) = (Vec::new(), Vec::new(), None);
     for message in messages {
-        let (mut entry, row) = describe(message, &mut transcoder);
+        let (mut entry, row) = describe_message(message, &mut transcoder, with_plain_contents);
         let json = if message.data.is_some() { entry.to_string() } else { String::new() };
         json_bytes += json.len();
         if json_bytes > JSON_BYTES_MAX {
@@ -54,22 +54,21 @@ pub(super) fn answer(page: &MessagePage, received: Option<(u64, usize)>) -> Outp
     Output { text, json: entries.into() }
 }
 
-/// One message as JSON, and as a row of the table.
-fn describe(message: &StoredMessage, transcoder: &mut Transcoder) -> (Json, [String; 5]) {
+/// One message as JSON, and as a row of the table. `with_contents` adds its properties and payload to the JSON.
+pub fn describe_message(
+    message: &StoredMessage,
+    transcoder: &mut Transcoder,
+    with_contents: impl FnOnce(Json, Properties<'_>, &[u8]) -> Json,
+) -> (Json, [String; 5]) {
     let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns));
     let (sequence, guid, arrival) = (message.sequence, message.guid.to_string(), arrival.to_string());
     let mut entry = json!({ "sequence": sequence, "guid": guid, "arrival": arrival, "bytes": message.bytes });
     let mut shown = String::new();
     if let Some((format, StoredData(data))) = &message.data {
-        match Contents::of(transcoder, *format, data) {
-            Ok(Contents { properties, payload }) => {
-                let named = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property(&value));
-                entry["properties"] = Map::from_iter(properties.into_iter().map(named)).into();
-                entry["payload"] = text_or_base64(payload);
-                shown = preview(payload);
-            }
+        match expand(transcoder, *format, data) {
+            Ok((properties, payload)) => (entry, shown) = (with_contents(entry, properties, payload), preview(payload)),
             Err(cause) => {
-                shown = format!("(unreadable: {cause})");
+                shown = format!("(unreadable: {})", printable(&cause));
                 (entry["unreadable"], entry["data"]) = (cause.into(), base64(data));
             }
         }
@@ -78,7 +77,7 @@ fn describe(message: &StoredMessage, transcoder: &mut Transcoder) -> (Json, [Str
 }
 
 /// The start of a payload, as a table shows it.
-pub fn preview(payload: &[u8]) -> String {
+fn preview(payload: &[u8]) -> String {
     if payload.len() <= PREVIEW_BYTES {
         return printable(payload);
     }
@@ -87,31 +86,32 @@ pub fn preview(payload: &[u8]) -> String {
     printable(&payload[..end]) + "…"
 }
 
-/// A stored message, expanded.
-pub struct Contents<'a> {
-    /// Its properties.
-    pub properties: Properties<'a>,
-    /// Its payload.
-    pub payload: &'a [u8],
+/// The properties and payload of stored data, or why it cannot be read.
+fn expand<'a>(
+    transcoder: &'a mut Transcoder,
+    format: Format,
+    data: &'a [u8],
+) -> Result<(Properties<'a>, &'a [u8]), String> {
+    let (format, data) = transcoder.expand(format, data).map_err(|error| error.to_string())?;
+    let properties = Properties::parse(data, format.style).map_err(|error| error.to_string())?;
+    let payload = &data[properties.area_len()..];
+    Ok((properties, payload))
 }
 
-impl<'a> Contents<'a> {
-    /// # Errors
-    /// Why the data cannot be read.
-    pub fn of(transcoder: &'a mut Transcoder, format: Format, data: &'a [u8]) -> Result<Self, String> {
-        let (format, data) = transcoder.expand(format, data).map_err(|error| error.to_string())?;
-        let properties = Properties::parse(data, format.style).map_err(|error| error.to_string())?;
-        Ok(Self { payload: &data[properties.area_len()..], properties })
-    }
-}
-
-fn property(value: &Value<'_>) -> Json {
-    match value {
-        Value::Bool(value) => json!(value),
-        Value::String(bytes) => text_or_base64(bytes),
-        Value::Binary(bytes) => base64(bytes),
-        integer => json!(integer.as_i64()),
-    }
+/// Scripts that send `PEEK` expect every integer as a plain number, so this form does not keep an integer's width.
+fn with_plain_contents(mut entry: Json, properties: Properties<'_>, payload: &[u8]) -> Json {
+    let property = |(name, value)| {
+        let value = match value {
+            Value::Bool(value) => json!(value),
+            Value::String(bytes) => text_or_base64(bytes),
+            Value::Binary(bytes) => base64(bytes),
+            integer => json!(integer.as_i64()),
+        };
+        (String::from_utf8_lossy(name).into_owned(), value)
+    };
+    entry["properties"] = Map::from_iter(properties.into_iter().map(property)).into();
+    entry["payload"] = text_or_base64(payload);
+    entry
 }
 
 fn text_or_base64(bytes: &[u8]) -> Json {

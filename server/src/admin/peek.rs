@@ -1,15 +1,11 @@
 //! `tickspool queue peek`: asks for one page of messages after another, and prints each as it comes.
 
 use std::io::{self, BufWriter, Write};
-use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::bail;
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
-use serde_json::json;
 use tickspool_client::admin::{AdminClient, Answer, Command, PeekStart, StoredMessage};
-use tickspool_node::text::{Contents, preview};
-use tickspool_wire::{Transcoder, Uri, printable};
+use tickspool_node::text::describe_message;
+use tickspool_wire::{Transcoder, Uri};
 
 use crate::message_json::with_contents;
 use crate::terminal::unless_reader_left;
@@ -60,23 +56,15 @@ impl<W: Write> Printer<W> {
         self.out.flush()
     }
 
-    fn print(&mut self, StoredMessage { sequence, guid, arrival_ns, bytes, data }: &StoredMessage) -> io::Result<()> {
-        let Some((format, data)) = data else { return Err(io::Error::other("the broker gave no contents")) };
-        let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(*arrival_ns)).to_string();
-        let contents = Contents::of(&mut self.transcoder, *format, &data.0);
-        if !self.is_json {
-            let shown =
-                contents.map_or_else(|cause| format!("(unreadable: {})", printable(cause)), |it| preview(it.payload));
-            return self.row([sequence.to_string(), guid.to_string(), arrival, bytes.to_string(), shown]);
+    fn print(&mut self, message: &StoredMessage) -> io::Result<()> {
+        if message.data.is_none() {
+            Err(io::Error::other("the broker gave no contents"))
+        } else if self.is_json {
+            writeln!(self.out, "{}", describe_message(message, &mut self.transcoder, with_contents).0)
+        } else {
+            let (_, row) = describe_message(message, &mut self.transcoder, |line, _, _| line);
+            self.row(row)
         }
-        let mut line = json!({ "sequence": sequence, "guid": guid.to_string(), "arrival": arrival, "bytes": bytes });
-        match contents {
-            Ok(Contents { properties, payload }) => line = with_contents(line, properties, payload),
-            Err(cause) => {
-                (line["unreadable"], line["data"]) = (cause.into(), json!({ "base64": BASE64.encode(&data.0) }))
-            }
-        }
-        writeln!(self.out, "{line}")
     }
 
     /// The widths are fixed, since later pages are not known yet.
