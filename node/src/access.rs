@@ -7,7 +7,7 @@ use serde::Deserialize;
 use tickspool_core::User;
 use tickspool_wire::admin::Rights;
 
-/// With its password it must fit a client's credentials.
+/// A user's name and password together must fit a client's credentials.
 const NAME_BYTES_MAX: usize = 512;
 /// A user must fit one entry of the smallest journal.
 const USER_BYTES_MAX: usize = 64 << 10;
@@ -24,7 +24,8 @@ pub struct Access {
     pub anonymous: Rights,
     /// The users that the node submits to the catalog, by name.
     pub users: BTreeMap<String, AccessUser>,
-    /// True if the file has no such table. That says nothing of users, while a table that lacks one removes it.
+    /// True if the file has no `[access]` table. A missing table changes no user, while a table that has lost a user
+    /// removes it.
     #[serde(skip)]
     pub is_absent: bool,
 }
@@ -35,19 +36,19 @@ pub struct Access {
 pub struct AccessUser {
     /// An Argon2 hash.
     pub password: String,
-    /// As in [`Rights`].
+    /// The patterns of the domains in which the user may consume.
     #[serde(default)]
     pub read: Vec<String>,
-    /// Likewise.
+    /// The patterns of the domains in which the user may post.
     #[serde(default)]
     pub write: Vec<String>,
-    /// Likewise.
+    /// The patterns of the domains in which the user may run admin commands.
     #[serde(default)]
     pub admin: Vec<String>,
 }
 
 impl Access {
-    /// What a broker that listens only on loopback has without a table: anyone on its machine may do anything.
+    /// Lets anyone on the machine do anything. A broker on loopback has this if its settings have no `[access]` table.
     pub fn open() -> Self {
         Self { anonymous: Rights::all(), users: BTreeMap::new(), is_absent: true }
     }
@@ -58,7 +59,7 @@ impl Access {
         self.catalog_users().try_for_each(|(name, user)| check_user(name, &user)).and(check_patterns(&self.anonymous))
     }
 
-    /// Its users, as the catalog would hold them.
+    /// The table's users, as the catalog would hold them.
     pub(crate) fn catalog_users(&self) -> impl Iterator<Item = (&String, User)> {
         self.users.iter().map(|(name, user)| {
             let AccessUser { password, read, write, admin } = user.clone();

@@ -26,9 +26,9 @@ pub struct BrokerConfig {
     pub connections_max: usize,
     /// How long a stop waits for consumers to confirm what they hold.
     pub shutdown_timeout: Duration,
-    /// One for each replica in this process, and at least one. Each is made if it is missing.
+    /// The data directories, one for each member in this process. Each is made if it is missing.
     pub data_dirs: Vec<PathBuf>,
-    /// With other nodes, there is one data directory.
+    /// How to find the other nodes, if there are any. A node of a cluster has exactly one data directory.
     pub cluster: Option<ClusterConfig>,
     /// The folder of domain files, or `None` for the built-in domains.
     pub domains: Option<PathBuf>,
@@ -104,9 +104,9 @@ impl BrokerConfig {
 /// How a node finds the others.
 #[derive(Clone, Debug)]
 pub struct ClusterConfig {
-    /// This one.
+    /// This node's id.
     pub node: NodeId,
-    /// Each node's `HOST:PORT`. This one's must be there, and is where it listens for the others.
+    /// Each node's `HOST:PORT`. This node must be among them, and listens for its peers at its own address.
     pub peers: BTreeMap<NodeId, String>,
     /// What every node of the cluster knows.
     pub secret: Secret,
@@ -115,7 +115,7 @@ pub struct ClusterConfig {
 /// The part of the settings that a [`Node`](crate::Node) acts on.
 #[derive(Clone, Debug)]
 pub struct NodeConfig {
-    /// The other nodes that it was told of. They are empty if the process holds every member.
+    /// The other nodes that the settings name. The list is empty if the process holds every member.
     pub peers: Vec<NodeId>,
     /// How many members the cluster has, if the process holds them all. Some may have failed to open.
     pub local_members: Option<usize>,

@@ -20,7 +20,7 @@ pub trait DomainFolder {
 pub(crate) struct ParsedFile {
     pub(crate) file: DomainFile,
     pub(crate) warnings: Vec<String>,
-    /// It depends on the file's keys and values alone. So neither saving the file in another layout, nor a release that
+    /// A hash of the file's keys and values alone. So neither saving the file in another layout, nor a release that
     /// adds a default, makes a stale file look newly edited.
     pub(crate) digest: u64,
 }
@@ -33,12 +33,12 @@ impl ParsedFile {
     }
 }
 
-/// JSON's objects are printed with their keys in order.
+/// A hash that ignores the order of keys, since `serde_json` prints them sorted.
 pub(crate) fn digest(json: &Json) -> u64 {
     xxh3_64(json.to_string().as_bytes())
 }
 
-/// `None` stands for the built-in domains.
+/// The node's folder of domain files. `None` stands for the built-in domains.
 pub(crate) struct DomainFiles(pub(crate) Option<Box<dyn DomainFolder>>);
 
 impl DomainFiles {

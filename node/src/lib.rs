@@ -4,8 +4,8 @@
 //! files to the catalog and carries out admin commands. It is told the time, and all that it does to the outside goes
 //! through a [`System`], so the same code runs in production and under the simulator.
 //!
-//! [`runtime`] is the production side, and the only part of the crate that touches the system. [`text`] is the edge at
-//! which BlazingMQ's admin words become commands, and answers become tables and JSON.
+//! [`runtime`] is the production side, and the only part of the crate that touches the system. [`text`] parses
+//! BlazingMQ's admin commands, and prints answers as tables and JSON.
 //!
 //! This crate is a part of the `tickspool` program, and its API may change in any release.
 

@@ -22,7 +22,7 @@ pub(crate) fn stop_flag() -> anyhow::Result<Arc<AtomicBool>> {
             flag::register_conditional_default(signal, stop.clone())?;
             flag::register(signal, stop.clone())?;
         }
-        // A closing terminal sends this twice, so the second is no call for haste. Under `nohup` it stays ignored.
+        // A closing terminal sends this twice, so a second one does not end the process. Under `nohup` it stays ignored.
         if !is_ignored(SIGHUP) {
             flag::register(SIGHUP, stop.clone())?;
         }

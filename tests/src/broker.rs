@@ -202,7 +202,7 @@ impl Broker {
         self.start_with(|_| {});
     }
 
-    /// Likewise, once `prepare` has seen its command.
+    /// Starts it again, on the same address and data, once `prepare` has adjusted its command.
     #[track_caller]
     pub fn start_with(&mut self, prepare: impl FnOnce(&mut Command)) {
         self.launch(prepare).unwrap_or_else(|cause| panic!("the broker did not start again: {cause}"));
@@ -213,7 +213,7 @@ impl Broker {
         self.spawn(|_| {});
     }
 
-    /// Likewise, once `prepare` has seen its command.
+    /// Starts it again once `prepare` has adjusted its command, and does not wait for it to listen.
     pub fn begin_start_with(&mut self, prepare: impl FnOnce(&mut Command)) {
         self.spawn(prepare);
     }
@@ -277,7 +277,7 @@ impl Broker {
         self.command_with_input(words, "")
     }
 
-    /// The same, with standard input.
+    /// Runs the `tickspool` command against it, with `input` as standard input.
     #[track_caller]
     pub fn command_with_input(&self, words: &str, input: impl Display) -> crate::Report {
         let mut command = crate::tickspool();
@@ -339,7 +339,7 @@ impl Broker {
         self.subscriber(uri, &[Want::all()])
     }
 
-    /// Likewise, with these subscriptions.
+    /// A reader with these subscriptions that speaks as the C++ and Python SDKs do.
     #[track_caller]
     pub fn subscriber(&self, uri: &str, wants: &[Want]) -> Endpoint {
         self.session(Dialect::Cpp).into_consumer(uri, wants)

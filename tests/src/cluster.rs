@@ -21,7 +21,7 @@ pub struct Cluster {
     peer_addresses: Vec<SocketAddr>,
     partitions: u16,
     domain: Domain,
-    /// By the higher and the lower of the nodes that each joins.
+    /// The proxy between each two nodes, by the higher node's number and then the lower's.
     links: BTreeMap<(u16, u16), Proxy>,
 }
 
@@ -38,7 +38,7 @@ impl Cluster {
         cluster
     }
 
-    /// The same, with a proxy on the [link](Self::link) between every two nodes.
+    /// Starts the nodes with a proxy on the [link](Self::link) between every two nodes.
     #[track_caller]
     pub fn start_with_proxies(nodes: u16, partitions: u16, domain: Domain) -> Self {
         let mut cluster = Self::stopped(nodes, partitions, domain);

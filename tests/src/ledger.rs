@@ -47,7 +47,7 @@ impl Ledger {
         count
     }
 
-    /// As [`count_in_order`](Self::count_in_order), and every ACKed message must be there.
+    /// Makes the checks of [`count_in_order`](Self::count_in_order), and requires every ACKed message to be there.
     #[track_caller]
     pub fn audit(&self, payloads: &[Vec<u8>]) {
         let count = self.count_in_order(payloads);
@@ -74,7 +74,7 @@ impl Load {
         Self::paced(config, uri, producer, (UNACKED_MAX, Duration::ZERO))
     }
 
-    /// Likewise, at a few thousand messages a second, for a test that lasts too long for a flood.
+    /// Starts posting a few thousand messages a second, for a test that lasts too long for a flood.
     pub fn gentle(config: Config, uri: &str, producer: u8) -> Self {
         Self::paced(config, uri, producer, (GENTLE_BURST, GENTLE_REST))
     }

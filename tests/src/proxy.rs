@@ -34,7 +34,7 @@ pub struct Proxy {
 struct Link {
     /// A bit for each lane that is cut.
     cut_lanes: AtomicU8,
-    /// For each direction of each connection. 0 is no limit.
+    /// The most that each connection carries in each direction. 0 is no limit.
     bytes_per_second: AtomicU64,
     flip: Mutex<Option<Flip>>,
     sockets: Mutex<Vec<Arc<TcpStream>>>,
@@ -85,7 +85,7 @@ impl Proxy {
         self.link.cut_lanes.store(u8::MAX, Ordering::SeqCst);
     }
 
-    /// The same for one lane alone.
+    /// From now on every byte of one lane is lost, and neither end is told.
     pub fn cut_lane(&self, lane: Lane) {
         self.link.cut_lanes.fetch_or(1 << lane as u8, Ordering::SeqCst);
     }

@@ -31,7 +31,7 @@ struct Seen {
 }
 
 impl Traffic {
-    /// What the domain `test` must be.
+    /// The settings that the domain `test` must have.
     pub fn domain() -> Domain {
         Domain::fanout(&["live", "late"]).set("maxDeliveryAttempts", 0)
     }
@@ -60,7 +60,7 @@ impl Traffic {
         self.advance_groups(1);
     }
 
-    /// Waits until every queue has, through one of its producers at least.
+    /// Waits until every queue has had new messages ACKed, through one of its producers at least.
     #[track_caller]
     pub fn advance_each_queue(&self) {
         self.advance_groups(PRODUCERS_PER_QUEUE);

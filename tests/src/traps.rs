@@ -12,7 +12,7 @@ use tickspool_wire::{Ack, AckStatus, Features, Guid, PropertyStyle, Push};
 pub(crate) struct Traps {
     requests: HashMap<i32, Body>,
     writers: HashMap<u32, i32>,
-    /// By queue id and app.
+    /// The open readers, by queue id and app.
     readers: BTreeMap<(u32, String), Reader>,
     awaited: HashMap<(u32, Guid), u32>,
     /// Queues that were posted to without being open for it, as no SDK would. A NACK is then in order.

@@ -26,7 +26,7 @@ pub(super) async fn disconnect(
     }
 }
 
-/// Puts a question to this node's shards. Each has taken all that the node sent it before, by the time that it answers.
+/// Puts a question to this node's shards. A shard answers only after it has handled the node's earlier messages.
 pub(super) async fn ask_here(cluster: &Cluster, question: &NodeQuestion) -> Vec<ClientInfo> {
     cluster.ask_shards(|| ShardQuery::Clients(question.clone())).await.into_iter().flat_map(clients_in).collect()
 }

@@ -16,10 +16,10 @@ use crate::domain_files::DomainFiles;
 
 pub(super) const SECOND: u64 = 1_000_000_000;
 const LEADER_PATIENCE: u64 = 10 * SECOND;
-/// For a shard of this node, and for another node.
+/// How long to wait for an answer from a shard of this node, or from another node.
 pub(super) const SHORT_PATIENCE: u64 = 2 * SECOND;
 
-/// Takes the one kind of answer that a query has. Any other comes from a leader that is at fault.
+/// Takes the one kind of answer that a query has. Any other kind is a bug in the leader, and becomes an error.
 macro_rules! take {
     ($answer:expr, $pattern:pat => $value:expr) => {
         match $answer {
@@ -49,12 +49,12 @@ pub(crate) struct Cluster {
     exchange: RefCell<Exchange>,
 }
 
-/// What passes between the node and its commands. No command holds it while it waits.
+/// The state that the node and its commands share. No command may keep it borrowed across an `await`.
 pub(crate) struct Exchange {
     pub(crate) now: u64,
     /// The earliest time at which a command has to be polled again.
     pub(crate) wake_at: u64,
-    /// Whose record of files read is this node's.
+    /// The identity under which the catalog records the files that this node has read.
     pub(crate) reader: FileReader,
     /// The cluster's other nodes, and whether each is within reach.
     pub(crate) peers: Vec<(NodeId, bool)>,
@@ -63,7 +63,7 @@ pub(crate) struct Exchange {
     pub(crate) has_new_users: bool,
     pub(crate) queries: Vec<(u64, Recipient, ShardQuery)>,
     pub(crate) notices: Vec<Notice>,
-    /// By the number of each query that is still awaited.
+    /// The answer to each query that is still awaited, by the query's number. It is `None` until it arrives.
     answers: BTreeMap<u64, Option<QueryResult>>,
     last_query: u64,
 }
@@ -177,7 +177,7 @@ impl Cluster {
         answers.into_iter().map(|answer| Ok(if let QueryAnswer::Count(count) = answer? { count } else { 0 })).sum()
     }
 
-    /// The same, with one query for every partition.
+    /// Puts one query to every partition's leader, and adds up what they count.
     pub(super) async fn count_everywhere(&self, query: Query) -> Result<u64, CommandError> {
         self.count(self.partitions().map(|partition| (partition, query.clone()))).await
     }

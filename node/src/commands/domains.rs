@@ -12,7 +12,7 @@ use super::operator::Operator;
 use super::{apply, queues};
 use crate::domain_files::ParsedFile;
 
-/// A removal waits this often, and this long, for the catalog to hear that the queues are gone.
+/// How many times a removal asks whether the catalog has heard that the queues are gone, and the pause between them.
 const RELEASE_POLLS: usize = 200;
 const RELEASE_POLL_NANOS: u64 = SECOND / 100;
 

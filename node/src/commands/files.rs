@@ -15,7 +15,7 @@ use super::apply::{apply, compare, keys};
 use super::cluster::{Cluster, join_all, take};
 use crate::domain_files::ParsedFile;
 
-/// An alias, its domain's dead letters and that domain are the most that one name depends on.
+/// The longest chain of files that one name can depend on, by way of an alias and a dead-letter domain.
 const DEPENDENCIES_MAX: usize = 4;
 
 /// The digest of each file when this node last read it. It is `None` for one that it has seen to be deleted.
@@ -34,7 +34,7 @@ pub(super) async fn note_file(cluster: &Cluster, key: FileKey, digest: Option<u6
 }
 
 /// Whether the same command could succeed a moment later.
-pub(super) fn is_passing(error: &CommandError) -> bool {
+pub(super) fn is_transient(error: &CommandError) -> bool {
     matches!(error, CommandError::NoLeader(_) | CommandError::NoAnswer(_) | CommandError::Conflict(_))
 }
 
@@ -70,7 +70,7 @@ async fn submit_at_start(
                 "{name}.json is held back, and the old settings stay in force, since {change}; mend the file, or run \
                  `tickspool domain reload {name} --yes`"
             ),
-            Err(error) if !is_passing(&error) => format!("{name}.json is held back, since {error}"),
+            Err(error) if !is_transient(&error) => format!("{name}.json is held back, since {error}"),
             outcome => return outcome,
         };
         cluster.log(Notice::alarm(Code::DomainChangeHeldBack, text));
@@ -109,7 +109,7 @@ pub(super) async fn lookup_or_submit(cluster: &Cluster, name: &str) -> Result<Na
             Some(Binding::Removed) => files_read(cluster).await?.get(&FileKey::Domain(name.clone())) == Some(&None),
             Some(_) => false,
         };
-        // After a conflict the name is held, by another node's file.
+        // A conflict means that another node has just created the name from its own file.
         if is_new
             && let Err(error) = submit(cluster, &info, parsed).await
             && !matches!(error, CommandError::Conflict(_))
@@ -120,7 +120,7 @@ pub(super) async fn lookup_or_submit(cluster: &Cluster, name: &str) -> Result<Na
     if files.is_empty() { Ok(info) } else { cluster.lookup(name).await }
 }
 
-/// The same for a client's open, which is refused with BlazingMQ's codes.
+/// Runs [`lookup_or_submit`] for a client's open, and turns a failure into one of BlazingMQ's codes.
 pub(crate) async fn find_for_open(cluster: &Cluster, name: &str) -> Result<(), Status> {
     lookup_or_submit(cluster, name).await.and_then(|info| info.target).map(drop).map_err(|error| match &error {
         CommandError::NoSuchDomain(missing) => {
@@ -128,7 +128,7 @@ pub(crate) async fn find_for_open(cluster: &Cluster, name: &str) -> Result<(), S
         }
         CommandError::DomainRemoved(_) => Status::new(StatusCategory::Unknown, -1, error.to_string()),
         CommandError::AliasOfAlias { .. } => Status::new(StatusCategory::Unknown, -3, error.to_string()),
-        _ if is_passing(&error) => Status::new(StatusCategory::NotReady, -1, error.to_string()),
+        _ if is_transient(&error) => Status::new(StatusCategory::NotReady, -1, error.to_string()),
         _ => Status::new(StatusCategory::Refused, -10, error.to_string()),
     })
 }

@@ -21,7 +21,7 @@ impl Operator {
             .ok_or(CommandError::NotAllowed { domain: "*".to_owned() })
     }
 
-    /// For a list, which shows what the operator may see and no more.
+    /// Requires the admin right in at least one domain. A list needs only that, since it leaves out the other domains.
     pub(super) fn require_any(&self) -> Result<(), CommandError> {
         if self.0.is_empty() { self.require_all() } else { Ok(()) }
     }
@@ -41,7 +41,8 @@ impl Operator {
         self.require(&domain.name).map(|()| domain)
     }
 
-    /// The same, for a command that drops or moves messages, which must not reach a domain that it does not name.
+    /// The domain with this name, for a command that drops or moves messages. An alias is refused, so that such a
+    /// command never reaches a domain that it does not name.
     pub(super) async fn domain_to_change(&self, cluster: &Cluster, name: &str) -> Result<Arc<Domain>, CommandError> {
         match self.domain_to_read(cluster, name).await? {
             domain if domain.name == name => Ok(domain),

@@ -14,7 +14,7 @@ use super::operator::Operator;
 use crate::access::{check_patterns, check_user};
 use crate::domain_files::digest;
 
-/// All users share one revision, so a change may have to be planned again because of one to another user.
+/// All users share one revision, so a change to one user can conflict with a change to another, and is then tried again.
 const ATTEMPTS_MAX: usize = 20;
 
 pub(super) async fn list(cluster: &Cluster, operator: &Operator) -> Result<Answer, CommandError> {

@@ -25,7 +25,7 @@ pub(crate) async fn follow_catalog(cluster: &Cluster) -> ! {
     }
     publish(cluster, UserTable { users: Arc::new(stored), is_confirmed: false });
 
-    while submit_files(cluster).await.is_err_and(|error| files::is_passing(&error)) {
+    while submit_files(cluster).await.is_err_and(|error| files::is_transient(&error)) {
         cluster.sleep(RETRY_NANOS).await;
     }
 

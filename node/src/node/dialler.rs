@@ -13,18 +13,18 @@ const REFUSED_PAUSE_NANOS: u64 = 1_000_000_000;
 /// Why a connection to another node was not made.
 #[derive(Debug)]
 pub struct DialFailure {
-    /// For the log.
+    /// The cause, as the broker's log shows it.
     pub reason: String,
-    /// Whether the node answered and would not have us, which is unlikely to change soon.
+    /// Whether the peer answered and refused the connection, which is unlikely to change soon.
     pub is_refusal: bool,
 }
 
 pub(super) struct Dialler(BTreeMap<NodeId, Peer>);
 
-/// Its connections are made one at a time.
+/// A node that this one dials. The connections to it are made one at a time.
 struct Peer {
     missing: BTreeSet<Channel>,
-    /// `None` while one is being made.
+    /// When to dial next. It is `None` while a connection is being made.
     due: Option<u64>,
 }
 
@@ -57,7 +57,7 @@ impl Dialler {
         failure.into_iter().for_each(|_| self.lost(channel));
     }
 
-    /// Has the connection made again, if that is this node's part.
+    /// Schedules a lost connection to be made again, if this node is the one that dials.
     pub(super) fn lost(&mut self, channel: Channel) {
         self.0.entry(channel.node).and_modify(|peer| peer.missing.extend([channel]));
     }

@@ -13,11 +13,11 @@ use crate::error::BrokerError;
 
 /// A member whose shards have been started.
 pub struct MemberSetup<Socket> {
-    /// Its data directory, for the log.
+    /// The member's data directory, which the broker's log names.
     pub path: PathBuf,
-    /// What its shards were started with, by partition.
+    /// The settings that each partition's replica was started with.
     pub plans: Vec<PartitionPlan>,
-    /// To each of its shards.
+    /// A link to each of the member's shards.
     pub links: Vec<NodeLink<Socket>>,
 }
 
@@ -25,12 +25,12 @@ pub struct MemberSetup<Socket> {
 pub(super) enum State {
     Recovering,
     Up,
-    /// Its replicas are closing after a fault, and will then be made anew or not.
+    /// The member's replicas are closing after a fault. If `rebuilds` is set, blank ones then replace them.
     Closing {
         rebuilds: bool,
         keeps_data: bool,
     },
-    /// Its shards serve their clients through the other members.
+    /// The member has no replicas, and its shards serve their clients through the other members.
     Down,
     /// The process is stopping, whatever the member was doing.
     Stopping,
@@ -41,12 +41,12 @@ pub(super) struct Member<Socket> {
     pub(super) path: PathBuf,
     pub(super) state: State,
     pub(super) links: Vec<NodeLink<Socket>>,
-    /// By partition.
+    /// The latest report of each partition's replica.
     pub(super) reports: Vec<Report>,
     incarnation: u128,
-    /// Whether it was rebuilt for damage, and does not vote again yet.
+    /// Whether the member was rebuilt after damage, and does not vote again yet.
     is_replacement: bool,
-    /// The shards that have yet to say that they have done their part of its state.
+    /// How many shards have yet to report that they have finished the member's current start or close.
     awaited: usize,
 }
 
@@ -126,7 +126,7 @@ impl<Socket> Members<Socket> {
         best.expect("a process has a member")
     }
 
-    /// Whether each has recovered, or has failed to.
+    /// Whether every member has either recovered or failed.
     pub(super) fn have_started(&self) -> bool {
         self.all.iter().all(|member| matches!(member.state, State::Up | State::Down))
     }
@@ -230,8 +230,8 @@ impl<Socket> Members<Socket> {
         }
     }
 
-    /// Only a process that holds every member can tell. Any other leaves it to the leaders, which never found a new
-    /// cluster with a replacement.
+    /// Whether the other members make a majority. Only a process that holds every member can tell. Any other process
+    /// leaves that to the leaders, which never found a new cluster with a replacement.
     fn others_have_majority(&self, index: usize) -> bool {
         let is_sound =
             |member: &&Member<Socket>| matches!(member.state, State::Recovering | State::Up) && !member.is_replacement;

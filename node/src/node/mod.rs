@@ -33,7 +33,7 @@ const CHECK_NANOS: u64 = 1_000_000_000;
 /// A shard that is frozen must not be owed a growing pile of queries. Beyond this many, their askers time out.
 const UNSENT_QUERIES_MAX: usize = 65_536;
 
-/// A graceful stop goes through the last three in order.
+/// A graceful stop goes through `Draining`, `Retiring` and `Stopping`, in that order.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Starting,
@@ -96,7 +96,7 @@ impl<Socket> Node<Socket> {
         }
     }
 
-    /// Whether its members have recovered and it is not stopping. Only then does it take clients.
+    /// Whether the node's members have recovered and it is not stopping. Only then does it take clients.
     pub fn is_serving(&self) -> bool {
         self.phase == Phase::Serving
     }
@@ -106,7 +106,7 @@ impl<Socket> Node<Socket> {
         self.running == 0 && !self.has_mail()
     }
 
-    /// Why it has stopped by itself, if it has.
+    /// The fault that has stopped the node, if there is one.
     pub fn take_failure(&mut self) -> Option<BrokerError> {
         self.members.failure.take()
     }
@@ -116,8 +116,10 @@ impl<Socket> Node<Socket> {
         self.members.reports()
     }
 
+    /// Says whether the node is ready for clients.
+    ///
     /// # Errors
-    /// Why it should be sent no clients.
+    /// The reason why it is not.
     pub fn readiness(&self) -> Result<(), String> {
         match self.reports().iter().position(|report| report.leader.is_none()) {
             _ if self.stop_requests > 0 => Err("it is stopping".to_owned()),
@@ -231,7 +233,7 @@ impl<Socket> Node<Socket> {
         deadlines.into_iter().flatten().fold(self.cluster.exchange().wake_at, u64::min)
     }
 
-    /// Whether a link holds something for it.
+    /// Whether a shard has sent something that the node has yet to read.
     pub fn has_mail(&self) -> bool {
         self.members.all.iter().flat_map(|member| &member.links).any(|link| link.inbound_len() > 0)
     }
@@ -284,7 +286,7 @@ impl<Socket> Node<Socket> {
         }
     }
 
-    /// Returns whether it has moved on.
+    /// Enters the next phase of a start or a stop, if that is due. Returns whether the phase has changed.
     fn advance_phase(&mut self) -> bool {
         let (config, has_failed) = (self.cluster.config(), self.members.failure.is_some());
         let (patience, is_replicated) = (config.shutdown_timeout, config.is_replicated());
@@ -318,7 +320,7 @@ impl<Socket> Node<Socket> {
         true
     }
 
-    /// Tells every shard something that each will answer.
+    /// Enters a phase, and sends every shard the message that it must answer before the phase ends.
     fn enter(&mut self, phase: Phase, message: impl Fn() -> FromNode<Socket>) {
         (self.phase, self.awaited) = (phase, self.members.links().count());
         if matches!(phase, Phase::Retiring | Phase::Stopping) {
@@ -342,7 +344,8 @@ impl<Socket> Node<Socket> {
         self.tasks.finish(Finished::Command(caller, outcome));
     }
 
-    /// Asks, and says how things stand. Each partition changes by itself, so the caller repeats it until all have.
+    /// Asks for a change of membership, and says if it is still pending. Each partition makes the change separately, so
+    /// the caller repeats the command until all have made it.
     fn change_membership(&mut self, node: NodeId, is_member: bool, is_user: bool) -> Result<Answer, CommandError> {
         let refuse = |reason: String| Err(CommandError::Invalid(reason));
         if !self.cluster.config().is_replicated() {

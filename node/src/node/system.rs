@@ -27,7 +27,8 @@ pub trait System {
     /// Says where on the member's disk a replica has failed.
     fn locate_failure(&mut self, member: usize, partition: PartitionId, cause: PartitionError) -> BrokerError;
 
-    /// Sets aside what the member's directory holds, for good if `keeps_data`, and plans a blank replica of each partition.
+    /// Sets aside what the member's directory holds, for good if `keeps_data`, and plans a blank replica of each
+    /// partition.
     ///
     /// # Errors
     /// The directory cannot be written.
@@ -45,18 +46,19 @@ pub trait System {
     /// Starts to check a password. The outcome goes to [`Node::password_checked`](super::Node::password_checked).
     fn check_password(&mut self, check: PasswordCheck);
 
-    /// Passes on the outcome of a command. For a session, its text goes to [`Node::finish_command`](super::Node::finish_command).
+    /// Passes on the outcome of a command. For a session, its text goes to
+    /// [`Node::finish_command`](super::Node::finish_command).
     fn answer(&mut self, caller: Caller, outcome: Result<Answer, CommandError>);
 }
 
 /// What has become of a data directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DirectoryState {
-    /// Its member file is there.
+    /// The directory has its member file.
     Present,
-    /// It is there and empty, as after its drive was replaced.
+    /// The directory exists and is empty, as after its drive was replaced.
     Empty,
-    /// Its member file is gone, and it is not an empty folder. Its drive may only be unmounted.
+    /// The member file is gone, and the directory is missing or not empty. Its drive may only be unmounted.
     Missing,
 }
 
@@ -82,9 +84,9 @@ pub enum Caller {
 pub struct PasswordCheck {
     /// The session.
     pub session: SessionId,
-    /// Whom it says that it is.
+    /// The name of the user that the session claims to be.
     pub user: String,
-    /// As it gave it.
+    /// The password, as the session sent it.
     pub password: Secret,
     /// That user's hash. For an unknown user it is another's, so that the time taken does not tell which users exist.
     pub password_hash: String,

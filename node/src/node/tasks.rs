@@ -13,7 +13,7 @@ use super::system::{Caller, PasswordCheck, SessionId};
 use crate::commands::{self, Cluster, Operator};
 
 const COMMANDS_MAX: usize = 64;
-/// Opens of domains that the catalog lacks.
+/// The most opens that may wait at once for domains that the catalog lacks.
 const OPENS_MAX: usize = 4096;
 /// After a start, logins and commands wait this long for the catalog's leader, which knows the latest users.
 const FIRST_NEWS_PATIENCE_NANOS: u64 = 3_000_000_000;
@@ -35,7 +35,7 @@ enum Kind {
 pub(super) struct Tasks {
     cluster: Rc<Cluster>,
     running: Vec<(Kind, Pin<Box<dyn Future<Output = Finished>>>)>,
-    /// Those that were over at once.
+    /// The outcomes that the next poll returns, including those of requests that were refused at once.
     finished: Vec<Finished>,
     first_news_due: u64,
 }
@@ -128,7 +128,7 @@ impl Tasks {
     }
 }
 
-/// An unknown user is told the same.
+/// An unknown user gets this answer too, so that it does not show which users exist.
 pub(super) const WRONG_PASSWORD: &str = "the user or the password is wrong";
 
 /// The rights are looked up for each command, so a revocation holds for admin sessions that are already open.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tickspool_core::Notice;
 
 const REPEAT_NANOS: u64 = 30_000_000_000;
-/// With this many different texts within that time, further ones go unlogged.
+/// The most different texts that are remembered at once. Further ones are not logged.
 const TEXTS_MAX: usize = 256;
 
 #[derive(Default)]

@@ -125,7 +125,7 @@ impl Broker {
         self.run_until(|_| false)
     }
 
-    /// Also returns once the node has finished, with its failure if it has one.
+    /// Turns the node until `is_done` holds or the node has finished. A node that has failed gives its error.
     fn run_until(&mut self, is_done: impl Fn(&Node<TcpStream>) -> bool) -> Result<(), BrokerError> {
         let doorbells = Arc::clone(&self.machine.node.doorbells);
         while !self.node.is_finished() {

@@ -29,8 +29,8 @@ const EXTRA_CONNECTIONS_MAX: u64 = 256;
 pub(super) struct ClientLimit {
     /// The clients that are served.
     pub(super) connections_max: usize,
-    /// Beyond those, this many may wait to say who they are. As many again may be with a shard, which serves an
-    /// operator and tells any other client of the limit.
+    /// Beyond the clients, this many connections may wait to say who they are. As many again may be with a shard, which
+    /// serves an operator and tells any other client of the limit.
     pub(super) extra_max: usize,
     /// The limit on open files, if it is that and not `--max-connections` which decides.
     pub(super) open_files: Option<u64>,

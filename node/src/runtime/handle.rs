@@ -47,7 +47,7 @@ impl NodeHandle {
         self.send(Request::Call(Box::new(call)));
     }
 
-    /// The same, and waits for the result.
+    /// Has the node thread do something, and waits for the result.
     pub(super) fn ask<T: Send + 'static>(
         &self,
         call: impl FnOnce(&mut Node<TcpStream>) -> T + Send + 'static,

@@ -22,7 +22,7 @@ use tokio::task::JoinHandle;
 use super::handle::NodeHandle;
 use crate::metrics;
 
-/// One more closes the oldest, so that connections which say nothing keep nobody out.
+/// A connection beyond this many closes the oldest, so that silent connections keep nobody out.
 const UNFINISHED_REQUESTS_MAX: usize = 64;
 /// This many scrapes are answered at once, and as many health checks.
 const ANSWERS_MAX: usize = 16;
@@ -32,7 +32,7 @@ pub(super) const CONNECTIONS_MAX: usize = UNFINISHED_REQUESTS_MAX + 2 * ANSWERS_
 const BACKLOG: i32 = 4096;
 const REQUEST_BYTES_MAX: usize = 8 << 10;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(4);
-/// For the request and the whole of its answer.
+/// How long a connection has for its request and the whole of its answer.
 const CONNECTION_PATIENCE: Duration = Duration::from_secs(14);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
@@ -145,7 +145,7 @@ impl Server {
         self.node.ask(|node| node.readiness()).map_err(|error| error.to_string())?.map(|()| "ok\n".to_owned())
     }
 
-    /// Those of the shards that answer in time.
+    /// The samples of the shards that answer in time.
     fn samples(&self) -> Result<Vec<ShardSample>, CommandError> {
         Ok(if let Answer::Shards(samples) = self.node.run(Command::ShowShards)? { samples } else { Vec::new() })
     }

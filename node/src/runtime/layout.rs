@@ -20,7 +20,7 @@ pub(super) struct Place {
     pub(super) cores: Vec<usize>,
 }
 
-/// Opens the data directories. A minority of several may be out of order.
+/// Opens the data directories. If there are several, a minority of them may be unusable.
 pub(super) fn lay_out(config: &BrokerConfig, log: &dyn Fn(Notice)) -> Result<Layout, BrokerError> {
     let count = config.data_dirs.len();
     let found: Vec<_> =

@@ -34,7 +34,7 @@ pub(super) struct Listener {
     /// Each connection that a shard has holds a reference, which is how they are counted.
     anonymous: Arc<Rights>,
     heartbeat_interval: Duration,
-    /// When to accept again, if clients may be waiting and no edge will say so.
+    /// When to accept again, if clients may be waiting for whom the edge-triggered epoll will send no further event.
     retry_at: Option<u64>,
     has_failed: bool,
     /// Why `accept` has begun to fail, until that is logged.

@@ -14,7 +14,7 @@ use super::workers::Workers;
 use crate::node::PasswordCheck;
 
 const WAITING_MAX: usize = 1024;
-/// Beyond this many, all are forgotten. Each costs its user one slow check.
+/// Beyond this many remembered passwords, all are forgotten, which costs each user one slow check.
 const REMEMBERED_MAX: usize = 65_536;
 
 /// A salted Argon2id hash, in the PHC string format.
@@ -31,7 +31,8 @@ pub(super) struct PasswordChecker {
     known: Arc<KnownPasswords>,
 }
 
-/// For each hash, a quick digest of the password that matched it. A thousand clients that reconnect then cost one slow hash.
+/// For each hash, a quick digest of the password that matched it. A thousand clients that reconnect then cost one slow
+/// hash.
 struct KnownPasswords {
     digests: Mutex<HashMap<String, [u8; 32]>>,
     pepper: u128,

@@ -29,9 +29,9 @@ pub(super) struct Machine {
     /// Every node that the process was told of.
     nodes: Vec<NodeId>,
     pub(super) directories: Vec<DataDirectory>,
-    /// In a cluster.
+    /// The connections to other nodes. A broker without peers has none.
     pub(super) peers: Option<PeerNetwork>,
-    /// Those who wait for a command, by its number.
+    /// The threads that wait for a command's outcome, by the command's number.
     pub(super) callers: HashMap<u64, Sender<Outcome>>,
     pub(super) node: NodeHandle,
     log: LogSink,
@@ -117,7 +117,7 @@ impl System for Machine {
             Caller::Session(session, style) => {
                 self.renderers.offer((session, style, outcome)).unwrap_or_else(|job| reply(&self.node, job))
             }
-            // Its thread may have given up.
+            // The thread that asked may have stopped waiting.
             Caller::Local(number) => drop(self.callers.remove(&number).map(|caller| caller.send(outcome))),
         }
     }

@@ -91,7 +91,7 @@ fn check_places(config: &BrokerConfig) -> Result<(), BrokerError> {
         let absolute = std::path::absolute(path).about(path)?;
         let existing = absolute.ancestors().find(|folder| folder.exists()).unwrap_or(Path::new("/"));
         if !existing.is_dir() {
-            // A minority of several may be out of order.
+            // With several data directories, a minority of them may be unusable.
             unusable += 1;
             if 2 * unusable >= config.data_dirs.len() {
                 return Err(io::ErrorKind::NotADirectory).about(path).map_err(BrokerError::from);

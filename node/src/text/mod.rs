@@ -1,5 +1,5 @@
-//! The two edges at which admin commands are text: what a session sends becomes a [`Command`], and its outcome becomes
-//! a table, JSON or a typed answer. Nothing between them reads a string.
+//! Converts admin commands from and to text. What a session sends becomes a [`Command`], and its outcome becomes
+//! a table, JSON or a typed answer. The code that runs a command sees only types.
 
 mod output;
 mod peek;

@@ -12,7 +12,8 @@ use tickspool_wire::{Format, Properties, Transcoder, Value, printable};
 use super::output::{Output, table};
 
 const PREVIEW_BYTES: usize = 60;
-/// The most JSON in one answer that has contents. The partition counted stored bytes, which expansion and escapes can multiply.
+/// The most JSON in one answer that has contents. The partition counted stored bytes, which expansion and escapes can
+/// multiply.
 const JSON_BYTES_MAX: usize = 6 << 20;
 /// A message with more JSON than one answer holds goes in parts of this size, before base64.
 const PART_BYTES: usize = 4 << 20;

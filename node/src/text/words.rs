@@ -30,10 +30,10 @@ CLUSTERS CLUSTER <c> FORCE_GC_QUEUES                collects unused queues now, 
 CLUSTERS CLUSTER <c> STORAGE SUMMARY
 CLUSTERS CLUSTER <c> STORAGE DOMAIN <d> QUEUE_STATUS
 ";
-/// More than the longest command has.
+/// More words than the longest command has.
 const WORDS_MAX: usize = 16;
 
-/// The form of an answer to words.
+/// The form of the answer to a command in BlazingMQ's syntax.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "these are the words after ENCODING")]
 pub enum Encoding {
@@ -47,15 +47,15 @@ pub enum Encoding {
 pub enum View {
     /// What our own commands show.
     Usual,
-    /// The list of words, in place of any answer.
+    /// The list of commands, in place of an answer.
     Help,
-    /// The cluster's name, likewise.
+    /// The cluster's name, in place of an answer.
     ClusterName,
-    /// Of a change, only that it is made.
+    /// Only `SUCCESS`, without the details of the change.
     Success,
-    /// Of the shards, their journals.
+    /// The journals of the shards, in place of their other figures.
     Storage,
-    /// Of a peek, all but this many bytes of the JSON of the message with this sequence, which the asker has already.
+    /// The rest of a peek that comes in parts: a message's sequence, and how many bytes of its JSON the asker has.
     PeekRest(u64, usize),
 }
 

@@ -35,14 +35,14 @@ enum Action {
     /// Make a node a member. It votes once it has caught up
     #[command(after_help = "Example:\n  tickspool cluster add 4")]
     Add {
-        /// Its --node-id
+        /// The node's --node-id
         #[arg(value_parser = node_id)]
         node: u16,
     },
     /// Take a node out of the cluster. It may be down
     #[command(after_help = "Example:\n  tickspool cluster remove 2")]
     Remove {
-        /// Its --node-id
+        /// The node's --node-id
         #[arg(value_parser = node_id)]
         node: u16,
     },

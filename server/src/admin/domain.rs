@@ -68,7 +68,7 @@ enum Action {
     Remove {
         #[command(flatten)]
         name: Name,
-        /// After a removal, tell the answering node that the domain's file is deleted, so that a new one will count
+        /// After a removal, tell the answering node that the domain's file is deleted, so that it takes a new file at its first use
         #[arg(long)]
         finalize: bool,
         #[command(flatten)]
@@ -98,7 +98,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// The broker checks it too. Checking it here names the file by its path.
+/// Reads and checks a domain file. The broker checks it too, but only an error from here can name the file's path.
 fn read_file(path: &Path) -> anyhow::Result<String> {
     let input: Box<dyn Read> =
         if path == Path::new("-") { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };

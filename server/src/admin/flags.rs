@@ -71,7 +71,7 @@ impl Confirmation {
     }
 }
 
-/// Also takes the start of a URI.
+/// Parses a domain's name, which may also be written as `bmq://NAME/`.
 pub(super) fn domain_name(text: &str) -> anyhow::Result<String> {
     let name = text.trim_start_matches("bmq://").trim_end_matches('/');
     if !tickspool_wire::is_valid_domain(name) {

@@ -22,7 +22,7 @@ enum Action {
     /// List the queues, with their depths and oldest messages
     #[command(after_help = "Example:\n  tickspool queue list local.priority")]
     List {
-        /// Only those of this domain
+        /// List only this domain's queues
         #[arg(value_parser = domain_name)]
         domain: Option<String>,
     },
@@ -39,10 +39,10 @@ enum Action {
         /// The queue. With ?id=APP, only what that app has yet to confirm
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
-        /// How many to pass over. A negative number counts from the newest
+        /// How many messages to skip. A negative number counts from the newest
         #[arg(long, default_value_t = 0, allow_negative_numbers = true)]
         offset: i64,
-        /// How many to show
+        /// How many messages to show
         #[arg(long, default_value_t = 10)]
         count: u64,
     },

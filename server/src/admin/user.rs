@@ -21,7 +21,7 @@ struct Name {
     name: String,
 }
 
-/// Each takes a domain's name, or the start of one and *.
+/// Each flag takes a domain's name, or the start of one and *.
 #[derive(clap::Args)]
 #[group(id = "rights", multiple = true)]
 struct Patterns {

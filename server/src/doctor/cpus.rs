@@ -16,7 +16,7 @@ const LEAVE_ONE: &str = "leave at least one CPU out of --cores, for the kernel a
 pub(super) struct Shards<'a> {
     host: &'a Host,
     cpus: Cpus,
-    /// Those that are online and have no shard.
+    /// The CPUs that are online and have no shard.
     others: Cpus,
     isolated: Cpus,
 }
@@ -167,7 +167,7 @@ impl<'a> Shards<'a> {
         }
     }
 
-    /// The time in µs to leave each, and its name.
+    /// A CPU's idle states, each as the time in µs to leave it and its name.
     fn usable_idle_states(&self, cpu: usize) -> impl Iterator<Item = (u64, String)> {
         let folder = format!("{CPU_FOLDER}/cpu{cpu}");
         // Here 0 stands for no limit, and "n/a" for a limit of 0.

@@ -47,7 +47,7 @@ pub(super) fn check(host: &Host, data_dir: &Path) -> Vec<Finding> {
 /// The memory node that the drive is attached to.
 pub(super) fn numa_node(host: &Host, data_dir: &Path) -> Option<usize> {
     let device = host.path(format!("sys/dev/block/{}", locate(data_dir).ok()?.1)).canonicalize().ok()?;
-    // It is the controller that knows, some levels above. It says -1 if there are no nodes.
+    // The drive's controller, some folders above, has the `numa_node` file. That holds -1 on a machine without NUMA.
     device.ancestors().find_map(|level| host.text(level.join("numa_node")))?.parse().ok()
 }
 

@@ -46,12 +46,12 @@ pub(super) fn parse_cpus(text: &str) -> Cpus {
     text.parse::<Cores>().iter().flat_map(Cores::as_slice).copied().collect()
 }
 
-/// As the kernel and `--cores` take them: `2-5,8`.
+/// Lists CPUs as the kernel and `--cores` take them: `2-5,8`.
 pub(super) fn list(cpus: &Cpus) -> String {
     join(cpus, ",").parse::<Cores>().map(|cores| cores.to_string()).unwrap_or_default()
 }
 
-/// For a sentence: `CPU 2` or `CPUs 2-5`.
+/// Names CPUs for use in a sentence: `CPU 2` or `CPUs 2-5`.
 pub(super) fn name(cpus: &Cpus) -> String {
     format!("CPU{} {}", if cpus.len() == 1 { "" } else { "s" }, list(cpus))
 }

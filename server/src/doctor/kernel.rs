@@ -7,9 +7,9 @@ use super::host::Host;
 use super::report::{Check, Finding};
 
 const RELEASE_MIN: [u32; 2] = [5, 8];
-/// Ten thousand connections, and room for the journals' segments.
+/// Enough open files for ten thousand connections and the journals' segments.
 const OPEN_FILES_ADVISED: u64 = 16_384;
-/// Those that are read without a system call, the best first.
+/// The clock sources that are read without a system call, the best first.
 const FAST_CLOCKS: [&str; 4] = ["tsc", "arch_sys_counter", "kvm-clock", "hyperv_clocksource_tsc_page"];
 
 pub(super) fn release(host: &Host) -> Finding {

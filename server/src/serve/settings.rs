@@ -38,7 +38,7 @@ pub(super) struct Settings {
     #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "as_flag")]
     shutdown_timeout: Option<Span<0, 3_600_000>>,
-    /// Only the file can give this.
+    /// The `[access]` table, which has no flag.
     #[arg(skip)]
     access: Option<Access>,
     /// Where messages are stored; made if missing. Give three for three replicas [default: ./tickspool-data]
@@ -121,7 +121,7 @@ impl Settings {
         let text = tickspool_core::decode_text(&std::fs::read(path).with_context(refused)?).with_context(refused)?;
         let on_one_line = |error: toml::de::Error| {
             let line = text[..error.span().map_or(0, |span| span.start)].split('\n').count();
-            // It looks like any other, and comes with text that is copied from a web page.
+            // A no-break space looks like an ordinary one, and comes with text that is copied from a web page.
             let has_odd_space = text.lines().nth(line - 1).is_some_and(|line| line.contains('\u{a0}'));
             let hint = if has_odd_space { "; the line has a no-break space" } else { "" };
             anyhow!("line {line}: {}{hint}", error.message().replace('\n', "; "))
@@ -177,7 +177,8 @@ impl Settings {
         ensure!(self.repair_rate.is_none_or(|rate| rate >= ByteSize::kib(1)), "--repair-rate must be at least 1KiB");
         let deduplication_bytes = self.deduplication_bytes.unwrap_or(ByteSize::mib(256));
         ensure!(deduplication_bytes >= ByteSize::kib(1), "--deduplication-bytes must be at least 1KiB");
-        // The highest, since the lowest CPUs are where a machine puts its interrupts and its own work.
+        // The default is the highest CPUs, since the lowest CPUs are where a machine puts its interrupts and its own
+        // work.
         let default_cores = || {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))

@@ -22,7 +22,7 @@ pub(super) fn watch(shard_cores: Vec<usize>, log: LogSink) -> anyhow::Result<Arc
     let stopper = Arc::new(OnceLock::<Stopper>::new());
     let shared = Arc::clone(&stopper);
     let handle = move || {
-        // If this is refused, the node thread is refused too, and says so.
+        // If the kernel refuses this, it also refuses the node thread, which reports that.
         let _ = avoid_cores(&shard_cores);
         for signal in signals.forever() {
             match shared.get() {

@@ -33,7 +33,7 @@ pub(super) fn as_flags<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from
         .collect()
 }
 
-/// Likewise, for a setting whose default an empty list would fall back on in silence.
+/// Reads a list as [`as_flags`] does, and refuses an empty one, which would silently give the setting its default.
 pub(super) fn as_some_flags<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(from: D) -> Result<Vec<T>, D::Error> {
     Some(as_flags(from)?).filter(|items| !items.is_empty()).ok_or(serde::de::Error::custom("the list is empty"))
 }

@@ -206,7 +206,6 @@ fn exactly_once(broker: &Broker, uri: &str, path: &Path, flags: &[&str]) -> Proc
     broker.command(&[&["consume", uri, "--exactly-once", "--output", path.to_str().unwrap()], flags].concat())
 }
 
-// DEL-3
 #[test]
 fn exactly_once_appends_each_line_once_and_in_order_through_kills() {
     let (mut broker, folder, lines) = (Broker::start(), folder(), numbered(24_000, 40));

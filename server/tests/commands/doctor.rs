@@ -160,7 +160,6 @@ fn subtler_flaws_are_found_too() {
     ]);
 }
 
-// F31
 #[test]
 fn what_would_stop_the_broker_fails_the_command() {
     let host = Host::tuned();

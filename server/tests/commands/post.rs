@@ -125,7 +125,6 @@ fn bad_arguments_are_explained_and_post_nothing() {
     assert!(broker.drain().is_empty());
 }
 
-// DEL-5
 #[test]
 fn a_named_producer_that_runs_again_stores_each_line_once() {
     let (broker, lines) = (Broker::start(), crate::harness::numbered(3000, 8));

@@ -154,7 +154,7 @@ impl Session {
         self.outcome(id).expect("the close should succeed");
     }
 
-    /// Takes leave of the broker, and checks that nothing follows the answer.
+    /// Sends a disconnect request, and checks that nothing follows the answer.
     #[track_caller]
     pub fn disconnect(mut self) {
         let id = self.start(Body::Disconnect(Empty {}));

@@ -61,7 +61,7 @@ pub(super) enum Refusal {
 pub(super) struct Credentials {
     pub(super) node: NodeId,
     pub(super) secret: Vec<u8>,
-    /// By partition, once it is known.
+    /// The id of the cluster that each partition belongs to, once it is known.
     pub(super) clusters: Vec<OnceLock<u128>>,
 }
 
@@ -78,7 +78,7 @@ impl Credentials {
     pub(super) fn take(&self, mut socket: impl Read + Write, nonce: u128) -> Result<Channel, Refusal> {
         let theirs = read_hello(&mut socket).inspect_err(|refusal| {
             if matches!(refusal, Refusal::Version(_)) {
-                // So that it can name the cause too.
+                // The dialler gets our hello first, so that it can name the cause of a refusal too.
                 let _ = socket.write_all(self.hello(0, 0, 0, nonce).as_bytes());
             }
         })?;

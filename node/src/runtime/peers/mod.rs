@@ -20,10 +20,10 @@ use crate::config::ClusterConfig;
 use crate::error::{BrokerError, Describe};
 use crate::node::DialFailure;
 
-/// For connecting, and for each step of the handshake.
+/// How long to wait for a connection, and for each step of the handshake.
 const PATIENCE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// One more ends the oldest, so that strangers who connect and say nothing cannot keep a peer out.
+/// A handshake beyond this many ends the oldest, so that silent connections cannot keep a peer out.
 const HANDSHAKES_MAX: usize = 64;
 
 pub(super) struct PeerNetwork {
@@ -95,11 +95,11 @@ fn listen(listener: &TcpListener, credentials: &Arc<Credentials>, node: &NodeHan
         in_progress.push_back(Arc::downgrade(&socket));
         let take = move || {
             match shake_hands(&socket, |nonce| credentials.take(&*socket, nonce)) {
-                // It is shared only while it is being ended.
+                // Another thread holds the socket only while it is ending this handshake.
                 Ok(channel) => Arc::into_inner(socket)
                     .into_iter()
                     .for_each(|it| node.tell(move |node| node.peer_connected(channel, it))),
-                // A port scan, or a peer that grew tired of waiting.
+                // This is a port scan or a peer that has timed out, and is not worth a line in the log.
                 Err(Refusal::Io(_)) => {}
                 Err(refusal) => node
                     .tell(move |node| node.warn(Code::PeerUnreachable, format!("refused {}: {refusal}", address.ip()))),

@@ -123,7 +123,7 @@ impl Screen {
             let shown =
                 || self.history.iter().take(area.width.saturating_sub(2).into()).map(|point| point[index].min(1e15));
             let peak = shown().fold(f64::MIN_POSITIVE, f64::max);
-            // Anything but nothing gets at least the lowest bar.
+            // Any value above zero gets at least the lowest bar.
             let steps = u64::from(area.height.saturating_sub(2)) * 8;
             let bars = shown().map(|value| (value / peak * steps as f64).ceil() as u64);
             let chart = Sparkline::default().data(bars).max(steps).direction(RenderDirection::RightToLeft);

@@ -46,7 +46,7 @@ fn busy_screen() -> (Screen, Instant) {
     (screen, end)
 }
 
-/// With each run of spaces as one.
+/// The text of the screen, with each run of spaces reduced to one.
 fn drawn(screen: &mut Screen, now: Instant, width: u16, height: u16) -> String {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
     terminal.draw(|frame| screen.draw(frame, now)).unwrap();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::{HumanCount, ProgressBar, ProgressStyle};
 use tickspool_bench::Control;
 
-/// Seldom, because on a small machine each drawing takes a core from what is being measured.
+/// The line is drawn seldom, because on a small machine each drawing takes a core from what is being measured.
 const DRAW_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Does `work` under a line that names it, with a bar if its length is `expected`. Only a terminal gets one.

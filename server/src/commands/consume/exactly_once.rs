@@ -31,7 +31,7 @@ pub(super) fn run(args: &Args, path: &Path) -> anyhow::Result<()> {
     let stop = terminal::stop_flag()?;
 
     let pumped = pump(&mut consumer, args, &stop, lacks_line_feed);
-    // The state lists every confirm that the broker may have missed, so a failure to take leave costs nothing.
+    // The state lists every confirm that the broker may have missed, so a failure to disconnect cleanly costs nothing.
     let _ = consumer.close();
     pumped
 }

@@ -38,7 +38,7 @@ impl Format {
 fn to_json(message: &Message) -> Json {
     let place = json!({
         "guid": message.guid().to_string(),
-        // It has more digits than a reader that uses floats keeps.
+        // The epoch is a string, since it has more digits than a reader that uses floats would keep.
         "epoch": message.position().map(|position| position.epoch.to_string()),
         "sequence": message.position().map(|position| position.sequence),
         "arrival": message.arrival().map(|time| humantime::format_rfc3339_nanos(time).to_string()),

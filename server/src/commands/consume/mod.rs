@@ -111,7 +111,7 @@ struct Consumer {
     client: Client,
     queue: Queue,
     output: Output,
-    /// Printed and not yet confirmed. They outlast a turn only while the client reconnects.
+    /// The messages that are printed and not yet confirmed. They outlast a turn only while the client reconnects.
     written: VecDeque<Delivery>,
     unreadable: u64,
 }

@@ -25,11 +25,11 @@ const PIPE_CHECK_INTERVAL_MIN: Duration = Duration::from_micros(100);
 /// When a line that was written counts as having arrived.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Kind {
-    /// Once it is synced, since a full disk or a network file system may report a failure only then.
+    /// A line in a file has arrived once it is synced, since some write failures are reported only then.
     File,
-    /// Once the reader has taken it, since what is still in a pipe is lost if the reader ends.
+    /// A line in a pipe has arrived once the reader has taken it, since the rest is lost if the reader ends.
     Pipe,
-    /// At once.
+    /// Anywhere else, a line has arrived as soon as it is written.
     Other,
 }
 

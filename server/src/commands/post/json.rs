@@ -7,7 +7,7 @@ use tickspool_wire::printable;
 
 use super::property::Property;
 
-/// What those commands say of a stored message. A new one has its own.
+/// The keys with which other commands describe a stored message. They are ignored, since a new message gets its own.
 const IGNORED_KEYS: [&str; 9] =
     ["guid", "epoch", "sequence", "arrival", "attempts", "queue", "bytes", "compression", "pending"];
 

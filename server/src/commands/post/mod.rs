@@ -86,7 +86,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let Poster { client, resume, mut tally, .. } = poster;
     let verdict = tally.finish();
     if client.unacked() == 0 {
-        // Every line has its answer, which a failure to take leave cannot change.
+        // Every line has its answer, which a failure to disconnect cleanly cannot change.
         let _ = client.close();
     }
     let Some(resume) = resume else {

@@ -22,7 +22,7 @@ pub(super) struct Poster<'a> {
     args: &'a Args,
     pub(super) client: PollClient,
     queue: Queue,
-    /// Those of `--property`, and their hash.
+    /// The properties that `--property` gives, and their hash.
     properties: (Vec<(&'a str, Value<'a>)>, u64),
     pub(super) resume: Option<Resume>,
     pub(super) tally: Tally,
@@ -32,7 +32,7 @@ pub(super) struct Poster<'a> {
 enum Outcome {
     Posted,
     PassedOver,
-    /// It must wait for ACKs.
+    /// The line cannot be posted until more ACKs have come.
     Blocked,
     Failed(Failure),
 }

@@ -65,7 +65,7 @@ impl FromStr for Property {
     }
 }
 
-/// Only text that a number would give back unchanged is one, so `007` and `+44` stay strings.
+/// Text is a number only if that number prints as the same text, so `007` and `+44` stay strings.
 fn inferred_type(text: &str) -> &'static str {
     match text {
         "true" | "false" => "bool",

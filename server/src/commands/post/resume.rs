@@ -17,7 +17,7 @@ const UNTERMINATED: u64 = u64::from_be_bytes(*b"cutshort");
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Line<'a> {
     pub(super) payload: &'a [u8],
-    /// From [`hash_properties`].
+    /// What [`hash_properties`] gives for the message's properties.
     pub(super) properties_hash: u64,
     pub(super) is_unterminated: bool,
 }
@@ -26,7 +26,7 @@ pub(super) struct Line<'a> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Past {
     Posted,
-    /// Their input ended in the middle of it, and they posted that much.
+    /// An earlier run's input ended in the middle of the line, and that run posted the part that it had.
     PostedInPart,
     Nothing,
 }
@@ -58,7 +58,7 @@ pub(super) struct Resume {
     name: String,
     /// How far earlier runs got, until the input has reached that line.
     recorded: Option<Progress>,
-    /// Of the lines that have been passed over or posted.
+    /// The count and digest of the lines that have been passed over or posted.
     reached: Progress,
 }
 

@@ -42,7 +42,7 @@ impl Line {
         Self { time: SystemTime::now(), notice, repeats: None }
     }
 
-    /// With its line feed, and with no other.
+    /// The line as it is written. It ends in a line feed, and holds no other.
     pub(super) fn render(&self, format: Format) -> String {
         let (time, Notice { severity, code, text }) =
             (humantime::format_rfc3339_micros(self.time).to_string(), &self.notice);

@@ -42,13 +42,13 @@ pub(super) struct Log {
 }
 
 impl Log {
-    /// Its thread keeps off `shard_cores`.
+    /// Starts the thread that writes the log, which keeps off `shard_cores`.
     pub(super) fn start(format: Format, level: Level, shard_cores: Vec<usize>) -> anyhow::Result<Self> {
         let (queue, lines) = mpsc::sync_channel(QUEUED_LINES_MAX);
         let dropped = Arc::<AtomicU64>::default();
         let counted = Arc::clone(&dropped);
         let writer = std::thread::Builder::new().name("log".to_owned()).spawn(move || {
-            // If this is refused, the node thread is refused too, and says so.
+            // If the kernel refuses this, it also refuses the node thread, which reports that.
             let _ = avoid_cores(&shard_cores);
             write_all(&lines, &counted, format);
         });

@@ -10,7 +10,7 @@ use super::line::Line;
 /// Of each kind, this many are written in a period. The rest are counted, and the last is written when it ends.
 const WRITTEN_MAX: u64 = 10;
 const PERIOD: Duration = Duration::from_secs(10);
-/// Further kinds are all written.
+/// The most kinds of line that are counted at once. Lines of further kinds are all written.
 const KINDS_MAX: usize = 1024;
 
 /// A code, and a text without its numbers.
