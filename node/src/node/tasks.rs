@@ -32,9 +32,11 @@ enum Kind {
     Other,
 }
 
+type Task = Pin<Box<dyn Future<Output = Finished>>>;
+
 pub(super) struct Tasks {
     cluster: Rc<Cluster>,
-    running: Vec<(Kind, Pin<Box<dyn Future<Output = Finished>>>)>,
+    running: Vec<(Kind, Task)>,
     /// The outcomes that the next poll returns, including those of requests that were refused at once.
     finished: Vec<Finished>,
     first_news_due: u64,

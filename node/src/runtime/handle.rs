@@ -13,9 +13,11 @@ use crate::node::Node;
 /// Takes the lines of the broker's log, from any thread. It must not block.
 pub type LogSink = Arc<dyn Fn(Notice) + Send + Sync>;
 
+type Call = Box<dyn FnOnce(&mut Node<TcpStream>) + Send>;
+
 /// Something for the node thread to do.
 pub(super) enum Request {
-    Call(Box<dyn FnOnce(&mut Node<TcpStream>) + Send>),
+    Call(Call),
     Command(Command, Sender<Result<Answer, CommandError>>),
 }
 

@@ -43,6 +43,9 @@ struct Server {
     health_checks: Arc<Semaphore>,
 }
 
+/// Makes the body of one path's answer, or gives the reason for a 503.
+type Page = fn(&Server) -> Result<String, String>;
+
 /// A connection's place among those being answered. It keeps that until it closes.
 type Place = Arc<OnceLock<OwnedSemaphorePermit>>;
 
@@ -106,7 +109,7 @@ impl Server {
     }
 
     async fn answer(self: Arc<Self>, method: Method, path: String, place: &Place) -> (StatusCode, String) {
-        let (places, find): (_, fn(&Self) -> Result<String, String>) = match path.as_str() {
+        let (places, find): (_, Page) = match path.as_str() {
             _ if method != Method::GET && method != Method::HEAD => {
                 return (StatusCode::METHOD_NOT_ALLOWED, "this listener is read-only\n".into());
             }

@@ -115,10 +115,16 @@ impl System for Machine {
         match caller {
             // The command has run, so its answer is not dropped when the threads are busy.
             Caller::Session(session, style) => {
-                self.renderers.offer((session, style, outcome)).unwrap_or_else(|job| reply(&self.node, job))
+                if let Err(job) = self.renderers.offer((session, style, outcome)) {
+                    reply(&self.node, job);
+                }
             }
-            // The thread that asked may have stopped waiting.
-            Caller::Local(number) => drop(self.callers.remove(&number).map(|caller| caller.send(outcome))),
+            Caller::Local(number) => {
+                if let Some(caller) = self.callers.remove(&number) {
+                    // The thread that asked may have stopped waiting.
+                    let _ = caller.send(outcome);
+                }
+            }
         }
     }
 }

@@ -177,8 +177,7 @@ impl Settings {
         ensure!(self.repair_rate.is_none_or(|rate| rate >= ByteSize::kib(1)), "--repair-rate must be at least 1KiB");
         let deduplication_bytes = self.deduplication_bytes.unwrap_or(ByteSize::mib(256));
         ensure!(deduplication_bytes >= ByteSize::kib(1), "--deduplication-bytes must be at least 1KiB");
-        // The default is the highest CPUs, since the lowest CPUs are where a machine puts its interrupts and its own
-        // work.
+        // The default is the highest CPUs, since a machine puts its interrupts and its own work on the lowest.
         let default_cores = || {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
