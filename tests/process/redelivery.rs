@@ -40,8 +40,8 @@ fn what_a_departed_consumer_held_goes_out_in_order_with_its_guids_before_new_mes
 
 // RED-2
 #[test]
-fn a_rejected_message_returns_at_once_and_counts_an_attempt() {
-    let broker = Broker::with(Domain::priority());
+fn with_no_delay_a_rejected_message_returns_at_once_and_counts_an_attempt() {
+    let broker = Broker::with(Domain::priority().set("redeliveryDelayMs", 0));
     broker.producer(QUEUE).post_all(0..2);
     let mut consumer = broker.native_consumer(QUEUE);
     let held = consumer.expect(0..2);
@@ -49,6 +49,22 @@ fn a_rejected_message_returns_at_once_and_counts_an_attempt() {
         consumer.reject(&held[1]);
         assert_eq!(attempts(&consumer.expect([1])), [count]);
     }
+}
+
+#[test]
+fn by_default_a_rejected_message_returns_after_a_second_and_later_ones_pass_it() {
+    let broker = Broker::with(Domain::priority().set("maxDeliveryAttempts", 3));
+    let (mut producer, mut consumer) = (broker.producer(QUEUE), broker.native_consumer(QUEUE));
+    producer.post("rejected");
+    let (held, start) = (consumer.receive(), Instant::now());
+    consumer.reject(&held);
+    producer.post("later");
+    let deliveries = [consumer.receive(), consumer.receive()];
+    assert!(start.elapsed() >= Duration::from_millis(990));
+    assert_eq!(
+        (texts(&deliveries), attempts(&deliveries)),
+        (vec!["later".to_owned(), "rejected".to_owned()], vec![0, 1])
+    );
 }
 
 // RED-2

@@ -26,6 +26,9 @@ pub(super) struct App {
     consumers: Slab<Consumer>,
     deliveries: Deliveries,
     router: Router,
+    /// The messages whose last failure was a rejection with a delay. No crash is blamed on them, so they are not spaced
+    /// out as suspects, which would hold back the messages behind them.
+    rejected: Sequences,
     bookmark: Bookmark,
     /// When a message was last confirmed or rejected, or the app went from holding none to holding some.
     progress_at: Timestamp,
@@ -49,13 +52,14 @@ pub(super) enum Pause {
 
 impl App {
     pub(super) fn new(name: String, queue: &Queue, now: Timestamp) -> Self {
-        let (slot, (consumers, deliveries, router, bookmark)) = (queue.slot_of(&name), Default::default());
+        let (slot, (consumers, deliveries, router, rejected, bookmark)) = (queue.slot_of(&name), Default::default());
         Self {
             name,
             slot,
             consumers,
             deliveries,
             router,
+            rejected,
             bookmark,
             progress_at: now,
             confirmed_at: None,
@@ -144,13 +148,24 @@ impl App {
         taken
     }
 
-    /// Takes a message from `consumer` to be delivered again, if it holds it.
-    pub(super) fn reject(&mut self, consumer: usize, sequence: Sequence) -> bool {
+    /// Takes a message from `consumer` to be delivered again after the domain's delay, if it holds it.
+    pub(super) fn reject(&mut self, consumer: usize, sequence: Sequence, queue: &Queue, now: Timestamp) -> bool {
         let held = self.deliveries.get_mut(sequence).filter(|delivery| delivery.is_held_by(consumer));
         let Some(delivery) = held else { return false };
         release(&mut self.consumers, sequence, delivery);
-        self.router.retry(only(sequence));
+        let delay = queue.settings().redelivery_delay(self.state(queue).map_or(0, |state| state.failures(sequence)));
+        if delay.is_zero() {
+            self.router.retry(only(sequence));
+        } else {
+            self.router.delay(sequence, now + delay);
+            self.rejected.insert(only(sequence));
+        }
         true
+    }
+
+    /// When the next delayed message may go out.
+    pub(super) fn delay_due(&self) -> Option<Timestamp> {
+        self.router.delay_due()
     }
 
     /// Settles a delivery, and returns when it was made if `consumer` was its holder. Any other holder keeps it against its
@@ -189,6 +204,7 @@ impl App {
         let state = self.state(queue);
         let floor = state.and_then(|state| state.pending.first()).map_or(queue.next, |range| range.start);
         self.router.forget_below(floor);
+        self.rejected.remove(Sequence(0)..floor);
         if self.deliveries.len() as u64 > self.held() {
             self.deliveries.forget_below(floor);
         }
@@ -240,6 +256,7 @@ impl App {
 
     /// Pushes messages until nothing more can go, or `steps_max` have been looked at.
     pub(super) fn deliver(&mut self, round: &mut Round<'_>, steps_max: usize) -> Pause {
+        self.router.end_delays(round.now);
         let Some(state) = self.state(round.queue).filter(|state| !state.pending.is_empty()) else { return Pause::Idle };
         let steps_before = round.steps;
         let mut cursor = Cursor::new(round.queue, round.payloads, self.bookmark);
@@ -282,6 +299,7 @@ impl App {
             let attempts = if state.attempts.is_empty() { 0 } else { state.failures(sequence) };
             if attempts > 0
                 && settings.attempts_max > 0
+                && !self.rejected.contains(&sequence)
                 && let Some(due) = consumer.suspect_due(settings.attempts_max.saturating_sub(attempts))
                 && due > round.now
             {
@@ -309,6 +327,9 @@ impl App {
             self.deliveries
                 .insert(sequence, Delivery { guid: message.guid, bytes, at: round.now, holder: Some(holder) });
             self.router.pushed(candidate, choice);
+            if attempts > 0 {
+                self.rejected.remove(only(sequence));
+            }
             if std::mem::take(&mut holds_none) {
                 self.progress_at = round.now;
             }

@@ -249,6 +249,7 @@ impl LiveQueue {
                 Pause::Until(time) => due = due.into_iter().chain([time]).min(),
                 Pause::Undeliverable(sequence) => undeliverable.push((key, sequence)),
             }
+            due = due.into_iter().chain(app.delay_due()).min();
             pace.taken(round.steps - steps_before);
         }
         let (steps, has_letters) = (round.steps, queue.has_letters_to_send());

@@ -7,17 +7,19 @@
 //! |---|---|---|
 //! | a group's `waiting` | match it, while it and its equals are full | it has room |
 //! | `unmatched` | match no group | a new expression appears |
+//! | `delayed` | were rejected | their delay is over |
 //! | `retry` | came back from a consumer, or from one of the above | any group has room |
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
 use tickspool_wire::Properties;
 
 use super::deliveries::Holder;
+use super::pace::TURN_STEPS_MAX;
 use crate::expression::Expression;
-use crate::id::Sequence;
+use crate::id::{Sequence, Timestamp};
 use crate::record::batch::Message;
 use crate::request::Subscription;
 use crate::store::queue::{AppState, Sequences, only};
@@ -30,6 +32,7 @@ pub(super) struct Router {
     cursor: Sequence,
     retry: Sequences,
     unmatched: Sequences,
+    delayed: BinaryHeap<Reverse<(Timestamp, Sequence)>>,
 }
 
 /// The subscriptions that share a text, and among those the highest priority.
@@ -164,6 +167,25 @@ impl Router {
         self.retry.insert(messages);
     }
 
+    /// This message is to be delivered again, but not before `due`.
+    pub(super) fn delay(&mut self, sequence: Sequence, due: Timestamp) {
+        self.delayed.push(Reverse((due, sequence)));
+    }
+
+    /// When the next delay ends.
+    pub(super) fn delay_due(&self) -> Option<Timestamp> {
+        self.delayed.peek().map(|&Reverse((due, _))| due)
+    }
+
+    /// Lets the messages whose delay is over go out again, as many as a turn can take.
+    pub(super) fn end_delays(&mut self, now: Timestamp) {
+        for _ in 0..TURN_STEPS_MAX {
+            let Some(&Reverse((_, sequence))) = self.delayed.peek().filter(|next| next.0.0 <= now) else { return };
+            self.delayed.pop();
+            self.retry(only(sequence));
+        }
+    }
+
     /// The subscriptions that are being served.
     pub(super) fn served(&self) -> impl Iterator<Item = Holder> {
         self.groups.iter().flat_map(|group| &group.members).copied()
@@ -186,6 +208,7 @@ impl Router {
     pub(super) fn forget_below(&mut self, floor: Sequence) {
         let waiting = self.groups.iter_mut().map(|group| &mut group.waiting);
         waiting.chain([&mut self.retry, &mut self.unmatched]).for_each(|set| set.remove(Sequence(0)..floor));
+        self.delayed.shrink_to(2 * self.delayed.len());
     }
 
     /// Replaces the subscriptions.

@@ -109,7 +109,7 @@ impl ReaderRecords<'_, '_> {
                 }
             }
             let settled = sequence.filter(|&sequence| match is_reject {
-                true => app.reject(consumer, sequence),
+                true => app.reject(consumer, sequence, queue, now),
                 false => {
                     let pushed_at = app.confirm(consumer, sequence).inspect(|at| meter.confirmed(now.0 - at.0));
                     pushed_at.is_some() || is_pending(sequence)

@@ -32,6 +32,7 @@ pub fn built_in_domain(name: &str) -> Option<Settings> {
         queues_max: 0,
         idle_seconds_max: 0,
         confirm_timeout_ms: 0,
+        redelivery_delay_ms: super::default_redelivery_delay_ms(),
         dead_letter_queue: None,
         expose_sequence: false,
     })

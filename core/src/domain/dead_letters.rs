@@ -41,6 +41,7 @@ impl Settings {
             queues_max: 0,
             idle_seconds_max: 0,
             confirm_timeout_ms: 0,
+            redelivery_delay_ms: self.redelivery_delay_ms,
             dead_letter_queue: None,
             expose_sequence: false,
         }

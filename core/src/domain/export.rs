@@ -34,6 +34,7 @@ pub(super) fn parameters(settings: &Settings) -> Json {
         queues_max,
         idle_seconds_max,
         confirm_timeout_ms,
+        redelivery_delay_ms,
         dead_letter_queue,
         expose_sequence,
     } = settings;
@@ -64,6 +65,7 @@ pub(super) fn parameters(settings: &Settings) -> Json {
         "maxQueues": queues_max,
         "maxIdleTime": idle_seconds_max,
         "confirmTimeoutMs": confirm_timeout_ms,
+        "redeliveryDelayMs": redelivery_delay_ms,
         "deadLetterQueue": dead_letter_queue,
         "exposeSequence": expose_sequence,
         "subscriptions": Vec::from_iter(subscriptions),

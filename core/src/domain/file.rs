@@ -20,7 +20,7 @@ const KNOWN_KEYS: &str = "definition redirect location parameters name mode prio
     publishAppIdMetrics storage config fileBacked inMemory domainLimits queueLimits messages bytes \
     messagesWatermarkRatio bytesWatermarkRatio consistency strong eventual messageTtl maxDeliveryAttempts \
     deduplicationTimeMs maxProducers maxConsumers maxQueues maxIdleTime subscriptions appId expression version text \
-    msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs exposeSequence";
+    msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs redeliveryDelayMs exposeSequence";
 
 /// What a domain file says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -177,6 +177,7 @@ struct Parameters {
     dead_letter_queue: Option<QueueUri>,
     #[serde(default)]
     confirm_timeout_ms: Count,
+    redelivery_delay_ms: Option<Count>,
     #[serde(default)]
     expose_sequence: bool,
 }
@@ -368,6 +369,9 @@ impl From<Parameters> for Resolved {
             queues_max: file.max_queues.0 as u32,
             idle_seconds_max: file.max_idle_time.0 as u32,
             confirm_timeout_ms: file.confirm_timeout_ms.0 as u32,
+            redelivery_delay_ms: file
+                .redelivery_delay_ms
+                .map_or_else(super::default_redelivery_delay_ms, |ms| ms.0 as u32),
             dead_letter_queue: file.dead_letter_queue.map(|uri| uri.0),
             expose_sequence: file.expose_sequence,
         };

@@ -65,6 +65,9 @@ pub struct Settings {
     pub idle_seconds_max: u32,
     /// How long a consumer may hold a message; 0 for ever.
     pub confirm_timeout_ms: u32,
+    /// How long a message waits after its first rejection before it is delivered again; 0 for no wait.
+    #[serde(default = "default_redelivery_delay_ms")]
+    pub redelivery_delay_ms: u32,
     /// The URI of the queue that takes poison messages.
     pub dead_letter_queue: Option<String>,
     /// Whether each delivery carries its epoch, sequence, arrival time and predecessor as properties.
@@ -93,7 +96,21 @@ pub struct Limits {
     pub bytes_watermark: f64,
 }
 
+/// The wait of a rejected message stops doubling here, unless the domain's first wait is longer.
+const REDELIVERY_DELAY_MAX: Duration = Duration::from_secs(60);
+
+/// Settings that were stored before there was such a delay get this too.
+fn default_redelivery_delay_ms() -> u32 {
+    1000
+}
+
 impl Settings {
+    /// How long a rejected message waits, if `earlier_failures` of its deliveries had failed before.
+    pub(crate) fn redelivery_delay(&self, earlier_failures: u8) -> Duration {
+        let first = Duration::from_millis(self.redelivery_delay_ms.into());
+        first.saturating_mul(2u32.saturating_pow(earlier_failures.into())).min(REDELIVERY_DELAY_MAX).max(first)
+    }
+
     /// Whether messages survive a restart.
     pub fn is_journaled(&self) -> bool {
         self.durability.is_some()

@@ -49,6 +49,7 @@ fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
         queues_max: 0,
         idle_seconds_max: 0,
         confirm_timeout_ms: 0,
+        redelivery_delay_ms: 1000,
         dead_letter_queue: None,
         expose_sequence: false,
     };

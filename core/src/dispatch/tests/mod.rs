@@ -5,4 +5,5 @@ mod history;
 mod model;
 mod pace;
 mod receipts;
+mod redelivery;
 mod rig;

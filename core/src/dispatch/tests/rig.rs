@@ -197,6 +197,12 @@ impl Rig {
         self.ask(client, ClientRequest::Confirm(body(&writer.take())));
     }
 
+    pub(super) fn reject(&mut self, client: u64, got: &Got) {
+        let mut writer = EventWriter::new();
+        writer.reject(&Confirm { queue_id: 0, guid: got.guid, sub_id: 0, position: Some(got.stamp.position()) });
+        self.ask(client, ClientRequest::Reject(body(&writer.take())));
+    }
+
     pub(super) fn take_sequences(&mut self) -> Vec<u64> {
         self.pushes.drain(..).map(|got| got.stamp.sequence).collect()
     }
