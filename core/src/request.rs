@@ -200,6 +200,9 @@ pub struct Roles {
     pub producer: Option<u64>,
     /// On an open: the queue is never to be collected for being idle.
     pub keeps_queue: bool,
+    /// On an open: refuse a reader whose app the domain does not list. A relay that repeats the open to a new leader
+    /// leaves this out, so a reader whose app has been removed since stays attached.
+    pub needs_listed_app: bool,
 }
 
 /// One consumer on a handle.

@@ -1,6 +1,7 @@
 //! Fanout mode: every app gets every message.
 
-use tickspool_tests::{Broker, Dialect, Domain, QUEUE, Role, Want};
+use tickspool_client::QueueOptions;
+use tickspool_tests::{Broker, Cluster, Dialect, Domain, QUEUE, Role, Want};
 use tickspool_wire::AckStatus;
 
 use crate::assert_mentions;
@@ -81,6 +82,28 @@ fn an_unlisted_app_opens_gets_nothing_holds_nothing_and_alarms_once() {
     let _another = broker.consumer(C);
     broker.wait_for_log("\"c\"");
     assert_eq!(broker.log().matches("FANOUT_UNREGISTERED_APPID").count(), 2);
+}
+
+#[test]
+fn our_client_is_refused_an_unlisted_app_and_told_which_are_listed() {
+    let broker = Broker::with(Domain::fanout(&["a", "c"]));
+    let error = broker.client().open(B, QueueOptions::reader()).unwrap_err();
+    crate::assert_mentions(&error.to_string(), &[r#"no app "b""#, r#"["a", "c"]"#]);
+}
+
+#[test]
+fn a_reader_whose_app_was_removed_stays_attached_through_a_change_of_leader() {
+    let mut cluster = Cluster::start(3, 1, Domain::fanout(&["a", "b"]));
+    let leader = cluster.leader(0);
+    let follower = leader % 3 + 1;
+    let mut reader = cluster[follower].native_consumer(B);
+    cluster[follower].reconfigure(Domain::fanout(&["a"]));
+    cluster[leader].kill();
+    cluster[follower].producer(QUEUE).post("before");
+    cluster[follower].reconfigure(Domain::fanout(&["a", "b"]));
+    cluster[follower].producer(QUEUE).post("after");
+    reader.expect(["after"]);
+    assert!(!cluster[follower].log().contains("CLIENT_EVICTED"));
 }
 
 // FAN-5

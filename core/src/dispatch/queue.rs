@@ -140,6 +140,10 @@ impl LiveQueue {
         let reason = match (settings.mode == Mode::Fanout, app == DEFAULT_APP_ID, other) {
             (true, true, _) => "is a fanout queue; to read it, name an app with ?id=",
             (false, false, _) => &format!("is not a fanout queue; remove ?id={app}"),
+            _ if roles.needs_listed_app && queue.slot_of(app).is_none() => {
+                let listed = Vec::from_iter(settings.apps.iter().map(|app| &app.name));
+                &format!("has no app {app:?}; its domain lists {listed:?}")
+            }
             _ if is_at(self.readers(Some(app)), settings.consumers_max) => {
                 &format!("already has its maxConsumers of {}", settings.consumers_max)
             }

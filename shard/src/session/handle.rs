@@ -78,6 +78,8 @@ impl Handle {
             Body::OpenQueue(open) => {
                 let (uri, mut roles) = self.check_open(&open.handle_parameters)?;
                 roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
+                // Programs that use a stock SDK may rely on opening an app before it is listed, as BlazingMQ allows.
+                roles.needs_listed_app = profile.features.cause;
                 if !profile.features.resume {
                     (roles.producer, roles.keeps_queue) = (None, false);
                 }
@@ -138,7 +140,7 @@ impl Handle {
         let reader = if reads { self.check_reader(reader_of(parameters))? } else { None };
         let (producer, keeps_queue) =
             (parameters.producer.filter(|_| writes), flags & QueueHandleParameters::KEEP != 0);
-        Ok((uri, Roles { writer: writes && self.writers == 0, reader, producer, keeps_queue }))
+        Ok((uri, Roles { writer: writes && self.writers == 0, reader, producer, keeps_queue, ..Roles::default() }))
     }
 
     /// Returns the reader if it is new.
