@@ -14,6 +14,7 @@ mod dispatch;
 mod domain;
 mod expression;
 mod id;
+mod labels;
 mod notice;
 pub mod offline;
 pub mod query;
@@ -32,13 +33,14 @@ pub use id::{
     ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence,
     ShardId, Timestamp,
 };
+pub use labels::origin_of;
 pub use notice::{Code, Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, RECORD_VERSION};
 pub use request::{
     BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PartitionRequest,
-    Profile, PutBatch, Reader, Refusals, Reply, Request, Roles, Subscription, Unresolved,
+    Profile, PutBatch, Reader, Redelivery, Refusals, Reply, Request, Roles, Subscription, Unresolved,
 };
 pub use store::checkpoint::Checkpoint;
 pub use store::relocate::Census;

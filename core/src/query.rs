@@ -10,7 +10,7 @@ use tickspool_wire::admin::{
 
 use crate::catalog::{Binding, FileKey, FileReader, NameInfo, User, Users};
 use crate::domain::{Domain, DomainFile};
-use crate::id::{ClientId, NodeId, QueueAddress, QueueId};
+use crate::id::{ClientId, NodeId, QueueAddress, QueueId, Sequence, Timestamp};
 
 /// The most queues in one [`QueryAnswer::Queues`], so that a long list takes many short turns.
 pub const QUEUES_PER_PAGE: usize = 128;
@@ -40,6 +40,10 @@ pub enum Query {
     Peek { queue: QueueId, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
     /// Drop the backlog of these queues, for one app or all, and count the messages.
     Purge { queues: Vec<QueueId>, app: Option<String> },
+    /// Create the queue at this address, unless it exists.
+    Declare { address: QueueAddress, name: String, domain: Arc<Domain> },
+    /// Return some of a queue's dead letters to their origin. It is answered once the origin has taken or refused them.
+    Redrive { queue: QueueId, order: RedriveOrder },
     /// Collect now the queues that would be collected after their idle time, and count them.
     Collect,
     /// Delete these queues unless one has a client, or holds messages that may not go. Count the messages.
@@ -64,6 +68,19 @@ pub enum BackupStep {
     End,
 }
 
+/// Which dead letters to return, and where to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RedriveOrder {
+    /// The queue where they failed.
+    pub origin: QueueAddress,
+    /// Its URI.
+    pub origin_uri: String,
+    /// The app that gave up on them.
+    pub app: String,
+    /// Each one's sequence and arrival time. The time tells it from a later message that a crash gave the same sequence.
+    pub letters: Vec<(Sequence, Timestamp)>,
+}
+
 /// A query for the catalog. A change names the revision that it was planned against, and fails if that has passed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
@@ -74,6 +91,8 @@ pub enum CatalogQuery {
     List,
     /// Where one queue of a domain is, or all of them.
     Locate { domain: String, queue: Option<String> },
+    /// The address of a queue, which is given one if it has none. An alias is not followed.
+    Place { domain: String, queue: String },
     /// Make a name what a domain file says, or on a dry run only check that it could be.
     Apply { name: String, revision: u64, file: DomainFile, is_dry_run: bool },
     /// Remove a name, or have a removed dead-letter domain follow its origin again.
@@ -121,6 +140,12 @@ pub enum QueryAnswer {
     Name(NameInfo),
     Names(Vec<NameInfo>),
     Addresses(Vec<QueueAddress>),
+    Placed(QueueAddress, Arc<Domain>),
+    /// How many dead letters went back to their origin, and how many stay for each reason.
+    Redriven {
+        returned: u64,
+        kept: Vec<(String, u64)>,
+    },
     Users(Arc<Users>),
     FilesRead(Vec<(FileKey, Option<u64>)>),
     News {

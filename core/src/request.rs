@@ -19,7 +19,7 @@ use crate::expression::Expression;
 use crate::id::{ClientId, DomainId, PartitionId, Place, QueueAddress, QueueId, Sequence};
 use crate::notice::Notice;
 use crate::query::{Query, QueryResult};
-use crate::record::batch::Message;
+use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
 
 /// An input to a [`Dispatcher`](crate::Dispatcher).
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,6 +74,10 @@ pub enum PartitionRequest {
     Deliver { declaration: Arc<Declaration>, letter: Box<DeadLetter> },
     /// To a dead letter's source: the letter is durable at its destination, or else why it is not.
     LetterAnswered { queue: QueueId, number: u64, outcome: Result<(), LetterRefusal> },
+    /// To the origin of some dead letters: take them again.
+    Redeliver(Box<Redelivery>),
+    /// To the queue that holds them: all are durable at their origin, except those that it refused for `reason`.
+    RedriveAnswered { queue: QueueId, number: u64, refused: Vec<Range<Sequence>>, reason: String },
 }
 
 /// What a partition tells the catalog.
@@ -319,6 +323,42 @@ impl DeadLetter {
     /// The answer for the partition that sent it.
     pub fn answer(&self, outcome: Result<(), LetterRefusal>) -> PartitionRequest {
         PartitionRequest::LetterAnswered { queue: self.source.queue, number: self.number, outcome }
+    }
+}
+
+/// Dead letters on their way back to one app of their origin.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Redelivery {
+    /// The queue that holds them.
+    pub source: QueueAddress,
+    /// Rises with each redrive from that queue.
+    pub number: u64,
+    /// Their origin, on the partition that this is sent to.
+    pub origin: QueueId,
+    /// Its URI.
+    pub origin_uri: String,
+    /// The app that gave up on them.
+    pub app: String,
+    /// In order. There are at most [`BATCH_MESSAGES_MAX`](crate::BATCH_MESSAGES_MAX).
+    pub letters: Vec<ReturnedLetter>,
+}
+
+/// The message that a dead letter was made from.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReturnedLetter {
+    /// The letter's sequence in the queue that holds it.
+    pub(crate) sequence: Sequence,
+    pub(crate) guid: Guid,
+    pub(crate) format: Format,
+    pub(crate) crc: u32,
+    pub(crate) data: Bytes,
+}
+
+impl Redelivery {
+    /// At least what the letters add to the log of a queue with this many apps.
+    pub(crate) fn logged_bytes(&self, apps: usize) -> usize {
+        // Each letter may be a range of its own in the receipt, and each other app is given one confirm.
+        self.letters.iter().map(|letter| MESSAGE_HEADER_BYTES + letter.data.len() + 16).sum::<usize>() + 40 * apps
     }
 }
 

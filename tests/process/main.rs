@@ -36,6 +36,7 @@ mod purge;
 mod queues;
 mod quotas;
 mod redelivery;
+mod redrive;
 mod replay;
 mod rust_client;
 mod salvage;

@@ -97,6 +97,7 @@ impl Controller {
                 transaction.partitions().for_each(|partition| placement::declare_queues(partition, transaction));
                 names::rebind(name, revision, binding, transaction)
             }
+            CatalogQuery::Place { domain, queue } => self.placement.place(&domain, &queue, transaction),
             CatalogQuery::Users => Ok(QueryAnswer::Users(Arc::clone(catalog.users()))),
             CatalogQuery::SetUser { name, revision, user } => self.set_user(name, revision, user, transaction),
             CatalogQuery::FilesRead(reader) => {

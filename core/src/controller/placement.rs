@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tickspool_wire::Uri;
+use tickspool_wire::admin::CommandError;
 use tickspool_wire::control::{Status, StatusCategory};
 
 use super::names;
@@ -12,6 +13,7 @@ use crate::catalog::{CatalogRecord, Listing, Target};
 use crate::domain::dead_letter_domain;
 use crate::id::{ClientId, DomainId, PartitionId, QueueAddress};
 use crate::notice::{Code, Notice};
+use crate::query::{QueryAnswer, QueryResult};
 use crate::request::{DeadLetter, Declaration, Output, PartitionRequest, Reply, Unresolved};
 
 /// The code that BlazingMQ refuses with.
@@ -48,6 +50,14 @@ impl Placement {
             },
         };
         transaction.output(output);
+    }
+
+    /// Finds a queue's address or gives it one, for a command that must not follow an alias.
+    pub(super) fn place(&mut self, domain: &str, queue: &str, transaction: &mut Transaction<'_>) -> QueryResult {
+        transaction.catalog().domain_named(domain)?;
+        let placed =
+            self.assign(domain, queue, transaction).map_err(|error| CommandError::Invalid(error.to_string()))?;
+        Ok(QueryAnswer::Placed(placed.address, Arc::clone(&placed.domain)))
     }
 
     pub(super) fn release(

@@ -19,6 +19,9 @@ use crate::record::AppSlot;
 use crate::request::Subscription;
 use crate::store::queue::{AppState, Queue, Sequences, count_of, only};
 
+/// A dead letter that is on its way back to its origin is looked at again this soon, since the origin may refuse it.
+const REDRIVE_RECHECK: Duration = Duration::from_millis(100);
+
 pub(super) struct App {
     name: String,
     /// `None` while the domain does not list the app.
@@ -188,6 +191,10 @@ impl App {
         self.deliveries.find(guid, consumer)
     }
 
+    pub(super) fn is_held(&self, sequence: Sequence) -> bool {
+        self.deliveries.is_held(sequence)
+    }
+
     /// The app has given up on a message.
     pub(super) fn forget(&mut self, sequence: Sequence) {
         self.deliveries.remove(sequence);
@@ -285,6 +292,10 @@ impl App {
             let candidate =
                 self.router.next_candidate(&mut fresh, state, round.visible, has_room(&self.consumers, round.clients));
             let Some(candidate @ Candidate { sequence, .. }) = candidate else { return Pause::Idle };
+            if round.queue.redrive.as_ref().is_some_and(|redrive| redrive.letters.contains(&sequence)) {
+                self.router.postpone(candidate, round.now + REDRIVE_RECHECK);
+                continue;
+            }
             let Some((message, batch)) = cursor.read(sequence, round.loader, round.outputs) else { return Pause::Idle };
             round.steps += 1;
             if batch.was_read_back {

@@ -67,6 +67,17 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
         Ok(())
     }
 
+    /// Stores a message for one of `app_count` apps alone, even if the queue has had its GUID before.
+    #[cold]
+    pub(super) fn offer_to(&mut self, app: usize, app_count: usize, message: &Message<'_>) -> Result<(), AckCause> {
+        self.headroom.check(message.data.len())?;
+        self.space?;
+        self.declining.clear();
+        self.declining.extend((0..app_count).filter(|&other| other != app));
+        self.store(message);
+        Ok(())
+    }
+
     pub(super) fn finish(self) -> (BatchWriter<'out>, BatchChanges) {
         (self.writer, self.changes)
     }

@@ -19,6 +19,7 @@ use super::queues::LiveQueues;
 use super::quota::Quotas;
 use crate::domain::Mode;
 use crate::id::{PartitionId, QueueAddress, QueueId, Timestamp};
+use crate::labels::LABELS;
 use crate::notice::{Code, Notice};
 use crate::record::Change;
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
@@ -67,14 +68,15 @@ impl DeadLetters {
         let mut cursor = Cursor::new(queue, &proposer.store.payloads, Bookmark::default());
         let (message, _) = cursor.read(letter.sequence, loader, &mut proposer.outputs)?;
         let (origin, original_guid) = (queue.uri(), message.guid.to_string());
-        let labels = [
-            ("tickspool.origin", Value::String(origin.as_bytes())),
-            ("tickspool.origin.app", Value::String(letter.app.as_bytes())),
-            ("tickspool.origin.guid", Value::String(original_guid.as_bytes())),
-            ("tickspool.origin.sequence", Value::Int64(letter.sequence.0 as i64)),
-            ("tickspool.reason", Value::String(letter.failure.name().as_bytes())),
-            ("tickspool.attempts", Value::Int32(letter.attempts.into())),
+        let values = [
+            Value::String(origin.as_bytes()),
+            Value::String(letter.app.as_bytes()),
+            Value::String(original_guid.as_bytes()),
+            Value::Int64(letter.sequence.0 as i64),
+            Value::String(letter.failure.name().as_bytes()),
+            Value::Int32(letter.attempts.into()),
         ];
+        let labels = Vec::from_iter(LABELS.into_iter().zip(values));
         // Labels need a new CRC, which would hide that the data no longer matches the producer's.
         let may_label = !progress.is_too_large && crc32c(message.data) == message.crc;
         let labelled =
@@ -155,7 +157,8 @@ pub(super) fn receive(
     } else if proposer.queue(id).letters_received.get(&source).is_some_and(|&last| last >= number) {
         Ok(())
     } else {
-        let offer = Offer { queue: id, producer: None, bytes: MESSAGE_HEADER_BYTES + data.len(), space };
+        let offer =
+            Offer { queue: id, producer: None, only_app: None, bytes: MESSAGE_HEADER_BYTES + data.len(), space };
         let messages = [(Message { guid, format, crc, data }, None)].into_iter();
         let admitted = queues[id].admit(&offer, messages, quotas, proposer);
         match admitted.refusals.cause_at(0) {

@@ -17,6 +17,7 @@ use super::proposals::{Entry, Milestone, Watermarks};
 use super::proposer::Proposer;
 use super::queues::LiveQueues;
 use super::quota::Quotas;
+use super::redrive::{self, Redrives};
 use super::schedule::Schedule;
 use super::settle::{Settlement, Settler};
 use super::sweep::Sweep;
@@ -52,6 +53,7 @@ pub struct Dispatcher {
     quotas: Quotas,
     settler: Settler,
     dead_letters: DeadLetters,
+    redrives: Redrives,
     admin: Admin,
     loader: Loader,
     schedule: Schedule,
@@ -65,7 +67,8 @@ impl Dispatcher {
     pub fn new(config: DispatchConfig, store: Store, last_index: LogIndex, now: Timestamp) -> Self {
         // Epochs are made from the time, so this term's clock must start after the last term's ended.
         let now = now.max(store.time() + Duration::from_nanos(2));
-        let (queues, dead_letters) = (LiveQueues::new(&store, now), DeadLetters::new(&store));
+        let (queues, dead_letters, redrives) =
+            (LiveQueues::new(&store, now), DeadLetters::new(&store), Redrives::new(&store));
         let mut proposer = Proposer::new(config, store, last_index, now);
         let (mut controller, mut quotas) = (Controller::default(), Quotas::new(&config));
         proposer.transact(Ok(()), |transaction| controller.begin_term(transaction));
@@ -82,6 +85,7 @@ impl Dispatcher {
             quotas,
             settler: Settler::default(),
             dead_letters,
+            redrives,
             admin: Admin::default(),
             loader: Loader::default(),
             schedule: Schedule::default(),
@@ -147,6 +151,10 @@ impl Dispatcher {
             }
             Request::Partition(PartitionRequest::Deliver { declaration, letter }) => {
                 (&declaration.domain.settings, MESSAGE_HEADER_BYTES + letter.data.len())
+            }
+            Request::Partition(PartitionRequest::Redeliver(redelivery)) => {
+                let settings = self.store().queues.get(&redelivery.origin)?.settings();
+                (settings, redelivery.logged_bytes(settings.apps.len()))
             }
             _ => return None,
         };
@@ -214,6 +222,7 @@ impl Dispatcher {
         }
         self.pace.end_turn();
         self.clients.flush(&mut self.proposer.outputs);
+        self.redrives.advance(&self.queues, &mut self.loader, &mut self.schedule, &mut self.proposer);
         self.admin.advance(&mut self.loader, &mut self.schedule, &mut self.proposer);
         self.follow_up();
         self.proposer.store.payloads.trim(self.proposer.log.durable());
@@ -272,6 +281,7 @@ impl Dispatcher {
                 Query::Catalog(query) => {
                     self.proposer.transact(space, |transaction| self.controller.query(client, query, transaction));
                 }
+                Query::Redrive { queue, order } => self.redrives.order(client, queue, order, &mut self.proposer),
                 query => self.admin.query(client, query, &mut self.queues, &self.clients, &mut self.proposer),
             },
         }
@@ -291,6 +301,10 @@ impl Dispatcher {
             PartitionRequest::Deliver { declaration, letter } => {
                 dead_letters::receive(&declaration, &letter, space, queues, quotas, proposer);
             }
+            PartitionRequest::Redeliver(redelivery) => redrive::receive(&redelivery, space, queues, quotas, proposer),
+            PartitionRequest::RedriveAnswered { queue, number, refused, reason } => {
+                self.redrives.answered(queue, number, refused, reason, proposer);
+            }
             PartitionRequest::LetterAnswered { queue, number, outcome } => {
                 self.dead_letters.answered(queue, number, outcome, proposer);
                 self.schedule.mark_ready(queue);
@@ -304,7 +318,7 @@ impl Dispatcher {
             return self.proposer.outputs.push_back(acked(Refusals::all(AckCause::NotOpen)));
         };
         let takes_steps = profile.features.resume;
-        let offer = Offer { queue, producer: Some(batch.producer), bytes: batch.messages.len(), space };
+        let offer = Offer { queue, producer: Some(batch.producer), only_app: None, bytes: batch.messages.len(), space };
         let messages = batch.puts().map(|(message, step)| (message, step.filter(|_| takes_steps)));
         let admitted = self.queues[queue].admit(&offer, messages, &mut self.quotas, &mut self.proposer);
         self.pace.posted(admitted.successes as usize, self.proposer.now);
@@ -384,6 +398,10 @@ impl Dispatcher {
                         live.publish(&stored, &mut self.latencies, self.proposer.now);
                     }
                     stored.end.into_iter().for_each(|_| self.schedule.mark_ready(stored.queue));
+                }
+                Milestone::RedriveCommitted { queue, number } => {
+                    self.redrives.committed(queue, number);
+                    self.schedule.mark_ready(queue);
                 }
                 Milestone::LetterCommitted { queue, number } => {
                     self.dead_letters.committed(queue, number);

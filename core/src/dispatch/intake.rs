@@ -12,6 +12,7 @@ use super::proposer::Proposer;
 use super::quota::{Headroom, Quotas};
 use crate::domain::{Durability, Settings};
 use crate::id::{Epoch, QueueId, Timestamp};
+use crate::record::AppSlot;
 use crate::record::batch::{
     BATCH_MESSAGES_MAX, BatchWriter, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, ProducerId, Stamp,
 };
@@ -25,6 +26,8 @@ pub(super) struct Offer {
     pub(super) queue: QueueId,
     /// `None` for a dead letter, whose GUID is not remembered.
     pub(super) producer: Option<ProducerId>,
+    /// For dead letters that return: the one app that gets them, whatever its subscriptions and their GUIDs.
+    pub(super) only_app: Option<AppSlot>,
     /// At least what the messages take in a batch.
     pub(super) bytes: usize,
     pub(super) space: Space,
@@ -86,7 +89,11 @@ impl Intake {
 
         let (mut refusals, mut count, mut bytes) = (Refusals::default(), 0, 0);
         for (message, step) in messages {
-            builder.offer(&message, step.as_ref()).unwrap_or_else(|cause| refusals.push(count, cause));
+            let outcome = match offer.only_app {
+                None => builder.offer(&message, step.as_ref()),
+                Some(slot) => builder.offer_to(slot.into(), settings.apps.len(), &message),
+            };
+            outcome.unwrap_or_else(|cause| refusals.push(count, cause));
             (count, bytes) = (count + 1, bytes + message.data.len());
         }
         let failures = || refusals.runs().filter(|&(cause, _)| cause != AckCause::Duplicate);

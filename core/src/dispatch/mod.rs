@@ -11,7 +11,7 @@
 //! | choose a consumer for each message | `app`, `router`, `consumer`, `deliveries`, `broadcast`, `round`, `pace` |
 //! | read a message and push it | `loader`, `clients`, `push_writer` |
 //! | take confirms and rejects | `settle`, `dead_letters` |
-//! | answer operators | `admin`, `meter` |
+//! | answer operators | `admin`, `redrive`, `meter` |
 
 mod admin;
 mod app;
@@ -34,6 +34,7 @@ mod push_writer;
 mod queue;
 mod queues;
 mod quota;
+mod redrive;
 mod round;
 mod router;
 mod schedule;

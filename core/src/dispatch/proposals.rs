@@ -51,6 +51,11 @@ pub(super) enum Deferred {
 #[derive(Debug)]
 pub(super) enum Milestone {
     Stored(Stored),
+    /// The queue's redrive with this number may be sent.
+    RedriveCommitted {
+        queue: QueueId,
+        number: u64,
+    },
     /// The queue's dead letters up to `number` may be sent.
     LetterCommitted {
         queue: QueueId,

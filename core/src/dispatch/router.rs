@@ -7,7 +7,7 @@
 //! |---|---|---|
 //! | a group's `waiting` | match it, while it and its equals are full | it has room |
 //! | `unmatched` | match no group | a new expression appears |
-//! | `delayed` | were rejected | their delay is over |
+//! | `delayed` | were rejected, or are being redriven | their delay is over |
 //! | `retry` | came back from a consumer, or from one of the above | any group has room |
 
 use std::cmp::Reverse;
@@ -170,6 +170,12 @@ impl Router {
     /// This message is to be delivered again, but not before `due`.
     pub(super) fn delay(&mut self, sequence: Sequence, due: Timestamp) {
         self.delayed.push(Reverse((due, sequence)));
+    }
+
+    /// The candidate cannot go out now, and is to be looked at again at `due`.
+    pub(super) fn postpone(&mut self, candidate: Candidate, due: Timestamp) {
+        self.remove(candidate);
+        self.delay(candidate.sequence, due);
     }
 
     /// When the next delay ends.

@@ -269,6 +269,8 @@ impl SurvivingRecords {
                 let last = facts.letters_received.entry(source).or_default();
                 *last = number.max(*last);
             }
+            // Without these, the letters of an unfinished redrive stay in their dead-letter queue, so none is lost.
+            Change::RedriveBegun(_) | Change::RedriveEnded | Change::RedriveReceived { .. } => {}
             Change::Keep => facts.is_kept = true,
             _ if !is_recent => {}
             Change::Progress { producer, progress } => facts.history.set_progress(producer, progress),

@@ -11,6 +11,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{BufMut, BytesMut};
+use rangemap::RangeSet;
 use tickspool_wire::Progress;
 
 use self::batch::{Batch, PUT};
@@ -46,6 +47,9 @@ const HISTORY_ROOM: u32 = 14;
 const KEEP: u32 = 15;
 const PROGRESS: u32 = 16;
 const CATALOG_SET: u32 = 17;
+const REDRIVE_BEGUN: u32 = 18;
+const REDRIVE_ENDED: u32 = 19;
+const REDRIVE_RECEIVED: u32 = 20;
 
 /// A record as it is read from an entry.
 pub(crate) enum Record<'a> {
@@ -71,10 +75,48 @@ pub(crate) enum Change<Ranges> {
     LetterSent,
     /// The queue has taken the letters of `source` up to this number.
     LetterReceived { source: QueueAddress, number: u64 },
+    /// Some of the queue's dead letters are on their way back to their origin.
+    RedriveBegun(Box<Redrive>),
+    /// The origin has answered. The letters that it took are confirmed by the records before this one.
+    RedriveEnded,
+    /// The queue has taken the letters of this redrive from `source`, except those with the `refused` sequences there.
+    RedriveReceived { source: QueueAddress, number: u64, refused: Ranges },
     /// The queue is never to be collected for being idle.
     Keep,
     /// A named producer has come this far.
     Progress { producer: u64, progress: Progress },
+}
+
+/// Dead letters that are being returned to one app of the queue where they failed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Redrive {
+    /// Rises with each redrive from the queue that holds the letters.
+    pub(crate) number: u64,
+    pub(crate) origin: QueueAddress,
+    pub(crate) origin_uri: String,
+    pub(crate) app: String,
+    pub(crate) letters: RangeSet<Sequence>,
+}
+
+impl Redrive {
+    pub(crate) fn encode(&self, out: &mut BytesMut) {
+        out.put_u64_le(self.number);
+        out.put_address(self.origin);
+        out.put_text(&self.origin_uri);
+        out.put_text(&self.app);
+        self.letters.iter().for_each(|range| out.put_range(range));
+    }
+
+    pub(crate) fn decode(from: &mut Decoder<'_>) -> Result<Box<Self>, Malformed> {
+        let (number, origin, origin_uri, app) = (from.u64()?, from.address()?, from.text()?, from.text()?);
+        Ok(Box::new(Self {
+            number,
+            origin,
+            origin_uri,
+            app,
+            letters: from.until_end(Decoder::range)?.into_iter().collect(),
+        }))
+    }
 }
 
 /// A change that the leader has just decided on, whose ranges it still owns.
@@ -140,6 +182,9 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
             Self::DeadLetter { .. } => DEAD_LETTER,
             Self::LetterSent => LETTER_SENT,
             Self::LetterReceived { .. } => LETTER_RECEIVED,
+            Self::RedriveBegun(_) => REDRIVE_BEGUN,
+            Self::RedriveEnded => REDRIVE_ENDED,
+            Self::RedriveReceived { .. } => REDRIVE_RECEIVED,
             Self::Keep => KEEP,
             Self::Progress { .. } => PROGRESS,
         };
@@ -157,7 +202,13 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
                     out.put_u64_le(*number);
                     out.put_u8(*failure as u8);
                 }
-                Self::LetterSent | Self::Keep => {}
+                Self::LetterSent | Self::RedriveEnded | Self::Keep => {}
+                Self::RedriveBegun(redrive) => redrive.encode(out),
+                Self::RedriveReceived { source, number, refused } => {
+                    out.put_address(*source);
+                    out.put_u64_le(*number);
+                    refused.as_ref().iter().for_each(|range| out.put_range(range));
+                }
                 Self::Progress { producer, progress } => {
                     [*producer, progress.number, progress.digest].into_iter().for_each(|field| out.put_u64_le(field));
                 }
@@ -255,6 +306,13 @@ fn decode_change(kind: u32, mut from: Decoder<'_>) -> Result<Change<Vec<Range<Se
         },
         LETTER_SENT => Change::LetterSent,
         LETTER_RECEIVED => Change::LetterReceived { source: from.address()?, number: from.u64()? },
+        REDRIVE_BEGUN => Change::RedriveBegun(Redrive::decode(&mut from)?),
+        REDRIVE_ENDED => Change::RedriveEnded,
+        REDRIVE_RECEIVED => Change::RedriveReceived {
+            source: from.address()?,
+            number: from.u64()?,
+            refused: from.until_end(Decoder::range)?,
+        },
         KEEP => Change::Keep,
         PROGRESS => {
             Change::Progress { producer: from.u64()?, progress: Progress { number: from.u64()?, digest: from.u64()? } }

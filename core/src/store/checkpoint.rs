@@ -17,7 +17,7 @@ use super::{DomainShare, Store};
 use crate::catalog::CatalogRecord;
 use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
 use crate::record::codec::{Decoder, Encode, Malformed, framed, frames};
-use crate::record::{Failure, Structure};
+use crate::record::{Failure, Redrive, Structure};
 
 /// A slice ends with the frame that takes it past this size.
 const SLICE_BYTES_TARGET: usize = 64 << 10;
@@ -37,6 +37,8 @@ const OUTBOX: u32 = 112;
 const LETTERS_RECEIVED: u32 = 113;
 const HISTORY_ROOM: u32 = 116;
 const KEPT: u32 = 117;
+const REDRIVE: u32 = 122;
+const REDRIVE_RECEIVED: u32 = 123;
 const CATALOG_SETTING: u32 = 130;
 
 /// A store as it was at one point in its log.
@@ -105,7 +107,9 @@ impl Store {
             let letters = queue.outbox.front().map_or(0, |letter| 32 + letter.app.len()) * queue.outbox.len();
             let marks = 17 * queue.epochs.len() + 19 * queue.letters_received.len();
             let large = queue.index_bytes + queue.index_bytes / 64 + queue.history.size().checkpoint_bytes();
-            320 + apps.sum::<usize>() + letters + marks + large as usize
+            let sent = queue.redrive.iter().map(|it| 48 + it.origin_uri.len() + it.app.len() + 16 * it.letters.len());
+            let redrives = sent.chain(queue.redrives_received.values().map(|(_, refused)| 40 + 16 * refused.len()));
+            320 + apps.chain(redrives).sum::<usize>() + letters + marks + large as usize
         };
         let listings = self.catalog.domains.values().map(|it| settings(&it.domain) + 80 * it.queues.len());
         let domains = self.domains.values().map(|share| settings(&share.domain));
@@ -220,6 +224,15 @@ fn put_queue(out: &mut BytesMut, queue: &Queue) {
         out.put_address(source);
         out.put_u64_le(number);
     });
+    put_list(out, (REDRIVE, &id), &queue.redrive, |out, redrive| redrive.encode(out));
+    for (&source, (number, refused)) in &queue.redrives_received {
+        framed(out, REDRIVE_RECEIVED, |out| {
+            out.put_slice(&id);
+            out.put_address(source);
+            out.put_u64_le(*number);
+            refused.iter().for_each(|range| out.put_range(range));
+        });
+    }
 }
 
 fn put_run(out: &mut BytesMut, run: &Run) {
@@ -273,6 +286,10 @@ fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<
             from.until_end(letter)?.into_iter().for_each(|letter| queue.post_letter(letter));
         }
         LETTERS_RECEIVED => queue.letters_received.extend(from.until_end(|from| Ok((from.address()?, from.u64()?)))?),
+        REDRIVE => queue.redrive = Some(Redrive::decode(from)?),
+        REDRIVE_RECEIVED => {
+            drop(queue.redrives_received.insert(from.address()?, (from.u64()?, from.until_end(Decoder::range)?)))
+        }
         KEPT => queue.is_kept = true,
         _ if HISTORY_PARTS.contains(&kind) => queue.history.restore(kind, from)?,
         _ => return Err(Malformed("a part of a checkpoint of an unknown kind")),

@@ -14,7 +14,7 @@ use super::run::Run;
 use crate::domain::{Domain, Settings, dead_letter_domain};
 use crate::id::{Epoch, QueueId, Sequence, Timestamp};
 use crate::record::batch::Batch;
-use crate::record::{AppSlot, Change, Failure, QueueAddress};
+use crate::record::{AppSlot, Change, Failure, QueueAddress, Redrive};
 
 pub(crate) type Sequences = RangeSet<Sequence>;
 
@@ -42,6 +42,10 @@ pub(crate) struct Queue {
     pub(crate) last_letter: u64,
     /// For each queue that sends its dead letters here, the number of the last one taken.
     pub(crate) letters_received: BTreeMap<QueueAddress, u64>,
+    /// The dead letters that are on their way back to their origin. They stay pending here until it has answered.
+    pub(crate) redrive: Option<Box<Redrive>>,
+    /// For each queue that has returned dead letters here: the number of its last redrive, and the letters refused of it.
+    pub(crate) redrives_received: BTreeMap<QueueAddress, (u64, Vec<Range<Sequence>>)>,
     pub(crate) history: History,
     /// A reader keeps its place by the queue's sequence numbers, so the queue is not collected for being idle.
     pub(crate) is_kept: bool,
@@ -123,6 +127,8 @@ impl Queue {
             in_outbox: BTreeMap::new(),
             last_letter: 0,
             letters_received: BTreeMap::new(),
+            redrive: None,
+            redrives_received: BTreeMap::new(),
             history: History::default(),
             is_kept: false,
         }
@@ -142,7 +148,7 @@ impl Queue {
         named.unwrap_or_else(|| format!("bmq://{}/{}", dead_letter_domain(&self.domain.name), self.name))
     }
 
-    /// The number for a new dead letter. It comes from the clock, because an in-memory queue forgets its last number in
+    /// The number for a new dead letter or redrive. It comes from the clock, because an in-memory queue forgets its last number in
     /// a restart while the destination may remember it.
     pub(crate) fn next_letter(&self, now: Timestamp) -> u64 {
         now.0.max(self.last_letter + 1)
@@ -250,6 +256,14 @@ impl Queue {
                 self.free_unwanted(only(sequence), payloads);
             }
             Change::LetterReceived { source, number } => drop(self.letters_received.insert(source, number)),
+            Change::RedriveBegun(ref redrive) => {
+                self.last_letter = self.last_letter.max(redrive.number);
+                self.redrive = Some(redrive.clone());
+            }
+            Change::RedriveEnded => self.redrive = None,
+            Change::RedriveReceived { source, number, ref refused } => {
+                self.redrives_received.insert(source, (number, refused.as_ref().to_vec()));
+            }
             Change::Keep => self.is_kept = true,
             Change::Progress { producer, progress } => self.history.set_progress(producer, progress),
         }

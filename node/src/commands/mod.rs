@@ -11,6 +11,7 @@ mod domains;
 mod files;
 mod operator;
 mod queues;
+mod redrive;
 mod users;
 mod watch;
 
@@ -47,6 +48,9 @@ pub(crate) async fn run(cluster: &Cluster, operator: &Operator, command: Command
         Command::Peek { domain, queue, app, start, count, with_data } => {
             let query = |queue| Query::Peek { queue, app, start, count, with_data };
             queues::peek(cluster, operator, &domain, &queue, query).await
+        }
+        Command::Redrive { domain, queue, sequences } => {
+            redrive::run(cluster, operator, &domain, &queue, sequences).await
         }
         Command::DeleteQueue { domain, queue } => queues::delete(cluster, operator, &domain, &queue).await,
         Command::CollectQueues => queues::collect(cluster, operator).await,

@@ -50,6 +50,12 @@ pub fn render(answer: &Answer, view: View) -> Output {
         (Answer::Messages(page), View::PeekRest(sequence, bytes)) => peek::answer(page, Some((sequence, bytes))),
         (Answer::Messages(page), _) => peek::answer(page, None),
         (Answer::Purged(count), _) => Output::new(format!("Purged {count} message(s)"), &json!({ "purged": count })),
+        (Answer::Redriven(report), _) => {
+            let kept =
+                report.kept.iter().map(|(reason, count)| format!("\n! {count} stay, since {}", printable(reason)));
+            let text = format!("Returned {} dead letter(s){}", report.returned, String::from_iter(kept));
+            Output::new(text, &json!({ "returned": report.returned, "kept": report.kept }))
+        }
         (Answer::Deleted { uri }, _) => Output::new(format!("Deleted {uri}"), &json!({ "deleted": uri })),
         (Answer::Collected(count), _) => {
             Output::new(format!("Collected {count} queue(s)"), &json!({ "collected": count }))

@@ -3,7 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use anyhow::{bail, ensure};
-use tickspool_client::admin::{Command, Consent};
+use tickspool_client::admin::{Answer, Command, Consent};
 use tickspool_node::text::{Encoding, View, render};
 
 use crate::broker_address::BrokerAddress;
@@ -22,7 +22,11 @@ pub(super) struct Request {
 
 impl Request {
     pub(super) fn run(&self, command: &Command) -> anyhow::Result<()> {
-        let output = render(&self.broker.connect_admin()?.run(command)?, View::Usual);
+        self.print(&self.broker.connect_admin()?.run(command)?)
+    }
+
+    pub(super) fn print(&self, answer: &Answer) -> anyhow::Result<()> {
+        let output = render(answer, View::Usual);
         print(&output.encode(if self.json { Encoding::JsonPretty } else { Encoding::Text }))
     }
 }

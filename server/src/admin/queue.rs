@@ -1,13 +1,13 @@
-//! `tickspool queue`: lists queues, looks into one, and purges or deletes it.
+//! `tickspool queue`: lists queues, looks into one, and purges, redrives or deletes it.
 
-use anyhow::ensure;
-use tickspool_client::admin::Command;
+use anyhow::{Context, bail, ensure};
+use tickspool_client::admin::{Answer, Command, RedriveReport};
 use tickspool_wire::Uri;
 
 use super::flags::{Confirmation, Request, domain_name};
 use super::peek;
 
-/// List queues, see why one is stuck, peek at its messages, or purge or delete it
+/// List queues, see why one is stuck, peek at its messages, or purge, redrive or delete it
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tickspool queue describe bmq://local.priority/trades")]
 pub(crate) struct Args {
@@ -55,6 +55,13 @@ enum Action {
         #[command(flatten)]
         confirmation: Confirmation,
     },
+    /// Return a dead-letter queue's messages to the queues and apps that gave up on them
+    #[command(after_help = "Example:\n  tickspool queue redrive bmq://local.priority.dead-letters/trades")]
+    Redrive {
+        /// The dead-letter queue
+        #[arg(value_parser = Uri::parse)]
+        uri: Uri,
+    },
     /// Delete a queue that is empty and has no client, even one that is kept for its readers or producers
     #[command(after_help = "Example:\n  tickspool queue delete bmq://local.priority/trades")]
     Delete {
@@ -77,6 +84,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         Action::Peek { uri, offset, count } => {
             return peek::run(&mut args.request.broker.connect_admin()?, &uri, offset, count, args.request.json);
         }
+        Action::Redrive { uri } => return redrive(&args.request, &uri),
         Action::Delete { uri, confirmation } => {
             ensure!(uri.app_id().is_none(), "a queue is deleted for all of its apps; leave out ?id=");
             confirmation
@@ -90,4 +98,27 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             Command::PurgeQueue { domain, queue, app: uri.app_id().map(str::to_owned) }
         }
     })
+}
+
+/// Fails if a letter stays, after it has said why, so that a script notices.
+fn redrive(request: &Request, uri: &Uri) -> anyhow::Result<()> {
+    ensure!(uri.app_id().is_none(), "a dead letter leaves its queue for all of that queue's apps; leave out ?id=");
+    let (mut admin, mut total) = (request.broker.connect_admin()?, RedriveReport::default());
+    loop {
+        let (domain, queue, sequences) = (uri.domain().to_owned(), uri.queue().to_owned(), total.rest.take());
+        let answer = admin.run(&Command::Redrive { domain, queue, sequences });
+        let answer = answer.with_context(|| {
+            format!("the redrive stopped after {} dead letter(s), and is safe to repeat", total.returned)
+        })?;
+        let Answer::Redriven(page) = answer else { bail!("the broker has answered {answer:?}") };
+        total.add(page.returned, page.kept);
+        total.rest = page.rest;
+        if total.rest.is_none() {
+            break;
+        }
+    }
+    let kept = total.kept.values().sum::<u64>();
+    request.print(&Answer::Redriven(total))?;
+    ensure!(kept == 0, "{kept} dead letter(s) stay in {uri}");
+    Ok(())
 }

@@ -3,6 +3,7 @@
 //! The frame's checksum has shown that the message is what the peer sent. These checks are for a peer that is at fault
 //! itself: its message is dropped, and this node goes on.
 
+use tickspool_core::query::Query;
 use tickspool_core::{
     BATCH_MESSAGES_MAX, CatalogRequest, ClientRequest, Declaration, PartitionId, PartitionRequest, PutBatch, Reply,
     Request,
@@ -89,6 +90,11 @@ impl Bounds<'_> {
         match request {
             ClientRequest::Open { declaration, .. } => self.check_own_queue(declaration),
             ClientRequest::Put(batch) => check_puts(batch),
+            ClientRequest::Query(query) => match &**query {
+                Query::Redrive { order, .. } => self.check_partition(order.origin.partition),
+                Query::Declare { address, domain, .. } => counts(&[address.queue.0, domain.revision]),
+                _ => Ok(()),
+            },
             _ => Ok(()),
         }
     }
@@ -107,6 +113,10 @@ impl Bounds<'_> {
             PartitionRequest::Catalog(CatalogRequest::Route { letter, .. }) => {
                 self.check_partition(letter.source.partition)
             }
+            PartitionRequest::Redeliver(redelivery) => self
+                .check_partition(redelivery.source.partition)
+                .and(counts(&[redelivery.origin.0]))
+                .and(require(redelivery.letters.len() <= BATCH_MESSAGES_MAX, "too many messages")),
             PartitionRequest::Deliver { declaration, letter, .. } => self
                 .check_own_queue(declaration)
                 .and(self.check_partition(letter.source.partition))

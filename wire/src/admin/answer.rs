@@ -6,7 +6,7 @@ use super::backup::{BackupChunk, FrozenPartition};
 use super::cluster::{ClientInfo, ClusterStatus};
 use super::domain::{DomainChange, DomainInfo};
 use super::id::NodeId;
-use super::queue::{MessagePage, QueueDetail, QueueSummary};
+use super::queue::{MessagePage, QueueDetail, QueueSummary, RedriveReport};
 use super::stats::ShardSample;
 use super::user::UserList;
 
@@ -31,6 +31,7 @@ pub enum Answer {
     Queue(Box<QueueDetail>),
     Messages(MessagePage),
     Purged(u64),
+    Redriven(RedriveReport),
     Deleted { uri: String },
     Collected(u64),
     Users(UserList),

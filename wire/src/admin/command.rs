@@ -1,6 +1,7 @@
 //! What an operator can ask of a broker.
 
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +50,9 @@ pub enum Command {
     Peek { domain: String, queue: String, app: Option<String>, start: PeekStart, count: u64, with_data: bool },
     /// Drops a queue's backlog, for one app or all: `Purged`.
     PurgeQueue { domain: String, queue: String, app: Option<String> },
+    /// Returns some of a queue's dead letters to the queues and apps that gave up on them: `Redriven`. Start with no
+    /// `sequences`, and repeat it with the answer's `rest` while there is one.
+    Redrive { domain: String, queue: String, sequences: Option<Range<u64>> },
     /// Deletes a queue that is empty and has no client: `Deleted`.
     DeleteQueue { domain: String, queue: String },
     /// Collects now the queues that would be collected once they had been idle for long enough: `Collected`.

@@ -1,6 +1,8 @@
 //! Queues, their consumers and their stored messages.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::ops::Range;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
@@ -130,6 +132,26 @@ pub struct StoredMessage {
     pub bytes: u32,
     /// Those bytes, if they were asked for.
     pub data: Option<(Format, StoredData)>,
+}
+
+/// What a [`Command::Redrive`](super::Command::Redrive) has done.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RedriveReport {
+    /// How many dead letters are back at their origins.
+    pub returned: u64,
+    /// How many stay where they are, for each reason.
+    pub kept: BTreeMap<String, u64>,
+    /// The sequences that have yet to be looked at. They end with the newest letter at the start of the redrive, so a
+    /// message that fails again meanwhile is not returned again.
+    pub rest: Option<Range<u64>>,
+}
+
+impl RedriveReport {
+    /// Adds the outcome for some more letters.
+    pub fn add(&mut self, returned: u64, kept: impl IntoIterator<Item = (String, u64)>) {
+        self.returned += returned;
+        kept.into_iter().for_each(|(reason, count)| *self.kept.entry(reason).or_default() += count);
+    }
 }
 
 /// Bytes as the broker stores them. JSON has them as base64.

@@ -15,7 +15,7 @@ use super::queues::LiveQueues;
 use super::schedule::Schedule;
 use crate::id::ClientId;
 use crate::query::{Query, QueryAnswer};
-use crate::request::{Output, Reply};
+use crate::request::{Declaration, Output, Reply};
 
 #[derive(Default)]
 pub(super) struct Admin {
@@ -35,6 +35,11 @@ impl Admin {
         let result = match query {
             Query::Catalog(_) => unreachable!("the controller answers the catalog's queries"),
             Query::Backup(..) => unreachable!("the replica answers a backup's queries"),
+            Query::Redrive { .. } => unreachable!("a redrive has a part of its own"),
+            Query::Declare { address, name, domain } => {
+                queues.declare(&Declaration { address, name, domain }, proposer);
+                Ok(QueryAnswer::Done)
+            }
             Query::Define(domain) => {
                 queues.define(&domain, proposer);
                 Ok(QueryAnswer::Done)

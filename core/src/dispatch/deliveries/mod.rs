@@ -79,6 +79,10 @@ impl Deliveries {
         }
     }
 
+    pub(super) fn is_held(&self, sequence: Sequence) -> bool {
+        self.by_sequence.get(sequence).is_some_and(|delivery| delivery.holder.is_some())
+    }
+
     /// The message that `consumer` means by `guid`: one that it holds before any other, and then the oldest.
     pub(super) fn find(&mut self, guid: Guid, consumer: usize) -> Option<Sequence> {
         let by_guid = self.by_guid.get_or_insert_with(|| {

@@ -6,4 +6,5 @@ mod model;
 mod pace;
 mod receipts;
 mod redelivery;
+mod redrive;
 mod rig;

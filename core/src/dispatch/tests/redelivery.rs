@@ -23,7 +23,7 @@ fn the_delay_starts_at_a_second_and_doubles_up_to_a_minute() {
     for seconds in [1, 2, 4, 8, 16, 32].into_iter().chain([60; 300]) {
         rig.reject(1, &got);
         rig.wait(Duration::from_secs(seconds) - MILLISECOND);
-        assert_eq!(rig.take_sequences(), []);
+        assert!(rig.take_sequences().is_empty());
         rig.wait(MILLISECOND);
         assert_eq!(rig.take_sequences(), [1]);
     }
@@ -47,7 +47,7 @@ fn a_message_that_is_confirmed_during_its_delay_does_not_come_again() {
     rig.reject(1, &got);
     rig.confirm(1, &got, false);
     rig.wait(Duration::from_secs(2));
-    assert_eq!(rig.take_sequences(), []);
+    assert!(rig.take_sequences().is_empty());
 }
 
 #[test]

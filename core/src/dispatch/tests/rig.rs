@@ -39,6 +39,8 @@ pub(super) struct Rig {
     pub(super) receipts: Vec<Receipt>,
     pub(super) loads: usize,
     pub(super) closes: usize,
+    /// If set, it takes the dead letters that are on their way back, for the test to hand in when it likes.
+    pub(super) redeliveries: Option<Vec<PartitionRequest>>,
 }
 
 pub(super) fn settings() -> Settings {
@@ -110,6 +112,7 @@ impl Rig {
             receipts: Vec::new(),
             loads: 0,
             closes: 0,
+            redeliveries: None,
         };
         rig.ask_catalog(CatalogQuery::Apply {
             name: "d".to_owned(),
@@ -134,8 +137,13 @@ impl Rig {
     /// Loses all but the first `kept` entries, and starts again.
     pub(super) fn crash(&mut self, kept: usize) {
         self.log.truncate(kept);
+        self.restart_with(self.replay(Store::new(self.limits), 0));
+    }
+
+    /// Starts again from a store that matches the log.
+    pub(super) fn restart_with(&mut self, store: Store) {
         self.now = self.now + Duration::from_millis(1);
-        self.dispatcher = dispatcher(self.replay(Store::new(self.limits), 0), kept, self.now);
+        self.dispatcher = dispatcher(store, self.log.len(), self.now);
         (self.durable, self.committed) = (None, None);
         self.watch();
         self.open(PRODUCER, Roles { writer: true, ..Roles::default() });
@@ -246,6 +254,9 @@ impl Rig {
     fn carry_out(&mut self, output: Output) {
         match output {
             Output::Reply(client, reply) => self.take_reply(client, reply),
+            Output::Send(_, request @ PartitionRequest::Redeliver(_)) if self.redeliveries.is_some() => {
+                self.redeliveries.get_or_insert_default().push(request);
+            }
             Output::Send(_, request) => self.dispatcher.handle(Request::Partition(request), Ok(())),
             Output::Load(address) => {
                 self.loads += 1;

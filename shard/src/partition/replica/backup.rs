@@ -71,7 +71,9 @@ impl Backups {
         let would_forget = matches!(
             request,
             Request::Partition(
-                PartitionRequest::LetterAnswered { .. } | PartitionRequest::Catalog(CatalogRequest::Release { .. })
+                PartitionRequest::LetterAnswered { .. }
+                    | PartitionRequest::RedriveAnswered { .. }
+                    | PartitionRequest::Catalog(CatalogRequest::Release { .. })
             )
         );
         if !would_forget || self.prepared.is_empty() {

@@ -5,6 +5,7 @@ mod cluster;
 mod copies;
 mod links;
 mod lone_node;
+mod redrive;
 mod seeds;
 mod situations;
 
