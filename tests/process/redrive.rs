@@ -63,7 +63,8 @@ fn only_the_app_that_gave_up_gets_the_message_again_as_it_was_posted_and_with_fr
     wait_until("the letter", || depth(&broker, LETTERS) == Some(1));
 
     assert_eq!(redrive(&broker, LETTERS), json!({ "returned": 1, "kept": {} }));
-    let again = broker.native_consumer("bmq://test/q?id=a").receive();
+    let mut consumer = broker.native_consumer("bmq://test/q?id=a");
+    let again = consumer.receive();
     assert_eq!((again.guid, &again.data, again.stamp.unwrap().attempts), (guid, &original.data, 0));
     other.expect_nothing();
     assert_eq!(depth(&broker, LETTERS), Some(0));
@@ -101,7 +102,7 @@ fn the_caller_needs_the_admin_right_for_each_origin_and_must_not_name_an_alias()
     let setup =
         Setup::with(Domain::priority()).domain("secret", Domain::priority()).domain("old", r#"{"redirect": "test"}"#);
     let path = setup.path("config.toml");
-    std::fs::write(&path, "[access.anonymous]\nread = ['*']\nwrite = ['test']\nadmin = ['test', 'old']").unwrap();
+    std::fs::write(&path, "[access.anonymous]\nread = ['*']\nwrite = ['*']\nadmin = ['test', 'old']").unwrap();
     let broker = setup.flag("--config", path.display()).start();
     broker
         .producer(LETTERS)

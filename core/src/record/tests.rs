@@ -88,7 +88,7 @@ fn structures_have_their_golden_bytes() {
         r#"{{"mode":"priority","apps":[{{"name":"__default","subscriptions":[]}}],"durability":"quorum",
         "queue_limits":{limits},"domain_limits":{limits},"ttl_seconds":0,"attempts_max":0,"deduplication_ms":300000,
         "producers_max":0,"consumers_max":0,"queues_max":0,"idle_seconds_max":0,"confirm_timeout_ms":0,
-        "dead_letter_queue":null,"expose_sequence":false}}"#
+        "redelivery_delay_ms":1000,"dead_letter_queue":null,"expose_sequence":false}}"#
     )
     .replace(char::is_whitespace, "");
     let settings = format!(

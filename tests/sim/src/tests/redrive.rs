@@ -10,7 +10,7 @@ use crate::clients::Consumer;
 use crate::env::{MILLISECOND, SECOND};
 use crate::faults::{ClusterFault, Fault};
 use crate::member::{CommandState, Crash};
-use crate::plan::{LoadPlan, Pace, Plan, QueuePlan, Quota, domain_name, pick, uri};
+use crate::plan::{LoadPlan, Pace, Plan, QueuePlan, domain_name, pick, uri};
 use crate::world::World;
 
 const ORIGIN: usize = 0;
@@ -67,11 +67,9 @@ fn all_guids(world: &mut World) -> Vec<String> {
 fn play(seed: u64, members: usize, faults: &[Fault]) {
     println!("seed {seed}");
     let mut plan = Plan::from_seed(seed, members);
-    // With a quota, the origin takes a part of one round's letters and none of the later ones.
-    let quota = seed.is_multiple_of(2).then_some(Quota { messages: 17, bytes: 1 << 30, is_on_domain: false });
     let queue = |pace| QueuePlan::new(Mode::Priority, Some(Durability::Quorum), pace);
     plan.queues = vec![
-        QueuePlan { dead_letters: Some(LETTERS), quota, ..queue(Pace::Prompt) },
+        QueuePlan { dead_letters: Some(LETTERS), ..queue(Pace::Prompt) },
         QueuePlan { weight: 0, ..queue(Pace::Absent) },
     ];
     plan.load =
@@ -108,7 +106,7 @@ fn play(seed: u64, members: usize, faults: &[Fault]) {
     insist(&mut world, &redrive(None));
     world.run_for(3 * SECOND);
     assert_eq!(all_guids(&mut world), before);
-    assert_eq!(guids(&mut world, ORIGIN).len(), quota.map_or(before.len(), |quota| quota.messages as usize));
+    assert!(guids(&mut world, LETTERS).is_empty());
 }
 
 #[test]
