@@ -88,7 +88,7 @@ fn at_most_once_also_reads_broadcast_and_in_memory_queues() {
 // MOD-1, MOD-3
 #[test]
 fn a_failed_handler_confirms_nothing_and_lazy_confirms_never_stall_the_window() {
-    let broker = Broker::with(Domain::priority());
+    let broker = Broker::with(Domain::priority().set("redeliveryDelayMs", 0));
     post(&broker, &["a", "b", "c", "d", "e", "f"]);
     let source = Source::new(QUEUE).subscribe(Subscription::all().max_unconfirmed_messages(4));
     let mut consumer = AtLeastOnce::with_duplicates_allowed(broker.config(), source, 1000, HOUR).unwrap();

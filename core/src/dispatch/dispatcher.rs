@@ -69,6 +69,8 @@ impl Dispatcher {
         let now = now.max(store.time() + Duration::from_nanos(2));
         let (queues, dead_letters, redrives) =
             (LiveQueues::new(&store, now), DeadLetters::new(&store), Redrives::new(&store));
+        let mut schedule = Schedule::default();
+        redrives.queues().for_each(|queue| schedule.mark_ready(queue));
         let mut proposer = Proposer::new(config, store, last_index, now);
         let (mut controller, mut quotas) = (Controller::default(), Quotas::new(&config));
         proposer.transact(Ok(()), |transaction| controller.begin_term(transaction));
@@ -88,7 +90,7 @@ impl Dispatcher {
             redrives,
             admin: Admin::default(),
             loader: Loader::default(),
-            schedule: Schedule::default(),
+            schedule,
             pace: Pace::default(),
             sweep: Sweep::new(now),
             latencies: Latencies::default(),
@@ -277,13 +279,7 @@ impl Dispatcher {
                 let held = self.clients.quiesce(client).map(|it| self.queues[it.queue].held_by(&it.readers)).sum();
                 self.proposer.after_commit(Output::Reply(client, Reply::Holding(held)));
             }
-            ClientRequest::Query(query) => match *query {
-                Query::Catalog(query) => {
-                    self.proposer.transact(space, |transaction| self.controller.query(client, query, transaction));
-                }
-                Query::Redrive { queue, order } => self.redrives.order(client, queue, order, &mut self.proposer),
-                query => self.admin.query(client, query, &mut self.queues, &self.clients, &mut self.proposer),
-            },
+            ClientRequest::Query(query) => self.query(client, *query, space),
         }
     }
 
@@ -309,6 +305,20 @@ impl Dispatcher {
                 self.dead_letters.answered(queue, number, outcome, proposer);
                 self.schedule.mark_ready(queue);
             }
+        }
+    }
+
+    fn query(&mut self, asker: ClientId, query: Query, space: Space) {
+        // These make their progress in `deliver`, which may have had its call in this turn already.
+        if let Query::Peek { queue, .. } | Query::Redrive { queue, .. } = query {
+            self.schedule.mark_ready(queue);
+        }
+        match query {
+            Query::Catalog(query) => {
+                self.proposer.transact(space, |transaction| self.controller.query(asker, query, transaction))
+            }
+            Query::Redrive { queue, order } => self.redrives.order(asker, queue, order, &mut self.proposer),
+            query => self.admin.query(asker, query, &mut self.queues, &self.clients, &mut self.proposer),
         }
     }
 

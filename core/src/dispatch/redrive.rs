@@ -62,6 +62,10 @@ impl Redrives {
         Self(under_way.map(|(id, committed)| (id, Sender { committed, ..Sender::default() })).collect())
     }
 
+    pub(super) fn queues(&self) -> impl Iterator<Item = QueueId> {
+        self.0.keys().copied()
+    }
+
     pub(super) fn order(&mut self, asker: ClientId, queue: QueueId, order: RedriveOrder, proposer: &mut Proposer) {
         let waiting = &mut self.0.entry(queue).or_default().waiting;
         if waiting.len() < WAITING_MAX {
