@@ -22,11 +22,16 @@ const READ_AHEAD_STEPS: usize = 8;
 pub(super) struct Loader {
     reading: FxHashSet<BatchKey>,
     reading_bytes: u64,
+    reads_finished: u64,
     /// Queues that need a read which the limit has no room for.
     blocked: Vec<QueueId>,
     /// The queues that have needed the disk lately, which share the read-ahead.
     cold: FxHashSet<QueueId>,
 }
+
+/// See [`Loader::wait`]. The default waits for nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Wait(Option<u64>);
 
 /// A reader's position in a batch. It holds no bytes, so a stalled consumer keeps nothing in memory.
 #[derive(Clone, Copy, Default)]
@@ -149,11 +154,23 @@ impl Loader {
 
     /// Notes that a read is over, and yields the queues that may get further now.
     pub(super) fn finish(&mut self, address: BatchAddress) -> impl Iterator<Item = QueueId> + use<> {
+        self.reads_finished += 1;
         if self.reading.remove(&(address.queue, address.first)) {
             self.reading_bytes -= Payloads::read_cost(address.length);
         }
         // Those that were turned away go first, or a queue that is being served could take every free slot.
         std::mem::take(&mut self.blocked).into_iter().chain([address.queue])
+    }
+
+    /// The point at which a reader begins to wait for the reads in flight.
+    pub(super) fn wait(&self) -> Wait {
+        Wait((!self.reading.is_empty()).then_some(self.reads_finished))
+    }
+
+    /// Whether no read has finished since then. Until one has, trying again could only read ahead once more what the
+    /// cache has dropped.
+    pub(super) fn is_still_waiting(&self, wait: Wait) -> bool {
+        wait.0 == Some(self.reads_finished)
     }
 
     pub(super) fn forget_cold_queues(&mut self) {

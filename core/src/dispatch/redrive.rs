@@ -18,7 +18,7 @@ use tickspool_wire::crc32c;
 
 use super::config::Space;
 use super::intake::Offer;
-use super::loader::{Bookmark, Cursor, Loader};
+use super::loader::{Bookmark, Cursor, Loader, Wait};
 use super::proposals::Milestone;
 use super::proposer::Proposer;
 use super::queue::LiveQueue;
@@ -53,6 +53,7 @@ struct Sender {
     send_at: Timestamp,
     /// The letters that have been read for the next sending. Reading them from the journal may take several turns.
     gathered: Vec<ReturnedLetter>,
+    wait: Wait,
 }
 
 impl Redrives {
@@ -155,7 +156,10 @@ impl Sender {
     /// Sends the redrive under way if it is due, and returns when it is due again.
     fn send(&mut self, id: QueueId, loader: &mut Loader, proposer: &mut Proposer) -> Option<Timestamp> {
         let queue = &proposer.store.queues[&id];
-        let redrive = queue.redrive.as_ref().filter(|redrive| redrive.number == self.committed)?;
+        let redrive = queue
+            .redrive
+            .as_ref()
+            .filter(|redrive| redrive.number == self.committed && !loader.is_still_waiting(self.wait))?;
         if self.send_at > proposer.now {
             return Some(self.send_at);
         }
@@ -164,7 +168,10 @@ impl Sender {
         while let Some(Range { start: sequence, .. }) = first_overlap(&redrive.letters, &(next..ALL.end)) {
             // A letter may have expired, or been purged, since the redrive began.
             if queue.first_wanted(&only(sequence)).is_some() {
-                let (letter, _) = cursor.read(sequence, loader, &mut proposer.outputs)?;
+                let Some((letter, _)) = cursor.read(sequence, loader, &mut proposer.outputs) else {
+                    self.wait = loader.wait();
+                    return None;
+                };
                 self.gathered.push(original_of(sequence, &letter));
             }
             next = sequence + 1;

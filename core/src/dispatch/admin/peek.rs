@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tickspool_wire::admin::{CommandError, MessagePage, PeekStart, StoredData, StoredMessage};
 
 use super::purge::backlog_of;
-use crate::dispatch::loader::{Bookmark, Cursor, Loader};
+use crate::dispatch::loader::{Bookmark, Cursor, Loader, Wait};
 use crate::dispatch::pace::APP_STEPS_MAX;
 use crate::id::{QueueId, Sequence};
 use crate::query::{PEEK_BYTES_MAX, PEEK_MESSAGES_MAX};
@@ -19,6 +19,7 @@ pub(super) struct Peek {
     queue: QueueId,
     wanted: VecDeque<Range<Sequence>>,
     bookmark: Bookmark,
+    wait: Wait,
     found: Vec<StoredMessage>,
     /// The size of the contents that have been found so far, or `None` if they are not wanted.
     data_bytes: Option<usize>,
@@ -57,7 +58,14 @@ impl Peek {
             (to_skip, to_take) = (to_skip - skipped, to_take - taken);
         }
         let data_bytes = with_data.then_some(0);
-        Ok(Self { queue: queue.id, wanted, bookmark: Bookmark::default(), found: Vec::new(), data_bytes })
+        Ok(Self {
+            queue: queue.id,
+            wanted,
+            bookmark: Bookmark::default(),
+            wait: Wait::default(),
+            found: Vec::new(),
+            data_bytes,
+        })
     }
 
     pub(super) fn into_page(self) -> MessagePage {
@@ -74,6 +82,9 @@ impl Peek {
             self.wanted.clear();
             return PeekProgress::Finished;
         };
+        if loader.is_still_waiting(self.wait) {
+            return PeekProgress::Loading;
+        }
         let mut cursor = Cursor::new(queue, &store.payloads, self.bookmark);
         for _ in 0..APP_STEPS_MAX {
             let Some(range) = self.wanted.front_mut() else { return PeekProgress::Finished };
@@ -83,6 +94,7 @@ impl Peek {
                 continue;
             };
             let Some((message, batch)) = cursor.read(sequence, loader, outputs) else {
+                self.wait = loader.wait();
                 return PeekProgress::Loading;
             };
             let data_bytes = self.data_bytes.map(|bytes| bytes + message.data.len());
