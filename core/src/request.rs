@@ -281,6 +281,12 @@ impl Refusals {
         Self(vec![(0..usize::MAX, cause)])
     }
 
+    /// Whether every message was accepted.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Why the message at `position` was not stored, or `None` if it was not refused.
     #[inline]
     pub fn cause_at(&self, position: usize) -> Option<AckCause> {

@@ -94,8 +94,14 @@ impl PendingAcks {
         self.unanswered_bytes -= cost;
         self.unanswered_records -= count;
         let start = first_record - self.first_record;
-        for (position, record) in self.records.range(start..start + count).enumerate() {
-            record.write(handle, refusals.cause_at(position), tells_causes, writer);
+        let records = self.records.range(start..start + count);
+        if refusals.is_empty() {
+            // With the outcome known, the compiler makes a much shorter loop of this.
+            records.for_each(|record| record.write(handle, None, false, writer));
+        } else {
+            records
+                .enumerate()
+                .for_each(|(at, record)| record.write(handle, refusals.cause_at(at), tells_causes, writer));
         }
         while let Some(batch) = self.batches.pop_front_if(|batch| batch.cost.is_none()) {
             self.records.drain(..batch.count);
