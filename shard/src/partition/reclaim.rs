@@ -383,10 +383,11 @@ impl Reclaimer {
         sparse.retain(|&(bytes, _)| bytes <= live_max);
         sparse.sort_unstable();
         // The log grows while the copying goes on, so a cycle takes on no more than it can finish soon.
-        // Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims. After that it
-        // counts only on what is reserved for it, less some for padding.
-        let mut allowance =
-            if self.copies_overflowed { (cold_room(journal) + segment_bytes) * 7 / 8 } else { 4 * segment_bytes };
+        // Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims, and then it
+        // has spent the reserve for nothing. So it counts on the room that there is, less some for padding. After an
+        // overflow it counts on the reserve alone, since the log may take the rest again.
+        let free_segments = if self.copies_overflowed { 0 } else { journal.room() / segment_bytes };
+        let mut allowance = (4 * segment_bytes).min((cold_room(journal) + (1 + free_segments) * segment_bytes) * 7 / 8);
         let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
         sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
     }
