@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tickspool_core::query::{CatalogQuery, Query, QueryAnswer};
-use tickspool_core::{PartitionId, Users};
+use tickspool_core::{Code, Notice, PartitionId, Users};
 use tickspool_shard::{ShardQuery, UserTable};
 use tickspool_wire::admin::CommandError;
 
@@ -25,7 +25,12 @@ pub(crate) async fn follow_catalog(cluster: &Cluster) -> ! {
     }
     publish(cluster, UserTable { users: Arc::new(stored), is_confirmed: false });
 
-    while submit_files(cluster).await.is_err_and(|error| files::is_transient(&error)) {
+    while let Err(error) = submit_files(cluster).await {
+        if !files::is_transient(&error) {
+            let text = format!("this node's files are not all applied, and the stored settings stay in force: {error}");
+            cluster.log(Notice::alarm(Code::DomainFile, text));
+            break;
+        }
         cluster.sleep(RETRY_NANOS).await;
     }
 
