@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use tickspool_tests::{Broker, Dialect, Domain, Draft, QUEUE, Role, drain};
 use tickspool_wire::{AckStatus, Guid};
 
-// ACK-1
 #[test]
 fn each_put_that_asks_gets_exactly_one_ack_and_the_others_none() {
     for domain in [Domain::priority(), Domain::priority().in_memory(), Domain::broadcast()] {
@@ -23,7 +22,6 @@ fn each_put_that_asks_gets_exactly_one_ack_and_the_others_none() {
     }
 }
 
-// ACK-1, ACK-3
 #[test]
 fn a_failed_put_is_nacked_unasked_and_the_queue_stays_open() {
     let broker = Broker::with(Domain::priority().queue_bytes(10));
@@ -33,7 +31,6 @@ fn a_failed_put_is_nacked_unasked_and_the_queue_stays_open() {
     producer.post("fits");
 }
 
-// ACK-2
 #[test]
 fn a_put_without_an_open_writer_or_a_guid_is_answered_unknown_and_not_stored() {
     let broker = Broker::with(Domain::priority());
@@ -54,7 +51,6 @@ fn a_put_without_an_open_writer_or_a_guid_is_answered_unknown_and_not_stored() {
     }
 }
 
-// ACK-2, ACK-3
 #[test]
 fn a_message_too_large_for_a_small_journal_is_refused_alone_and_the_log_gives_the_remedy() {
     let broker = Broker::with(Domain::priority());
@@ -64,7 +60,6 @@ fn a_message_too_large_for_a_small_journal_is_refused_alone_and_the_log_gives_th
     broker.consumer(QUEUE).expect(["before", "after"]);
 }
 
-// ACK-1
 #[test]
 fn one_event_may_hold_more_than_a_journal_segment() {
     const COUNT: usize = 2000;

@@ -39,7 +39,6 @@ fn refusal(broker: &Broker, arguments: &str) -> String {
     String::from_utf8(output.stderr).unwrap()
 }
 
-// OPS-4
 #[test]
 fn lists_show_every_domain_and_queue_with_its_depth_and_clients() {
     let broker = Setup::with(Domain::fanout(&["a", "b"])).domain("unused", Domain::broadcast()).start();
@@ -86,7 +85,6 @@ fn describing_a_queue_says_why_it_is_stuck() {
     assert_eq!(json_of(&broker, &format!("queue describe {QUEUE}"))["findings"], json!([]));
 }
 
-// OPS-4
 #[test]
 fn a_peek_reads_from_the_journal_and_consumes_nothing() {
     let mut broker = Broker::with(Domain::fanout(&["a", "b"]));
@@ -213,7 +211,6 @@ fn the_commands_take_a_domain_of_dead_letters_that_has_no_file() {
     cli(&broker, &format!("queue delete {letters}"));
 }
 
-// F29
 #[test]
 fn a_purge_of_a_domain_before_any_client_connects_holds_through_a_kill() {
     let mut broker = Setup::with(Domain::priority()).domain("other", Domain::priority()).start();
@@ -239,7 +236,6 @@ fn on_a_terminal_a_purge_asks_first() {
     assert_eq!(String::from_utf8_lossy(&purge("y\n").stdout).trim(), "Purged 1 message(s)");
 }
 
-// OPS-4
 #[test]
 fn a_domain_is_removed_in_two_steps_and_can_come_back_as_another_kind() {
     let mut broker = Broker::with(Domain::priority());
@@ -264,7 +260,6 @@ fn a_domain_is_removed_in_two_steps_and_can_come_back_as_another_kind() {
     broker.consumer("bmq://test/q?id=a").expect(["new"]);
 }
 
-// OPS-2, OPS-4, QUE-4
 #[test]
 fn blazingmq_commands_answer_in_each_encoding() {
     let broker = Broker::with(Domain::priority());

@@ -146,7 +146,6 @@ fn an_event_cut_short_by_a_dying_producer_stores_no_part_of_a_message() {
     broker.consumer(QUEUE).expect(["marker"]);
 }
 
-// DOM-1
 #[test]
 fn an_unknown_domain_is_refused_by_name_and_the_session_goes_on() {
     let broker = Broker::with(Domain::priority());
@@ -157,7 +156,6 @@ fn an_unknown_domain_is_refused_by_name_and_the_session_goes_on() {
     session.into_producer(QUEUE).post("hello");
 }
 
-// QUE-1
 #[test]
 fn a_bad_uri_is_refused_with_its_fault_and_the_session_goes_on() {
     let broker = Broker::with(Domain::priority());

@@ -3,7 +3,6 @@
 use tickspool_client::{Event, QueueOptions};
 use tickspool_tests::{Broker, Domain, Draft, PATIENCE, QUEUE, Want, host};
 
-// BRO-1, BRO-2
 #[test]
 fn a_message_goes_once_to_each_listener_present_and_is_forgotten() {
     let broker = Broker::with(Domain::broadcast());
@@ -19,7 +18,6 @@ fn a_message_goes_once_to_each_listener_present_and_is_forgotten() {
     late.expect([3]);
 }
 
-// BRO-1
 #[test]
 fn only_the_highest_priority_of_each_expression_is_served() {
     let broker = Broker::with(Domain::broadcast());
@@ -35,7 +33,6 @@ fn only_the_highest_priority_of_each_expression_is_served() {
     standby.expect([1]);
 }
 
-// BRO-3
 #[test]
 fn a_window_never_fills_confirms_are_ignored_and_a_paused_listener_misses_messages() {
     let broker = Broker::with(Domain::broadcast());
@@ -69,7 +66,6 @@ fn listeners_that_share_a_batchs_bytes_get_the_same_as_those_that_cannot() {
     assert_eq!(broker.metrics().sum("tickspool_queue_push_messages_total"), (4 * 900 + 9) as f64);
 }
 
-// BRO-4
 #[test]
 fn a_frozen_listener_costs_bounded_memory_delays_nobody_and_learns_what_it_lost() {
     const ROUNDS: u64 = 256;

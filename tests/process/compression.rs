@@ -41,7 +41,6 @@ fn lz4_bomb() -> Draft {
     draft
 }
 
-// MSG-3
 #[test]
 fn a_compressed_payload_is_stored_and_forwarded_as_sent_and_its_properties_can_be_matched() {
     let mut broker = Broker::with(Domain::priority());
@@ -54,7 +53,6 @@ fn a_compressed_payload_is_stored_and_forwarded_as_sent_and_its_properties_can_b
     }
 }
 
-// MSG-3
 #[test]
 fn lz4_is_expanded_for_a_consumer_that_lacks_it() {
     for domain in [Domain::priority(), Domain::broadcast()] {
@@ -65,7 +63,6 @@ fn lz4_is_expanded_for_a_consumer_that_lacks_it() {
     }
 }
 
-// MSG-3, MSG-4
 #[test]
 fn data_that_is_corrupt_or_expands_too_far_is_refused_with_its_cause_in_bounded_memory() {
     let broker = Broker::with(Domain::priority());
@@ -118,7 +115,6 @@ fn other_clients_are_served_between_the_messages_of_such_an_event() {
     assert!(place < Some(40), "it came at {place:?}");
 }
 
-// SDK-8, SDK-9, QUO-1
 #[test]
 fn the_rust_clients_compression_is_what_the_quota_and_its_statistics_count() {
     let broker = Broker::with(Domain::priority().queue_bytes(1000));

@@ -4,7 +4,6 @@ use tickspool_client::{Delivery, QueueOptions, Subscription};
 use tickspool_tests::{Broker, Domain, QUEUE, Role, Want};
 use tickspool_wire::{AckStatus, Confirm, Guid};
 
-// CON-1
 #[test]
 fn confirms_may_come_in_any_order_and_are_not_cumulative() {
     let broker = Broker::with(Domain::priority());
@@ -16,7 +15,6 @@ fn confirms_may_come_in_any_order_and_are_not_cumulative() {
     broker.consumer(QUEUE).expect([0, 2]);
 }
 
-// CON-2, CON-3
 #[test]
 fn an_unknown_or_repeated_confirm_frees_nothing_and_is_logged() {
     let broker = Broker::with(Domain::priority().queue_messages(3));
@@ -34,7 +32,6 @@ fn an_unknown_or_repeated_confirm_frees_nothing_and_is_logged() {
     broker.wait_for_log("CONFIRMS_IGNORED");
 }
 
-// CON-4
 #[test]
 fn a_consumer_that_reconnects_can_confirm_what_it_received_before() {
     let broker = Broker::with(Domain::priority());
@@ -48,7 +45,6 @@ fn a_consumer_that_reconnects_can_confirm_what_it_received_before() {
     after.expect([1]);
 }
 
-// CON-4
 #[test]
 fn a_confirm_is_honoured_from_any_reader_of_the_app() {
     let broker = Broker::with(Domain::priority());
@@ -61,7 +57,6 @@ fn a_confirm_is_honoured_from_any_reader_of_the_app() {
     other.expect([1]);
 }
 
-// CON-4
 #[test]
 fn the_rust_clients_confirm_is_honoured_after_a_restart() {
     let mut broker = Broker::with(Domain::priority());
@@ -77,7 +72,6 @@ fn the_rust_clients_confirm_is_honoured_after_a_restart() {
     broker.consumer(QUEUE).expect([1]);
 }
 
-// CON-4
 #[test]
 fn a_confirm_from_an_earlier_epoch_does_not_take_the_message_that_has_its_number_now() {
     let mut broker = Broker::with(Domain::priority().in_memory());
@@ -91,7 +85,6 @@ fn a_confirm_from_an_earlier_epoch_does_not_take_the_message_that_has_its_number
     broker.consumer(QUEUE).expect(["new"]);
 }
 
-// CON-5
 #[test]
 fn a_confirm_without_an_open_reader_is_ignored() {
     let broker = Broker::with(Domain::priority());
@@ -107,7 +100,6 @@ fn a_confirm_without_an_open_reader_is_ignored() {
     broker.consumer(QUEUE).expect(["hello"]);
 }
 
-// CON-6
 #[test]
 fn a_confirm_just_before_a_close_or_disconnect_takes_effect_and_is_durable() {
     let mut broker = Broker::with(Domain::priority());

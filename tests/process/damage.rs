@@ -28,7 +28,6 @@ fn assert_locates(cause: &str, (file, offset): &(String, u64)) {
     assert!((named..named + 8192).contains(offset), "the damage is at {offset}: {cause}");
 }
 
-// F4
 #[test]
 fn a_changed_payload_byte_stops_the_start_by_file_and_offset_and_salvage_keeps_all_the_others() {
     // The last message counts too: a clean stop vouches for the end of the log.
@@ -48,7 +47,6 @@ fn a_changed_payload_byte_stops_the_start_by_file_and_offset_and_salvage_keeps_a
     }
 }
 
-// F4
 #[test]
 fn a_changed_byte_that_no_start_reads_stops_the_broker_before_it_is_delivered() {
     let setup = sample::setup();
@@ -74,7 +72,6 @@ fn a_changed_byte_that_no_start_reads_stops_the_broker_before_it_is_delivered() 
 const SPOILERS: [fn(&Data, &str); 3] =
     [Data::remove, |data, name| data.flip(name, 30), |data, name| data.truncate(name, 0)];
 
-// F7
 #[test]
 fn one_lost_manifest_is_mended_unaided() {
     let mut broker = stopped_with_messages();
@@ -89,7 +86,6 @@ fn one_lost_manifest_is_mended_unaided() {
     }
 }
 
-// F7
 #[test]
 fn lost_metadata_stops_the_start_with_its_name_deletes_nothing_and_costs_a_salvage_no_message() {
     for names in [&["member"][..], &["partition-0/manifest-a", "partition-0/manifest-b"]] {
@@ -108,7 +104,6 @@ fn lost_metadata_stops_the_start_with_its_name_deletes_nothing_and_costs_a_salva
     }
 }
 
-// F7
 #[test]
 fn a_missing_or_short_segment_or_partition_is_never_taken_for_an_empty_one() {
     let cut: fn(&Data, &str) = |data, name| data.truncate(name, 8192);

@@ -13,7 +13,6 @@ fn with_dead_letters(source: Domain, attempts_max: u8, target: Domain) -> Broker
     Setup::with(source).domain("dead", target).start()
 }
 
-// RED-6, RED-7, F11
 #[test]
 fn after_its_last_crash_a_message_goes_to_the_dead_letter_queue_with_its_origin_and_reason() {
     let broker = with_dead_letters(Domain::priority().queue_messages(1), 3, Domain::priority());
@@ -37,7 +36,6 @@ fn after_its_last_crash_a_message_goes_to_the_dead_letter_queue_with_its_origin_
     broker.consumer(QUEUE).expect(["next"]);
 }
 
-// RED-6
 #[test]
 fn with_one_attempt_all_that_was_held_goes_together_for_that_app_only() {
     let broker = with_dead_letters(Domain::fanout(&["a", "b"]), 1, Domain::priority());
@@ -54,7 +52,6 @@ fn with_one_attempt_all_that_was_held_goes_together_for_that_app_only() {
     }
 }
 
-// RED-2, RED-6
 #[test]
 fn a_confirm_timeout_is_given_as_the_reason() {
     let broker = with_dead_letters(Domain::priority().set("confirmTimeoutMs", 50), 1, Domain::priority());
@@ -64,7 +61,6 @@ fn a_confirm_timeout_is_given_as_the_reason() {
     assert_eq!(letter.property("tickspool.reason").as_str(), Some("confirm-timeout"));
 }
 
-// RED-7
 #[test]
 fn without_a_dead_letter_queue_they_are_messages_of_the_domains_own_that_outlast_a_restart_and_its_ttl() {
     let domain = Domain::priority().in_memory().set("maxDeliveryAttempts", 1).queue_messages(2);
@@ -150,7 +146,6 @@ fn dead_letters_have_the_rights_of_their_own_domain_and_no_others() {
     assert_mentions(&broker.refusal("bmq://secret.dead-letters/q", Role::Reader).message, &["no read right"]);
 }
 
-// RED-7
 #[test]
 fn a_letter_waits_through_a_kill_for_room_in_the_dead_letter_queue() {
     let mut broker = with_dead_letters(Domain::priority(), 1, Domain::priority().queue_messages(1));
@@ -167,7 +162,6 @@ fn a_letter_waits_through_a_kill_for_room_in_the_dead_letter_queue() {
     assert_eq!(letters.expect(["poison"])[0].property("tickspool.reason").as_str(), Some("rejected"));
 }
 
-// RED-7
 #[test]
 fn kills_while_letters_cross_shards_neither_lose_nor_double_one() {
     const ROUNDS: u32 = 4;

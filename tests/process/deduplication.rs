@@ -17,7 +17,6 @@ fn named(guid: Guid, payload: &str) -> Draft {
     Draft::from(payload).guid(guid)
 }
 
-// DUP-1, DUP-2
 #[test]
 fn a_repeated_guid_succeeds_and_is_not_stored_again_even_once_confirmed() {
     for domain in [Domain::priority(), Domain::priority().in_memory()] {
@@ -33,7 +32,6 @@ fn a_repeated_guid_succeeds_and_is_not_stored_again_even_once_confirmed() {
     }
 }
 
-// DUP-1
 #[test]
 fn guids_that_are_posted_out_of_order_are_all_new() {
     let broker = Broker::with(Domain::priority());
@@ -46,7 +44,6 @@ fn guids_that_are_posted_out_of_order_are_all_new() {
     broker.consumer(QUEUE).expect(ticks);
 }
 
-// DUP-1
 #[test]
 fn each_queue_has_its_own_history() {
     let broker = Broker::with(Domain::priority());
@@ -56,7 +53,6 @@ fn each_queue_has_its_own_history() {
     }
 }
 
-// DUP-1
 #[test]
 fn a_guid_is_forgotten_after_the_deduplication_time_even_if_still_stored() {
     let broker = Broker::with(Domain::priority().set("deduplicationTimeMs", 100));
@@ -70,7 +66,6 @@ fn a_guid_is_forgotten_after_the_deduplication_time_even_if_still_stored() {
     broker.consumer(QUEUE).expect_nothing();
 }
 
-// DUP-2, DUP-3
 #[test]
 fn a_duplicate_passes_a_full_queue_and_a_refused_guid_is_not_remembered() {
     let broker = Broker::with(Domain::priority().queue_messages(1));
@@ -84,7 +79,6 @@ fn a_duplicate_passes_a_full_queue_and_a_refused_guid_is_not_remembered() {
     consumer.expect(["retried"]);
 }
 
-// DUP-4
 #[test]
 fn the_history_survives_a_kill_and_a_clean_stop_after_its_messages_are_gone() {
     let mut broker = Broker::with(Domain::priority());
@@ -100,7 +94,6 @@ fn the_history_survives_a_kill_and_a_clean_stop_after_its_messages_are_gone() {
     }
 }
 
-// DUP-4
 #[test]
 fn the_ack_of_a_duplicate_vouches_for_the_original() {
     let mut broker = Broker::with(Domain::priority());

@@ -39,7 +39,6 @@ fn an_open_tells_the_routing_mode_and_the_deduplication_time() {
     }
 }
 
-// MSG-1
 #[test]
 fn a_java_client_gets_its_correlation_ids_back_with_guids_from_the_broker() {
     let mut broker = Broker::with(Domain::priority());
@@ -68,7 +67,6 @@ fn a_java_client_gets_its_correlation_ids_back_with_guids_from_the_broker() {
     broker.consumer(QUEUE).expect([8]);
 }
 
-// ACK-1
 #[test]
 fn a_java_client_gets_no_ack_without_a_correlation_id_and_gets_the_id_with_a_nack() {
     let broker = Broker::with(Domain::priority().queue_messages(2));
@@ -102,7 +100,6 @@ fn the_older_configure_request_serves_each_app_under_its_sub_id() {
     assert!(session.take_deliveries().is_empty());
 }
 
-// MSG-2, MSG-3
 #[test]
 fn properties_of_either_style_reach_consumers_of_either_style() {
     let broker = Broker::with(Domain::fanout(&["old", "new", "choosy"]));
@@ -142,7 +139,6 @@ fn a_producers_schema_ids_are_neither_trusted_nor_passed_on() {
     consumer.expect(["single"]);
 }
 
-// QUE-3
 #[test]
 fn under_load_no_push_strays_across_the_answer_to_a_configure_close_or_disconnect() {
     for domain in [Domain::priority(), Domain::broadcast()] {
@@ -185,7 +181,6 @@ fn a_heartbeat_request_is_answered() {
     assert_eq!(connection.receive().unwrap().header.event_type, EventType::HeartbeatResponse);
 }
 
-// F12, RED-3
 #[test]
 fn a_silent_consumer_is_probed_and_dropped_but_an_idle_java_client_is_left_alone() {
     let broker = Setup::with(Domain::priority()).flag("--heartbeat-interval", "150ms").start();

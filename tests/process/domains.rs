@@ -19,7 +19,6 @@ fn without_domain_files_there_is_a_built_in_domain_for_each_mode() {
     assert_mentions(&broker.refusal(QUEUE, Role::Writer).message, &["local.priority", "domain apply"]);
 }
 
-// DOM-1
 #[test]
 fn a_new_domain_file_needs_no_restart() {
     let broker = Broker::with(Domain::priority());
@@ -30,7 +29,6 @@ fn a_new_domain_file_needs_no_restart() {
     }
 }
 
-// DOM-2, DOM-4
 #[test]
 fn an_ordinary_file_draws_no_warning() {
     let domain = Domain::fanout(&["a"]).set("name", "other").set("msgGroupIdConfig.maxGroups", 5);
@@ -40,7 +38,6 @@ fn an_ordinary_file_draws_no_warning() {
     assert!(!broker.log().contains("DOMAIN_FILE"));
 }
 
-// DOM-2
 #[test]
 fn a_misspelt_key_is_ignored_and_draws_a_hint() {
     let broker = Broker::with(Domain::priority().set("maxProducer", 1));
@@ -49,7 +46,6 @@ fn a_misspelt_key_is_ignored_and_draws_a_hint() {
     assert_mentions(&broker.wait_for_log("maxProducer"), &["test.json", "maxProducers"]);
 }
 
-// DOM-3
 #[test]
 fn a_redirect_is_an_alias_and_a_second_hop_fails() {
     let broker = Setup::with(Domain::priority())
@@ -61,7 +57,6 @@ fn a_redirect_is_an_alias_and_a_second_hop_fails() {
     assert_mentions(&broker.refusal("bmq://far/q", Role::Writer).message, &["redirect"]);
 }
 
-// DOM-5
 #[test]
 fn a_bad_file_is_refused_by_line_and_key_and_affects_no_other_domain() {
     let bad = Domain::priority().set("maxDeliveryAttempts", 64);
@@ -75,7 +70,6 @@ fn a_bad_file_is_refused_by_line_and_key_and_affects_no_other_domain() {
     broker.producer("bmq://bad/q").post("mended");
 }
 
-// DOM-5, F7
 #[test]
 fn a_missing_or_bad_file_never_deletes_stored_messages() {
     let mut broker = Broker::with(Domain::priority());
@@ -93,7 +87,6 @@ fn a_missing_or_bad_file_never_deletes_stored_messages() {
     broker.consumer(QUEUE).expect(0..3);
 }
 
-// DOM-5
 #[test]
 fn broadcast_with_strong_consistency_loads_with_a_warning() {
     let broker = Broker::with(Domain::broadcast().set("consistency", serde_json::json!({ "strong": {} })));
@@ -101,7 +94,6 @@ fn broadcast_with_strong_consistency_loads_with_a_warning() {
     broker.wait_for_log("runs as `eventual`");
 }
 
-// DOM-6
 #[test]
 fn max_producers_refuses_one_more_until_one_closes() {
     let broker = Broker::with(Domain::priority().set("maxProducers", 2));
@@ -113,7 +105,6 @@ fn max_producers_refuses_one_more_until_one_closes() {
     broker.producer(QUEUE).post("admitted");
 }
 
-// DOM-6
 #[test]
 fn max_consumers_counts_each_app_apart_and_a_close_frees_the_slot() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]).set("maxConsumers", 1));
@@ -125,7 +116,6 @@ fn max_consumers_counts_each_app_apart_and_a_close_frees_the_slot() {
     broker.consumer("bmq://test/q?id=a").expect(["hello"]);
 }
 
-// DOM-7
 #[test]
 fn max_queues_is_exact_across_shards_and_restarts() {
     let mut broker = Broker::with(Domain::priority().set("maxQueues", 5));
@@ -150,7 +140,6 @@ fn max_queues_is_exact_across_shards_and_restarts() {
     }
 }
 
-// DOM-8
 #[test]
 fn a_queue_that_makes_no_progress_alarms_until_it_does_and_drops_nothing() {
     let idle = |domain: Domain| domain.set("maxIdleTime", 1);
@@ -171,7 +160,6 @@ fn a_queue_that_makes_no_progress_alarms_until_it_does_and_drops_nothing() {
     broker.consumer("bmq://test/unread").expect(["waiting"]);
 }
 
-// OPS-2
 #[test]
 fn a_reconfigure_that_is_invalid_or_changes_the_mode_leaves_the_old_settings() {
     let broker = Broker::with(Domain::priority().queue_messages(1));

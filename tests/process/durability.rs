@@ -35,19 +35,16 @@ fn survives_kills(mut broker: Broker, core_counts: &[usize], apps: &[&str]) {
     apps.iter().for_each(|app| audit(&broker, &ledgers, app));
 }
 
-// STO-1, STO-3
 #[test]
 fn kills_under_load_lose_no_acked_message_at_quorum() {
     survives_kills(Broker::with(Domain::priority()), &[2, 2, 2], &[""]);
 }
 
-// STO-1, STO-3
 #[test]
 fn kills_under_load_lose_no_acked_message_at_disk() {
     survives_kills(Broker::with(Domain::priority().eventual()), &[2, 2], &[""]);
 }
 
-// STO-1, FAN-1
 #[test]
 fn a_kill_under_load_loses_nothing_for_any_app() {
     survives_kills(Broker::with(Domain::fanout(&["a", "b"])), &[2], &["?id=a", "?id=b"]);
@@ -89,7 +86,6 @@ fn a_clean_stop_under_load_loses_nothing_even_at_the_memory_level() {
     ledger.audit(&drain(&broker, QUEUE));
 }
 
-// STO-1
 #[test]
 fn a_kill_while_consuming_leaves_every_acked_message_confirmed_or_waiting() {
     let mut broker = Broker::with(Domain::priority());
@@ -116,7 +112,6 @@ fn a_kill_while_consuming_leaves_every_acked_message_confirmed_or_waiting() {
     ledger.audit(&payloads);
 }
 
-// STO-1, ORD-4
 #[test]
 fn a_restart_keeps_guids_sequence_numbers_arrival_times_and_confirms() {
     let mut broker = Broker::with(Domain::priority());
@@ -135,7 +130,6 @@ fn a_restart_keeps_guids_sequence_numbers_arrival_times_and_confirms() {
     assert_eq!((next.epoch, next.sequence), (last.epoch, last.sequence + 1));
 }
 
-// STO-2
 #[test]
 fn a_restart_empties_an_in_memory_queue_and_changes_its_epoch() {
     for (domain, uri) in [(Domain::priority(), QUEUE), (Domain::fanout(&["a"]), "bmq://test/q?id=a")] {

@@ -6,7 +6,6 @@ use tickspool_tests::{Broker, Domain, QUEUE, Setup, Want, let_pass};
 
 use crate::assert_mentions;
 
-// TTL-1, TTL-2
 #[test]
 fn a_message_expires_no_sooner_than_its_ttl_and_frees_its_quota() {
     let broker = Broker::with(Domain::priority().set("messageTtl", 1).queue_messages(3));
@@ -21,7 +20,6 @@ fn a_message_expires_no_sooner_than_its_ttl_and_frees_its_quota() {
     broker.consumer(QUEUE).expect(3..6);
 }
 
-// TTL-1, CON-2, OPS-3
 #[test]
 fn an_outstanding_message_expires_for_all_apps_and_its_confirm_still_returns_credit() {
     let domain = Domain::fanout(&["a", "b"]);
@@ -42,7 +40,6 @@ fn an_outstanding_message_expires_for_all_apps_and_its_confirm_still_returns_cre
     broker.consumer("bmq://test/q?id=b").expect(["new"]);
 }
 
-// TTL-1, TTL-2
 #[test]
 fn age_counts_across_a_restart_and_an_expired_message_is_not_pushed_before_the_sweep() {
     let mut broker = Broker::with(Domain::priority().set("messageTtl", 1));

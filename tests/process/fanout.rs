@@ -10,7 +10,6 @@ const A: &str = "bmq://test/q?id=a";
 const B: &str = "bmq://test/q?id=b";
 const C: &str = "bmq://test/q?id=c";
 
-// FAN-1
 #[test]
 fn every_app_gets_every_message_at_its_own_pace() {
     let broker = Broker::with(Domain::fanout(&["a", "b", "c"]));
@@ -21,7 +20,6 @@ fn every_app_gets_every_message_at_its_own_pace() {
     broker.consumer(C).expect(0..5);
 }
 
-// FAN-1
 #[test]
 fn priorities_and_turns_apply_within_each_app() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]));
@@ -31,7 +29,6 @@ fn priorities_and_turns_apply_within_each_app() {
     assert_eq!(consumers.each_mut().map(|consumer| consumer.arrived().len()), [6, 0, 3, 3]);
 }
 
-// FAN-1, CON-1, CON-3
 #[test]
 fn apps_on_one_connection_confirm_apart() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]));
@@ -47,7 +44,6 @@ fn apps_on_one_connection_confirm_apart() {
     broker.consumer(B).expect(["hello"]);
 }
 
-// FAN-2
 #[test]
 fn a_reader_must_name_its_app_and_a_writer_must_not() {
     let broker = Broker::with(Domain::fanout(&["a"]));
@@ -55,7 +51,6 @@ fn a_reader_must_name_its_app_and_a_writer_must_not() {
     broker.refusal(A, Role::Writer);
 }
 
-// FAN-3
 #[test]
 fn a_message_is_deleted_once_the_last_app_has_confirmed_it() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]).queue_messages(1));
@@ -67,7 +62,6 @@ fn a_message_is_deleted_once_the_last_app_has_confirmed_it() {
     producer.post("two");
 }
 
-// FAN-4
 #[test]
 fn an_unlisted_app_opens_gets_nothing_holds_nothing_and_alarms_once() {
     let broker = Broker::with(Domain::fanout(&["a"]).queue_messages(1));
@@ -106,7 +100,6 @@ fn a_reader_whose_app_was_removed_stays_attached_through_a_change_of_leader() {
     assert!(!cluster[follower].log().contains("CLIENT_EVICTED"));
 }
 
-// FAN-5
 #[test]
 fn an_added_app_gets_only_later_messages_without_reopening_and_after_a_restart() {
     let mut broker = Broker::with(Domain::fanout(&["b"]));
@@ -125,7 +118,6 @@ fn an_added_app_gets_only_later_messages_without_reopening_and_after_a_restart()
     broker.consumer(C).expect(["last"]);
 }
 
-// FAN-6
 #[test]
 fn a_removed_app_gives_up_its_claim_and_starts_empty_if_it_returns() {
     let domain = |apps| Domain::fanout(apps).queue_messages(2);
@@ -149,7 +141,6 @@ fn a_removed_app_gives_up_its_claim_and_starts_empty_if_it_returns() {
     broker.consumer(B).expect([1, 4]);
 }
 
-// FAN-6
 #[test]
 fn with_no_apps_puts_succeed_and_are_discarded() {
     let broker = Broker::with(Domain::fanout(&[]).queue_messages(1));

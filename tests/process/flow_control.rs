@@ -10,7 +10,6 @@ fn behind_a_backlog(want: Want) -> (Broker, Endpoint) {
     (broker, consumer)
 }
 
-// FLO-1
 #[test]
 fn each_subscription_has_its_own_window() {
     let broker = Broker::with(Domain::priority());
@@ -21,7 +20,6 @@ fn each_subscription_has_its_own_window() {
     assert_eq!(Vec::from_iter(deliveries.iter().map(|delivery| delivery.subscription)), [0, 1, 1, 1]);
 }
 
-// FLO-1
 #[test]
 fn outstanding_messages_still_count_after_a_reconfigure() {
     let (_broker, mut consumer) = behind_a_backlog(Want::all().window(2));
@@ -32,7 +30,6 @@ fn outstanding_messages_still_count_after_a_reconfigure() {
     consumer.expect(13..15);
 }
 
-// FLO-2
 #[test]
 fn the_last_message_may_overshoot_the_byte_window() {
     for (bytes, count) in [(1, 1), (4, 2), (5, 3)] {
@@ -41,7 +38,6 @@ fn the_last_message_may_overshoot_the_byte_window() {
     }
 }
 
-// FLO-2, FLO-3
 #[test]
 fn a_full_window_resumes_at_four_fifths() {
     for want in [Want::all().window(10), Want::all().window_bytes(20)] {
@@ -54,14 +50,12 @@ fn a_full_window_resumes_at_four_fifths() {
     }
 }
 
-// FLO-3
 #[test]
 fn a_window_of_one_gives_one_message_at_a_time() {
     let (_broker, mut consumer) = behind_a_backlog(Want::all().window(1));
     (10..15).for_each(|number| consumer.consume([number]));
 }
 
-// FLO-4
 #[test]
 fn zero_in_either_limit_pauses_and_shrinking_recalls_nothing() {
     let (broker, mut consumer) = behind_a_backlog(Want::all().window(0));

@@ -11,7 +11,6 @@ fn sequences(messages: &[Json]) -> Vec<u64> {
     messages.iter().map(|message| message["sequence"].as_u64().unwrap()).collect()
 }
 
-// OPS-5
 #[test]
 fn it_verifies_a_directory_sums_up_each_queue_and_changes_nothing() {
     let folder = Setup::default();
@@ -30,7 +29,6 @@ fn it_verifies_a_directory_sums_up_each_queue_and_changes_nothing() {
     assert_eq!(data.files(), before);
 }
 
-// OPS-5
 #[test]
 fn a_dump_has_each_stored_message_expanded_with_the_apps_that_want_it() {
     let folder = Setup::default();
@@ -50,7 +48,6 @@ fn a_dump_has_each_stored_message_expanded_with_the_apps_that_want_it() {
     }
 }
 
-// OPS-5
 #[test]
 fn messages_are_found_by_guid_and_by_time() {
     let folder = Setup::default();

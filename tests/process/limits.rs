@@ -59,7 +59,6 @@ fn unfinished_events_are_bounded_together_and_the_oldest_goes() {
     producer.post(tickspool_tests::Draft::new(vec![7; 1 << 20], &[]));
 }
 
-// F13
 #[test]
 fn short_clients_that_leave_amid_deliveries_lose_no_message() {
     let broker = Broker::with(Domain::priority());
@@ -81,7 +80,6 @@ fn short_clients_that_leave_amid_deliveries_lose_no_message() {
     broker.consumer(QUEUE).expect(10..300);
 }
 
-// F15
 #[test]
 fn churning_clients_leave_no_descriptor_behind_and_are_named_in_the_metrics() {
     const ROUNDS: usize = 1000;
@@ -111,7 +109,6 @@ fn churning_clients_leave_no_descriptor_behind_and_are_named_in_the_metrics() {
     assert_eq!(sessions, ROUNDS + 2, "the feed and its reader have the same name");
 }
 
-// F32
 #[test]
 fn an_idle_broker_with_many_queues_writes_nothing() {
     let broker = Broker::with(Domain::priority());

@@ -1,4 +1,4 @@
-//! Tests of a real broker process, one module for each topic. A comment gives the id of the rule that a test covers.
+//! Tests of a real broker process, one module for each topic.
 
 mod access;
 mod acks;

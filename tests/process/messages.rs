@@ -5,7 +5,6 @@ use std::time::{Duration, SystemTime};
 use tickspool_tests::{Broker, Domain, Draft, Load, QUEUE, Setup, Want, drain};
 use tickspool_wire::{AckStatus, DATA_BYTES_MAX, Format, PropertyStyle, Value};
 
-// MSG-1
 #[test]
 fn payloads_of_every_padding_keep_their_bytes_and_their_guid() {
     let broker = Broker::with(Domain::priority());
@@ -19,7 +18,6 @@ fn payloads_of_every_padding_keep_their_bytes_and_their_guid() {
     }
 }
 
-// MSG-1, F33
 #[test]
 fn the_largest_message_survives_a_restart_and_one_byte_more_is_refused() {
     let setup = Setup::with(Domain::priority()).flag("--journal-bytes", "2GiB");
@@ -35,7 +33,6 @@ fn the_largest_message_survives_a_restart_and_one_byte_more_is_refused() {
     assert!(drain(&broker, QUEUE) == [payload, b"small".to_vec()]);
 }
 
-// MSG-1, MSG-2
 #[test]
 fn up_to_255_properties_keep_their_names_types_and_values() {
     let values = [
@@ -59,7 +56,6 @@ fn up_to_255_properties_keep_their_names_types_and_values() {
     assert!(delivery.properties().iter().eq(properties.iter().map(|&(name, value)| (name.as_bytes(), value))));
 }
 
-// MSG-4, ACK-3
 #[test]
 fn a_bad_message_is_nacked_and_takes_no_neighbour_with_it() {
     let broker = Broker::with(Domain::priority());
@@ -81,7 +77,6 @@ fn a_bad_message_is_nacked_and_takes_no_neighbour_with_it() {
     }
 }
 
-// MSG-4
 #[test]
 fn an_unknown_compression_type_or_a_stray_schema_id_is_nacked() {
     let broker = Broker::with(Domain::priority());
@@ -99,7 +94,6 @@ fn an_unknown_compression_type_or_a_stray_schema_id_is_nacked() {
     broker.consumer(QUEUE).expect(["good", "good"]);
 }
 
-// ORD-1, ORD-2
 #[test]
 fn all_apps_see_one_order_which_keeps_each_producers() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]));
@@ -111,7 +105,6 @@ fn all_apps_see_one_order_which_keeps_each_producers() {
     assert!(drain(&broker, "bmq://test/q?id=b") == payloads);
 }
 
-// ORD-1
 #[test]
 fn a_refused_put_does_not_hold_back_later_ones() {
     let broker = Broker::with(Domain::priority().queue_bytes(10));
@@ -120,7 +113,6 @@ fn a_refused_put_does_not_hold_back_later_ones() {
     broker.consumer(QUEUE).expect(["one", "two"]);
 }
 
-// ORD-3
 #[test]
 fn only_redelivered_and_set_aside_messages_come_out_of_order() {
     let broker = Broker::with(Domain::priority());
@@ -134,7 +126,6 @@ fn only_redelivered_and_set_aside_messages_come_out_of_order() {
     assert_eq!(Vec::from_iter(deliveries.iter().map(|delivery| delivery.is_out_of_order)), [true, true, false]);
 }
 
-// ORD-4, DOM-4
 #[test]
 fn each_message_has_the_next_sequence_number_and_its_arrival_time_also_as_properties() {
     for domain in [Domain::priority(), Domain::priority().in_memory(), Domain::broadcast()] {

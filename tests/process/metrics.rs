@@ -9,7 +9,6 @@ use tickspool_wire::AckStatus;
 
 use crate::assert_mentions;
 
-// OPS-6
 #[test]
 fn counters_gauges_and_histograms_follow_the_messages() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]).queue_messages(3));
@@ -81,7 +80,6 @@ fn an_http_address_that_is_taken_is_refused_by_name() {
     assert_mentions(&refusal, &["--admin-listen"]);
 }
 
-// OPS-1
 #[test]
 fn a_broker_that_is_stopping_is_healthy_and_not_ready() {
     let mut broker = Setup::with(Domain::priority()).flag("--shutdown-timeout", "1m").start();

@@ -137,7 +137,6 @@ fn has_last(posted: u64, effects: &[u64]) -> bool {
     effects.contains(&(posted - 1))
 }
 
-// DEL-1, MOD-2
 #[test]
 fn at_most_once_repeats_nothing_and_loses_only_the_message_in_hand() {
     let (posted, effects) = Scene::new("at-most-once").play(&["received", "processed", "waiting"], has_last);
@@ -146,7 +145,6 @@ fn at_most_once_repeats_nothing_and_loses_only_the_message_in_hand() {
     assert!((1..=4).contains(&(posted - distinct(&effects))), "{effects:?}");
 }
 
-// DEL-2, MOD-1, MOD-3
 #[test]
 fn at_least_once_loses_nothing() {
     for mode in ["at-least-once", "duplicates-allowed"] {
@@ -156,7 +154,6 @@ fn at_least_once_loses_nothing() {
     }
 }
 
-// DEL-3, DEL-5, MOD-4
 #[test]
 fn exactly_once_has_each_effect_once_and_in_order() {
     let (posted, effects) =
@@ -164,7 +161,6 @@ fn exactly_once_has_each_effect_once_and_in_order() {
     assert_eq!(effects, Vec::from_iter(0..posted));
 }
 
-// CHK-4, CHK-5
 #[test]
 fn a_checkpointed_state_has_each_message_once_and_in_order() {
     let steps = ["received", "processed", "recorded", "committed", "waiting"];
@@ -220,7 +216,6 @@ fn totals() -> [(&'static str, u64, u64); 3] {
     })
 }
 
-// CHK-5
 #[test]
 fn the_vwap_after_thirty_kills_equals_that_of_a_clean_run() {
     let [clean, killed] = [false, true].map(|kills| run_example("vwap", "bmq://local.priority/tape", kills));
@@ -232,7 +227,6 @@ fn the_vwap_after_thirty_kills_equals_that_of_a_clean_run() {
     }
 }
 
-// DEL-4
 #[test]
 fn sqlite_books_each_trade_once_through_thirty_kills() {
     let expected = totals().map(|(symbol, shares, _)| format!("{symbol} {shares}\n")).concat();

@@ -56,7 +56,6 @@ fn list(state: &mut Vec<String>, batch: MicroBatch<'_>) -> Result<(), Error> {
     Ok(())
 }
 
-// MOD-2
 #[test]
 fn at_most_once_drops_a_prefetched_copy_that_another_consumer_has_taken() {
     let broker = Broker::with(Domain::priority().set("confirmTimeoutMs", 100));
@@ -74,7 +73,6 @@ fn at_most_once_drops_a_prefetched_copy_that_another_consumer_has_taken() {
     assert_eq!(rest(&broker), "d");
 }
 
-// DEL-1
 #[test]
 fn at_most_once_also_reads_broadcast_and_in_memory_queues() {
     for domain in [Domain::broadcast(), Domain::priority().in_memory()] {
@@ -85,7 +83,6 @@ fn at_most_once_also_reads_broadcast_and_in_memory_queues() {
     }
 }
 
-// MOD-1, MOD-3
 #[test]
 fn a_failed_handler_confirms_nothing_and_lazy_confirms_never_stall_the_window() {
     let broker = Broker::with(Domain::priority().set("redeliveryDelayMs", 0));
@@ -106,7 +103,6 @@ fn a_failed_handler_confirms_nothing_and_lazy_confirms_never_stall_the_window() 
     assert_eq!(rest(&broker), "f");
 }
 
-// MOD-4
 #[test]
 fn a_batch_that_is_not_acknowledged_has_no_effect_and_comes_again() {
     let broker = Broker::with(Domain::priority());
@@ -149,7 +145,6 @@ impl Log for Doubtful {
     }
 }
 
-// MOD-4
 #[test]
 fn after_a_failed_commit_only_the_log_says_what_comes_next() {
     let broker = Broker::with(Domain::priority());
@@ -163,7 +158,6 @@ fn after_a_failed_commit_only_the_log_says_what_comes_next() {
     assert_eq!(text(consumer.receive(10, PATIENCE).unwrap().unwrap().messages), "b");
 }
 
-// CHK-1, CHK-3, CHK-4
 #[test]
 fn an_unfinished_batch_is_saved_whole_and_completed_first() {
     let broker = Broker::with(Domain::priority());
@@ -192,7 +186,6 @@ fn an_unfinished_batch_is_saved_whole_and_completed_first() {
     assert!(stream(&broker, source(), Job::new("list")).unwrap().state().iter().all(|batch| !batch.starts_with('3')));
 }
 
-// CHK-2, CHK-4
 #[test]
 fn a_checkpoint_that_does_not_fit_is_an_error_that_names_it() {
     let broker = Broker::with(Domain::priority());
@@ -230,7 +223,6 @@ fn consume_exactly_once(broker: &Broker, output: &Path, count: u32) -> Output {
     run(command.args(["--count", &count.to_string(), "--output"]).arg(output), b"")
 }
 
-// QUE-4
 #[test]
 fn a_mode_that_keeps_a_log_goes_on_after_any_idle_time_and_still_notices_lost_data() {
     // A queue is kept in any case while it remembers GUIDs.
@@ -302,7 +294,6 @@ fn a_mode_is_refused_by_name_where_it_could_not_keep_its_promise() {
     }
 }
 
-// DEL-4
 #[test]
 fn a_mode_that_keeps_a_log_has_its_app_to_itself_unless_it_competes() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]));
@@ -319,7 +310,6 @@ fn a_mode_that_keeps_a_log_has_its_app_to_itself_unless_it_competes() {
     AtLeastOnce::open(broker.config(), source("b")).unwrap().close().unwrap();
 }
 
-// DEL-5
 #[test]
 fn a_key_is_stored_once_whoever_posts_it_and_a_number_needs_a_name() {
     let broker = Broker::with(Domain::priority());

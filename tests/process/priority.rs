@@ -4,7 +4,6 @@ use tickspool_tests::{Broker, Dialect, Domain, QUEUE, Role, Setup, Want, texts};
 
 use crate::assert_mentions;
 
-// PRI-1, PRI-3, ORD-2
 #[test]
 fn equal_consumers_take_turns_and_each_message_goes_to_one() {
     let broker = Broker::with(Domain::priority());
@@ -24,7 +23,6 @@ fn equal_consumers_take_turns_and_each_message_goes_to_one() {
     broker.consumer(QUEUE).expect_nothing();
 }
 
-// PRI-2, PRI-5
 #[test]
 fn only_the_highest_priority_is_served_and_the_next_takes_over() {
     let broker = Broker::with(Domain::priority());
@@ -39,7 +37,6 @@ fn only_the_highest_priority_is_served_and_the_next_takes_over() {
     }
 }
 
-// PRI-3
 #[test]
 fn a_full_consumer_is_skipped() {
     let broker = Broker::with(Domain::priority());
@@ -48,7 +45,6 @@ fn a_full_consumer_is_skipped() {
     assert_eq!((narrow.arrived().len(), wide.arrived().len()), (2, 8));
 }
 
-// PRI-4
 #[test]
 fn messages_wait_for_a_full_or_paused_top_priority() {
     let broker = Broker::with(Domain::priority());
@@ -61,7 +57,6 @@ fn messages_wait_for_a_full_or_paused_top_priority() {
     standby.expect_nothing();
 }
 
-// PRI-5
 #[test]
 fn a_change_of_priority_governs_the_next_push_and_moves_nothing_outstanding() {
     let broker = Broker::with(Domain::priority());
@@ -77,7 +72,6 @@ fn a_change_of_priority_governs_the_next_push_and_moves_nothing_outstanding() {
     second.expect_nothing();
 }
 
-// PRI-6
 #[test]
 fn a_reader_gets_nothing_until_it_configures_and_then_the_backlog_ahead_of_its_next_answer() {
     let broker = Broker::with(Domain::priority());
@@ -92,7 +86,6 @@ fn a_reader_gets_nothing_until_it_configures_and_then_the_backlog_ahead_of_its_n
     assert_eq!(texts(&session.take_deliveries()), ["one", "two"]);
 }
 
-// PRI-7
 #[test]
 fn only_a_fanout_queue_takes_an_app_id() {
     let broker = Setup::with(Domain::priority()).domain("feed", Domain::broadcast()).start();

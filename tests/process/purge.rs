@@ -4,7 +4,6 @@ use tickspool_tests::{Broker, Domain, QUEUE, Want};
 
 use crate::assert_mentions;
 
-// F29, OPS-4, STO-1
 #[test]
 fn a_purge_before_any_client_connects_reports_its_count_and_holds_through_a_kill() {
     let mut broker = Broker::with(Domain::priority());
@@ -25,7 +24,6 @@ fn a_purge_before_any_client_connects_reports_its_count_and_holds_through_a_kill
     broker.consumer("bmq://test/spared").expect(0..100);
 }
 
-// OPS-4
 #[test]
 fn a_purge_for_one_app_spares_the_others_and_leaves_its_consumers_attached() {
     let mut broker = Broker::with(Domain::fanout(&["a", "b"]).queue_messages(6));

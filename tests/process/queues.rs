@@ -5,7 +5,6 @@ use tickspool_wire::AckStatus;
 
 use crate::assert_mentions;
 
-// QUE-1
 #[test]
 fn case_and_tier_tell_queues_apart() {
     let broker = Setup::with(Domain::priority()).domain("test.~dev-1", Domain::priority()).start();
@@ -21,7 +20,6 @@ fn case_and_tier_tell_queues_apart() {
     broker.refusal("bmq://test.~prod/q", Role::Writer);
 }
 
-// QUE-2
 #[test]
 fn any_first_open_makes_the_queue_and_messages_wait_for_a_consumer() {
     let broker = Broker::with(Domain::priority());
@@ -35,7 +33,6 @@ fn any_first_open_makes_the_queue_and_messages_wait_for_a_consumer() {
     broker.consumer("bmq://test/written-first").expect(["waited"]);
 }
 
-// QUE-3
 #[test]
 fn a_close_is_answered_after_the_acks_of_the_puts_before_it() {
     let broker = Broker::with(Domain::priority());
@@ -52,7 +49,6 @@ fn a_close_is_answered_after_the_acks_of_the_puts_before_it() {
     session.disconnect();
 }
 
-// QUE-3
 #[test]
 fn closing_one_role_leaves_the_other_and_a_closed_queue_opens_again() {
     let broker = Broker::with(Domain::priority());
@@ -66,7 +62,6 @@ fn closing_one_role_leaves_the_other_and_a_closed_queue_opens_again() {
     session.into_consumer(QUEUE, &[Want::all()]).expect(["hello"]);
 }
 
-// QUE-4, DOM-7
 #[test]
 fn only_an_empty_unattached_queue_is_collected_which_frees_its_slot() {
     let domain = Domain::priority().set("maxQueues", 3).set("deduplicationTimeMs", 1);

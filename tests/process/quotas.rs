@@ -4,7 +4,6 @@ use tickspool_tests::{Broker, Domain, Draft, QUEUE, Setup, wait_until};
 use tickspool_wire::AckStatus::{LimitBytes, LimitMessages, Success};
 use tickspool_wire::{Compression, PropertyStyle, Value};
 
-// QUO-1
 #[test]
 fn a_message_costs_its_properties_and_its_payload_as_sent() {
     let draft = Draft::encoded([b'x'; 5000], &[("n", Value::Int32(1))], PropertyStyle::New, Compression::Zlib);
@@ -12,14 +11,12 @@ fn a_message_costs_its_properties_and_its_payload_as_sent() {
     assert_eq!(broker.producer(QUEUE).offer_all([draft, "12".into(), "1".into()]), [Success, LimitBytes, Success]);
 }
 
-// QUO-1
 #[test]
 fn a_message_costs_once_however_many_apps_there_are() {
     let broker = Broker::with(Domain::fanout(&["a", "b", "c"]).queue_messages(2).queue_bytes(2));
     assert_eq!(broker.producer(QUEUE).offer_all(0..3), [Success, Success, LimitMessages]);
 }
 
-// QUO-1
 #[test]
 fn broadcast_has_no_quota() {
     let broker = Broker::with(Domain::broadcast().queue_messages(1).queue_bytes(1));
@@ -28,7 +25,6 @@ fn broadcast_has_no_quota() {
     listener.expect(0..20);
 }
 
-// QUO-2, QUO-3
 #[test]
 fn a_limit_of_n_admits_exactly_n_evicts_nothing_and_lifts_with_a_confirm() {
     for domain in [Domain::priority(), Domain::priority().in_memory()] {
@@ -43,7 +39,6 @@ fn a_limit_of_n_admits_exactly_n_evicts_nothing_and_lifts_with_a_confirm() {
     }
 }
 
-// QUO-2
 #[test]
 fn a_limit_of_zero_admits_nothing() {
     let broker =
@@ -52,7 +47,6 @@ fn a_limit_of_zero_admits_nothing() {
     assert_eq!(broker.producer("bmq://b/q").offer("x"), LimitBytes);
 }
 
-// QUO-2, STO-1
 #[test]
 fn usage_is_the_same_after_a_restart() {
     let mut broker = Broker::with(Domain::priority().queue_bytes(10));
@@ -64,7 +58,6 @@ fn usage_is_the_same_after_a_restart() {
     assert_eq!(broker.producer(QUEUE).offer_all(["12345", "1234", "1"]), [LimitBytes, Success, LimitBytes]);
 }
 
-// QUO-3
 #[test]
 fn limits_are_tested_queue_first_and_messages_before_bytes() {
     let keys = ["queueLimits.messages", "queueLimits.bytes", "domainLimits.messages", "domainLimits.bytes"];
@@ -78,7 +71,6 @@ fn limits_are_tested_queue_first_and_messages_before_bytes() {
     }
 }
 
-// QUO-3
 #[test]
 fn a_domains_quota_spans_its_queues_on_every_shard() {
     let broker = Broker::with(Domain::priority().set("storage.domainLimits.bytes", 1000));
@@ -97,7 +89,6 @@ fn a_domains_quota_spans_its_queues_on_every_shard() {
     wait_until("the second shard to hear", || second.offer("x") == LimitBytes);
 }
 
-// QUO-4
 #[test]
 fn each_watermark_alarms_once_until_usage_falls_to_half_the_high_one() {
     let domain = Domain::priority().queue_messages(10).set("storage.queueLimits.messagesWatermarkRatio", 0.6);
@@ -120,7 +111,6 @@ fn each_watermark_alarms_once_until_usage_falls_to_half_the_high_one() {
     }
 }
 
-// OPS-3
 #[test]
 fn lowering_a_quota_evicts_nothing() {
     let broker = Broker::with(Domain::priority());

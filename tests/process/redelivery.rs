@@ -18,7 +18,6 @@ fn two_suspects(attempts_max: u8) -> Broker {
     broker
 }
 
-// RED-1, ORD-3
 #[test]
 fn what_a_departed_consumer_held_goes_out_in_order_with_its_guids_before_new_messages() {
     let departures: [fn(Endpoint); 3] = [|it| drop(it.close()), |it| it.session.disconnect(), Endpoint::crash];
@@ -38,7 +37,6 @@ fn what_a_departed_consumer_held_goes_out_in_order_with_its_guids_before_new_mes
     }
 }
 
-// RED-2
 #[test]
 fn with_no_delay_a_rejected_message_returns_at_once_and_counts_an_attempt() {
     let broker = Broker::with(Domain::priority().set("redeliveryDelayMs", 0));
@@ -67,7 +65,6 @@ fn by_default_a_rejected_message_returns_after_a_second_and_later_ones_pass_it()
     );
 }
 
-// RED-2
 #[test]
 fn a_reject_from_a_client_that_did_not_negotiate_it_is_ignored() {
     let broker = Broker::with(Domain::priority());
@@ -78,7 +75,6 @@ fn a_reject_from_a_client_that_did_not_negotiate_it_is_ignored() {
     consumer.expect_nothing();
 }
 
-// RED-2
 #[test]
 fn a_message_held_past_the_confirm_timeout_is_taken_back_and_counts_an_attempt() {
     let broker = Broker::with(Domain::priority().set("confirmTimeoutMs", 200));
@@ -90,7 +86,6 @@ fn a_message_held_past_the_confirm_timeout_is_taken_back_and_counts_an_attempt()
     assert_eq!((deliveries[0].guid, attempts(&deliveries)), (deliveries[1].guid, vec![0, 1]));
 }
 
-// RED-3
 #[test]
 fn a_crash_counts_against_every_message_held_and_only_for_that_app() {
     let broker = Broker::with(Domain::fanout(&["a", "b"]).set("maxDeliveryAttempts", 20));
@@ -104,7 +99,6 @@ fn a_crash_counts_against_every_message_held_and_only_for_that_app() {
     assert_eq!(attempts(&broker.native_consumer("bmq://test/q?id=b").expect(0..3)), [0, 0, 0]);
 }
 
-// RED-4
 #[test]
 fn a_clean_departure_or_the_brokers_own_end_counts_no_attempt() {
     let mut broker = Broker::with(Domain::priority().set("maxDeliveryAttempts", 1));
@@ -124,7 +118,6 @@ fn a_clean_departure_or_the_brokers_own_end_counts_no_attempt() {
     hold(&broker);
 }
 
-// RED-5
 #[test]
 fn suspects_with_few_attempts_left_are_spaced_out_and_later_messages_wait() {
     let broker = two_suspects(5);
@@ -137,7 +130,6 @@ fn suspects_with_few_attempts_left_are_spaced_out_and_later_messages_wait() {
     consumer.expect([2]);
 }
 
-// RED-5
 #[test]
 fn confirming_the_previous_message_ends_a_suspects_wait() {
     let broker = two_suspects(3);
@@ -147,7 +139,6 @@ fn confirming_the_previous_message_ends_a_suspects_wait() {
     assert_eq!(texts(&consumer.arrived()), ["1"]);
 }
 
-// RED-5
 #[test]
 fn suspects_with_more_than_four_attempts_left_go_at_once() {
     let broker = two_suspects(6);
@@ -156,7 +147,6 @@ fn suspects_with_more_than_four_attempts_left_go_at_once() {
     assert_eq!(texts(&consumer.arrived()), ["1"]);
 }
 
-// RED-7
 #[test]
 fn attempt_counts_survive_a_kill_and_a_clean_stop() {
     let mut broker = Broker::with(Domain::priority().set("maxDeliveryAttempts", 20));

@@ -23,7 +23,6 @@ fn next_text(client: &mut Client) -> String {
     String::from_utf8(message.payload().to_vec()).unwrap()
 }
 
-// SDK-2, SDK-3, SDK-4
 #[test]
 fn it_reopens_its_queues_as_they_were_and_sends_what_was_posted_while_down() {
     let mut broker = Broker::with(Domain::priority());
@@ -50,7 +49,6 @@ fn it_reopens_its_queues_as_they_were_and_sends_what_was_posted_while_down() {
     broker.consumer(QUEUE).expect(["unwanted"]);
 }
 
-// SDK-3, DUP-4
 #[test]
 fn producers_ride_out_kills_and_clean_stops_with_no_loss_and_no_duplicate() {
     let mut broker = Broker::with(Domain::priority());
@@ -67,7 +65,6 @@ fn producers_ride_out_kills_and_clean_stops_with_no_loss_and_no_duplicate() {
     }
 }
 
-// SDK-5
 #[test]
 fn a_stalled_broker_is_back_pressure_and_nothing_is_lost() {
     let broker = Broker::with(Domain::priority());
@@ -86,7 +83,6 @@ fn a_stalled_broker_is_back_pressure_and_nothing_is_lost() {
     broker.consumer(QUEUE).expect((0..posted).map(payload));
 }
 
-// SDK-6
 #[test]
 fn a_consumer_that_is_busy_in_its_handler_outlasts_a_silent_peer() {
     let broker = Setup::with(Domain::priority()).flag("--heartbeat-interval", "200ms").start();
@@ -119,7 +115,6 @@ fn the_async_client_rides_out_a_kill() {
     runtime.block_on(async { tokio::time::timeout(PATIENCE, story).await }).unwrap().unwrap();
 }
 
-// SDK-1
 #[test]
 fn the_environment_names_the_broker_unless_an_address_is_given() {
     let [named, given] = [(); 2].map(|()| Broker::with(Domain::priority()));

@@ -29,7 +29,6 @@ fn queues_are_spread_over_the_partitions() {
     assert_eq!(holders, [[true, false], [false, true]]);
 }
 
-// QUE-2, ORD-1
 #[test]
 fn one_connection_keeps_the_order_of_each_of_many_queues_on_every_shard() {
     let broker = Setup::with(Domain::priority()).flag("--partitions", 4).flag("--journal-bytes", "256MiB").start();
@@ -129,7 +128,6 @@ fn a_consumer_that_does_not_read_delays_nobody_and_then_gets_everything() {
     assert!(payloads().all(|payload| stalled.receive().text() == payload));
 }
 
-// F15
 #[test]
 fn connections_that_come_and_go_leave_no_descriptor_behind() {
     let (broker, uris) = two_queues();

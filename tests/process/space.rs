@@ -52,7 +52,6 @@ fn messages_can_use_three_fifths_of_the_budget_and_the_files_never_exceed_it() {
     }
 }
 
-// ACK-2
 #[test]
 fn a_full_journal_alarms_once_restarts_takes_confirms_and_resumes_by_itself() {
     let mut broker = small_broker();
@@ -79,7 +78,6 @@ fn a_full_journal_alarms_once_restarts_takes_confirms_and_resumes_by_itself() {
     assert!(again.len() * 10 >= stored.len() * 9, "{} messages fit in place of {}", again.len(), stored.len());
 }
 
-// OPS-4
 #[test]
 fn a_purge_empties_a_full_journal() {
     let mut broker = small_broker();
@@ -149,7 +147,6 @@ fn a_backlog_larger_than_the_cache_comes_back_in_order_and_runs_on_into_new_mess
     consumer.expect_nothing();
 }
 
-// STO-1
 #[test]
 fn fifty_kills_amid_checkpoints_and_compaction_lose_nothing_and_bring_nothing_back() {
     const BALLAST: &str = "bmq://test/ballast";
@@ -183,7 +180,6 @@ fn fifty_kills_amid_checkpoints_and_compaction_lose_nothing_and_bring_nothing_ba
     assert!(drain(&broker, "bmq://test/standing").iter().eq(standing.iter().map(String::as_bytes)));
 }
 
-// F33, MSG-1
 #[test]
 fn on_each_file_system_the_default_budget_keeps_the_largest_message_or_the_start_says_why_not() {
     let own = Setup::default();

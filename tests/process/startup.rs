@@ -68,7 +68,6 @@ fn each_journal_is_open_with_o_direct_and_each_shard_has_an_io_uring() {
     assert!(rings >= shard_affinities(&broker).len());
 }
 
-// F31
 #[test]
 fn by_default_only_the_allowed_cores_are_used() {
     let cpu = *host::allowed_cpus().last().unwrap();
@@ -78,21 +77,19 @@ fn by_default_only_the_allowed_cores_are_used() {
     assert_eq!(shard_affinities(&broker), [("shard-0".to_owned(), vec![cpu])]);
 }
 
-// F31
 #[test]
 fn a_core_that_is_not_allowed_is_refused_by_number() {
     let cpu = host::allowed_cpus().last().unwrap() + 100;
     assert_mentions(&refusal(Setup::default().flag("--cores", cpu)), &[&cpu.to_string(), "--cores"]);
 }
 
-// F31
 #[test]
 fn blocked_io_uring_is_named_with_its_remedy() {
     let cause = Setup::default().try_start(host::deny_io_uring).expect_err("there is no other way to do I/O");
     assert_mentions(&cause, &["io_uring", "seccomp"]);
 }
 
-// F31. Whether rings count as locked memory depends on the kernel, so either outcome can be right.
+// Whether rings count as locked memory depends on the kernel, so either outcome can be right.
 #[test]
 fn with_little_locked_memory_the_broker_works_or_names_the_limit() {
     for bytes in [0, 64 << 10, 1 << 20] {
@@ -103,7 +100,6 @@ fn with_little_locked_memory_the_broker_works_or_names_the_limit() {
     }
 }
 
-// F33
 #[test]
 fn a_data_directory_on_tmpfs_is_refused() {
     let folder = tempfile::tempdir_in("/dev/shm").unwrap();

@@ -6,7 +6,6 @@ use tickspool_tests::{Domain, QUEUE, Role, Setup, Want, wait_until};
 
 use crate::assert_mentions;
 
-// OPS-1
 #[test]
 fn a_stop_pushes_nothing_more_and_waits_for_what_is_held_to_be_confirmed() {
     let mut broker = Setup::with(Domain::priority()).flag("--shutdown-timeout", "1m").start();
@@ -32,7 +31,6 @@ fn a_stop_pushes_nothing_more_and_waits_for_what_is_held_to_be_confirmed() {
     broker.consumer(QUEUE).expect(2..6);
 }
 
-// OPS-1, RED-4
 #[test]
 fn a_stop_does_not_wait_for_ever_and_counts_no_attempt() {
     let mut broker =

@@ -15,7 +15,6 @@ fn subscriber(broker: &Broker, text: &str, priority: i32, window: i64) -> Endpoi
     broker.subscriber(QUEUE, &[Want::matching(text).priority(priority).window(window)])
 }
 
-// SUB-1
 #[test]
 fn a_push_names_its_subscription_and_a_configure_replaces_the_whole_set() {
     let broker = Broker::with(Domain::priority());
@@ -28,7 +27,6 @@ fn a_push_names_its_subscription_and_a_configure_replaces_the_whole_set() {
     consumer.expect([3]);
 }
 
-// SUB-2
 #[test]
 fn an_empty_expression_matches_everything() {
     let broker = Broker::with(Domain::priority());
@@ -36,7 +34,6 @@ fn an_empty_expression_matches_everything() {
     subscriber(&broker, "", 0, 10).expect(["no properties"]);
 }
 
-// SUB-2, EXP-1, EXP-2, EXP-3
 #[test]
 fn a_bad_expression_is_refused_with_its_cause_and_the_old_subscriptions_stay() {
     let broker = Broker::with(Domain::priority());
@@ -57,7 +54,6 @@ fn a_bad_expression_is_refused_with_its_cause_and_the_old_subscriptions_stay() {
     }
 }
 
-// EXP-4, EXP-5, EXP-6, EXP-7, EXP-8
 #[test]
 fn an_evaluation_error_is_no_match_for_that_message_alone() {
     let broker = Broker::with(Domain::priority());
@@ -75,7 +71,6 @@ fn an_evaluation_error_is_no_match_for_that_message_alone() {
     consumer.expect(["char", "short"]);
 }
 
-// SUB-3
 #[test]
 fn within_one_text_the_highest_priority_is_served_in_turns() {
     let broker = Broker::with(Domain::priority());
@@ -84,7 +79,6 @@ fn within_one_text_the_highest_priority_is_served_in_turns() {
     assert_eq!(consumers.each_mut().map(|consumer| consumer.arrived().len()), [5, 5, 0]);
 }
 
-// SUB-3, SUB-4
 #[test]
 fn texts_that_differ_are_separate_groups_and_the_first_with_room_is_served() {
     let broker = Broker::with(Domain::priority());
@@ -97,7 +91,6 @@ fn texts_that_differ_are_separate_groups_and_the_first_with_room_is_served() {
     assert_eq!(consumers.each_mut().map(|consumer| consumer.arrived().len()), counts.map(|count| 3 - count));
 }
 
-// SUB-4, SUB-5
 #[test]
 fn a_lower_group_gets_what_no_higher_one_matches() {
     let broker = Broker::with(Domain::priority());
@@ -109,7 +102,6 @@ fn a_lower_group_gets_what_no_higher_one_matches() {
     low.expect(0..2);
 }
 
-// SUB-6, SUB-7
 #[test]
 fn a_full_group_holds_back_only_its_own_messages_and_leaks_none() {
     let broker = Broker::with(Domain::priority());
@@ -122,7 +114,6 @@ fn a_full_group_holds_back_only_its_own_messages_and_leaks_none() {
     lower.expect_nothing();
 }
 
-// SUB-8
 #[test]
 fn an_unmatched_message_keeps_its_quota_blocks_nothing_and_is_tried_again_oldest_first() {
     let broker = Broker::with(Domain::priority().queue_messages(4));
@@ -135,7 +126,6 @@ fn an_unmatched_message_keeps_its_quota_blocks_nothing_and_is_tried_again_oldest
     broker.consumer(QUEUE).expect(["1", "no properties"]);
 }
 
-// SUB-9
 #[test]
 fn an_app_subscription_decides_once_on_arrival_and_durably() {
     let domain = Domain::fanout(&["a", "b"]).queue_messages(3);
@@ -152,7 +142,6 @@ fn an_app_subscription_decides_once_on_arrival_and_durably() {
     broker.consumer("bmq://test/q?id=b").expect(["1", "2", "marker"]);
 }
 
-// SUB-10
 #[test]
 fn a_message_must_pass_the_apps_subscription_and_then_the_consumers() {
     for domain in [Domain::priority(), Domain::broadcast()] {
@@ -163,7 +152,6 @@ fn a_message_must_pass_the_apps_subscription_and_then_the_consumers() {
     }
 }
 
-// SUB-10
 #[test]
 fn several_entries_for_an_app_are_alternatives_and_one_for_an_unlisted_app_is_ignored() {
     let entries = [("a", "n == 1"), ("unlisted", "n == 2"), ("a", "n == 3")];

@@ -126,7 +126,6 @@ fn a_bad_post_is_refused_locally() {
     assert!(pair.puts().is_empty());
 }
 
-/// SDK-8
 #[test]
 fn compression_is_a_hint_and_consumers_get_the_original() {
     let mut noise = vec![0; 2000];
@@ -179,7 +178,6 @@ fn a_message_that_cannot_be_read_takes_no_other_with_it() {
     assert_eq!(pair.messages()[0].payload(), b"garbage");
 }
 
-/// BRO-3, BRO-4
 #[test]
 fn every_kind_of_broadcast_gap_is_reported() {
     let mut pair = Pair::with(config().broadcast_bytes_max(1), Default::default());
@@ -201,7 +199,6 @@ fn every_kind_of_broadcast_gap_is_reported() {
     assert_eq!(pair.client.stats(queue).unwrap().total.lost, 12);
 }
 
-/// SDK-5
 #[test]
 fn a_backlog_of_untaken_messages_is_reported_once() {
     let mut pair = Pair::new();
@@ -211,7 +208,6 @@ fn a_backlog_of_untaken_messages_is_reported_once() {
     assert_eq!((pair.messages().len(), pair.events()), (2500, vec![Event::CaughtUp]));
 }
 
-/// SDK-9, SDK-10
 #[test]
 fn statistics_cover_the_last_interval_and_the_whole_run() {
     let (mut log, writer) = std::io::pipe().unwrap();

@@ -52,7 +52,6 @@ fn sequences(messages: &[Message]) -> Vec<u64> {
     messages.iter().map(|message| message.position().unwrap().sequence).collect()
 }
 
-// MOD-2
 #[test]
 fn at_most_once_hands_over_only_what_its_own_confirm_removed() {
     let (mut claims, mut ours) = (Claims::new(&Source::new(URI)).unwrap(), Vec::new());
@@ -73,7 +72,6 @@ fn at_most_once_hands_over_only_what_its_own_confirm_removed() {
     assert_eq!((sequences(&ours), pair.confirmed()), (vec![1, 3], vec![]));
 }
 
-// MOD-1
 #[test]
 fn lazy_confirms_leave_at_their_count_or_their_delay() {
     let mut confirms = Confirms::lazy(&Source::new(URI), 3, seconds(2)).unwrap();
@@ -91,7 +89,6 @@ fn lazy_confirms_leave_at_their_count_or_their_delay() {
     assert_eq!(pair.confirmed(), [4]);
 }
 
-// MOD-4, MOD-5
 #[test]
 fn a_ledger_confirms_after_the_commit_and_keeps_an_entry_until_its_receipt() {
     let mut ledger = Ledger::new(&Source::new(URI), "log", None).unwrap();

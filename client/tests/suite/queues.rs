@@ -10,7 +10,6 @@ fn refusal() -> Option<Status> {
     Some(Status::new(StatusCategory::InvalidArgument, -1, "at byte 3"))
 }
 
-/// SDK-6
 #[test]
 fn a_senseless_open_is_refused_locally() {
     let mut pair = Pair::new();

@@ -46,7 +46,6 @@ fn a_lost_broker_is_left_for_the_next_at_once_every_time() {
     }
 }
 
-/// SDK-2 to SDK-4
 #[test]
 fn a_restart_reopens_queues_and_resends_open_posts_in_order() {
     let mut pair = Pair::with(config(), holding());
@@ -96,7 +95,6 @@ fn a_refusal_is_final_only_for_a_post_that_no_earlier_connection_had() {
     assert_eq!(statuses, [AckStatus::Unknown, AckStatus::LimitMessages]);
 }
 
-/// SDK-3
 #[test]
 fn a_post_older_than_the_deduplication_time_fails_only_while_disconnected() {
     let mut pair = Pair::with(config(), holding());
@@ -144,7 +142,6 @@ fn a_reopen_is_retried_if_the_broker_is_not_ready_and_reported_if_refused() {
     assert_eq!(pair.client.post(queue, "x"), Err(Error::NotOpen));
 }
 
-/// SDK-4
 #[test]
 fn while_disconnected_an_open_waits_and_a_close_completes() {
     let mut pair = Pair::new();
@@ -159,7 +156,6 @@ fn while_disconnected_an_open_waits_and_a_close_completes() {
     assert_eq!((pair.completion(), pair.puts().len()), (Ok(()), 0));
 }
 
-/// SDK-6
 #[test]
 fn a_silent_broker_is_probed_and_then_dropped() {
     let mut pair = Pair::with(config().reconnect(false), Session::default());

@@ -28,7 +28,6 @@ fn edited(from: &str, to: &str) -> String {
     FILE.replacen(from, to, 1)
 }
 
-// DOM-2, DOM-4
 #[test]
 fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
     let app = |name: &str, texts: &[&str]| App {
@@ -56,7 +55,6 @@ fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
     assert_eq!(parse(FILE), (expected, Vec::new()));
 }
 
-// DOM-2
 #[test]
 fn the_way_that_an_editor_saved_a_file_makes_no_difference() {
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
@@ -69,7 +67,6 @@ fn the_way_that_an_editor_saved_a_file_makes_no_difference() {
     assert_eq!(parse(edited("1000000", "1e6")), parse(FILE));
 }
 
-// DOM-2
 #[test]
 fn an_unknown_key_draws_a_warning_with_the_nearest_known_one() {
     let (settings, warnings) = parse(edited("maxProducers", "maxProducer"));
@@ -80,7 +77,6 @@ fn an_unknown_key_draws_a_warning_with_the_nearest_known_one() {
     assert!(parse(edited("appIDs", "appIds")).1[0].ends_with(r#"the nearest known key is "appIDs""#));
 }
 
-// DOM-5
 #[test]
 fn a_ttl_that_is_left_out_or_zero_means_never_and_no_built_in_domain_has_one() {
     for ttl in ["", "\"messageTtl\": 0,"] {
@@ -111,7 +107,6 @@ fn a_refusal_names_the_line_and_the_key() {
     }
 }
 
-// DOM-4, DOM-5
 #[test]
 fn durability_follows_from_storage_and_consistency_unless_it_is_named() {
     let durability = |from, to| parse(edited(from, to)).0.durability;
@@ -124,7 +119,6 @@ fn durability_follows_from_storage_and_consistency_unless_it_is_named() {
     assert!(warnings[0].contains("`strong` runs as `eventual`"));
 }
 
-// DOM-3
 #[test]
 fn a_redirect_names_a_domain_and_never_a_path() {
     assert_eq!(parse_domain_file(br#"{"redirect": "a.b"}"#).unwrap().0, DomainFile::Redirect("a.b".to_owned()));

@@ -42,7 +42,6 @@ fn outcome(text: &str, properties: &Properties<'_>) -> &'static str {
     }
 }
 
-/// X1 to X69, in order.
 const CASES: &str = r#"
     match    sym == "VOD.L"
     no       sym == "vod.l"

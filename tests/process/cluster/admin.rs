@@ -29,7 +29,6 @@ const COMMANDS: [(&str, &str); 21] = [
     ("DOMAINS REMOVE scratch FINALIZE", "SUCCESS"),
 ];
 
-// F30, OPS-4
 #[test]
 fn each_command_is_done_or_refused_by_a_leader_a_follower_and_a_node_being_rebuilt_and_nothing_is_lost() {
     let mut cluster = with_the_third_node_being_rebuilt();

@@ -23,7 +23,6 @@ fn expect_hundred_from_the_first_node(cluster: &Cluster) {
     expect_hundred(&cluster[1]);
 }
 
-// F4
 #[test]
 fn a_changed_payload_byte_is_named_and_repaired_from_a_peer() {
     let mut cluster = three_with_messages();
@@ -38,7 +37,6 @@ fn a_changed_payload_byte_is_named_and_repaired_from_a_peer() {
     wait_until("the damaged data to be removed", || !data.path("damaged-1").exists());
 }
 
-// F4
 #[test]
 fn damage_that_a_leader_finds_while_it_delivers_costs_its_consumer_nothing() {
     let mut cluster = three_with_messages();
@@ -70,7 +68,6 @@ fn damage_that_a_leader_finds_while_it_delivers_costs_its_consumer_nothing() {
     cluster[1].wait_for_log("MEMBER_REBUILT");
 }
 
-// F6
 #[test]
 fn a_damaged_node_and_a_stale_one_elect_nobody_and_nothing_is_lost_once_the_leader_is_back() {
     for spoil in [flip_a_bit, cut_the_journal_short] {
@@ -93,7 +90,6 @@ fn a_damaged_node_and_a_stale_one_elect_nobody_and_nothing_is_lost_once_the_lead
     }
 }
 
-// F7
 #[test]
 fn a_node_without_its_metadata_keeps_its_message_files_until_it_has_been_rebuilt() {
     let mut cluster = three_with_messages();
@@ -121,7 +117,6 @@ fn a_node_without_its_metadata_keeps_its_message_files_until_it_has_been_rebuilt
     expect_hundred_from_the_first_node(&cluster);
 }
 
-// F7
 #[test]
 fn a_domain_whose_file_is_missing_at_a_restart_keeps_its_messages() {
     let mut cluster = three_with_messages();

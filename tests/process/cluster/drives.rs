@@ -47,7 +47,6 @@ fn plug_in_an_empty_one(broker: &Broker, node: u16, drive: &str) {
     broker.wait_for_log(&format!("node {node} has a new data directory"));
 }
 
-// CLU-3
 #[test]
 fn losing_and_later_replacing_each_drive_in_turn_loses_nothing_and_stops_nothing() {
     each_in_turn(|broker, node, drive, traffic| {
@@ -58,7 +57,6 @@ fn losing_and_later_replacing_each_drive_in_turn_loses_nothing_and_stops_nothing
     });
 }
 
-// CLU-3
 #[test]
 fn wiping_each_drive_in_turn_loses_nothing_and_stops_nothing() {
     each_in_turn(|broker, node, drive, _| {
@@ -67,7 +65,6 @@ fn wiping_each_drive_in_turn_loses_nothing_and_stops_nothing() {
     });
 }
 
-// CLU-3
 #[test]
 fn freezing_the_shard_of_each_drive_in_turn_loses_nothing_and_stops_no_queue() {
     each_in_turn(|broker, node, _, traffic| {
@@ -76,7 +73,6 @@ fn freezing_the_shard_of_each_drive_in_turn_loses_nothing_and_stops_no_queue() {
     });
 }
 
-// F4
 #[test]
 fn a_drive_that_is_found_damaged_or_empty_at_the_start_is_rebuilt() {
     let mut broker = three_drives(Domain::priority(), 1);

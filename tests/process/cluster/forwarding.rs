@@ -5,7 +5,6 @@ use tickspool_wire::AckStatus;
 
 use crate::assert_mentions;
 
-// F9, CLU-2, CLU-5
 #[test]
 fn queues_of_every_mode_work_through_a_follower_after_the_leader_dies_and_so_does_one_opened_meanwhile() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
@@ -28,7 +27,6 @@ fn queues_of_every_mode_work_through_a_follower_after_the_leader_dies_and_so_doe
     cluster[2].consumer("bmq://test/fourth").expect(["during"]);
 }
 
-// F11, RED-6
 #[test]
 fn a_limit_set_through_a_follower_removes_a_message_that_kills_its_consumers_there() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
@@ -57,7 +55,6 @@ fn a_limit_set_through_a_follower_removes_a_message_that_kills_its_consumers_the
     cluster[3].consumer(QUEUE).expect(["next"]);
 }
 
-// F18, CLU-5
 #[test]
 fn what_was_unconfirmed_when_the_leader_died_comes_again_in_order() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
@@ -74,7 +71,6 @@ fn what_was_unconfirmed_when_the_leader_died_comes_again_in_order() {
     cluster[1].consumer(QUEUE).expect(1..=100);
 }
 
-// F18
 #[test]
 fn a_rolling_restart_redelivers_nothing_that_was_confirmed() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
@@ -96,7 +92,6 @@ fn a_rolling_restart_redelivers_nothing_that_was_confirmed() {
     cluster[1].consumer(QUEUE).expect_nothing();
 }
 
-// F30, OPS-4
 #[test]
 fn a_purge_and_a_reconfigure_through_a_follower_reach_every_partition_and_outlast_their_leaders() {
     let mut cluster = Cluster::start(3, 2, Domain::priority());
@@ -118,7 +113,6 @@ fn a_purge_and_a_reconfigure_through_a_follower_reach_every_partition_and_outlas
     }
 }
 
-// CLU-1, CLU-3, CLU-4, F30
 #[test]
 fn without_a_majority_nothing_is_acked_or_pushed_and_clients_wait_for_one() {
     let mut cluster = Cluster::stopped(3, 1, Domain::priority().set("deduplicationTimeMs", 0));

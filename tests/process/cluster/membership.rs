@@ -83,7 +83,6 @@ fn a_dead_node_is_removed_and_stays_out_when_it_returns_until_it_is_added() {
     expect_hundred(&cluster[3]);
 }
 
-// F2
 #[test]
 fn without_a_majority_no_member_is_removed_and_a_wiped_node_does_not_make_one() {
     let mut cluster = three_with_messages();

@@ -17,7 +17,6 @@ fn each_in_turn(reconnects: bool, fault: impl Fn(&mut Cluster, u16, &Traffic)) {
     traffic.audit(&cluster[1]);
 }
 
-// CLU-3, CLU-5
 #[test]
 fn killing_each_node_in_turn_loses_and_doubles_nothing() {
     each_in_turn(true, |cluster, node, traffic| {
@@ -26,7 +25,6 @@ fn killing_each_node_in_turn_loses_and_doubles_nothing() {
     });
 }
 
-// CLU-3, CLU-5
 #[test]
 fn freezing_each_node_in_turn_loses_and_doubles_nothing_and_drops_no_client() {
     each_in_turn(false, |cluster, node, traffic| {
@@ -36,7 +34,6 @@ fn freezing_each_node_in_turn_loses_and_doubles_nothing_and_drops_no_client() {
     });
 }
 
-// CLU-3
 #[test]
 fn wiping_each_node_in_turn_loses_and_doubles_nothing() {
     each_in_turn(true, |cluster, node, traffic| {
@@ -54,7 +51,6 @@ fn a_rolling_restart_loses_and_doubles_nothing() {
     });
 }
 
-// CLU-1
 #[test]
 fn five_nodes_each_lead_a_partition_and_outlast_any_two() {
     let mut cluster = Cluster::start(5, 5, Traffic::domain());
@@ -80,7 +76,6 @@ fn a_node_that_comes_back_is_given_its_partition_again() {
     traffic.audit(&cluster[2]);
 }
 
-// F2
 #[test]
 fn a_hundred_kills_at_random_and_in_mid_start_lose_and_double_nothing() {
     let mut cluster = Cluster::start(3, 2, Traffic::domain());
@@ -98,7 +93,6 @@ fn a_hundred_kills_at_random_and_in_mid_start_lose_and_double_nothing() {
     traffic.audit(&cluster[1]);
 }
 
-// F3
 #[test]
 fn queues_opened_while_the_cluster_is_founded_survive_new_segments_and_a_restart_of_all() {
     let mut cluster = Cluster::stopped(3, 2, Domain::priority());
@@ -128,7 +122,6 @@ fn queues_opened_while_the_cluster_is_founded_survive_new_segments_and_a_restart
     }
 }
 
-// F22
 #[test]
 fn restarting_a_follower_twenty_times_causes_no_election() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());
@@ -148,7 +141,6 @@ fn restarting_a_follower_twenty_times_causes_no_election() {
     assert_eq!(cluster[1].status().terms(), terms);
 }
 
-// F22
 #[test]
 fn cutting_only_a_followers_link_to_the_leader_causes_no_election() {
     let mut cluster = Cluster::stopped(3, 1, Domain::priority());
@@ -173,7 +165,6 @@ fn cutting_only_a_followers_link_to_the_leader_causes_no_election() {
     assert!(cluster.running().all(|node| node.status().terms() == terms));
 }
 
-// SDK-2, SDK-3
 #[test]
 fn our_client_passes_over_a_dead_node_and_moves_on_from_one_that_dies() {
     let mut cluster = Cluster::start(3, 1, Domain::priority());

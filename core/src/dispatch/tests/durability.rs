@@ -15,7 +15,6 @@ fn stalled(durability: Option<Durability>) -> Rig {
     rig
 }
 
-// STO-3, CLU-3
 #[test]
 fn an_ack_and_a_push_wait_for_exactly_their_level() {
     use Durability::*;
@@ -43,7 +42,6 @@ fn an_answer_that_comes_to_wait_for_an_appended_entry_asks_for_a_turn() {
     assert!(rig.dispatcher.deadline() < idle_until);
 }
 
-// DUP-4
 #[test]
 fn the_ack_of_a_duplicate_waits_for_the_original_to_be_durable() {
     let mut rig = stalled(Some(Durability::Quorum));
@@ -56,7 +54,6 @@ fn the_ack_of_a_duplicate_waits_for_the_original_to_be_durable() {
     assert_eq!(rig.take_sequences(), [1]);
 }
 
-// CON-6
 #[test]
 fn a_close_is_answered_only_once_its_confirms_are_committed() {
     let mut rig = stalled(Some(Durability::Memory));
@@ -103,7 +100,6 @@ fn each_restart_has_its_own_epoch_while_the_wall_clock_is_behind_the_log() {
     }
 }
 
-// CON-4
 #[test]
 fn at_quorum_the_epoch_and_a_confirm_by_position_outlast_a_restart() {
     let mut rig = Rig::new(settings(), LIMITS);
@@ -120,7 +116,6 @@ fn at_quorum_the_epoch_and_a_confirm_by_position_outlast_a_restart() {
     assert_eq!(rig.take_sequences(), [2]);
 }
 
-// SUB-8
 #[test]
 fn unmatched_messages_are_not_read_again_until_a_new_expression_appears() {
     let mut rig = Rig::new(settings(), StoreLimits { cache_bytes_max: 0, ..LIMITS });

@@ -16,7 +16,6 @@ fn stored(rig: &mut Rig, guids: impl IntoIterator<Item = Guid>) -> u64 {
     count(rig) - before
 }
 
-// DUP-1
 #[test]
 fn guids_that_arrive_out_of_tick_order_are_each_stored_once() {
     let mut rig = Rig::new(settings(), LIMITS);
@@ -25,7 +24,6 @@ fn guids_that_arrive_out_of_tick_order_are_each_stored_once() {
     assert_eq!(stored(&mut rig, shuffled().rev()), 0);
 }
 
-// DUP-1, DUP-4
 #[test]
 fn a_guid_of_either_layout_is_remembered_through_a_restart_for_its_window_and_no_longer() {
     let mut rig = Rig::new(Settings { deduplication_ms: 1000, ..settings() }, LIMITS);

@@ -32,7 +32,6 @@ fn take_runs(rig: &mut Rig) -> Vec<(u64, u32, ConfirmOutcome)> {
     rig.receipts.drain(..).map(|receipt| (receipt.first.sequence, receipt.count, receipt.outcome)).collect()
 }
 
-// MOD-2
 #[test]
 fn a_receipt_names_each_run_of_messages_and_its_outcome() {
     let (mut rig, epoch) = holding_five(Some(Durability::Quorum));
@@ -50,7 +49,6 @@ fn a_receipt_names_each_run_of_messages_and_its_outcome() {
     assert_eq!(rig.take_sequences(), [5]);
 }
 
-// DEL-1
 #[test]
 fn of_two_consumers_that_confirm_a_message_one_removes_it_and_both_wait_for_the_commit() {
     for level in [Durability::Memory, Durability::Disk, Durability::Quorum] {

@@ -73,7 +73,6 @@ impl World {
     }
 }
 
-// F1
 #[test]
 fn acks_outlive_a_blackout_and_a_power_cut_of_one_of_the_two_that_synced_them() {
     for seed in 0..SEEDS {
@@ -100,7 +99,6 @@ fn acks_outlive_a_blackout_and_a_power_cut_of_one_of_the_two_that_synced_them() 
     }
 }
 
-// F5
 #[test]
 fn a_follower_whose_write_fails_stops_and_the_other_two_go_on() {
     for seed in 0..SEEDS {
@@ -117,7 +115,6 @@ fn a_follower_whose_write_fails_stops_and_the_other_two_go_on() {
     }
 }
 
-// F14
 #[test]
 fn what_a_consumer_held_reaches_another_when_it_closes_during_an_election() {
     for seed in 0..SEEDS {
@@ -142,7 +139,6 @@ fn what_a_consumer_held_reaches_another_when_it_closes_during_an_election() {
     }
 }
 
-// F16
 #[test]
 fn a_frozen_follower_or_a_stalled_disk_holds_nobody_up_for_long() {
     for seed in 0..SEEDS {
@@ -164,7 +160,6 @@ fn a_frozen_follower_or_a_stalled_disk_holds_nobody_up_for_long() {
     }
 }
 
-// F19
 #[test]
 fn a_put_whose_ack_dies_with_the_leader_is_resent_and_stored_once() {
     for (seed, clients_at) in (0..SEEDS).zip([0, 1, 0, 2]) {
@@ -183,7 +178,6 @@ fn a_put_whose_ack_dies_with_the_leader_is_resent_and_stored_once() {
     }
 }
 
-// F19
 #[test]
 fn a_leader_that_has_been_replaced_refuses_nothing() {
     for seed in 0..SEEDS {
@@ -203,7 +197,6 @@ fn a_leader_that_has_been_replaced_refuses_nothing() {
     }
 }
 
-// F20
 #[test]
 fn a_leader_in_the_minority_delivers_nothing_that_is_uncommitted() {
     for seed in 0..SEEDS {
@@ -224,7 +217,6 @@ fn a_leader_in_the_minority_delivers_nothing_that_is_uncommitted() {
     }
 }
 
-// F23
 #[test]
 fn a_follower_whose_place_was_reclaimed_rejoins_by_snapshot_without_an_election() {
     for seed in 0..SEEDS {

@@ -19,7 +19,6 @@ fn backlog_plan(seed: u64) -> Plan {
     plan
 }
 
-// F8
 #[test]
 fn a_power_cut_amid_writes_drops_only_an_unacked_tail_which_never_returns() {
     let mut total = Tally::default();
@@ -45,7 +44,6 @@ fn a_power_cut_amid_writes_drops_only_an_unacked_tail_which_never_returns() {
     assert!(total.get(Count::Notice(Code::TornTail)) >= 10 && total.get(Count::DroppedUnacked) >= 30, "{total}");
 }
 
-// F17
 #[test]
 fn a_volume_that_another_file_fills_raises_one_alarm_and_recovers_unaided() {
     const FULL: Count = Count::Notice(Code::StorageFull);

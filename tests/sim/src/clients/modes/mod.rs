@@ -185,14 +185,12 @@ fn distinct(numbers: &[u64]) -> usize {
     std::collections::BTreeSet::from_iter(numbers).len()
 }
 
-// DEL-1, MOD-2
 #[test]
 fn at_most_once_repeats_nothing() {
     let (lost, _) = play(Delivery::AtMostOnce, |_, effects| !effects.is_empty() && distinct(effects) == effects.len());
     assert!(lost > 0, "no kill found a message in hand");
 }
 
-// DEL-2, MOD-1, MOD-3
 #[test]
 fn at_least_once_loses_nothing() {
     for mode in [Delivery::AtLeastOnce, Delivery::DuplicatesAllowed] {
@@ -201,13 +199,11 @@ fn at_least_once_loses_nothing() {
     }
 }
 
-// DEL-3, DEL-5, MOD-4
 #[test]
 fn exactly_once_has_each_effect_once_and_in_order() {
     play(Delivery::ExactlyOnce, |posted, effects| effects.iter().copied().eq(0..posted));
 }
 
-// CHK-3, CHK-4, CHK-5
 #[test]
 fn a_checkpointed_state_has_each_message_once_and_in_order() {
     play(Delivery::Checkpointed, |posted, effects| effects.iter().copied().eq(0..posted));
