@@ -128,9 +128,9 @@ impl Operator {
                 self.change_user(env)
             }
             ..18 => return self.post(name, member, plan, env),
-            ..26 => peek(name, &app),
-            ..34 => Command::ApplyDomain { domain, file: any_file(name, env).export(), consent },
-            ..37 => {
+            18..26 => peek(name, &app),
+            26..34 => Command::ApplyDomain { domain, file: any_file(name, env).export(), consent },
+            34..37 => {
                 let file = if env.one_in(4) { redirect(name, env) } else { definition(0, env) };
                 env.say(format_args!("the file of {name} on node {} is edited to {file:?}", node_of(member)));
                 members[member].files.write(name, &file);
