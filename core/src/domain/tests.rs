@@ -59,10 +59,11 @@ fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
 fn the_way_that_an_editor_saved_a_file_makes_no_difference() {
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
     let marked = format!("\u{feff}{}\r\n", FILE.replace('\n', "\r\n"));
-    for text in [FILE, &marked] {
-        for bytes in [text.as_bytes().to_vec(), utf16(text, u16::to_le_bytes), utf16(text, u16::to_be_bytes)] {
-            assert_eq!(parse(bytes), parse(FILE));
-        }
+    assert_eq!(parse(&marked), parse(FILE));
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_eq!(parse(utf16(&marked, unit)), parse(FILE));
+        let refusal = parse_domain_file(&utf16(FILE, unit)).unwrap_err().to_string();
+        assert!(refusal.contains("byte-order mark"), "{refusal}");
     }
     assert_eq!(parse(edited("1000000", "1e6")), parse(FILE));
 }

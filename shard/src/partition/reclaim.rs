@@ -382,12 +382,9 @@ impl Reclaimer {
             closed.filter_map(|segment| Some((*live_bytes.get(&segment.id)?, segment.id))).collect();
         sparse.retain(|&(bytes, _)| bytes <= live_max);
         sparse.sort_unstable();
-        // The log grows while the copying goes on, so a cycle takes on no more than it can finish soon.
-        // Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims, and then it
-        // has spent the reserve for nothing. So it counts on the room that there is, less some for padding. After an
-        // overflow it counts on the reserve alone, since the log may take the rest again.
-        let free_segments = if self.copies_overflowed { 0 } else { journal.room() / segment_bytes };
-        let mut allowance = (4 * segment_bytes).min((cold_room(journal) + (1 + free_segments) * segment_bytes) * 7 / 8);
+        // After an overflow only the reserve counts, since the log may take the rest again.
+        let room = if self.copies_overflowed { 0 } else { journal.room() };
+        let mut allowance = copy_allowance(segment_bytes, cold_room(journal), room);
         let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
         sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
     }
@@ -436,6 +433,16 @@ impl Reclaimer {
 /// What the journal adds to each copy.
 const COLD_OVERHEAD_BYTES: u64 = 40;
 
+/// The most that a cycle sets out to copy.
+///
+/// Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims, and has then spent
+/// the reserve for nothing. So it counts on the open cold segment, the reserved one and whole free ones, less some for
+/// padding. The log grows meanwhile, so it also takes on no more than it can finish soon.
+fn copy_allowance(segment_bytes: u64, cold_room: u64, room: u64) -> u64 {
+    let space = cold_room + (1 + room / segment_bytes) * segment_bytes;
+    (space * 7 / 8).min(4 * segment_bytes)
+}
+
 /// What is left of the cold segment that copies go to.
 fn cold_room(journal: &Journal) -> u64 {
     let open = journal.segments().find(|segment| segment.kind == SegmentKind::Cold && segment.open);
@@ -449,4 +456,15 @@ fn collect_segments(batches: &mut Census, segments: &mut BTreeSet<SegmentId>) ->
 
 fn segment_of(address: BatchAddress) -> SegmentId {
     position_of(address.place).segment()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_journal_copies_no_more_than_its_reserve_holds() {
+        let allowances = [(0, 0), (0, 799), (400, 0), (0, 800), (0, 80_000)];
+        assert_eq!(allowances.map(|(cold, room)| copy_allowance(800, cold, room)), [700, 700, 1050, 1400, 3200]);
+    }
 }
