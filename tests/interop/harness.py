@@ -52,6 +52,9 @@ class Broker:
         }
         file = {"definition": {"location": "local", "parameters": parameters}}
         (self.folder / "domains" / f"{name}.json").write_text(json.dumps(file))
+        if self.process and self.process.poll() is None:
+            reload = [self.program, "domain", "reload", name, "--yes", "--broker", self.address]
+            subprocess.run(reload, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
         command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]

@@ -18,7 +18,7 @@ fn a_stop_pushes_nothing_more_and_waits_for_what_is_held_to_be_confirmed() {
     wait_until("opens to be refused", || {
         consumer.session.try_open("bmq://test/other", Role::Writer).is_err_and(|it| it.message.contains("stopping"))
     });
-    assert!(TcpStream::connect(broker.address()).is_err());
+    wait_until("the listener to close", || TcpStream::connect(broker.address()).is_err());
     producer.post(5);
     consumer.session.confirm(&held[0].record());
     consumer.session.try_open("bmq://test/other", Role::Writer).unwrap_err();
