@@ -18,7 +18,8 @@ use self::counting::allocations;
 
 const BATCH: u64 = 500;
 const ROUNDS: u64 = 100;
-const SINGLES: u64 = 500;
+/// Enough that the buffers which the client makes once, at a moment that depends on timing, stay far below the limit.
+const SINGLES: u64 = 2000;
 const WRITE_ALLOCATIONS_MAX: u64 = 40;
 
 fn config(folder: &Path) -> BrokerConfig {
