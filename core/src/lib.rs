@@ -14,6 +14,7 @@ mod dispatch;
 mod domain;
 mod expression;
 mod id;
+mod key;
 mod labels;
 mod notice;
 pub mod offline;
@@ -26,13 +27,15 @@ pub use catalog::{Binding, FileKey, FileReader, NameInfo, User, Users, covers};
 pub use dispatch::{DispatchConfig, Dispatcher, Entry, PUSH_CREDIT_BYTES, Space, Watermarks};
 pub use domain::{
     App, BUILT_IN_DOMAINS, DOMAIN_FILE_BYTES_MAX, Domain, DomainFile, DomainFileError, Durability, Limits, Mode,
-    NotText, Settings, built_in_domain, dead_letter_domain, dead_letter_origin, decode_text, parse_domain_file,
+    NotText, Retention, Settings, built_in_domain, dead_letter_domain, dead_letter_origin, decode_text,
+    parse_domain_file,
 };
 pub use expression::{Expression, ExpressionError};
 pub use id::{
     ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence,
     ShardId, Timestamp,
 };
+pub use key::{KEY_BYTES_MAX, Key};
 pub use labels::origin_of;
 pub use notice::{Code, Notice, Severity};
 pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};

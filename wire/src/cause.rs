@@ -82,6 +82,12 @@ pub enum AckCause {
     NotOpen,
     /// The broker already holds as many bytes of expanded messages as it may.
     ExpansionsFull(u64),
+    /// The property that is the domain's key has more bytes than a key may have.
+    KeyTooLong(u64),
+    /// The message has a new key, and the queue holds last values for as many keys as it may.
+    TooManyKeys(u64),
+    /// The message would take its partition's last values past the bytes that they may have.
+    LastValuesFull(u64),
 }
 
 impl AckCause {
@@ -90,12 +96,17 @@ impl AckCause {
     pub fn status(self) -> AckStatus {
         match self {
             Self::Duplicate => AckStatus::Success,
-            Self::QueueMessages(_) | Self::DomainMessages(_) | Self::KeysFull(_) | Self::ProducersFull(_) => {
-                AckStatus::LimitMessages
-            }
-            Self::QueueBytes(_) | Self::DomainBytes(_) | Self::ExpandsTooFar(_) | Self::ExpansionsFull(_) => {
-                AckStatus::LimitBytes
-            }
+            Self::QueueMessages(_)
+            | Self::DomainMessages(_)
+            | Self::KeysFull(_)
+            | Self::ProducersFull(_)
+            | Self::TooManyKeys(_) => AckStatus::LimitMessages,
+            Self::QueueBytes(_)
+            | Self::DomainBytes(_)
+            | Self::ExpandsTooFar(_)
+            | Self::ExpansionsFull(_)
+            | Self::KeyTooLong(_)
+            | Self::LastValuesFull(_) => AckStatus::LimitBytes,
             Self::TooLarge(_) | Self::JournalFull | Self::DiskFull | Self::ReplicaFull => AckStatus::StorageFailure,
             Self::Forgotten
             | Self::OutOfStep
@@ -134,6 +145,9 @@ impl AckCause {
             Self::ExpandsTooFar(limit) => (18, limit),
             Self::NotOpen => (19, 0),
             Self::ExpansionsFull(limit) => (20, limit),
+            Self::KeyTooLong(limit) => (21, limit),
+            Self::TooManyKeys(limit) => (22, limit),
+            Self::LastValuesFull(limit) => (23, limit),
         };
         CauseLayout { code: U32::new(code), limit: U64::new(limit) }
     }
@@ -164,6 +178,9 @@ impl AckCause {
             18 => Self::ExpandsTooFar(limit),
             19 => Self::NotOpen,
             20 => Self::ExpansionsFull(limit),
+            21 => Self::KeyTooLong(limit),
+            22 => Self::TooManyKeys(limit),
+            23 => Self::LastValuesFull(limit),
             _ => return None,
         })
     }
@@ -208,6 +225,17 @@ impl fmt::Display for AckCause {
             Self::ExpansionsFull(limit) => {
                 write!(f, "the broker holds its limit of {limit} bytes of expanded messages; post it again shortly")
             }
+            Self::KeyTooLong(limit) => write!(f, "its key is longer than the limit of {limit} bytes"),
+            Self::TooManyKeys(limit) => write!(
+                f,
+                "its key is new, and the queue holds last values for its limit of {limit} keys; remove some with \
+                 tickspool.delete, or use more queues"
+            ),
+            Self::LastValuesFull(limit) => write!(
+                f,
+                "the last values of its partition are at their limit of {limit} bytes; remove some with \
+                 tickspool.delete, or raise --journal-bytes"
+            ),
         }
     }
 }

@@ -39,6 +39,8 @@ pub enum EventType {
     Receipt,
     /// The node has no leader for a queue that the client uses. A Tickspool extension, with no body.
     NoLeader,
+    /// Records of what has happened to readers of feeds, in order with their PUSHes. A Tickspool extension.
+    Mark,
     /// A type that is unassigned or passes between brokers only.
     Other(u8),
 }
@@ -58,6 +60,7 @@ impl EventType {
             15 => Self::Authentication,
             48 => Self::Receipt,
             49 => Self::NoLeader,
+            50 => Self::Mark,
             other => Self::Other(other),
         }
     }
@@ -76,6 +79,7 @@ impl EventType {
             Self::Authentication => 15,
             Self::Receipt => 48,
             Self::NoLeader => 49,
+            Self::Mark => 50,
             Self::Other(code) => code,
         }
     }

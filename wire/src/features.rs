@@ -36,6 +36,8 @@ pub struct Features {
     pub resume: bool,
     /// `TICKSPOOL:ADMIN`, an extension: an admin session exchanges [typed commands and answers](crate::admin).
     pub admin: bool,
+    /// `TICKSPOOL:FEED`, an extension of SEQUENCE: replay, snapshots and conflation, with marks among the PUSHes.
+    pub feed: bool,
 }
 
 impl Features {
@@ -55,6 +57,7 @@ impl Features {
         failover: true,
         resume: true,
         admin: true,
+        feed: true,
     };
 
     /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
@@ -87,7 +90,7 @@ impl Features {
     }
 
     /// Field, value and flag of each feature. The values of one field are adjacent.
-    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 14] {
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 15] {
         [
             ("PROTOCOL_ENCODING", "BER", &mut self.ber),
             ("PROTOCOL_ENCODING", "JSON", &mut self.json),
@@ -103,6 +106,7 @@ impl Features {
             ("TICKSPOOL", "FAILOVER", &mut self.failover),
             ("TICKSPOOL", "RESUME", &mut self.resume),
             ("TICKSPOOL", "ADMIN", &mut self.admin),
+            ("TICKSPOOL", "FEED", &mut self.feed),
         ]
     }
 }

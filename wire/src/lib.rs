@@ -3,7 +3,7 @@
 //! This crate keeps no connection state, does no I/O and reads no clock. No input makes it panic.
 //!
 //! - To read, cut the stream into events with [`frame`], then hand each body to [`PutIter`], [`PushIter`],
-//!   [`AckIter`], [`ConfirmIter`], [`ReceiptIter`] or a type in [`control`]. Messages borrow from the event.
+//!   [`AckIter`], [`ConfirmIter`], [`ReceiptIter`], [`MarkIter`] or a type in [`control`]. Messages borrow from the event.
 //! - To write, append to an [`EventWriter`].
 //! - A message's *application data* is an optional [`Properties`] area and then the payload. Its [`Format`] says how
 //!   to read it, and a [`Transcoder`] rewrites it for a client or broker that cannot.
@@ -34,6 +34,7 @@ mod compression;
 pub mod control;
 mod event;
 mod features;
+mod feed;
 mod format;
 mod guid;
 mod message;
@@ -51,6 +52,9 @@ pub use cause::{AckCause, AckStatus};
 pub use compression::ExpandError;
 pub use event::{Encoding, EventHeader, EventType, FrameError, frame};
 pub use features::Features;
+pub use feed::{
+    DELETE_PROPERTY, FeedFlags, FeedRequest, LEFT_PROPERTY, Mark, MarkIter, MarkKind, SNAPSHOT_PROPERTY, Start, Until,
+};
 pub use format::{Compression, DATA_BYTES_MAX, Format, PropertyStyle};
 pub use guid::Guid;
 pub use message::MessageError;

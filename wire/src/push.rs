@@ -2,16 +2,16 @@
 //!
 //! ```text
 //! 0        12     28          30         31         32      40         48        56     60
-//! | prefix | GUID | schema id | attempts | reserved | epoch | sequence | arrival | lost | CRC-32C |
+//! | prefix | GUID | schema id | attempts |   feed   | epoch | sequence | arrival | lost | CRC-32C |
 //! ```
 //!
-//! `attempts` and bytes 32 to 60 belong to the SEQUENCE extension, and the CRC to the CHECKSUM extension.
+//! `attempts` and bytes 32 to 60 belong to the SEQUENCE extension, `feed` to FEED, and the CRC to CHECKSUM.
 
 use zerocopy::big_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::message::{Prefix, check_crc, check_data, next_message, read_header, schema_id};
-use crate::{Format, FrameError, Guid, MessageError, Position};
+use crate::{FeedFlags, Format, FrameError, Guid, MessageError, Position};
 
 const FLAG_OUT_OF_ORDER: u8 = 4;
 const OPTION_IDS: u32 = 1;
@@ -25,7 +25,7 @@ pub(crate) struct PushLayout {
     guid: Guid,
     schema_id: U16,
     attempts: u8,
-    reserved: u8,
+    feed: u8,
 }
 
 #[derive(FromBytes, IntoBytes, KnownLayout, Immutable, Unaligned)]
@@ -55,6 +55,8 @@ pub struct Stamp {
     pub lost: u32,
     /// Earlier attempts at delivery that failed.
     pub attempts: u8,
+    /// With the FEED extension, why the message is pushed.
+    pub feed: FeedFlags,
 }
 
 impl Stamp {
@@ -111,7 +113,7 @@ impl PushHeader {
             guid: self.guid,
             schema_id: U16::new(schema_id(self.format)),
             attempts: self.stamp.map_or(0, |stamp| stamp.attempts),
-            reserved: 0,
+            feed: self.stamp.map_or(0, |stamp| stamp.feed.to_byte()),
         };
         (layout, [U32::new(OPTION_IDS << 26 | 2), U32::new(self.subscription_id)])
     }
@@ -230,6 +232,7 @@ impl<'a> Iterator for PushIter<'a> {
                 arrival_ns: stamp.arrival_ns.get(),
                 lost: stamp.lost.get(),
                 attempts: header.attempts,
+                feed: FeedFlags::from_byte(header.feed),
             });
             Push {
                 queue_id: header.prefix.queue_id.get(),

@@ -7,7 +7,7 @@ use crate::cause::CauseLayout;
 use crate::control::Message;
 use crate::event::EVENT_HEADER_BYTES;
 use crate::records::{PositionLayout, RecordLayout, WANTS_RECEIPT};
-use crate::{Ack, Confirm, DATA_EVENT_BYTES_MAX, Encoding, EventType, PushHeader, Put, Receipt, padding};
+use crate::{Ack, Confirm, DATA_EVENT_BYTES_MAX, Encoding, EventType, Mark, PushHeader, Put, Receipt, padding};
 
 /// Records share an event up to this size. A larger message gets an event of its own.
 pub const BATCH_BYTES_MAX: usize = 1 << 20;
@@ -138,6 +138,13 @@ impl EventWriter {
     pub fn receipt(&mut self, receipt: &Receipt) {
         let layout = receipt.layout();
         self.make_room(Batch::of(EventType::Receipt, size_of_val(&layout)), size_of_val(&layout));
+        self.buffer.extend_from_slice(layout.as_bytes());
+    }
+
+    /// Appends a MARK.
+    pub fn mark(&mut self, mark: &Mark) {
+        let layout = mark.layout();
+        self.make_room(Batch::of(EventType::Mark, size_of_val(&layout)), size_of_val(&layout));
         self.buffer.extend_from_slice(layout.as_bytes());
     }
 

@@ -301,6 +301,7 @@ fn sub_id_info(state: &QueueState) -> Option<SubQueueIdInfo> {
 fn handle_parameters(state: &QueueState) -> QueueHandleParameters {
     let flag = |set: bool, flag: u64| if set { flag } else { 0 };
     QueueHandleParameters {
+        feed: None,
         uri: state.uri.to_string(),
         queue_id: state.queue_id,
         sub_id_info: sub_id_info(state),

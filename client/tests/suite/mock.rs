@@ -138,7 +138,7 @@ impl Session {
             (false, _) => {}
         }
         self.sequence += 1;
-        let stamp = Stamp { epoch: 1, sequence: self.sequence, arrival_ns: 1_000_000_000, lost: 0, attempts: 0 };
+        let stamp = Stamp { epoch: 1, sequence: self.sequence, arrival_ns: 1_000_000_000, ..Stamp::default() };
         self.push(put.queue_id, put.guid, put.format, put.data, stamp);
     }
 }

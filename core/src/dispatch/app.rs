@@ -322,7 +322,7 @@ impl App {
                 message,
                 batch: batch.bytes,
                 subscription: window.subscription.id,
-                stamp: Stamp { epoch, sequence: sequence.0, arrival_ns, lost: 0, attempts },
+                stamp: Stamp { epoch, sequence: sequence.0, arrival_ns, attempts, ..Stamp::default() },
                 is_out_of_order: candidate.is_out_of_order(),
                 exposes_sequence: settings.expose_sequence,
                 previous: if settings.expose_sequence { state.pending_before(sequence) } else { None },

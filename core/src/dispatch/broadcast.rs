@@ -247,7 +247,14 @@ impl Listener {
             && round.clients.has_credit(self.target)
         {
             if let Some(subscription) = unsent.subscription_for(&message) {
-                let stamp = Stamp { epoch, sequence: unsent.next.0, arrival_ns, lost: self.lost, attempts: 0 };
+                let stamp = Stamp {
+                    epoch,
+                    sequence: unsent.next.0,
+                    arrival_ns,
+                    lost: self.lost,
+                    attempts: 0,
+                    ..Stamp::default()
+                };
                 let (batch, is_out_of_order, previous) = (&unsent.batch, false, None);
                 let push = Push { message, batch, subscription, stamp, is_out_of_order, exposes_sequence, previous };
                 if round.clients.push(self.target, &push, round.outputs).is_ok() {

@@ -135,7 +135,7 @@ mod tests {
 
     fn write(data: &[u8], crc: u32, exposes_sequence: bool) -> (Result<Written, MessageError>, Bytes) {
         let message = Message { guid: Guid([1; 16]), format: Format::PLAIN, crc, data };
-        let stamp = Stamp { epoch: 2, sequence: 9, arrival_ns: 3, lost: 0, attempts: 0 };
+        let stamp = Stamp { epoch: 2, sequence: 9, arrival_ns: 3, ..Stamp::default() };
         let (batch, previous) = (&Bytes::new(), None);
         let push = Push { message, batch, subscription: 5, stamp, is_out_of_order: false, exposes_sequence, previous };
         let mut writer = PushWriter::new(Features::ALL);

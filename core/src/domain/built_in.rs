@@ -2,10 +2,10 @@
 
 use tickspool_wire::control::DEFAULT_APP_ID;
 
-use super::{App, Durability, Limits, Mode, Settings};
+use super::{App, Durability, Limits, Mode, Retention, Settings};
 
 /// Their names.
-pub const BUILT_IN_DOMAINS: [&str; 3] = ["local.priority", "local.fanout", "local.broadcast"];
+pub const BUILT_IN_DOMAINS: [&str; 4] = ["local.priority", "local.fanout", "local.broadcast", "local.feed"];
 
 /// So roomy that the journal's budget is the limit that a user meets.
 const LIMITS: Limits = Limits { messages: 1 << 32, bytes: 1 << 40, messages_watermark: 0.8, bytes_watermark: 0.8 };
@@ -16,8 +16,10 @@ pub fn built_in_domain(name: &str) -> Option<Settings> {
         "local.priority" => (Mode::Priority, &[DEFAULT_APP_ID], Some(Durability::Quorum)),
         "local.fanout" => (Mode::Fanout, &["a", "b", "c"], Some(Durability::Quorum)),
         "local.broadcast" => (Mode::Broadcast, &[DEFAULT_APP_ID], None),
+        "local.feed" => (Mode::Broadcast, &[DEFAULT_APP_ID], Some(Durability::Quorum)),
         _ => return None,
     };
+    let is_feed = name == "local.feed";
     Some(Settings {
         mode,
         apps: apps.iter().map(|&name| App { name: name.to_owned(), subscriptions: Vec::new() }).collect(),
@@ -35,5 +37,9 @@ pub fn built_in_domain(name: &str) -> Option<Settings> {
         redelivery_delay_ms: super::default_redelivery_delay_ms(),
         dead_letter_queue: None,
         expose_sequence: false,
+        retention: is_feed.then(Retention::default),
+        key: is_feed.then(|| "sym".to_owned()),
+        keeps_last_values: is_feed,
+        orders_by_key: false,
     })
 }

@@ -54,8 +54,12 @@ fn settings_risks(settings: &Settings, next: &Settings) -> Vec<Risk> {
         Some(kept) => (!takes_all_of(kept, app)).then(|| Risk::SubscriptionNarrowed(app.name.clone())),
     };
     let has_shorter_ttl = next.lifetime().is_some_and(|new| settings.lifetime().is_none_or(|old| new < old));
+    let retains_less = settings.retention.is_some_and(|old| next.retention.is_none_or(|new| !new.covers(old)));
+    let drops_values = settings.keeps_last_values && settings.last_value_key() != next.last_value_key();
     let of_domain = [
         has_shorter_ttl.then_some(Risk::ShorterTtl),
+        retains_less.then_some(Risk::ShorterRetention),
+        drops_values.then_some(Risk::LastValuesDropped),
         (next.durability < settings.durability).then_some(Risk::WeakerDurability),
         (next.mode == Mode::Broadcast && settings.mode != Mode::Broadcast).then_some(Risk::Broadcast),
     ];

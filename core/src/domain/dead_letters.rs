@@ -44,6 +44,10 @@ impl Settings {
             redelivery_delay_ms: self.redelivery_delay_ms,
             dead_letter_queue: None,
             expose_sequence: false,
+            retention: None,
+            key: None,
+            keeps_last_values: false,
+            orders_by_key: false,
         }
     }
 }

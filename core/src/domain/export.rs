@@ -37,6 +37,10 @@ pub(super) fn parameters(settings: &Settings) -> Json {
         redelivery_delay_ms,
         dead_letter_queue,
         expose_sequence,
+        retention,
+        key,
+        keeps_last_values,
+        orders_by_key,
     } = settings;
     let subscriptions = apps.iter().flat_map(|app| {
         let id = if *mode == Mode::Fanout { app.name.as_str() } else { "" };
@@ -44,7 +48,7 @@ pub(super) fn parameters(settings: &Settings) -> Json {
             .iter()
             .map(move |it| json!({ "appId": id, "expression": { "version": "E_VERSION_1", "text": it.text() } }))
     });
-    let mut parameters = json!({
+    without_nulls(json!({
         "mode": match mode {
             Mode::Priority => json!({ "priority": {} }),
             Mode::Fanout => json!({ "fanout": { "appIDs": Vec::from_iter(apps.iter().map(|app| &app.name)) } }),
@@ -68,10 +72,17 @@ pub(super) fn parameters(settings: &Settings) -> Json {
         "redeliveryDelayMs": redelivery_delay_ms,
         "deadLetterQueue": dead_letter_queue,
         "exposeSequence": expose_sequence,
+        "retention": retention.map(|it| without_nulls(json!({ "seconds": it.seconds, "bytes": it.bytes }))),
+        "key": key,
+        "lastValue": keeps_last_values,
+        "orderByKey": orders_by_key,
         "subscriptions": Vec::from_iter(subscriptions),
-    });
-    parameters.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
-    parameters
+    }))
+}
+
+fn without_nulls(mut object: Json) -> Json {
+    object.as_object_mut().into_iter().for_each(|keys| keys.retain(|_, value| !value.is_null()));
+    object
 }
 
 fn limits(limits: &Limits) -> Json {

@@ -7,7 +7,7 @@ use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{Uri, printable};
 
 use super::text::{NotText, decode_text};
-use super::{App, Durability, Limits, Mode, Settings};
+use super::{App, Durability, Limits, Mode, Retention, Settings};
 use crate::expression::Expression;
 
 /// A domain's settings must fit one entry of the smallest journal.
@@ -15,12 +15,14 @@ pub const DOMAIN_FILE_BYTES_MAX: usize = 128 << 10;
 /// The most apps in a fanout domain. It bounds what one batch can add to a log entry.
 const APPS_MAX: usize = 256;
 const ATTEMPTS_MAX: u64 = 63;
+const KEY_NAME_BYTES_MAX: usize = 255;
 const EXCERPT_CHARS_MAX: usize = 20;
 const KNOWN_KEYS: &str = "definition redirect location parameters name mode priority fanout broadcast appIDs \
     publishAppIdMetrics storage config fileBacked inMemory domainLimits queueLimits messages bytes \
     messagesWatermarkRatio bytesWatermarkRatio consistency strong eventual messageTtl maxDeliveryAttempts \
     deduplicationTimeMs maxProducers maxConsumers maxQueues maxIdleTime subscriptions appId expression version text \
-    msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs redeliveryDelayMs exposeSequence";
+    msgGroupIdConfig durability deadLetterQueue confirmTimeoutMs redeliveryDelayMs exposeSequence retention seconds key \
+    lastValue orderByKey";
 
 /// What a domain file says.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -145,7 +147,7 @@ struct Definition {
 }
 
 #[derive(Deserialize)]
-#[serde(from = "Parameters")]
+#[serde(try_from = "Parameters")]
 struct Resolved(Settings, Vec<String>);
 
 #[derive(Deserialize)]
@@ -180,6 +182,49 @@ struct Parameters {
     redelivery_delay_ms: Option<Count>,
     #[serde(default)]
     expose_sequence: bool,
+    retention: Option<FileRetention>,
+    key: Option<PropertyName>,
+    #[serde(default)]
+    last_value: bool,
+    #[serde(default)]
+    order_by_key: bool,
+}
+
+/// A misspelt bound would silently retain without end, so an unknown key is an error here and not a warning.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object with `seconds`, `bytes`, both or neither")]
+struct FileRetention {
+    seconds: Option<RetentionBound>,
+    bytes: Option<RetentionBound>,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "UpTo<{ i64::MAX as u64 }>")]
+struct RetentionBound(u64);
+
+impl TryFrom<UpTo<{ i64::MAX as u64 }>> for RetentionBound {
+    type Error = &'static str;
+
+    fn try_from(UpTo(bound): UpTo<{ i64::MAX as u64 }>) -> Result<Self, Self::Error> {
+        // Other keys take 0 for "no limit", so here it could mean either all or nothing.
+        if bound > 0 { Ok(Self(bound)) } else { Err("0 is ambiguous; leave the key out for no bound") }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct PropertyName(String);
+
+impl TryFrom<String> for PropertyName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        if (1..=KEY_NAME_BYTES_MAX).contains(&name.len()) && name.trim() == name {
+            Ok(Self(name))
+        } else {
+            Err(format!("give a property's name of 1 to {KEY_NAME_BYTES_MAX} bytes, with no space around it"))
+        }
+    }
 }
 
 #[derive(Deserialize)]
@@ -329,9 +374,35 @@ impl From<FileLimits> for Limits {
     }
 }
 
-impl From<Parameters> for Resolved {
-    fn from(file: Parameters) -> Self {
+impl Parameters {
+    /// Whether messages go to the journal, or what is wrong with the keys for feeds.
+    fn is_journaled(&self, warnings: &mut Vec<String>) -> Result<bool, &'static str> {
+        let is_broadcast = matches!(self.mode, ModeChoice::Broadcast {});
+        let is_file_backed = matches!(self.storage.config, StorageKind::FileBacked {});
+        match self {
+            Self { key: None, last_value: true, .. } => Err("`lastValue` needs `key`, the property to keep values by"),
+            Self { key: None, order_by_key: true, .. } => Err("`orderByKey` needs `key`, the property to order by"),
+            Self { order_by_key: true, .. } if is_broadcast => {
+                Err("`orderByKey` is for priority and fanout; each broadcast listener gets every key in order")
+            }
+            Self { retention: Some(_), .. } if is_file_backed => Ok(true),
+            // Broadcast domains that were written for BlazingMQ say `inMemory`, since it stores none of them.
+            Self { retention: Some(_), .. } if is_broadcast => {
+                warnings.push("a broadcast domain with `retention` is stored, so `inMemory` is ignored".to_owned());
+                Ok(true)
+            }
+            Self { retention: Some(_), .. } => Err("`retention` needs the storage `fileBacked`"),
+            _ => Ok(is_file_backed && (!is_broadcast || self.last_value)),
+        }
+    }
+}
+
+impl TryFrom<Parameters> for Resolved {
+    type Error = &'static str;
+
+    fn try_from(file: Parameters) -> Result<Self, Self::Error> {
         let mut warnings = Vec::new();
+        let is_journaled = file.is_journaled(&mut warnings)?;
         let (mode, names) = match file.mode {
             ModeChoice::Priority {} => (Mode::Priority, vec![DEFAULT_APP_ID.to_owned()]),
             ModeChoice::Fanout { apps, .. } => (Mode::Fanout, apps.0),
@@ -346,9 +417,10 @@ impl From<Parameters> for Resolved {
         }
 
         let is_strong = matches!(file.consistency, Consistency::Strong {});
-        let is_journaled = mode != Mode::Broadcast && matches!(file.storage.config, StorageKind::FileBacked {});
-        if mode == Mode::Broadcast && is_strong {
-            warnings.push("broadcast messages are never stored, so `strong` runs as `eventual`".to_owned());
+        if mode == Mode::Broadcast && is_strong && !is_journaled {
+            warnings.push(
+                "without `retention`, broadcast messages are never stored, so `strong` runs as `eventual`".to_owned(),
+            );
         }
         if !is_journaled && file.durability.is_some() {
             warnings.push("`durability` is ignored: this domain's messages do not reach the journal".to_owned());
@@ -374,7 +446,13 @@ impl From<Parameters> for Resolved {
                 .map_or_else(super::default_redelivery_delay_ms, |ms| ms.0 as u32),
             dead_letter_queue: file.dead_letter_queue.map(|uri| uri.0),
             expose_sequence: file.expose_sequence,
+            retention: file
+                .retention
+                .map(|it| Retention { seconds: it.seconds.map(|it| it.0), bytes: it.bytes.map(|it| it.0) }),
+            key: file.key.map(|name| name.0),
+            keeps_last_values: file.last_value,
+            orders_by_key: file.order_by_key,
         };
-        Self(settings, warnings)
+        Ok(Self(settings, warnings))
     }
 }

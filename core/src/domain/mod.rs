@@ -72,6 +72,37 @@ pub struct Settings {
     pub dead_letter_queue: Option<String>,
     /// Whether each delivery carries its epoch, sequence, arrival time and predecessor as properties.
     pub expose_sequence: bool,
+    /// How much stays readable after every app has confirmed it. Only a journaled domain has this.
+    pub retention: Option<Retention>,
+    /// The property that is a message's key.
+    pub key: Option<String>,
+    /// Whether the newest message of each key is kept.
+    #[serde(default)]
+    pub keeps_last_values: bool,
+    /// Whether one key's unconfirmed messages are all with one consumer.
+    #[serde(default)]
+    pub orders_by_key: bool,
+}
+
+/// The bounds on what each queue retains. With neither, it retains as much as fits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    /// The age beyond which a message is dropped.
+    pub seconds: Option<u64>,
+    /// The most bytes of properties and payload.
+    pub bytes: Option<u64>,
+}
+
+impl Retention {
+    pub(crate) fn lifetime(self) -> Option<Duration> {
+        self.seconds.map(Duration::from_secs)
+    }
+
+    /// Whether it keeps all that `other` keeps.
+    pub(crate) fn covers(self, other: Self) -> bool {
+        let is_wider = |own: Option<u64>, other: Option<u64>| own.unwrap_or(u64::MAX) >= other.unwrap_or(u64::MAX);
+        is_wider(self.seconds, other.seconds) && is_wider(self.bytes, other.bytes)
+    }
 }
 
 /// An independent reader of a domain's queues.
@@ -114,6 +145,11 @@ impl Settings {
     /// Whether messages survive a restart.
     pub fn is_journaled(&self) -> bool {
         self.durability.is_some()
+    }
+
+    /// The key under which last values are kept, if they are.
+    pub(crate) fn last_value_key(&self) -> Option<&str> {
+        self.key.as_deref().filter(|_| self.keeps_last_values)
     }
 
     /// Whether queues that hold messages under these settings can go on under `next`.

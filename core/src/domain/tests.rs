@@ -35,6 +35,10 @@ fn a_blazingmq_file_loads_unchanged_and_absent_keys_have_their_defaults() {
         subscriptions: texts.iter().map(|text| Expression::compile(text).unwrap()).collect(),
     };
     let expected = Settings {
+        retention: None,
+        key: None,
+        keeps_last_values: false,
+        orders_by_key: false,
         mode: Mode::Fanout,
         apps: vec![app("risk", &["qty >= 1000"]), app("audit", &[])],
         durability: Some(Durability::Quorum),

@@ -60,7 +60,7 @@ pub(super) struct Settings {
     #[arg(long, value_name = "SIZE", help_heading = "Cluster")]
     #[serde(deserialize_with = "as_flag")]
     repair_rate: Option<ByteSize>,
-    /// A folder of <domain>.json files [default: the domains local.priority, local.fanout and local.broadcast]
+    /// A folder of <domain>.json files [default: the domains local.priority, .fanout, .broadcast and .feed]
     #[arg(long, value_name = "DIR")]
     #[serde(deserialize_with = "as_flag")]
     domains: Option<Location>,

@@ -192,6 +192,7 @@ fn open_response(open: OpenQueue, domain: &Domain, progress: Option<Progress>, p
     OpenQueueResponse {
         original_request: open,
         progress,
+        feed: None,
         routing_configuration: match domain.settings.mode {
             Mode::Priority => RoutingConfiguration::PRIORITY,
             Mode::Fanout => RoutingConfiguration::FANOUT,

@@ -72,6 +72,7 @@ impl Session {
         let (reads, writes) = (role != Role::Writer, role != Role::Reader);
         self.last_sub_id += u32::from(app.is_some());
         Handle {
+            feed: None,
             uri: if self.dialect.is_java() { canonical } else { uri }.to_owned(),
             queue_id: *self.queue_ids.entry(canonical.to_owned()).or_insert(next_id),
             sub_id_info: app.map(|app| SubQueueIdInfo { sub_id: self.last_sub_id, app_id: app.to_owned() }),

@@ -96,6 +96,10 @@ pub enum Risk {
     SubscriptionNarrowed(String),
     #[error("messages expire sooner")]
     ShorterTtl,
+    #[error("messages are retained for less long, or not at all")]
+    ShorterRetention,
+    #[error("the last values are dropped")]
+    LastValuesDropped,
     #[error("messages are ACKed when they are less safe")]
     WeakerDurability,
     #[error("messages are no longer kept for consumers that are away")]

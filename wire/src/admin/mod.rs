@@ -25,8 +25,8 @@ pub use self::domain::{DomainChange, DomainInfo, Durability, Mode, Risk, Setting
 pub use self::error::CommandError;
 pub use self::id::{NodeId, PartitionId, ShardId};
 pub use self::queue::{
-    AppSummary, ConsumerDetail, MessagePage, QueueDetail, QueueSummary, RedriveReport, StoredData, StoredMessage,
-    WindowDetail,
+    AppSummary, ConsumerDetail, MessagePage, QueueDetail, QueueSummary, RedriveReport, Retained, StoredData,
+    StoredMessage, WindowDetail,
 };
 pub use self::stats::{
     DeduplicationUsage, Histogram, Latencies, LeaderSample, PartitionSample, QueueCounters, ShardSample, Stages,

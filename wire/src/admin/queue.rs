@@ -35,6 +35,12 @@ pub struct QueueSummary {
     pub limit: Usage,
     /// How long ago its oldest message arrived.
     pub oldest_age_ms: Option<u64>,
+    /// What a replay can read, if the domain has retention.
+    pub retained: Option<Retained>,
+    /// Its keys and their bytes, if the domain keeps last values. They count against the limit, beside `stored`.
+    pub last_values: Option<Usage>,
+    /// How many messages the slowest of its listeners and replaying readers is behind, if it has any.
+    pub reader_lag_max: Option<u64>,
     /// Its writers.
     pub producers: u32,
     /// Its readers, in every app.
@@ -50,6 +56,17 @@ impl QueueSummary {
     pub fn uri(&self) -> String {
         format!("bmq://{}/{}", self.domain, self.name)
     }
+}
+
+/// The messages that a queue retains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retained {
+    /// The sequence of the oldest, or of the next to be posted if there is none.
+    pub oldest: u64,
+    /// When that one arrived, or a little earlier, in nanoseconds since the Unix epoch.
+    pub oldest_arrival_ns: Option<u64>,
+    /// How many there are, and their bytes.
+    pub usage: Usage,
 }
 
 /// One app's part in a queue.
@@ -89,6 +106,8 @@ pub struct ConsumerDetail {
     pub pid: i32,
     /// The messages that it holds.
     pub unconfirmed: u64,
+    /// For a listener or a replaying reader: how many of the queue's messages it has yet to pass.
+    pub lag: Option<u64>,
     /// False while it leaves PUSHes unread in its socket.
     pub is_reading: bool,
     /// What it wants.

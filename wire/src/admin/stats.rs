@@ -47,6 +47,8 @@ pub struct QueueCounters {
     pub confirms: u64,
     pub poisoned: u64,
     pub expired: u64,
+    /// The messages that were posted without the property that is their domain's key.
+    pub keyless: u64,
     /// The sums of the three [`Latencies`].
     pub ack_seconds: f64,
     pub queue_seconds: f64,

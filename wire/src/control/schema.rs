@@ -88,6 +88,24 @@ enumerations! {
         "disk" Disk = 2,
         "quorum" Quorum = 3,
     }
+
+    /// The kinds of [`Start`](crate::Start), with the FEED extension.
+    FeedStart {
+        #[default] "live" Live = 0,
+        "oldest" Oldest = 1,
+        "sequence" Sequence = 2,
+        "time" Time = 3,
+        "after" After = 4,
+        "lastValues" LastValues = 5,
+    }
+
+    /// The kinds of [`Until`](crate::Until), likewise.
+    FeedUntil {
+        #[default] "never" Never = 0,
+        "now" Now = 1,
+        "sequence" Sequence = 2,
+        "time" Time = 3,
+    }
 }
 
 sequences! {
@@ -159,6 +177,31 @@ sequences! {
         2 "deduplicationTimeMs" deduplication_time_ms: i32 = 300_000,
         30 "durability" durability: Option<DurabilityLevel>,
         29 "progress" progress: Option<Progress>,
+        28 "feed" feed: Option<FeedOpened>,
+    }
+
+    /// A [`FeedRequest`](crate::FeedRequest) as it travels.
+    FeedParameters {
+        0 "start" start: FeedStart,
+        1 "startAt" start_at: u64,
+        2 "startEpoch" start_epoch: u64,
+        3 "until" until: FeedUntil,
+        4 "untilAt" until_at: u64,
+        5 "conflates" conflates: bool,
+        6 "resumesAfter" resumes_after: Option<QueuePosition>,
+    }
+
+    /// Where a reader of a feed has been put. `after` is absent if it has no position to resume from: the queue is not
+    /// stored, or a snapshot comes first. `end` is the sequence of the queue's newest message, or 0.
+    FeedOpened {
+        0 "after" after: Option<QueuePosition>,
+        1 "end" end: u64,
+    }
+
+    /// A [`Position`](crate::Position) as it travels.
+    QueuePosition {
+        0 "epoch" epoch: u64,
+        1 "sequence" sequence: u64,
     }
 
     /// How far a named producer has come in one queue, with the RESUME extension. The producer chooses both numbers,
@@ -189,6 +232,7 @@ sequences! {
         5 "writeCount" write_count: i32,
         6 "adminCount" admin_count: i32,
         30 "producer" producer: Option<u64>,
+        29 "feed" feed: Option<FeedParameters>,
     }
 
     /// A fanout app, and the client's number for it.
@@ -269,6 +313,11 @@ sequences! {
 impl Copy for Progress {}
 
 impl Status {
+    /// The code of a refusal to start a feed at a message that is no longer kept, with the FEED extension.
+    pub const NOT_KEPT: i32 = -101;
+    /// The code of a refusal to start it at a position that this queue has never had.
+    pub const UNKNOWN_POSITION: i32 = -102;
+
     /// A status with these fields.
     pub fn new(category: StatusCategory, code: i32, message: impl Into<String>) -> Self {
         Self { category, code, message: message.into() }

@@ -36,7 +36,7 @@ fn standard_events_have_the_official_layout() {
 
 #[test]
 fn extended_events_have_the_documented_layout() {
-    let stamp = Stamp { epoch: 0xe, sequence: 0x5, arrival_ns: 0xa, lost: 3, attempts: 2 };
+    let stamp = Stamp { epoch: 0xe, sequence: 0x5, arrival_ns: 0xa, lost: 3, attempts: 2, ..Stamp::default() };
     let format = Format { style: PropertyStyle::None, compression: Compression::Lz4 };
     let header = PushHeader {
         queue_id: 9,

@@ -117,7 +117,7 @@ proptest! {
     ) {
         let (mut writer, mut stream, mut expected) = (EventWriter::new(), Vec::new(), Vec::new());
         for (kind, queue_id, epoch, data) in &items {
-            let stamp = epoch.map(|epoch| Stamp { epoch, sequence: 1, arrival_ns: !epoch, lost: 3, attempts: 4 });
+            let stamp = epoch.map(|epoch| Stamp { epoch, sequence: 1, arrival_ns: !epoch, lost: 3, attempts: 4, ..Stamp::default() });
             let header = PushHeader { queue_id: *queue_id, stamp, ..PushHeader::default() };
             let confirm = Confirm { queue_id: *queue_id, guid: GUID, sub_id: 1, position: stamp.map(|s| s.position()) };
             let ack = Ack { status: AckStatus::StorageFailure, correlation_id: queue_id >> 8, guid: GUID, queue_id: 1, cause: None };

@@ -116,7 +116,7 @@ impl<'a> SavedMessage<'a> {
             guid: Guid(guid),
             subscription,
             out_of_order,
-            stamp: Stamp { epoch, sequence, arrival_ns, lost: 0, attempts },
+            stamp: Stamp { epoch, sequence, arrival_ns, attempts, ..Stamp::default() },
         })
     }
 }

@@ -95,6 +95,9 @@ fn summarise(id: QueueId, live: &LiveQueue, proposer: &Proposer) -> QueueSummary
         stored: queue.usage,
         limit: Usage { messages: limits.messages, bytes: limits.bytes },
         oldest_age_ms: queue.runs.first().map(|run| proposer.now.since(run.arrival).as_millis() as u64),
+        retained: None,
+        last_values: None,
+        reader_lag_max: None,
         producers: live.writers(),
         consumers: live.readers(None) as u32,
         apps: live.apps().map(summarise_app).collect(),
@@ -111,7 +114,7 @@ fn consumer_detail(
 ) -> ConsumerDetail {
     let (&Profile { address, pid, .. }, is_reading) = (clients.profile(target), clients.has_credit(target));
     let subscriptions = windows.take(SUBSCRIPTIONS_MAX).collect();
-    ConsumerDetail { app: app.to_owned(), address, pid, unconfirmed, is_reading, subscriptions }
+    ConsumerDetail { app: app.to_owned(), address, pid, unconfirmed, lag: None, is_reading, subscriptions }
 }
 
 fn window_detail(subscription: &Subscription, used: Usage, is_full: bool) -> WindowDetail {
