@@ -153,6 +153,9 @@ impl Config {
     }
 
     /// The bytes of broadcast messages received but not taken; more are dropped and counted. 64 MiB by default.
+    ///
+    /// Nothing is dropped from a stored queue, a replay or a conflating reader. Those are paused while 8 MiB wait, or
+    /// this much if it is less.
     pub fn broadcast_bytes_max(self, bytes: usize) -> Self {
         Self { broadcast_bytes_max: bytes.max(1), ..self }
     }

@@ -62,6 +62,29 @@ pub enum Error {
         /// The broker's words.
         message: String,
     },
+    /// A feed's [`Start`](crate::Start) is older than all that the queue keeps. Start from the oldest message, or from the
+    /// last values.
+    #[error("cannot read {uri} from there: {}", printable(message))]
+    #[non_exhaustive]
+    NotKept {
+        /// The queue.
+        uri: Uri,
+        /// The broker's words, which name the oldest position that is kept.
+        message: String,
+    },
+    /// A feed's [`Start`](crate::Start) is a position that the queue does not have, so it is not the queue that the
+    /// position came from, or has lost messages since.
+    #[error("cannot read {uri} from there: {}", printable(message))]
+    #[non_exhaustive]
+    UnknownPosition {
+        /// The queue.
+        uri: Uri,
+        /// The broker's words.
+        message: String,
+    },
+    /// Every reader has reached its [`Until`](crate::Until), so there is nothing to wait for.
+    #[error("every reader has reached the end that it asked for")]
+    Ended,
     /// The broker lacks the named extension.
     #[error("this needs the {0} extension, which the broker does not offer; use a Tickspool broker")]
     Unsupported(&'static str),

@@ -1,6 +1,6 @@
 //! What happens to a client, apart from messages and ACKs.
 
-use crate::{AckStatus, Error, Guid, Queue};
+use crate::{AckStatus, Error, FeedEvent, Guid, Queue};
 
 /// A change in a client's state. Taking these is optional: the newest 1,024 are kept, and every `Completed`.
 ///
@@ -33,13 +33,16 @@ pub enum Event {
     },
     /// Every queue is reopened, and unacknowledged posts are being sent again.
     StateRestored,
-    /// This listener missed broadcast messages. The message after the gap [says so too](crate::Message::lost).
+    /// This listener or replaying reader missed messages. The message after the gap [says so too](crate::Message::lost).
     Gap {
         /// The queue.
         queue: Queue,
         /// How many.
         lost: u64,
     },
+    /// A feed's event that was passed over to take a message; a loss is a `Gap` instead. To get these in order with the
+    /// messages, take [`Update`](crate::Update)s.
+    Feed(Queue, FeedEvent),
     /// A post that asked for no ACK failed.
     PostDropped {
         /// The message.

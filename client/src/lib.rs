@@ -31,12 +31,15 @@
 //! With these, confirming is up to you. The consumers in [`modes`] do it for you: at most once, at least once or
 //! exactly once. [`Post::key`] and [`Post::number`] make posting safe to repeat, and [`QueueOptions::resumable`] lets a
 //! producer go on where an earlier run ended.
+//!
+//! To read a feed from a position, a time or its last values, see [`QueueOptions::start`].
 
 pub mod admin;
 mod config;
 mod driver;
 mod error;
 mod event;
+mod feed;
 mod message;
 pub mod modes;
 mod post;
@@ -50,7 +53,8 @@ pub use driver::AsyncClient;
 pub use driver::{Client, PollClient};
 pub use error::Error;
 pub use event::Event;
-pub use message::{Delivery, Message};
+pub use feed::{FeedEvent, Start, Until};
+pub use message::{Delivery, Message, Update};
 pub use post::{Ack, Post, Token};
 pub use queue::{Queue, QueueOptions, Subscription};
 pub use stats::{Counters, QueueStats};

@@ -1,11 +1,20 @@
-//! A message received.
+//! A message received, and what else a reader can be given in its place.
 
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use tickspool_wire::{Format, Stamp};
+use tickspool_wire::{DELETE_PROPERTY, Format, Stamp};
 
-use crate::{Guid, Position, Properties, Queue};
+use crate::{FeedEvent, Guid, Position, Properties, Queue, Value};
+
+/// The next thing for a reader of a feed, to which the order of messages and events matters.
+#[derive(Debug, Clone)]
+pub enum Update {
+    /// A message.
+    Message(Message),
+    /// An event of this queue, which comes after every message that was taken before it.
+    Event(Queue, FeedEvent),
+}
 
 /// A message received, already expanded if it was compressed.
 ///
@@ -87,10 +96,36 @@ impl Message {
         self.stamp().map(|stamp| stamp.attempts.into())
     }
 
-    /// How many broadcast messages this listener is known to have missed just before this one.
+    /// How many messages this listener or replaying reader is known to have missed just before this one.
     #[inline]
     pub fn lost(&self) -> u64 {
         self.stamp.lost.into()
+    }
+
+    /// Whether it is a last value, between [`FeedEvent::SnapshotBegin`] and [`FeedEvent::SnapshotEnd`].
+    #[inline]
+    pub fn is_snapshot(&self) -> bool {
+        self.stamp.feed.is_snapshot
+    }
+
+    /// Whether it may stand for older messages of its key, which a [conflating](crate::QueueOptions::conflate) reader
+    /// was spared. Such a message may come ahead of older ones of other keys.
+    #[inline]
+    pub fn is_conflated(&self) -> bool {
+        self.stamp.feed.is_conflated
+    }
+
+    /// Whether it [deletes](crate::Post::delete) its key.
+    #[inline]
+    pub fn is_delete(&self) -> bool {
+        self.properties().get(DELETE_PROPERTY) == Some(Value::Bool(true))
+    }
+
+    /// Whether it took its key out of the reader's filter. It does not match, and comes only so that the reader can
+    /// drop the value that it has for the key.
+    #[inline]
+    pub fn has_left_filter(&self) -> bool {
+        self.stamp.feed.has_left
     }
 
     /// All that is needed to confirm or reject it later.

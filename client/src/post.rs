@@ -17,6 +17,7 @@ pub struct Post<'a> {
     pub(crate) compression: Compression,
     pub(crate) name: Name,
     pub(crate) wants_ack: bool,
+    pub(crate) is_delete: bool,
 }
 
 /// What makes a post the same as an earlier one.
@@ -73,6 +74,7 @@ impl<'a> Post<'a> {
             compression: Compression::None,
             name: Name::Fresh,
             wants_ack: true,
+            is_delete: false,
         }
     }
 
@@ -80,6 +82,14 @@ impl<'a> Post<'a> {
     #[inline]
     pub fn properties(self, properties: &'a [(&'a str, Value<'a>)]) -> Self {
         Self { properties, ..self }
+    }
+
+    /// Makes the message remove its key's last value, in a domain that keeps those. The key is the one among its
+    /// [properties](Self::properties) that the domain names. Readers that have the key get the message, and
+    /// [`Message::is_delete`](crate::Message::is_delete) tells them what it means.
+    #[inline]
+    pub fn delete(self) -> Self {
+        Self { is_delete: true, ..self }
     }
 
     /// A hint to compress the payload. It is ignored under 1 KiB, when nothing is gained, and for LZ4 when the broker

@@ -1,6 +1,8 @@
 //! The handle of an open queue, and the options to open one with.
 
-use crate::Uri;
+use tickspool_wire::{self as wire, FeedRequest};
+
+use crate::{Start, Until, Uri};
 
 const PRIORITIES: std::ops::Range<i32> = -(1 << 30)..1 << 30;
 /// With these two limits a configure request fits a control event.
@@ -38,6 +40,7 @@ pub struct QueueOptions {
     pub(crate) exclusive: bool,
     pub(crate) keep: bool,
     pub(crate) resumable: bool,
+    pub(crate) feed: Option<FeedRequest>,
     pub(crate) subscriptions: Vec<Subscription>,
 }
 
@@ -58,12 +61,51 @@ impl QueueOptions {
     }
 
     fn with_roles(read: bool, write: bool) -> Self {
-        Self { read, write, exclusive: false, keep: false, resumable: false, subscriptions: Vec::new() }
+        Self { read, write, exclusive: false, keep: false, resumable: false, feed: None, subscriptions: Vec::new() }
     }
 
     /// Adds a subscription. A reader with none gets [`Subscription::all`].
     pub fn subscribe(mut self, subscription: Subscription) -> Self {
         self.subscriptions.push(subscription);
+        self
+    }
+
+    /// Makes this a replaying reader, which starts in the past and then follows what is live. It needs a Tickspool
+    /// broker, and a domain with `retention`, or with `lastValue` for [`Start::LastValues`].
+    ///
+    /// Such a reader takes nothing from the queue's consumers, confirms nothing, and needs no app in a fanout queue. Of
+    /// its subscriptions only the expressions count, and a window of zero, which pauses it. In a stored queue it resumes
+    /// by itself after a lost connection, with no gap and no repeat.
+    ///
+    /// ```no_run
+    /// use tickspool_client::{Client, FeedEvent, QueueOptions, Start, Update};
+    ///
+    /// let mut client = Client::connect("127.0.0.1:30114")?;
+    /// client.open("bmq://local.feed/quotes", QueueOptions::reader().start(Start::LastValues))?;
+    /// loop {
+    ///     match client.receive_update()? {
+    ///         Update::Message(quote) => println!("{:?}", quote.properties().get("sym")),
+    ///         Update::Event(_, FeedEvent::SnapshotEnd(_)) => println!("that was every symbol; the rest is live"),
+    ///         Update::Event(..) => {}
+    ///     }
+    /// }
+    /// # Ok::<(), tickspool_client::Error>(())
+    /// ```
+    pub fn start(mut self, start: Start) -> Self {
+        self.feed.get_or_insert_default().start = start.to_wire();
+        self
+    }
+
+    /// Ends a replaying reader or a broadcast listener there, with [`FeedEvent::End`](crate::FeedEvent::End).
+    pub fn until(mut self, until: Until) -> Self {
+        self.feed.get_or_insert_default().until = Some(until.to_wire());
+        self
+    }
+
+    /// While the application is behind, it gets only the newest message of each key. It needs a broadcast domain with a
+    /// `key`. After a lost connection a key's newest message may come twice, but never an older one.
+    pub fn conflate(mut self) -> Self {
+        self.feed.get_or_insert_default().conflates = true;
         self
     }
 
@@ -81,7 +123,7 @@ impl QueueOptions {
     }
 
     /// Lets a [named producer](crate::Config::producer) go on where its last run ended, however long ago that was. It
-    /// needs a Tickspool broker, and a queue that does not broadcast.
+    /// needs a Tickspool broker, and a broadcast queue must be a stored one.
     ///
     /// The broker keeps one [`Progress`](crate::Progress) for each name and queue, and [`progress`] gives it once the
     /// queue is open: all zeros at first. Each post says which progress it is [`reaching`](crate::Post::reaching), and
@@ -115,6 +157,12 @@ impl QueueOptions {
             Err("only a reader has subscriptions")
         } else if !self.read && self.exclusive {
             Err("only a reader can be exclusive")
+        } else if !self.read && self.feed.is_some() {
+            Err("only a reader has a start or an end, or conflates")
+        } else if self.exclusive && self.feed.is_some() {
+            Err("a reader of a feed keeps nothing from other readers, so it cannot be exclusive")
+        } else if self.feed.is_some_and(|feed| feed.start == wire::Start::Sequence(0)) {
+            Err("sequence numbers count from 1; use Start::Oldest for the oldest message that is kept")
         } else if self.resumable && !(self.write && has_producer_name) {
             Err("only a writer with a name is resumable; set Config::producer")
         } else {

@@ -18,7 +18,7 @@ pub struct Counters {
     pub messages_in: u64,
     /// Bytes received.
     pub bytes_in: u64,
-    /// Broadcast messages missed.
+    /// Messages that a listener or a replaying reader missed.
     pub lost: u64,
     /// Deliveries that failed their CRC. Each ended its connection, and none reached the application.
     pub corrupt: u64,

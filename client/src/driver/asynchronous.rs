@@ -11,12 +11,12 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::engine::Engine;
 use super::{shared_methods, steps};
-use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
+use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token, Update};
 
 /// [`Client`](crate::Client) for Tokio, with the same methods and the same flusher thread. That thread is no part of
 /// the runtime, so posts and confirms leave even while a task blocks the runtime's only thread.
 ///
-/// `receive`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
+/// `receive`, `receive_update`, `post`, `flush`, `wait` and `wait_for_acks` lose nothing when cancelled, so they suit `select!` and
 /// `timeout`. Any other call that is cancelled still takes effect, and leaves its result to
 /// [`next_ack`](Self::next_ack) or [`next_event`](Self::next_event).
 ///
@@ -104,10 +104,21 @@ impl AsyncClient {
 
     /// Waits for the next message of any queue. [`Error::Unreadable`] concerns that message alone.
     pub async fn receive(&mut self) -> Result<Message, Error> {
-        if self.engine.is_overdue() {
+        self.catch_up().await;
+        self.run(steps::received).await
+    }
+
+    /// Like [`receive`](Self::receive), but also gives [feed events](crate::FeedEvent), in order with the messages.
+    pub async fn receive_update(&mut self) -> Result<Update, Error> {
+        self.catch_up().await;
+        self.run(steps::received_update).await
+    }
+
+    /// Keeps output and timers going while messages already received keep the caller from waiting.
+    async fn catch_up(&mut self) {
+        if self.engine.should_catch_up() {
             self.cooperative_turn().await;
         }
-        self.run(steps::received).await
     }
 
     /// Sends what is buffered, and waits until a message, an ACK or an event can be taken.

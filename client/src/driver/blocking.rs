@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::engine::Engine;
 use super::{blocking_methods, shared_methods, steps};
 use crate::protocol::Protocol;
-use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token};
+use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token, Update};
 
 /// A blocking client. Its I/O happens in its calls, on the caller's thread.
 ///
@@ -100,6 +100,18 @@ impl Client {
         self.engine.block_until(self.engine.deadline_after(timeout), steps::received)
     }
 
+    /// Like [`receive`](Self::receive), but also gives [feed events](crate::FeedEvent), in order with the messages.
+    pub fn receive_update(&mut self) -> Result<Update, Error> {
+        self.catch_up();
+        self.engine.block_on(steps::received_update)
+    }
+
+    /// Like [`receive_update`](Self::receive_update), but gives `None` after `timeout`.
+    pub fn receive_update_timeout(&mut self, timeout: Duration) -> Result<Option<Update>, Error> {
+        self.catch_up();
+        self.engine.block_until(self.engine.deadline_after(timeout), steps::received_update)
+    }
+
     /// Tells the broker that a message is done with.
     ///
     /// While more messages wait to be taken, the confirms of up to a millisecond share a write, which needs no
@@ -122,7 +134,7 @@ impl Client {
 
     /// Keeps output and timers going while messages already received keep the caller from waiting.
     fn catch_up(&mut self) {
-        if self.engine.is_overdue() {
+        if self.engine.should_catch_up() {
             self.engine.resolving_turn();
         }
     }

@@ -69,8 +69,15 @@ impl Engine {
     }
 
     /// Whether a driver that has no need to wait should take a turn all the same.
-    pub(super) fn is_overdue(&self) -> bool {
+    fn is_overdue(&self) -> bool {
         self.now() >= self.last_turn + TURN_INTERVAL
+    }
+
+    /// Whether a driver should take a turn before it hands over a message that has already arrived. Taking the last one
+    /// may have left output that a feed is waiting for.
+    #[inline]
+    pub(super) fn should_catch_up(&self) -> bool {
+        self.protocol.has_control_output() || self.is_overdue()
     }
 
     /// Whether to take a turn after adding a post. Without a connection, turns are needed only to reconnect.

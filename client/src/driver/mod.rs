@@ -31,6 +31,12 @@ macro_rules! shared_methods {
             self.engine.protocol.next_message()
         }
 
+        /// The next message or [feed event](crate::FeedEvent) of any queue, if one has arrived, in the broker's order.
+        #[inline]
+        pub fn next_update(&mut self) -> Option<Result<$crate::Update, $crate::Error>> {
+            self.engine.protocol.next_update()
+        }
+
         /// The next change of state, if there has been one.
         #[inline]
         pub fn next_event(&mut self) -> Option<$crate::Event> {

@@ -1,7 +1,7 @@
 //! What the drivers wait for. A step gives `None` until its call is over.
 
 use super::engine::Engine;
-use crate::{Ack, Error, Guid, Message, Post, Queue, Token};
+use crate::{Ack, Error, Guid, Message, Post, Queue, Token, Update};
 
 type Step<T> = Option<Result<T, Error>>;
 
@@ -33,11 +33,19 @@ pub(super) fn flushed(engine: &mut Engine) -> Step<()> {
 }
 
 pub(super) fn received(engine: &mut Engine) -> Step<Message> {
-    engine.protocol.next_message().or_else(|| {
-        // Without this, a consumer whose only queue could not be reopened would wait for ever.
-        let has_no_reader = !engine.protocol.has_readers() && engine.check_alive().is_ok();
-        has_no_reader.then_some(Err(Error::Invalid("no queue is open for reading")))
-    })
+    engine.protocol.next_message().or_else(|| nothing_to_wait_for(engine).map(Err))
+}
+
+pub(super) fn received_update(engine: &mut Engine) -> Step<Update> {
+    engine.protocol.next_update().or_else(|| nothing_to_wait_for(engine).map(Err))
+}
+
+/// Without this, a consumer whose only queue has ended or could not be reopened would wait for ever.
+fn nothing_to_wait_for(engine: &Engine) -> Option<Error> {
+    if !engine.protocol.have_readers_ended() || engine.check_alive().is_err() {
+        return None;
+    }
+    Some(if engine.protocol.has_readers() { Error::Ended } else { Error::Invalid("no queue is open for reading") })
 }
 
 pub(super) fn anything_to_take(engine: &mut Engine) -> Step<()> {

@@ -3,10 +3,11 @@
 use std::collections::VecDeque;
 
 use bytes::{Bytes, BytesMut};
-use tickspool_wire::{Features, FrameError, Push, PushIter, Receipt, Transcoder};
+use tickspool_wire::{Confirm, Features, FrameError, Mark, MarkKind, Push, PushIter, Receipt, Transcoder};
 
+use super::backlog::{Backlog, Bound};
 use super::queues::Queues;
-use crate::{Ack, Compression, Error, Event, Guid, Message, MessageError, Properties, Queue, Token};
+use crate::{Ack, Compression, Error, Event, FeedEvent, Guid, Message, MessageError, Properties, Queue, Token, Update};
 
 const NOTICES_MAX: usize = 1024;
 /// A receipt beyond these is dropped, which only makes its confirms go out again.
@@ -16,18 +17,32 @@ const CAUGHT_UP_MESSAGES: usize = 50;
 /// Expanded messages are cut from buffers of this size.
 const ARENA_BYTES: usize = 256 << 10;
 
-/// A message as it arrived. It is expanded only when taken, so that the window bounds the memory held.
+/// One thing from the broker, in the order of a reader's messages.
 #[derive(Debug)]
 struct Arrival {
-    message: Message,
-    broadcast: bool,
-    fault: Option<Box<MessageError>>,
+    content: Content,
+    bound: Bound,
+}
+
+#[derive(Debug)]
+enum Content {
+    /// A message is expanded only when it is taken, so that the window bounds the memory held.
+    Message(Message, Option<Box<MessageError>>),
+    Event(Queue, FeedEvent),
+    /// What tells the broker that the application has taken all of a conflating reader's messages up to here.
+    Echo(Queue, Confirm),
 }
 
 impl Arrival {
     #[inline]
-    fn broadcast_bytes(&self) -> usize {
-        if self.broadcast { size_of::<Self>() + self.message.data.len() } else { 0 }
+    fn bytes(&self) -> usize {
+        size_of::<Self>() + if let Content::Message(message, _) = &self.content { message.data.len() } else { 0 }
+    }
+
+    fn queue(&self) -> Queue {
+        match self.content {
+            Content::Message(Message { queue, .. }, _) | Content::Event(queue, _) | Content::Echo(queue, _) => queue,
+        }
     }
 }
 
@@ -35,10 +50,9 @@ impl Arrival {
 pub(super) struct Inbox {
     /// Bounded, with the posts in flight, by `posts_max`.
     acks: VecDeque<Ack>,
-    /// Bounded by the subscriptions' windows, and by `broadcast_bytes_max`.
+    /// Bounded by the subscriptions' windows, and by `backlog`.
     arrivals: VecDeque<Arrival>,
-    broadcast_bytes: usize,
-    broadcast_bytes_max: usize,
+    pub(super) backlog: Backlog,
     slow: bool,
     /// The last message that failed its CRC.
     last_corrupt: Option<Guid>,
@@ -51,15 +65,17 @@ pub(super) struct Inbox {
     arena: BytesMut,
 }
 
-/// A message has failed its CRC.
-pub(super) struct CorruptPush {
-    /// Whether the last one to fail was this same message.
-    pub(super) is_repeat: bool,
+/// Why the connection must end. The broker sends whatever was not kept again on the next one.
+pub(super) enum Interruption {
+    /// A message has failed its CRC. `is_repeat` says that the last one to fail was this same message.
+    Corrupt { is_repeat: bool },
+    /// A feed has sent far too much since it was asked to pause.
+    Overrun,
 }
 
 impl Inbox {
     pub(super) fn new(broadcast_bytes_max: usize) -> Self {
-        Self { broadcast_bytes_max, ..Self::default() }
+        Self { backlog: Backlog::new(broadcast_bytes_max), ..Self::default() }
     }
 
     #[inline]
@@ -81,14 +97,14 @@ impl Inbox {
         self.acks.remove(self.acks.iter().rposition(|ack| ack.token == token)?)
     }
 
-    /// Adds the messages in the `body` of a PUSH `event`, up to the first that is corrupt.
+    /// Adds the messages in the `body` of a PUSH `event`, up to the first that interrupts it.
     pub(super) fn add_pushes(
         &mut self,
         event: &Bytes,
         body: &[u8],
         broker: &Features,
         queues: &mut Queues,
-    ) -> Result<Option<CorruptPush>, FrameError> {
+    ) -> Result<Option<Interruption>, FrameError> {
         for push in PushIter::new(body) {
             let mut push = push?;
             push.crc = push.crc.filter(|_| broker.checksum);
@@ -99,10 +115,13 @@ impl Inbox {
                 if let Some(state) = route.and_then(|route| queues.get_mut(route.queue)) {
                     state.meter.total.corrupt += 1;
                 }
-                return Ok(Some(CorruptPush { is_repeat: self.last_corrupt.replace(push.guid) == Some(push.guid) }));
+                let is_repeat = self.last_corrupt.replace(push.guid) == Some(push.guid);
+                return Ok(Some(Interruption::Corrupt { is_repeat }));
             }
             for subscription_id in push.subscription_ids.clone() {
-                self.add_push(event, &push, subscription_id, fault, queues);
+                if let Err(interruption) = self.add_push(event, &push, subscription_id, fault, queues) {
+                    return Ok(Some(interruption));
+                }
             }
         }
         Ok(None)
@@ -116,18 +135,22 @@ impl Inbox {
         subscription_id: u32,
         fault: Option<MessageError>,
         queues: &mut Queues,
-    ) {
-        let Some(route) = queues.route(push.queue_id, subscription_id) else { return };
-        let Some(state) = queues.get_mut(route.queue).filter(|state| !state.is_closing()) else { return };
-        let mut stamp = push.stamp.unwrap_or_default();
-        if state.broadcast {
-            // A full inbox drops the message. To stop reading would also hold up the ACKs and responses behind it.
-            let Some(lost) = state.count_losses(&stamp, self.broadcast_bytes < self.broadcast_bytes_max) else {
-                return;
-            };
-            stamp.lost = lost.try_into().unwrap_or(u32::MAX);
+    ) -> Result<(), Interruption> {
+        let Some(route) = queues.route(push.queue_id, subscription_id) else { return Ok(()) };
+        let Some(state) = queues.get_mut(route.queue).filter(|state| state.takes_messages()) else { return Ok(()) };
+        let (mut stamp, bound) = (push.stamp.unwrap_or_default(), state.bound());
+        if bound != Bound::Window {
+            let has_room = self.backlog.has_room(bound);
+            if !has_room && bound == Bound::Pausing {
+                return Err(Interruption::Overrun);
+            }
+            let Some(lost) = state.count_losses(&stamp, has_room) else { return Ok(()) };
             if lost > 0 {
                 self.notify(Event::Gap { queue: route.queue, lost });
+            }
+            stamp.lost = (lost + state.take_marked_losses()).try_into().unwrap_or(u32::MAX);
+            if let Some(feed) = &mut state.feed {
+                feed.note_message(&stamp);
             }
         }
         state.meter.total.messages_in += 1;
@@ -144,7 +167,29 @@ impl Inbox {
             out_of_order: push.out_of_order,
             stamp,
         };
-        self.add(Arrival { message, broadcast: state.broadcast, fault: fault.map(Box::new) });
+        self.add(Arrival { content: Content::Message(message, fault.map(Box::new)), bound });
+        Ok(())
+    }
+
+    /// Adds the marks of a MARK event, up to the first that interrupts it.
+    pub(super) fn add_marks(&mut self, marks: impl Iterator<Item = Mark>, queues: &mut Queues) -> Option<Interruption> {
+        for mark @ Mark { queue_id, sub_id, kind, position } in marks {
+            let Some(state) = queues.reader_mut(queue_id, sub_id).filter(|state| state.takes_messages()) else {
+                continue;
+            };
+            // No mark may be dropped, even one for a listener whose messages may be.
+            if !self.backlog.has_room(Bound::Pausing) {
+                return Some(Interruption::Overrun);
+            }
+            let content = if kind == MarkKind::Echo {
+                Content::Echo(state.handle, Confirm { queue_id, guid: Guid::ZERO, sub_id, position: Some(position) })
+            } else {
+                let Some(event) = state.note_mark(&mark) else { continue };
+                Content::Event(state.handle, event)
+            };
+            self.add(Arrival { content, bound: Bound::Pausing });
+        }
+        None
     }
 
     #[inline]
@@ -164,7 +209,7 @@ impl Inbox {
 
     #[inline]
     fn add(&mut self, arrival: Arrival) {
-        self.broadcast_bytes += arrival.broadcast_bytes();
+        self.backlog.add(arrival.bound, arrival.bytes());
         self.arrivals.push_back(arrival);
         if !self.slow && self.arrivals.len() >= SLOW_MESSAGES {
             self.slow = true;
@@ -172,21 +217,37 @@ impl Inbox {
         }
     }
 
+    /// Takes the next arrival if it is an echo. Take them all after each other change, and before the next update.
     #[inline]
-    pub(super) fn next_message(&mut self) -> Option<Result<Message, Error>> {
+    pub(super) fn next_echo(&mut self) -> Option<Confirm> {
+        let &Arrival { content: Content::Echo(_, confirm), .. } = self.arrivals.front()? else { return None };
+        self.pop().map(|_| confirm)
+    }
+
+    #[inline]
+    pub(super) fn next_update(&mut self) -> Option<Result<Update, Error>> {
+        Some(match self.pop()? {
+            Content::Message(message, None) if message.format.compression == Compression::None => {
+                Ok(Update::Message(message))
+            }
+            Content::Message(message, fault) => self.unpack(message, fault).map(Update::Message),
+            Content::Event(queue, event) => Ok(Update::Event(queue, event)),
+            Content::Echo(..) => unreachable!("an echo is sent as soon as nothing is ahead of it"),
+        })
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Content> {
         if self.slow && self.arrivals.len() <= CAUGHT_UP_MESSAGES + 1 {
             self.slow = false;
             self.notify(Event::CaughtUp);
         }
         let arrival = self.arrivals.pop_front()?;
-        self.broadcast_bytes -= arrival.broadcast_bytes();
-        if arrival.fault.is_none() && arrival.message.format.compression == Compression::None {
-            return Some(Ok(arrival.message));
-        }
-        Some(self.unpack(arrival))
+        self.backlog.remove(arrival.bound, arrival.bytes());
+        Some(arrival.content)
     }
 
-    fn unpack(&mut self, Arrival { mut message, fault, .. }: Arrival) -> Result<Message, Error> {
+    fn unpack(&mut self, mut message: Message, fault: Option<Box<MessageError>>) -> Result<Message, Error> {
         let expanded = fault.map_or_else(|| self.expand(&mut message), |fault| Err(*fault));
         self.transcoder.release();
         match expanded {
@@ -211,10 +272,23 @@ impl Inbox {
         Ok(())
     }
 
-    /// Drops the messages that `unwanted` picks by their queue and whether it is a broadcast one.
-    pub(super) fn discard(&mut self, unwanted: impl Fn(Queue, bool) -> bool) {
-        self.arrivals.retain(|arrival| !unwanted(arrival.message.queue, arrival.broadcast));
-        self.broadcast_bytes = self.arrivals.iter().map(Arrival::broadcast_bytes).sum();
+    pub(super) fn discard_queue(&mut self, queue: Queue) {
+        self.discard(|arrival| arrival.queue() == queue);
+    }
+
+    /// Drops what ends with a connection: the echoes owed to it, and the messages that the broker will deliver again.
+    pub(super) fn discard_unconfirmed(&mut self) {
+        self.discard(|arrival| arrival.bound == Bound::Window || matches!(arrival.content, Content::Echo(..)));
+    }
+
+    fn discard(&mut self, is_unwanted: impl Fn(&Arrival) -> bool) {
+        self.arrivals.retain(|arrival| {
+            let is_kept = !is_unwanted(arrival);
+            if !is_kept {
+                self.backlog.remove(arrival.bound, arrival.bytes());
+            }
+            is_kept
+        });
     }
 
     pub(super) fn notify(&mut self, event: Event) {

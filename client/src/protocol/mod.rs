@@ -13,7 +13,9 @@
 //! Each opens its own queue, which must be the only one that the protocol reads. Call it after steps 3 and 4, and
 //! before taking events, among which is the answer to its open. Its timers are part of the protocol's deadline.
 
+mod backlog;
 mod connection;
+mod feed_reader;
 mod inbox;
 mod input;
 mod liveness;
@@ -29,11 +31,12 @@ use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tickspool_wire::control::Control;
-use tickspool_wire::{AckIter, Confirm, EventHeader, EventType, EventWriter, FrameError, ReceiptIter};
+use tickspool_wire::{AckIter, Confirm, EventHeader, EventType, EventWriter, FrameError, MarkIter, ReceiptIter};
 
+use self::backlog::Bound;
 pub use self::connection::{Action, Identity};
 use self::connection::{Connection, Ending, Fault, Phase};
-use self::inbox::Inbox;
+use self::inbox::{Inbox, Interruption};
 use self::input::InputBuffer;
 pub use self::modes::{Claims, Confirms, Due, Ledger, MicroBatches};
 use self::outbox::{AckOutcome, Outbox};
@@ -43,8 +46,8 @@ use self::queues::Queues;
 use self::requests::{Context, Requests};
 use self::timers::{StatsSchedule, Timer, Timers};
 use crate::{
-    Ack, AckStatus, Config, Delivery, Error, Event, Message, Post, Progress, Queue, QueueOptions, QueueStats,
-    Subscription, Token, Uri,
+    Ack, AckStatus, Config, Delivery, Error, Event, FeedEvent, Message, Post, Progress, Queue, QueueOptions,
+    QueueStats, Subscription, Token, Update, Uri,
 };
 
 /// Confirms that a broker does not read pile up to here, and then give [`Error::Full`].
@@ -214,7 +217,8 @@ impl Protocol {
     /// fail as unknown.
     pub fn close_queue(&mut self, now: Duration, queue: Queue) -> Result<(), Error> {
         self.begin_request(now, queue, Goal::Close)?;
-        self.inbox.discard(|other, _| other == queue);
+        self.inbox.discard_queue(queue);
+        self.pace_feeds();
         Ok(())
     }
 
@@ -239,7 +243,7 @@ impl Protocol {
         self.add_post(queue, &post.into(), None)
     }
 
-    /// Tells the broker that a message is done with. It does nothing on a broadcast queue.
+    /// Tells the broker that a message is done with. It does nothing for a listener or a replay.
     #[inline]
     pub fn confirm(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
         if let Some(record) = self.confirm_record(delivery.into())? {
@@ -248,7 +252,7 @@ impl Protocol {
         Ok(())
     }
 
-    /// Gives a message back for redelivery, which counts as a failed attempt. It does nothing on a broadcast queue.
+    /// Gives a message back for redelivery, which counts as a failed attempt. It does nothing for a listener or a replay.
     pub fn reject(&mut self, delivery: impl Into<Delivery>) -> Result<(), Error> {
         if let Some(record) = self.confirm_record(delivery.into())? {
             if !self.connection.features().reject {
@@ -266,9 +270,28 @@ impl Protocol {
     }
 
     /// The next message of any queue. An [`Error::Unreadable`] concerns that message alone.
+    ///
+    /// What a feed says between its messages is left to [`next_event`](Self::next_event).
     #[inline]
     pub fn next_message(&mut self) -> Option<Result<Message, Error>> {
-        self.inbox.next_message()
+        loop {
+            match self.next_update()? {
+                Ok(Update::Message(message)) => return Some(Ok(message)),
+                Ok(Update::Event(queue, event @ FeedEvent::Lost { .. })) => {
+                    self.inbox.notify(Event::Gap { queue, lost: event.lost_count() });
+                }
+                Ok(Update::Event(queue, event)) => self.inbox.notify(Event::Feed(queue, event)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
+    }
+
+    /// The next message or [`FeedEvent`] of any queue, in the broker's order. Taking it may leave output to send.
+    #[inline]
+    pub fn next_update(&mut self) -> Option<Result<Update, Error>> {
+        let update = self.inbox.next_update()?;
+        self.pace_feeds();
+        Some(update)
     }
 
     /// The next change of state.
@@ -334,7 +357,7 @@ impl Protocol {
         self.outbox.add(self.now, state, post, self.connection.features(), copy)
     }
 
-    /// The record that confirms or rejects a message. A broadcast needs none.
+    /// The record that confirms or rejects a message. A listener or a replaying reader needs none.
     #[inline]
     pub(crate) fn confirm_record(&self, delivery: Delivery) -> Result<Option<Confirm>, Error> {
         self.check_running()?;
@@ -342,7 +365,7 @@ impl Protocol {
         else {
             return Err(Error::NotOpen);
         };
-        if state.broadcast {
+        if state.bound() != Bound::Window {
             return Ok(None);
         }
         if !state.is_attached() {
@@ -413,7 +436,7 @@ impl Protocol {
         }
         self.connection.finish(outcome);
         self.outbox.fail(self.now, &mut self.queues, &mut self.inbox, |_, _, _| true);
-        self.inbox.discard(|_, broadcast| !broadcast);
+        self.inbox.discard_unconfirmed();
         for queue in self.queues.handles() {
             self.with_requests(|requests, cx| requests.remove(cx, queue, cx.connection.check_running()));
         }
@@ -438,6 +461,17 @@ impl Protocol {
 
     pub(crate) fn has_readers(&self) -> bool {
         self.queues.iter().any(|state| state.options.read)
+    }
+
+    /// Whether every reader has reached the end that it asked for.
+    pub(crate) fn have_readers_ended(&self) -> bool {
+        !self.queues.iter().any(|state| state.is_reading())
+    }
+
+    /// Whether output other than posts waits, such as what lets a feed go on.
+    #[inline]
+    pub(crate) fn has_control_output(&self) -> bool {
+        self.connection.has_output()
     }
 
     pub(crate) fn take_completion(&mut self, queue: Queue) -> Option<Result<(), Error>> {
@@ -500,14 +534,12 @@ impl Protocol {
                 Err(error) => tracing::warn!(%error, "skipped a control message"),
             },
             EventType::Push => {
-                // Ending the connection makes a corrupt message come again, and no later one overtakes it. One that
-                // fails twice in a row may be damaged at the broker, and only failed attempts can then move it aside.
-                if let Some(corrupt) =
-                    self.inbox.add_pushes(event, body, self.connection.features(), &mut self.queues)?
-                {
-                    let ending = if corrupt.is_repeat { Ending::Abort } else { Ending::Leave };
-                    self.end_connection(ending, "a message was altered on its way from the broker");
-                }
+                let interruption = self.inbox.add_pushes(event, body, self.connection.features(), &mut self.queues)?;
+                self.handle_arrivals(interruption);
+            }
+            EventType::Mark => {
+                let interruption = self.inbox.add_marks(MarkIter::new(body)?, &mut self.queues);
+                self.handle_arrivals(interruption);
             }
             EventType::Ack => self.handle_acks(body)?,
             EventType::Receipt => self.inbox.add_receipts(ReceiptIter::new(body)?),
@@ -516,6 +548,34 @@ impl Protocol {
             _ => {}
         }
         Ok(())
+    }
+
+    fn handle_arrivals(&mut self, interruption: Option<Interruption>) {
+        match interruption {
+            None => {}
+            // Ending the connection makes a corrupt message come again, and no later one overtakes it. One that fails
+            // twice in a row may be damaged at the broker, and only failed attempts can then move it aside.
+            Some(Interruption::Corrupt { is_repeat }) => {
+                let ending = if is_repeat { Ending::Abort } else { Ending::Leave };
+                self.end_connection(ending, "a message was altered on its way from the broker");
+            }
+            Some(Interruption::Overrun) => self.end_connection(Ending::Leave, "a feed was too slow to pause"),
+        }
+        self.pace_feeds();
+    }
+
+    /// Tells the broker how far the application has come: with each echo that is due, and by pausing feeds or letting
+    /// them go on.
+    #[inline]
+    fn pace_feeds(&mut self) {
+        while let Some(echo) = self.inbox.next_echo() {
+            if self.connection.takes_requests() {
+                self.connection.output().confirm(&echo);
+            }
+        }
+        if self.inbox.backlog.review_pause() {
+            self.with_requests(Requests::pace_feeds);
+        }
     }
 
     fn handle_acks(&mut self, body: &[u8]) -> Result<(), FrameError> {
@@ -552,8 +612,10 @@ impl Protocol {
     /// Takes the steps that wait on queues and posts: the end of restoring, and the disconnect request.
     fn advance_connection(&mut self) {
         if self.connection.phase() == Phase::Restoring && !self.requests.is_restoring() {
-            // A broadcast queue remembers no GUIDs, and its listeners are promised each message at most once.
-            self.outbox.fail(self.now, &mut self.queues, &mut self.inbox, |state, _, sent| state.broadcast && sent);
+            // Such a queue remembers no GUIDs, and its listeners are promised each message at most once.
+            self.outbox.fail(self.now, &mut self.queues, &mut self.inbox, |state, _, sent| {
+                state.is_unstored_broadcast() && sent
+            });
             self.expire_posts();
             self.connection.restored(&mut self.inbox);
         }
@@ -571,8 +633,9 @@ impl Protocol {
         } else if was_accepted {
             self.outbox.rewind();
             // The broker will deliver these again, so handing them over as well would only make duplicates.
-            self.inbox.discard(|_, broadcast| !broadcast);
+            self.inbox.discard_unconfirmed();
             self.with_requests(Requests::connection_lost);
+            self.pace_feeds();
             self.expire_posts();
             self.timers.set_by(Timer::Expiry, self.now + EXPIRY_INTERVAL);
         }

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tickspool_wire::{
-    Compressor, DATA_BYTES_MAX, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Step, Transcoder, frame,
-    write_properties,
+    Compressor, DATA_BYTES_MAX, DELETE_PROPERTY, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Step,
+    Transcoder, frame, write_properties,
 };
 
 use super::inbox::Inbox;
@@ -181,7 +181,7 @@ impl Outbox {
             Compression::Lz4 if !broker.lz4 => Compression::None,
             compression => compression,
         };
-        if post.properties.is_empty() && compression == Compression::None {
+        if post.properties.is_empty() && !post.is_delete && compression == Compression::None {
             check_size(post.payload.len())?;
             return Ok(self.append(now, state, header, Format::PLAIN, post.payload, copy));
         }
@@ -201,8 +201,8 @@ impl Outbox {
             Name::Fresh | Name::Reaching(_) => return Ok(None),
             Name::Guid(Guid::ZERO) => Err("a GUID cannot be all zeros"),
             Name::Guid(guid) => Ok(guid),
-            _ if state.broadcast || state.deduplication_time.is_zero() => Err(
-                "this queue would store a repeated post twice; use a domain with a deduplicationTimeMs, and no broadcast",
+            _ if state.is_unstored_broadcast() || state.deduplication_time.is_zero() => Err(
+                "this queue would store a repeated post twice; use a domain with a deduplicationTimeMs, and with retention if it is broadcast",
             ),
             Name::Key(guid) => Ok(guid),
             Name::Number(number) => match self.producer {
@@ -236,8 +236,9 @@ impl Outbox {
         if !post.properties.iter().all(|(name, _)| name.starts_with(|c: char| c.is_ascii_alphanumeric())) {
             return Err(Error::Invalid("a property name must start with a letter or digit"));
         }
-        let style =
-            write_properties(data, PropertyStyle::New, post.properties.iter().copied()).map_err(MessageError::from)?;
+        let properties =
+            post.properties.iter().copied().chain(post.is_delete.then_some((DELETE_PROPERTY, true.into())));
+        let style = write_properties(data, PropertyStyle::New, properties).map_err(MessageError::from)?;
         let area_len = data.len();
         // The limit holds before compression too, or no consumer could expand the message.
         check_size(area_len + post.payload.len())?;

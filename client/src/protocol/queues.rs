@@ -29,6 +29,8 @@ pub(super) struct Queues {
     /// By queue id and subscription id.
     routes: FxHashMap<(u32, u32), Route>,
     subscription_ids: FxHashMap<Queue, Vec<u32>>,
+    /// By queue id and sub id, which is how a mark names its reader.
+    readers: FxHashMap<(u32, u32), Queue>,
     last_route: Option<((u32, u32), Route)>,
     next_serial: u32,
     next_queue_id: u32,
@@ -43,6 +45,10 @@ impl Queues {
     #[inline]
     pub(super) fn get_mut(&mut self, queue: Queue) -> Option<&mut QueueState> {
         self.states.get_mut(queue.index()).filter(|state| state.handle == queue)
+    }
+
+    pub(super) fn reader_mut(&mut self, queue_id: u32, sub_id: u32) -> Option<&mut QueueState> {
+        self.get_mut(*self.readers.get(&(queue_id, sub_id))?)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &QueueState> {
@@ -76,13 +82,18 @@ impl Queues {
         let handle = Queue { slot: entry.key() as u32, serial: self.next_serial };
         self.next_serial = self.next_serial.wrapping_add(1);
         shared.handles.push(handle);
+        self.readers.extend(read.then_some(((shared.queue_id, sub_id), handle)));
         entry.insert(QueueState::new(handle, uri, options, shared.queue_id, sub_id));
         Ok(handle)
     }
 
     /// Gives up a handle's share of its queue id, and tells whether it was the last. That id is then never used again.
     pub(super) fn release(&mut self, queue: Queue) -> bool {
-        let canonical = self.states[queue.index()].uri.canonical();
+        let state = &self.states[queue.index()];
+        if self.readers.get(&(state.queue_id, state.sub_id)) == Some(&queue) {
+            self.readers.remove(&(state.queue_id, state.sub_id));
+        }
+        let canonical = state.uri.canonical();
         let Some(shared) = self.shared_ids.get_mut(canonical) else { return true };
         shared.handles.retain(|&handle| handle != queue);
         shared.handles.is_empty() && self.shared_ids.remove(canonical).is_some()

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use tickspool_wire::Features;
 use tickspool_wire::control::{
     self, Body, CloseQueue, ConfigureQueueStream, ConfigureStream, ConsumerInfo, Control, DEFAULT_APP_ID, Expression,
     ExpressionVersion, OpenQueue, QueueHandleParameters, QueueStreamParameters, Status, StreamParameters,
@@ -71,7 +72,7 @@ impl Requests {
     pub(super) fn advance(&mut self, cx: &mut Context<'_>, queue: Queue) {
         let Some(state) = cx.queues.get(queue) else { return };
         let broker = cx.connection.takes_requests().then(|| cx.connection.features());
-        match state.next_step(broker, cx.connection.is_moving()) {
+        match state.next_step(broker, cx.connection.is_moving(), cx.inbox.backlog.pauses_feeds()) {
             Step::Wait => {}
             // Posts are sent again only once no queue is being reopened, so this one must stop counting as such.
             Step::AwaitAcks => drop(self.restoring.remove(&queue)),
@@ -96,22 +97,31 @@ impl Requests {
     fn body(&mut self, cx: &mut Context<'_>, queue: Queue, request: Request) -> Body {
         let (features, producer) = (*cx.connection.features(), cx.connection.config().producer);
         let state = &*cx.state(queue);
-        match (request, state.goal()) {
-            (Request::Open, _) => {
+        match request {
+            Request::Open => {
                 let mut handle_parameters = handle_parameters(state);
                 handle_parameters.producer = producer.filter(|_| state.options.resumable).map(|producer| producer.hash);
+                handle_parameters.feed = state.feed_request().filter(|_| features.feed).map(Into::into);
                 if state.options.keep && features.resume {
                     handle_parameters.flags |= QueueHandleParameters::KEEP;
                 }
                 Body::OpenQueue(OpenQueue { handle_parameters })
             }
-            (Request::Close, _) => {
+            Request::Close => {
                 let handle_parameters = handle_parameters(state);
                 Body::CloseQueue(CloseQueue { handle_parameters, is_final: cx.queues.release(queue) })
             }
-            (Request::Unsubscribe, _) => self.configure(state, &[], features.configure_stream),
-            (_, Some(Goal::Configure(wanted))) => self.configure(state, wanted, features.configure_stream),
-            _ => self.configure(state, &state.options.subscriptions, features.configure_stream),
+            Request::Unsubscribe => self.configure(state, &[], features.configure_stream),
+            Request::Configure { pauses, .. } => {
+                let wanted =
+                    if let Some(Goal::Configure(new)) = state.goal() { new } else { &state.options.subscriptions };
+                if !pauses {
+                    return self.configure(state, wanted, features.configure_stream);
+                }
+                // The expressions stay, since a change of filter would bring a reader of last values a new snapshot.
+                let paused: Vec<_> = wanted.iter().map(|it| it.clone().max_unconfirmed_messages(0)).collect();
+                self.configure(state, &paused, features.configure_stream)
+            }
         }
     }
 
@@ -159,13 +169,19 @@ impl Requests {
         state.set_awaits_response(false);
         match (request, body) {
             (Request::Open, Body::OpenQueueResponse(response)) => state.opened(&response),
-            (Request::Configure { replaces }, Body::ConfigureStreamResponse(response)) => {
+            (Request::Configure { replaces, pauses }, Body::ConfigureStreamResponse(response)) => {
                 let subscriptions = response.request.stream_parameters.subscriptions;
-                subscribed(cx, queue, replaces, subscriptions.iter().map(|subscription| subscription.id).collect());
+                subscribed(
+                    cx,
+                    queue,
+                    replaces,
+                    pauses,
+                    subscriptions.iter().map(|subscription| subscription.id).collect(),
+                );
             }
-            (Request::Configure { replaces }, Body::ConfigureQueueStreamResponse(_)) => {
+            (Request::Configure { replaces, pauses }, Body::ConfigureQueueStreamResponse(_)) => {
                 let ids = vec![state.sub_id];
-                subscribed(cx, queue, replaces, ids);
+                subscribed(cx, queue, replaces, pauses, ids);
             }
             (Request::Unsubscribe, _) => state.unsubscribed(),
             (Request::Close, Body::CloseQueueResponse(_)) => state.closed(),
@@ -186,9 +202,14 @@ impl Requests {
         let Status { category, code, message } = status;
         let is_temporary = matches!(category, StatusCategory::NotReady | StatusCategory::Timeout)
             || (category, code) == (StatusCategory::Refused, BROKER_STOPPING);
-        let has_failover = cx.connection.features().failover;
+        let &Features { failover: has_failover, feed: has_feed, .. } = cx.connection.features();
         let state = cx.state(queue);
-        let error = Error::Refused { uri: state.uri.clone(), category, code, message };
+        let uri = state.uri.clone();
+        let error = match code {
+            Status::NOT_KEPT if has_feed => Error::NotKept { uri, message },
+            Status::UNKNOWN_POSITION if has_feed => Error::UnknownPosition { uri, message },
+            _ => Error::Refused { uri, category, code, message },
+        };
         let blocks_itself = state.options.exclusive && state.may_be_open_on_old_connection();
         match request {
             // A node with FAILOVER would say if it could not serve, so the reader in the way is most likely this
@@ -199,8 +220,12 @@ impl Requests {
             }
             // Giving up would cost the application a queue that the next connection may well open.
             _ if is_temporary && self.restoring.contains(&queue) => return Err(error.to_string()),
-            Request::Configure { replaces: true } => cx.fail_goal(queue, error),
-            Request::Configure { replaces: false } => state.fail(error),
+            // The same goes for the pause of a feed, or its end, which the application did not ask for.
+            Request::Configure { replaces: false, .. } if is_temporary && state.is_configured() => {
+                return Err(error.to_string());
+            }
+            Request::Configure { replaces: true, .. } => cx.fail_goal(queue, error),
+            Request::Configure { replaces: false, .. } => state.fail(error),
             Request::Open | Request::Unsubscribe | Request::Close => self.remove(cx, queue, Err(error)),
         }
         Ok(())
@@ -251,6 +276,12 @@ impl Requests {
         }
     }
 
+    /// Pauses the readers of feeds, or has them go on, as the inbox now wants.
+    #[cold]
+    pub(super) fn pace_feeds(&mut self, cx: &mut Context<'_>) {
+        cx.queues.handles().into_iter().for_each(|queue| self.advance(cx, queue));
+    }
+
     /// Repeats the opens that were put off, and returns whether there were any.
     pub(super) fn retry_opens(&mut self, cx: &mut Context<'_>) -> bool {
         let retries = std::mem::take(&mut self.retries);
@@ -278,9 +309,9 @@ impl Requests {
 }
 
 /// Takes a configure response, after which every PUSH carries one of these ids.
-fn subscribed(cx: &mut Context<'_>, queue: Queue, replaces: bool, subscription_ids: Vec<u32>) {
+fn subscribed(cx: &mut Context<'_>, queue: Queue, replaces: bool, pauses: bool, subscription_ids: Vec<u32>) {
     cx.queues.set_routes(queue, subscription_ids);
-    if cx.state(queue).subscribed(replaces) {
+    if cx.state(queue).subscribed(replaces, pauses) {
         cx.inbox.complete(queue, Ok(()));
     }
 }

@@ -3,6 +3,7 @@
 mod checks;
 mod drivers;
 mod failover;
+mod feeds;
 mod messages;
 /// The mock broker, which the examples in the documentation and the benchmark use too.
 pub mod mock;

@@ -22,6 +22,8 @@ pub struct Session {
     pub refusal: Option<Status>,
     /// Whether ACKs go to `held` rather than to the client.
     pub holds_acks: bool,
+    /// Where to put each listener and replaying reader.
+    pub feed: FeedOpened,
     /// The ACKs held back.
     pub held: Vec<Ack>,
     /// Bytes for the client.
@@ -102,14 +104,20 @@ impl Session {
     fn grant(&mut self, request: Body) -> Body {
         match request {
             Body::OpenQueue(original_request) => {
-                let broadcast = original_request.handle_parameters.uri.contains("broadcast");
+                let parameters = &original_request.handle_parameters;
+                let is_unstored = parameters.uri.contains("broadcast");
+                let broadcast = is_unstored || parameters.uri.contains("feed");
+                let is_feed_reader = parameters.read_count > 0 && (broadcast || parameters.feed.is_some());
+                let has_feed = is_feed_reader && self.agreed.is_some_and(|features| features.feed);
+                let durability = if is_unstored { DurabilityLevel::None } else { DurabilityLevel::Quorum };
                 let routing_configuration =
                     if broadcast { RoutingConfiguration::BROADCAST } else { RoutingConfiguration::PRIORITY };
                 Body::OpenQueueResponse(OpenQueueResponse {
                     original_request,
                     routing_configuration,
                     deduplication_time_ms: self.deduplication_ms.unwrap_or(300_000),
-                    durability: self.agreed.filter(|features| features.receipt).map(|_| DurabilityLevel::Quorum),
+                    durability: self.agreed.filter(|features| features.receipt).map(|_| durability),
+                    feed: has_feed.then(|| self.feed.clone()),
                     ..Default::default()
                 })
             }
