@@ -24,11 +24,7 @@ impl<'a> Key<'a> {
     /// The key of a message with these properties, in a domain whose key is the property `name`.
     #[inline]
     pub fn of(properties: &Properties<'a>, name: &str) -> Option<Self> {
-        Some(match properties.get(name)? {
-            Value::String(bytes) | Value::Binary(bytes) => Self::Text(bytes),
-            Value::Bool(value) => Self::number(value.into(), u8::MAX),
-            integer => Self::number(integer.as_i64()?, 0),
-        })
+        properties.get(name).map(Self::from)
     }
 
     /// A hash that is the same on every node and in every release, since stored state depends on it.
@@ -42,6 +38,20 @@ impl<'a> Key<'a> {
         bytes[1] = scale;
         bytes[2..].copy_from_slice(&digits.to_le_bytes());
         Self::Number(bytes)
+    }
+}
+
+impl<'a> From<Value<'a>> for Key<'a> {
+    #[inline]
+    fn from(value: Value<'a>) -> Self {
+        match value {
+            Value::String(bytes) | Value::Binary(bytes) => Self::Text(bytes),
+            Value::Bool(value) => Self::number(value.into(), u8::MAX),
+            Value::Char(value) => Self::number(value.into(), 0),
+            Value::Short(value) => Self::number(value.into(), 0),
+            Value::Int32(value) => Self::number(value.into(), 0),
+            Value::Int64(value) => Self::number(value, 0),
+        }
     }
 }
 

@@ -45,7 +45,7 @@ fn a_bad_expression_is_refused_with_its_cause_and_the_old_subscriptions_stay() {
         (format!("{}n{}", "(".repeat(2000), ")".repeat(2000)), "64 levels"),
         (format!("{}n", "!".repeat(4000)), "64 levels"),
         (["n"; 200].join("+"), "256"),
-        (" ".repeat(500_000) + "n", "4096"),
+        (" ".repeat(500_000) + "n", "262144"),
     ] {
         let wants = [Want::all(), Want::matching(text)];
         assert_mentions(&consumer.session.try_configure(&consumer.handle, &wants).unwrap_err().message, &[cause]);

@@ -2,16 +2,10 @@
 
 use std::cmp::Ordering;
 
-use tickspool_wire::{Properties, Value};
+use tickspool_wire::Properties;
 
+use super::operand::Operand;
 use super::syntax::{Node, NodeIndex, Operator};
-
-#[derive(Clone, Copy)]
-enum Operand<'a> {
-    Integer(i64),
-    String(&'a [u8]),
-    Boolean(bool),
-}
 
 pub(super) fn is_true(nodes: &[Node], properties: &Properties<'_>) -> bool {
     Evaluation { nodes, properties }.boolean((nodes.len() - 1) as NodeIndex) == Some(true)
@@ -24,7 +18,7 @@ struct Evaluation<'a> {
 
 impl<'a> Evaluation<'a> {
     fn operand(&self, index: NodeIndex) -> Option<Operand<'a>> {
-        Some(match self.nodes[usize::from(index)] {
+        Some(match self.nodes[index as usize] {
             Node::Integer(integer) => Operand::Integer(integer),
             Node::String(ref text) => Operand::String(text),
             Node::Boolean(boolean) => Operand::Boolean(boolean),
@@ -34,6 +28,7 @@ impl<'a> Evaluation<'a> {
             Node::Negate(operand) => Operand::Integer(self.integer(operand)?.wrapping_neg()),
             Node::Is(operand, wanted) => Operand::Boolean(self.boolean(operand)? == wanted),
             Node::Binary(operator, left, right) => self.binary(operator, left, right)?,
+            Node::In(operand, ref set) => Operand::Boolean(set.contains(self.operand(operand)?)?),
         })
     }
 
@@ -77,14 +72,6 @@ impl<'a> Evaluation<'a> {
     }
 
     fn property(&self, name: &str) -> Option<Operand<'a>> {
-        Some(match self.properties.get(name)? {
-            Value::Bool(boolean) => Operand::Boolean(boolean),
-            Value::Char(integer) => Operand::Integer(integer.into()),
-            Value::Short(integer) => Operand::Integer(integer.into()),
-            Value::Int32(integer) => Operand::Integer(integer.into()),
-            Value::Int64(integer) => Operand::Integer(integer),
-            Value::String(text) => Operand::String(text),
-            Value::Binary(_) => return None,
-        })
+        Operand::of(self.properties.get(name)?)
     }
 }

@@ -11,11 +11,12 @@ pub(super) enum Token<'a> {
     Not,
     Open,
     Close,
+    Comma,
     End,
 }
 
 /// Longer spellings come first, since the longest token wins.
-const SYMBOLS: [(&str, Token<'static>); 17] = [
+const SYMBOLS: [(&str, Token<'static>); 18] = [
     ("||", Token::Operator(Operator::Or)),
     ("&&", Token::Operator(Operator::And)),
     ("==", Token::Operator(Operator::Equal)),
@@ -33,6 +34,7 @@ const SYMBOLS: [(&str, Token<'static>); 17] = [
     ("~", Token::Not),
     ("(", Token::Open),
     (")", Token::Close),
+    (",", Token::Comma),
 ];
 
 /// Every token with its position, ending in [`Token::End`].

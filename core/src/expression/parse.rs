@@ -1,6 +1,7 @@
 //! Builds an expression's tree from its tokens, by recursive descent.
 
 use super::lex::{Token, tokens};
+use super::operand::{LiteralSet, Operand};
 use super::syntax::{ExpressionError, NESTING_MAX, Node, NodeIndex, Operator};
 
 struct Level {
@@ -64,25 +65,65 @@ impl<'a> Parser<'a> {
         let Some(level) = LEVELS.get(depth) else { return self.unary() };
         let mut left = self.binary(depth + 1)?;
         let mut is_first = true;
-        while let Token::Operator(operator) = self.peek()
-            && level.operators.contains(&operator)
-        {
+        loop {
+            // `in` is an operator only after an operand, where no name can stand, so it may also name a property.
+            let operator = match self.peek() {
+                Token::Operator(operator) if level.operators.contains(&operator) => Some(operator),
+                Token::Name("in") if level.operators.contains(&Operator::Equal) => None,
+                _ => return Ok(left),
+            };
             if !is_first && !level.chains {
                 return Err(self.error("comparisons do not chain; join them with `&&`"));
             }
             is_first = false;
             self.step();
+            let Some(operator) = operator else {
+                let set = self.list()?;
+                left = self.add(Node::In(left, Box::new(set)));
+                continue;
+            };
             let right = self.binary(depth + 1)?;
             let is_equality = matches!(operator, Operator::Equal | Operator::NotEqual);
             let wanted = |literal: bool| literal == (operator == Operator::Equal);
-            let node = match (&self.nodes[usize::from(left)], &self.nodes[usize::from(right)]) {
+            let node = match (&self.nodes[left as usize], &self.nodes[right as usize]) {
                 (_, &Node::Boolean(literal)) if is_equality => Node::Is(left, wanted(literal)),
                 (&Node::Boolean(literal), _) if is_equality => Node::Is(right, wanted(literal)),
                 _ => Node::Binary(operator, left, right),
             };
             left = self.add(node);
         }
-        Ok(left)
+    }
+
+    /// Parses the list after `in`. A comma may follow its last literal.
+    fn list(&mut self) -> Result<LiteralSet, ExpressionError> {
+        if self.peek() != Token::Open {
+            return Err(self.error("expected `(`, and then the list for `in`"));
+        }
+        self.step();
+        let mut set = LiteralSet { kind: self.list_item()?.kind(), keys: Default::default() };
+        while self.peek() != Token::Close {
+            let item = self.list_item()?;
+            if item.kind() != set.kind {
+                return Err(self.error("a list holds strings or numbers, and not both"));
+            }
+            set.keys.insert((*item.key()).into());
+            self.step();
+            match self.peek() {
+                Token::Comma => self.step(),
+                Token::Close => {}
+                _ => return Err(self.error("expected `,` or `)`")),
+            }
+        }
+        self.step();
+        Ok(set)
+    }
+
+    fn list_item(&self) -> Result<Operand<'a>, ExpressionError> {
+        match self.peek() {
+            Token::Integer(integer) => Ok(Operand::Integer(integer)),
+            Token::String(text) => Ok(Operand::String(text.as_bytes())),
+            _ => Err(self.error("expected a number, or a string in double quotes")),
+        }
     }
 
     fn unary(&mut self) -> Parsed {

@@ -1,11 +1,14 @@
 //! An expression's tree, its limits, and the errors in its text.
 
-pub(super) const TEXT_BYTES_MAX: usize = 4096;
+use super::operand::{LiteralSet, Operand};
+
+/// This leaves room for an `in` list of 10,000 option symbols, which have 21 characters each.
+pub(super) const TEXT_BYTES_MAX: usize = 256 << 10;
 /// Each operator, mention of a property and `exists` scores one. This bounds the work for each message.
 pub(super) const SCORE_MAX: usize = 256;
 pub(super) const NESTING_MAX: usize = 64;
 
-pub(super) type NodeIndex = u16;
+pub(super) type NodeIndex = u32;
 
 #[derive(Debug)]
 pub(super) enum Node {
@@ -19,6 +22,26 @@ pub(super) enum Node {
     /// A comparison with a boolean literal: true when the operand is that boolean.
     Is(NodeIndex, bool),
     Binary(Operator, NodeIndex, NodeIndex),
+    In(NodeIndex, Box<LiteralSet>),
+}
+
+impl Node {
+    pub(super) fn literal(&self) -> Option<Operand<'_>> {
+        match *self {
+            Self::Integer(integer) => Some(Operand::Integer(integer)),
+            Self::String(ref text) => Some(Operand::String(text)),
+            Self::Boolean(boolean) => Some(Operand::Boolean(boolean)),
+            _ => None,
+        }
+    }
+
+    /// The name of the property that this node reads.
+    pub(super) fn property(&self) -> Option<&str> {
+        match self {
+            Self::Property(name) | Self::Exists(name) => Some(name),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,8 @@
 use proptest::prelude::*;
 use tickspool_wire::{Properties, PropertyStyle, Value, write_properties};
 
-use super::{Expression, ExpressionError};
+use super::syntax::TEXT_BYTES_MAX;
+use super::{Expression, ExpressionError, ExpressionIndex};
 
 fn quote() -> Vec<u8> {
     let properties = [
@@ -132,8 +133,10 @@ fn every_case_of_the_language_has_its_stated_result() {
 
 #[test]
 fn each_limit_holds_exactly() {
-    assert!(Expression::compile(&format!("{:4096}", "a")).is_ok());
-    assert_eq!(Expression::compile(&format!("{:4097}", "a")), Err(ExpressionError::TooLong(4097)));
+    let padded = |bytes: usize| format!("a{}", " ".repeat(bytes - 1));
+    assert!(Expression::compile(&padded(TEXT_BYTES_MAX)).is_ok());
+    assert_eq!(Expression::compile(&padded(TEXT_BYTES_MAX + 1)), Err(ExpressionError::TooLong(TEXT_BYTES_MAX + 1)));
+    assert_eq!(Expression::compile(&format!("a{}", "+1".repeat(100_000))), Err(ExpressionError::TooComplex(100_001)));
     assert!(Expression::compile(&format!("a{}", " + 1".repeat(255))).is_ok());
     assert_eq!(Expression::compile(&format!("a{}", " + 1".repeat(256))), Err(ExpressionError::TooComplex(257)));
     let nested = |depth| format!("{}a{}", "(".repeat(depth), ")".repeat(depth));
@@ -154,8 +157,96 @@ fn a_refusal_gives_the_position_and_the_cause() {
     }
 }
 
+#[test]
+fn the_guard_is_the_most_selective_equality_that_every_match_needs() {
+    for (text, guard) in [
+        (r#"sym == "A""#, Some("sym")),
+        (r#"live && tier == 3 && "A" == sym"#, Some("sym")),
+        (r#"side == "B" && sym in ("A", "C")"#, Some("sym")),
+        ("live && tier in (1, 2)", Some("tier")),
+        ("!halt && px > 1", Some("halt")),
+        (r#"sym == "A" && tier == 1 || tier == 2"#, Some("tier")),
+        (r#"sym == "A" || tier == 2"#, None),
+        (r#"!(sym == "A")"#, None),
+        (r#"sym != "A""#, None),
+        ("qty == lot", None),
+        ("qty % 2 in (1)", None),
+        ("", None),
+    ] {
+        assert_eq!(Expression::compile(text).unwrap().guard_property(), guard, "{text}");
+    }
+}
+
+#[test]
+fn an_expression_reads_only_the_properties_that_it_names() {
+    for (text, is_alone) in [("", true), (r#"sym > "A" || !exists(sym)"#, true), (r#"sym > "A" && exists(px)"#, false)]
+    {
+        assert_eq!(Expression::compile(text).unwrap().reads_only("sym"), is_alone, "{text}");
+    }
+}
+
+/// Expressions over so few names and values that many of them match.
+fn condition() -> impl Strategy<Value = String> {
+    let tests = &[
+        " == 1",
+        " == 2",
+        " != 1",
+        " > 1",
+        r#" == "x""#,
+        r#" == "1""#,
+        " in (1, 2, 1)",
+        r#" in ("x", "y")"#,
+        "",
+        " == false",
+        " != false",
+    ];
+    let leaf = (prop::sample::select(&["a", "b"][..]), prop::sample::select(&tests[..]));
+    leaf.prop_map(|(name, test)| format!("{name}{test}")).prop_recursive(3, 8, 2, |inner| {
+        (inner.clone(), inner, 0..7).prop_map(|(left, right, shape)| match shape {
+            0 | 1 => format!("({left}) && ({right})"),
+            2..=4 => format!("({left}) || ({right})"),
+            5 => format!("!({left})"),
+            _ => format!("({left}) == true"),
+        })
+    })
+}
+
+fn some_values() -> Vec<Value<'static>> {
+    let mut values = vec![Value::Char(1), Value::Int64(2), Value::Int32(3), Value::Binary(b"x")];
+    values.extend([true.into(), false.into(), "x".into(), "y".into(), Value::from("1")]);
+    values
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn the_index_offers_every_match_once_and_nothing_that_was_removed(
+        texts in prop::collection::vec((condition(), any::<bool>()), 1..12),
+    ) {
+        let expressions = Vec::from_iter(texts.iter().map(|(text, _)| Expression::compile(text).unwrap()));
+        let mut index = ExpressionIndex::default();
+        for (item, expression) in expressions.iter().enumerate() {
+            prop_assert_eq!(index.insert(expression, item), expression.guard_property().is_some());
+        }
+        let (kept, removed): (Vec<_>, Vec<_>) = (0..texts.len()).partition(|&item| texts[item].1);
+        removed.iter().for_each(|&item| index.remove(&expressions[item], item));
+        for (a, b) in some_values().into_iter().flat_map(|a| some_values().into_iter().map(move |b| (a, b))) {
+            let mut area = Vec::new();
+            write_properties(&mut area, PropertyStyle::New, [("b", b), ("a", a)]).unwrap();
+            let properties = Properties::parse(&area, PropertyStyle::New).unwrap();
+            let mut offers = vec![0; texts.len()];
+            index.candidates(&properties, |item| offers[item] += 1);
+            prop_assert!(removed.iter().all(|&item| offers[item] == 0));
+            for &item in &kept {
+                let expression = &expressions[item];
+                let is_due = expression.guard_property().is_some() && expression.matches(&properties);
+                prop_assert!((usize::from(is_due)..=1).contains(&offers[item]), "{} on {a:?}, {b:?}", expression.text());
+            }
+        }
+        kept.iter().for_each(|&item| index.remove(&expressions[item], item));
+        prop_assert!(index.is_empty());
+    }
 
     #[test]
     fn any_text_compiles_and_runs_or_is_refused_at_a_position_within_it(
