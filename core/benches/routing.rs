@@ -54,7 +54,7 @@ impl Partition {
         partition.ask(ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().expect("a URI")) });
         let declaration = partition.declaration.take().expect("the queue is made");
         let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
-        let reader = Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false });
+        let reader = Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None });
         let roles = Box::new(Roles { writer: true, reader, ..Roles::default() });
         partition.ask(ClientRequest::Open { handle: 0, declaration, profile, roles });
         let expression = Expression::compile(expression).expect("a valid expression");

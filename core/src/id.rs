@@ -39,6 +39,10 @@ number! {
     Sequence(u64)
 }
 number! {
+    /// A consumer that owns keys, as the log names it. It outlasts the leader that gave it out. 0 is nobody.
+    OwnerId(u64)
+}
+number! {
     /// An entry's place in a partition's log.
     LogIndex(u64)
 }

@@ -15,6 +15,7 @@ mod domain;
 mod expression;
 mod id;
 mod key;
+mod key_slot;
 mod labels;
 mod notice;
 pub mod offline;
@@ -32,8 +33,8 @@ pub use domain::{
 };
 pub use expression::{Expression, ExpressionError};
 pub use id::{
-    ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, PartitionId, Place, QueueAddress, QueueId, Sequence,
-    ShardId, Timestamp,
+    ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, OwnerId, PartitionId, Place, QueueAddress, QueueId,
+    Sequence, ShardId, Timestamp,
 };
 pub use key::{KEY_BYTES_MAX, Key};
 pub use labels::origin_of;
@@ -42,8 +43,8 @@ pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, RECORD_VERSION};
 pub use request::{
-    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, LetterRefusal, Output, PartitionRequest,
-    Profile, PutBatch, Reader, Redelivery, Refusals, Reply, Request, Roles, Subscription, Unresolved,
+    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, KeyClaim, LetterRefusal, Output,
+    PartitionRequest, Profile, PutBatch, Reader, Redelivery, Refusals, Reply, Request, Roles, Subscription, Unresolved,
 };
 pub use store::checkpoint::Checkpoint;
 pub use store::relocate::Census;

@@ -16,7 +16,7 @@ use tickspool_wire::{AckCause, Features, Format, Guid, Progress, PutIter, Receip
 
 use crate::domain::Domain;
 use crate::expression::Expression;
-use crate::id::{ClientId, DomainId, PartitionId, Place, QueueAddress, QueueId, Sequence};
+use crate::id::{ClientId, DomainId, OwnerId, PartitionId, Place, QueueAddress, QueueId, Sequence};
 use crate::notice::Notice;
 use crate::query::{Query, QueryResult};
 use crate::record::batch::{MESSAGE_HEADER_BYTES, Message};
@@ -113,8 +113,10 @@ pub enum Reply {
     Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress> },
     /// The queue was collected after it was resolved. Resolve it again.
     Retired { handle: u32 },
-    /// The subscriptions are replaced.
-    Configured { handle: u32 },
+    /// The subscriptions are replaced, or else the old ones stand.
+    Configured { handle: u32, outcome: Result<(), Status> },
+    /// To the relay, ahead of the PUSHes that it covers: what to tell the next leader about this reader.
+    KeyClaim { handle: u32, sub_id: u32, claim: KeyClaim },
     /// The roles are given up.
     Closed { handle: u32 },
     /// Every message of the batch is decided, and those that were stored are as durable as the domain asks.
@@ -218,6 +220,16 @@ pub struct Reader {
     pub app: String,
     /// Whether it must be that app's only consumer.
     pub is_exclusive: bool,
+    /// What the last leader said of it, if a relay is repeating the open.
+    pub key_claim: Option<KeyClaim>,
+}
+
+/// Lets a consumer keep its keys under a leader that has not seen what it was sent.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct KeyClaim {
+    pub(crate) owner: OwnerId,
+    /// It has been sent no message from this one on.
+    pub(crate) pushed_below: Sequence,
 }
 
 /// What a consumer wants, and how much of it at a time.

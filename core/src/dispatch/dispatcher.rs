@@ -371,7 +371,7 @@ impl Dispatcher {
     }
 
     fn configure(&mut self, client: ClientId, handle: u32, sub_id: u32, subscriptions: Vec<Subscription>) {
-        self.proposer.outputs.push_back(Output::Reply(client, Reply::Configured { handle }));
+        self.proposer.outputs.push_back(Output::Reply(client, Reply::Configured { handle, outcome: Ok(()) }));
         let Some((queue, reader)) = self.clients.reader(client, handle, sub_id) else { return };
         self.queues[queue].configure(reader, subscriptions);
         // Serving at once starts the backlog ahead of the answer to the client's next request.

@@ -164,7 +164,7 @@ impl LiveQueue {
             proposer.change(self.id, &Change::Keep);
         }
         self.writers += u32::from(roles.writer);
-        let &Reader { sub_id, app: ref name, is_exclusive } = roles.reader.as_ref()?;
+        let &Reader { sub_id, app: ref name, is_exclusive, .. } = roles.reader.as_ref()?;
         if let Some(broadcast) = &mut self.broadcast {
             return Some(ReaderKey { sub_id, app: 0, consumer: broadcast.attach(target) });
         }

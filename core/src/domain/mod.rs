@@ -152,6 +152,11 @@ impl Settings {
         self.key.as_deref().filter(|_| self.keeps_last_values)
     }
 
+    /// The key whose order competing consumers keep, if they do.
+    pub(crate) fn order_key(&self) -> Option<&str> {
+        self.key.as_deref().filter(|_| self.orders_by_key)
+    }
+
     /// Whether queues that hold messages under these settings can go on under `next`.
     pub(crate) fn can_become(&self, next: &Self) -> bool {
         self.mode == next.mode && self.is_journaled() == next.is_journaled()

@@ -271,6 +271,8 @@ impl SurvivingRecords {
             }
             // Without these, the letters of an unfinished redrive stay in their dead-letter queue, so none is lost.
             Change::RedriveBegun(_) | Change::RedriveEnded | Change::RedriveReceived { .. } => {}
+            // No consumer outlasts a salvage or a restore.
+            Change::KeyOwner(..) => {}
             Change::Keep => facts.is_kept = true,
             _ if !is_recent => {}
             Change::Progress { producer, progress } => facts.history.set_progress(producer, progress),

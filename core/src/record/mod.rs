@@ -19,7 +19,8 @@ use self::codec::{Decoder, Encode, Malformed, framed};
 use crate::catalog::CatalogRecord;
 use crate::domain::Domain;
 pub(crate) use crate::id::QueueAddress;
-use crate::id::{DomainId, QueueId, Sequence};
+use crate::id::{DomainId, OwnerId, QueueId, Sequence};
+use crate::key_slot::KeySlots;
 
 /// The version of the records that this build writes, which each entry states.
 pub const RECORD_VERSION: u8 = 2;
@@ -50,6 +51,7 @@ const CATALOG_SET: u32 = 17;
 const REDRIVE_BEGUN: u32 = 18;
 const REDRIVE_ENDED: u32 = 19;
 const REDRIVE_RECEIVED: u32 = 20;
+const KEY_OWNER: u32 = 30;
 
 /// A record as it is read from an entry.
 pub(crate) enum Record<'a> {
@@ -81,6 +83,8 @@ pub(crate) enum Change<Ranges> {
     RedriveEnded,
     /// The queue has taken the letters of this redrive from `source`, except those with the `refused` sequences there.
     RedriveReceived { source: QueueAddress, number: u64, refused: Ranges },
+    /// These key slots of the app belong to this consumer from here on.
+    KeyOwner(AppSlot, OwnerId, Box<KeySlots>),
     /// The queue is never to be collected for being idle.
     Keep,
     /// A named producer has come this far.
@@ -185,6 +189,7 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
             Self::RedriveBegun(_) => REDRIVE_BEGUN,
             Self::RedriveEnded => REDRIVE_ENDED,
             Self::RedriveReceived { .. } => REDRIVE_RECEIVED,
+            Self::KeyOwner(..) => KEY_OWNER,
             Self::Keep => KEEP,
             Self::Progress { .. } => PROGRESS,
         };
@@ -204,6 +209,11 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
                 }
                 Self::LetterSent | Self::RedriveEnded | Self::Keep => {}
                 Self::RedriveBegun(redrive) => redrive.encode(out),
+                Self::KeyOwner(app, owner, slots) => {
+                    out.put_u16_le(*app);
+                    out.put_u64_le(owner.0);
+                    slots.encode(out);
+                }
                 Self::RedriveReceived { source, number, refused } => {
                     out.put_address(*source);
                     out.put_u64_le(*number);
@@ -313,6 +323,7 @@ fn decode_change(kind: u32, mut from: Decoder<'_>) -> Result<Change<Vec<Range<Se
             number: from.u64()?,
             refused: from.until_end(Decoder::range)?,
         },
+        KEY_OWNER => Change::KeyOwner(from.u16()?, OwnerId(from.u64()?), KeySlots::from_bytes(from.array()?).into()),
         KEEP => Change::Keep,
         PROGRESS => {
             Change::Progress { producer: from.u64()?, progress: Progress { number: from.u64()?, digest: from.u64()? } }

@@ -64,7 +64,10 @@ fn changes_have_their_golden_bytes() {
         (vec![Sequence(1)..Sequence(3)], QueueAddress { partition: PartitionId(1), queue: QueueId(2) });
     let dead_letter = Change::DeadLetter { app: 1, sequence: Sequence(2), number: 3, failure: Failure::Rejected };
     let progress = Change::Progress { producer: 1, progress: Progress { number: 2, digest: 3 } };
+    let slots = KeySlots::from_iter(KeySlots::ALL.iter().filter(|slot| [0, 9, 1023].contains(&slot.index())));
+    let owner_body = format!("0100 0500000000000000 0102 {} 80", "00".repeat(125));
     for (change, head, body) in [
+        (Change::KeyOwner(1, OwnerId(5), slots.into()), "1e000000 9a000000", &*owner_body),
         (Change::Confirm(1, ranges.clone()), "02000000 22000000", "0100 0100000000000000 0300000000000000"),
         (Change::Attempt(1, ranges), "03000000 22000000", "0100 0100000000000000 0300000000000000"),
         (Change::Expire(Sequence(9)), "04000000 18000000", "0900000000000000"),

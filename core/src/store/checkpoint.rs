@@ -15,7 +15,8 @@ use super::queue::{Letter, Queue, Usage};
 use super::run::{Run, Sizes};
 use super::{DomainShare, Store};
 use crate::catalog::CatalogRecord;
-use crate::id::{DomainId, Epoch, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::id::{DomainId, Epoch, OwnerId, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::key_slot::KeySlots;
 use crate::record::codec::{Decoder, Encode, Malformed, framed, frames};
 use crate::record::{Failure, Redrive, Structure};
 
@@ -40,6 +41,7 @@ const KEPT: u32 = 117;
 const REDRIVE: u32 = 122;
 const REDRIVE_RECEIVED: u32 = 123;
 const CATALOG_SETTING: u32 = 130;
+const KEY_OWNERS: u32 = 140;
 
 /// A store as it was at one point in its log.
 pub struct Checkpoint {
@@ -103,7 +105,10 @@ impl Store {
             4096 + texts.map(|text| 32 + 2 * text.len()).sum::<usize>()
         };
         let queue = |queue: &Rc<Queue>| {
-            let apps = queue.apps.iter().map(|app| 40 + 17 * app.pending.len() + 18 * app.attempts.len());
+            let apps = queue
+                .apps
+                .iter()
+                .map(|app| 40 + 17 * app.pending.len() + 18 * app.attempts.len() + 154 * app.key_owners.len());
             let letters = queue.outbox.front().map_or(0, |letter| 32 + letter.app.len()) * queue.outbox.len();
             let marks = 17 * queue.epochs.len() + 19 * queue.letters_received.len();
             let large = queue.index_bytes + queue.index_bytes / 64 + queue.history.size().checkpoint_bytes();
@@ -213,6 +218,10 @@ fn put_queue(out: &mut BytesMut, queue: &Queue) {
             out.put_range(range);
             out.put_u8(count);
         });
+        put_list(out, (KEY_OWNERS, &head), &app.key_owners, |out, (owner, slots)| {
+            out.put_u64_le(owner.0);
+            slots.encode(out);
+        });
     }
     put_list(out, (OUTBOX, &id), &queue.outbox, |out, letter| {
         out.put_u64_le(letter.number);
@@ -271,6 +280,11 @@ fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<
         ATTEMPTS => {
             let app = queue.apps.get_mut(usize::from(from.u16()?)).ok_or(OUT_OF_PLACE)?;
             app.attempts.extend(from.until_end(|from| Ok((from.range()?, from.u8()?)))?);
+        }
+        KEY_OWNERS => {
+            let app = queue.apps.get_mut(usize::from(from.u16()?)).ok_or(OUT_OF_PLACE)?;
+            let owner = |from: &mut Decoder<'_>| Ok((OwnerId(from.u64()?), KeySlots::from_bytes(from.array()?)));
+            app.key_owners.extend(from.until_end(owner)?);
         }
         RUNS => {
             for run in from.until_end(run)? {

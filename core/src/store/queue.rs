@@ -12,7 +12,8 @@ use super::history::History;
 use super::payloads::Payloads;
 use super::run::Run;
 use crate::domain::{Domain, Settings, dead_letter_domain};
-use crate::id::{Epoch, QueueId, Sequence, Timestamp};
+use crate::id::{Epoch, OwnerId, QueueId, Sequence, Timestamp};
+use crate::key_slot::KeySlots;
 use crate::record::batch::Batch;
 use crate::record::{AppSlot, Change, Failure, QueueAddress, Redrive};
 
@@ -57,6 +58,8 @@ pub(crate) struct AppState {
     pub(crate) pending: Sequences,
     /// The failed deliveries of pending messages that have had any.
     pub(crate) attempts: RangeMap<Sequence, u8>,
+    /// Under order by key in a cluster, the slots whose messages each consumer may be working on.
+    pub(crate) key_owners: BTreeMap<OwnerId, KeySlots>,
 }
 
 /// A poison message on its way out.
@@ -72,6 +75,12 @@ pub(crate) struct Letter {
 impl AppState {
     pub(crate) fn failures(&self, sequence: Sequence) -> u8 {
         self.attempts.get(&sequence).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn set_key_owner(&mut self, owner: OwnerId, slots: &KeySlots) {
+        self.key_owners.values_mut().for_each(|owned| owned.remove_all(slots));
+        self.key_owners.entry(owner).or_default().insert_all(slots);
+        self.key_owners.retain(|&owner, owned| owner != OwnerId::default() && !owned.is_empty());
     }
 
     /// The first stretch of pending messages within `range`.
@@ -264,6 +273,9 @@ impl Queue {
             Change::RedriveReceived { source, number, ref refused } => {
                 self.redrives_received.insert(source, (number, refused.as_ref().to_vec()));
             }
+            Change::KeyOwner(app, owner, ref slots) => {
+                self.apps.get_mut(usize::from(app)).into_iter().for_each(|app| app.set_key_owner(owner, slots));
+            }
             Change::Keep => self.is_kept = true,
             Change::Progress { producer, progress } => self.history.set_progress(producer, progress),
         }
@@ -289,6 +301,9 @@ impl Queue {
             slot.map(|slot| std::mem::take(&mut states[slot])).unwrap_or_default()
         };
         self.apps = self.domain.settings.apps.iter().map(state_of).collect();
+        if old.settings.order_key() != self.settings().order_key() {
+            self.apps.iter_mut().for_each(|app| app.key_owners.clear());
+        }
     }
 
     /// The first stretch within `range` that an app or the outbox still wants.

@@ -231,7 +231,9 @@ impl Client {
         if is_own {
             self.own_replies -= 1;
             return match reply {
-                Reply::Opened { outcome: Err(status), .. } => Some(Reply::Evicted(status.message)),
+                Reply::Opened { outcome: Err(status), .. } | Reply::Configured { outcome: Err(status), .. } => {
+                    Some(Reply::Evicted(status.message))
+                }
                 Reply::Retired { .. } => Some(Reply::Evicted("its queue was collected".to_owned())),
                 _ => None,
             };
@@ -241,6 +243,11 @@ impl Client {
                 drop(self.answered(|it| matches!(it, ClientRequest::Put(put) if put.number == *batch))?)
             }
             Reply::Answer(_) => drop(self.answered(|request| matches!(request, ClientRequest::Query(_)))?),
+            &Reply::KeyClaim { handle, sub_id, claim } => {
+                let mut readers = self.handles.get_mut(&handle)?.readers.iter_mut();
+                readers.find(|(reader, _)| reader.sub_id == sub_id)?.0.key_claim = Some(claim);
+                return None;
+            }
             // The session is told only of bytes that it is really owed, whatever number the leader gives.
             &Reply::Settled(claimed) => {
                 let mut settled = 0;
@@ -252,7 +259,7 @@ impl Client {
             &(Reply::Resolved { handle, .. }
             | Reply::Opened { handle, .. }
             | Reply::Retired { handle }
-            | Reply::Configured { handle }
+            | Reply::Configured { handle, .. }
             | Reply::Closed { handle }) => {
                 // A session has one such request at a time for each handle.
                 let request = self.answered(|request| handle_of(request) == Some(handle) && fits(request, &reply))?;
@@ -287,7 +294,7 @@ impl Client {
                 attachment.keeps_queue |= roles.keeps_queue;
                 attachment.readers.extend(roles.reader.map(|reader| (reader, None)));
             }
-            (ClientRequest::Configure { handle, sub_id, subscriptions }, _) => {
+            (ClientRequest::Configure { handle, sub_id, subscriptions }, Reply::Configured { outcome: Ok(()), .. }) => {
                 let mut readers = self.handles.get_mut(&handle).into_iter().flat_map(|it| &mut it.readers);
                 if let Some((_, known)) = readers.find(|(reader, _)| reader.sub_id == sub_id) {
                     *known = Some(subscriptions);

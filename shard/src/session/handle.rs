@@ -41,6 +41,7 @@ fn reader_of(parameters: &QueueHandleParameters) -> Reader {
         sub_id: info.sub_id,
         app: info.app_id,
         is_exclusive: parameters.flags & QueueHandleParameters::EXCLUSIVE != 0,
+        key_claim: None,
     }
 }
 

@@ -143,6 +143,10 @@ impl Handles {
             | Reply::Opened { outcome: Err(status), .. } => {
                 return self.finish(number, |_, _| Body::Status(status));
             }
+            Reply::Configured { outcome: Err(status), .. } => {
+                self.subscriptions.take_back(number);
+                return self.finish(number, |_, _| Body::Status(status));
+            }
             reply => return self.finish(number, |handle, request| success(handle, request, reply, profile)),
         }
         None

@@ -446,7 +446,7 @@ impl Session {
                 reply @ (Reply::Resolved { handle, .. }
                 | Reply::Opened { handle, .. }
                 | Reply::Retired { handle }
-                | Reply::Configured { handle }
+                | Reply::Configured { handle, .. }
                 | Reply::Closed { handle }),
             ) => {
                 if let (Reply::Resolved { outcome: Ok(declaration), .. }, Placement::Resolving) =

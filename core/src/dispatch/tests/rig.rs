@@ -181,7 +181,7 @@ impl Rig {
     }
 
     pub(super) fn reader() -> Roles {
-        let reader = Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false };
+        let reader = Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None };
         Roles { reader: Some(reader), ..Roles::default() }
     }
 
