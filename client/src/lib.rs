@@ -60,6 +60,6 @@ pub use queue::{Queue, QueueOptions, Subscription};
 pub use stats::{Counters, QueueStats};
 pub use tickspool_wire::control::StatusCategory;
 pub use tickspool_wire::{
-    AckCause, AckStatus, Compression, Guid, MessageError, Position, Progress, Properties, PropertyError, Uri, UriError,
-    Value,
+    AckCause, AckStatus, Compression, Decimal, Guid, MessageError, Position, Progress, Properties, PropertyError, Uri,
+    UriError, Value,
 };

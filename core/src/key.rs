@@ -17,7 +17,7 @@ pub enum Key<'a> {
     /// A string or binary property.
     Text(&'a [u8]),
     /// Any other, behind a byte that says so.
-    Number([u8; 10]),
+    Number([u8; 18]),
 }
 
 impl<'a> Key<'a> {
@@ -33,8 +33,8 @@ impl<'a> Key<'a> {
         xxh3_64(self)
     }
 
-    fn number(digits: i64, scale: u8) -> Self {
-        let mut bytes = [NOT_TEXT; 10];
+    fn number(digits: i128, scale: u8) -> Self {
+        let mut bytes = [NOT_TEXT; 18];
         bytes[1] = scale;
         bytes[2..].copy_from_slice(&digits.to_le_bytes());
         Self::Number(bytes)
@@ -50,7 +50,11 @@ impl<'a> From<Value<'a>> for Key<'a> {
             Value::Char(value) => Self::number(value.into(), 0),
             Value::Short(value) => Self::number(value.into(), 0),
             Value::Int32(value) => Self::number(value.into(), 0),
-            Value::Int64(value) => Self::number(value, 0),
+            Value::Int64(value) => Self::number(value.into(), 0),
+            Value::Decimal(value) => {
+                let shortest = value.normalize();
+                Self::number(shortest.mantissa(), shortest.scale() as u8)
+            }
         }
     }
 }
@@ -63,6 +67,32 @@ impl Deref for Key<'_> {
         match self {
             Self::Text(bytes) => bytes,
             Self::Number(bytes) => bytes,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_numbers_have_one_key_and_no_other_value_has_it() {
+        let decimal = |text: &str| Value::Decimal(text.parse().unwrap());
+        let classes = [
+            vec![Value::Char(100), Value::Short(100), Value::Int32(100), Value::Int64(100), decimal("100.00")],
+            vec![Value::Int64(0), decimal("0.000"), decimal("-0.0")],
+            vec![Value::Int64(1), decimal("1")],
+            vec![decimal("99.5"), decimal("99.50")],
+            vec![decimal("-99.5")],
+            vec![decimal("9.95")],
+            vec![decimal("18446744073709551617")],
+            vec![Value::Bool(true)],
+            vec![Value::String(b"99.5")],
+        ];
+        let keys =
+            classes.iter().enumerate().flat_map(|(class, all)| all.iter().map(move |&it| (class, Key::from(it))));
+        for (class, key) in keys.clone() {
+            keys.clone().for_each(|(other_class, other)| assert_eq!(*key == *other, class == other_class, "{key:?}"));
         }
     }
 }

@@ -14,6 +14,7 @@ use tickspool_core::{Binding, PartitionId, Timestamp};
 use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
 
+use crate::exact_json::ExactJson;
 use crate::terminal::unless_reader_left;
 
 /// Verify a stopped data directory, or show the messages in it. It changes nothing
@@ -235,6 +236,7 @@ fn write_message_json(
     stored: &StoredMessage<'_>,
     contents: Option<Contents<'_>>,
 ) -> io::Result<()> {
+    let mut properties = None;
     let mut message = json!({
         "queue": queue.uri,
         "sequence": stored.sequence.0,
@@ -248,20 +250,21 @@ fn write_message_json(
     });
     if let Some(contents) = contents {
         let property = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property_json(value));
-        message["properties"] = Json::Object(contents.properties.into_iter().map(property).collect());
+        properties = Some(("properties", ExactJson::Object(contents.properties.into_iter().map(property).collect())));
         message[if contents.is_still_compressed { "compressed_payload" } else { "payload" }] =
             text_json(contents.payload);
     }
-    writeln!(out, "{message}")
+    writeln!(out, "{}", ExactJson::extend(message, properties))
 }
 
-fn property_json(value: Value<'_>) -> Json {
-    match value {
+fn property_json(value: Value<'_>) -> ExactJson {
+    ExactJson::Plain(match value {
+        Value::Decimal(number) => return ExactJson::decimal(number),
         Value::Bool(value) => json!(value),
         Value::String(bytes) => text_json(bytes),
         Value::Binary(bytes) => json!({ "base64": BASE64.encode(bytes) }),
         integer => json!(integer.as_i64()),
-    }
+    })
 }
 
 fn text_json(bytes: &[u8]) -> Json {

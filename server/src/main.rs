@@ -9,6 +9,7 @@ mod check;
 mod commands;
 mod completions;
 mod doctor;
+mod exact_json;
 mod inspect;
 mod message_json;
 mod restore;

@@ -85,5 +85,6 @@ fn to_json(value: Value<'_>) -> Json {
         Value::Int64(value) => json!(["INT64", value]),
         Value::String(value) => json!(["STRING", String::from_utf8_lossy(value)]),
         Value::Binary(value) => json!(["BINARY", value]),
+        Value::Decimal(value) => json!(["DECIMAL", value.to_string()]),
     }
 }

@@ -38,6 +38,8 @@ pub struct Features {
     pub admin: bool,
     /// `TICKSPOOL:FEED`, an extension of SEQUENCE: replay, snapshots and conflation, with marks among the PUSHes.
     pub feed: bool,
+    /// `TICKSPOOL:DECIMAL`, an extension: a client may mark a string property as an exact decimal.
+    pub decimal: bool,
 }
 
 impl Features {
@@ -58,6 +60,7 @@ impl Features {
         resume: true,
         admin: true,
         feed: true,
+        decimal: true,
     };
 
     /// Reads a feature string. Unknown fields and values are ignored, and only the first field of a name counts.
@@ -90,7 +93,7 @@ impl Features {
     }
 
     /// Field, value and flag of each feature. The values of one field are adjacent.
-    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 15] {
+    fn table(&mut self) -> [(&'static str, &'static str, &mut bool); 16] {
         [
             ("PROTOCOL_ENCODING", "BER", &mut self.ber),
             ("PROTOCOL_ENCODING", "JSON", &mut self.json),
@@ -107,6 +110,7 @@ impl Features {
             ("TICKSPOOL", "RESUME", &mut self.resume),
             ("TICKSPOOL", "ADMIN", &mut self.admin),
             ("TICKSPOOL", "FEED", &mut self.feed),
+            ("TICKSPOOL", "DECIMAL", &mut self.decimal),
         ]
     }
 }

@@ -32,6 +32,7 @@ pub mod admin;
 mod cause;
 mod compression;
 pub mod control;
+mod decimal;
 mod event;
 mod features;
 mod feed;
@@ -63,6 +64,7 @@ pub use push::{Push, PushHeader, PushIter, Stamp, SubscriptionIds};
 pub use put::{Progress, Put, PutIter, Step};
 pub use receipt::{ConfirmOutcome, Receipt, ReceiptIter};
 pub use records::{Ack, AckIter, Confirm, ConfirmIter, Position};
+pub use rust_decimal::Decimal;
 pub use transcoder::Transcoder;
 pub use uri::{Uri, UriError, UriErrorKind};
 pub use writer::EventWriter;
@@ -70,10 +72,11 @@ pub use writer::EventWriter;
 #[doc(hidden)]
 pub use {
     compression::{Compressor, Decompressor},
+    decimal::{DecimalText, exact_decimal, parse_decimal},
     event::{CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, padding},
     message::crc32c,
     printable::printable,
-    properties::PROPERTIES_MAX,
+    properties::{PROPERTIES_MAX, turn_decimals_into_strings},
     uri::{is_valid_app_id, is_valid_domain},
     writer::BATCH_BYTES_MAX,
 };

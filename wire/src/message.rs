@@ -55,6 +55,9 @@ pub enum MessageError {
     /// There is a schema id, yet no properties.
     #[error("the message has a schema id but no properties flag")]
     SchemaWithoutProperties,
+    /// A property is marked as a decimal by a client that did not list the extension.
+    #[error("a property is marked as a decimal, but the client did not list TICKSPOOL:DECIMAL")]
+    DecimalNotNegotiated,
     /// The properties area is malformed.
     #[error(transparent)]
     Properties(#[from] PropertyError),
@@ -169,14 +172,15 @@ pub(crate) fn check_crc(stated: u32, data: &[u8]) -> Result<(), MessageError> {
     if actual == stated { Ok(()) } else { Err(MessageError::Crc { stated, actual }) }
 }
 
-/// Checks that there is a payload, and the properties if they can be read without expanding anything.
+/// Checks that there is a payload, and the properties if they can be read without expanding anything. Returns whether
+/// it saw a decimal.
 #[inline]
-pub(crate) fn check_data(format: Format, data: &[u8]) -> Result<(), MessageError> {
-    let mut payload = data;
+pub(crate) fn check_data(format: Format, data: &[u8]) -> Result<bool, MessageError> {
+    let (mut payload, mut has_decimal) = (data, false);
     if format.style != PropertyStyle::None && !format.hides_properties() {
         let properties = Properties::parse(data, format.style)?;
-        properties.validate()?;
+        has_decimal = properties.check()?;
         payload = &data[properties.area_len()..];
     }
-    if payload.is_empty() { Err(MessageError::Empty) } else { Ok(()) }
+    if payload.is_empty() { Err(MessageError::Empty) } else { Ok(has_decimal) }
 }

@@ -4,11 +4,15 @@
 //! | area header | N property headers | name, value, name, value ... | padding |
 //!
 //! area header      | header sizes u8 | words in the area u24 | reserved u8 | N u8 |
-//! property header  | type (6 bits) | X (26 bits) | name length u16 |
+//! property header  | type (6 bits) | X (26 bits) | reserved (3 bits) | D (1) | name length (12) |
 //! ```
 //!
-//! X is the value's length in the old style, and the name's offset from the first name in the new.
+//! X is the value's length in the old style, and the name's offset from the first name in the new. D marks a string
+//! as a decimal. Clients without the DECIMAL extension skip that bit, so the same bytes serve every reader.
 
+use rust_decimal::Decimal;
+
+use crate::decimal::DecimalText;
 use crate::event::unpad;
 use crate::{DATA_BYTES_MAX, PropertyStyle, padding};
 
@@ -21,6 +25,8 @@ const HEADER_BYTES: usize = 6;
 /// Both header sizes, in units of two bytes.
 const HEADER_SIZES: u8 = 3 << 3 | 3;
 const X_MASK: u32 = (1 << 26) - 1;
+/// D, in the fifth byte of a property header.
+const DECIMAL_MARK: u8 = 0x10;
 const AREA_BYTES_MAX: usize = DATA_BYTES_MAX - 8;
 
 /// A property's value.
@@ -40,6 +46,8 @@ pub enum Value<'a> {
     String(&'a [u8]),
     /// Bytes, which subscriptions cannot read.
     Binary(&'a [u8]),
+    /// An exact decimal, such as a price. A client or broker without the DECIMAL extension sees its text as a string.
+    Decimal(Decimal),
 }
 
 impl<'a> Value<'a> {
@@ -59,6 +67,12 @@ impl<'a> Value<'a> {
             Self::Int64(value) => Some(value),
             _ => None,
         }
+    }
+
+    /// The value of a `Decimal`, or of an integer of any width.
+    #[inline]
+    pub fn as_decimal(self) -> Option<Decimal> {
+        if let Self::Decimal(value) = self { Some(value) } else { self.as_i64().map(Decimal::from) }
     }
 
     /// The text of a `String` that is UTF-8.
@@ -87,6 +101,11 @@ impl<'a> Value<'a> {
         })
     }
 
+    /// The decimal that a value with the decimal mark stands for, if it is a string that spells one.
+    fn marked(self) -> Option<Self> {
+        if let Self::String(text) = self { DecimalText::parse(text).map(Self::Decimal) } else { None }
+    }
+
     /// Appends the value and returns its type code.
     #[inline]
     fn write(self, out: &mut Vec<u8>) -> u8 {
@@ -98,6 +117,7 @@ impl<'a> Value<'a> {
             Self::Int64(value) => (5, &value.to_be_bytes()),
             Self::String(bytes) => (6, bytes),
             Self::Binary(bytes) => (7, bytes),
+            Self::Decimal(value) => (6, &DecimalText::new(value)),
         };
         out.extend_from_slice(bytes);
         type_code
@@ -117,6 +137,7 @@ macro_rules! value_from {
 
 value_from!(
     bool => Value::Bool, i8 => Value::Char, i16 => Value::Short, i32 => Value::Int32, i64 => Value::Int64,
+    Decimal => Value::Decimal,
     &'a str => |text: &'a str| Value::String(text.as_bytes()), &'a [u8] => Value::Binary
 );
 
@@ -142,6 +163,9 @@ pub enum PropertyError {
     /// The property at this position has an unknown type, or the wrong size for its type.
     #[error("property {0} has an unknown type, or the wrong size for its type")]
     Value(u8),
+    /// The property at this position is marked as a decimal, and is not one.
+    #[error("property {0} is marked as a decimal, but is not a string such as -101.25 with up to 28 digits")]
+    Decimal(u8),
     /// Two properties have one name.
     #[error("two properties have the same name")]
     Duplicate,
@@ -205,7 +229,8 @@ impl<'a> Properties<'a> {
     /// The value of the property with this name.
     #[inline]
     pub fn get(&self, name: impl AsRef<[u8]>) -> Option<Value<'a>> {
-        self.iter().find(|&(found, _)| found == name.as_ref()).map(|(_, value)| value)
+        let mut iter = self.iter();
+        std::iter::from_fn(|| iter.next_entry()).find(|entry| entry.name == name.as_ref()).map(Entry::value)
     }
 
     /// Names and values, in the order written.
@@ -216,10 +241,19 @@ impl<'a> Properties<'a> {
 
     /// Checks every offset, type and size, and that names are unique, without allocating.
     pub fn validate(&self) -> Result<(), PropertyError> {
-        let mut iter = self.iter();
+        self.check().map(drop)
+    }
+
+    /// Does what [`validate`](Self::validate) does, and returns whether any property is a decimal.
+    pub(crate) fn check(&self) -> Result<bool, PropertyError> {
+        let (mut iter, mut has_decimal) = (self.iter(), false);
         let (mut previous, mut ascending): (&[u8], bool) = (&[], true);
         while iter.index < self.count {
-            let (name, _) = iter.read()?;
+            let Entry { name, unmarked, is_marked } = iter.read()?;
+            if is_marked {
+                unmarked.marked().ok_or(PropertyError::Decimal(iter.index - 1))?;
+                has_decimal = true;
+            }
             ascending &= previous < name;
             previous = name;
         }
@@ -227,14 +261,15 @@ impl<'a> Properties<'a> {
             return Err(PropertyError::Bounds(self.count - 1));
         }
         // The C++ SDK sorts names, which proves them unique.
-        if !ascending && self.has_duplicate() { Err(PropertyError::Duplicate) } else { Ok(()) }
+        if !ascending && self.has_duplicate() { Err(PropertyError::Duplicate) } else { Ok(has_decimal) }
     }
 
     fn has_duplicate(&self) -> bool {
         fn check<const N: usize>(properties: &Properties<'_>) -> bool {
             let mut names: [&[u8]; N] = [&[]; N];
             let names = &mut names[..properties.len()];
-            names.iter_mut().zip(properties.iter()).for_each(|(slot, (name, _))| *slot = name);
+            let mut iter = properties.iter();
+            names.fill_with(|| iter.next_entry().map_or(&[], |entry| entry.name));
             names.sort_unstable();
             names.windows(2).any(|pair| pair[0] == pair[1])
         }
@@ -242,12 +277,12 @@ impl<'a> Properties<'a> {
         if self.count <= 16 { check::<16>(self) } else { check::<PROPERTIES_MAX>(self) }
     }
 
-    /// The type code, X and name length of a property.
+    /// The type code, X, name length and decimal mark of a property.
     #[inline]
-    fn header(&self, index: u8) -> Option<(u8, usize, usize)> {
+    fn header(&self, index: u8) -> Option<(u8, usize, usize, bool)> {
         let &[a, b, c, d, e, f] = self.headers.get(usize::from(index) * self.header_bytes..)?.first_chunk()?;
         let x = u32::from_be_bytes([a, b, c, d]) & X_MASK;
-        Some((a >> 2 & 0x1f, x as usize, usize::from(u16::from_be_bytes([e, f]) & 0xfff)))
+        Some((a >> 2 & 0x1f, x as usize, usize::from(u16::from_be_bytes([e, f]) & 0xfff), e & DECIMAL_MARK != 0))
     }
 }
 
@@ -268,17 +303,36 @@ pub struct PropertyIter<'a> {
     offset: usize,
 }
 
+/// A property whose decimal, if it is one, has not been parsed yet. A search by name parses only the one that it finds.
+struct Entry<'a> {
+    name: &'a [u8],
+    unmarked: Value<'a>,
+    is_marked: bool,
+}
+
+impl<'a> Entry<'a> {
+    #[inline]
+    fn value(self) -> Value<'a> {
+        if self.is_marked { self.unmarked.marked().unwrap_or(self.unmarked) } else { self.unmarked }
+    }
+}
+
 impl<'a> PropertyIter<'a> {
+    #[inline]
+    fn next_entry(&mut self) -> Option<Entry<'a>> {
+        if self.index < self.area.count { self.read().ok() } else { None }
+    }
+
     /// Reads the property at `index`, which is below the count.
     #[inline]
-    fn read(&mut self) -> Result<(&'a [u8], Value<'a>), PropertyError> {
+    fn read(&mut self) -> Result<Entry<'a>, PropertyError> {
         let Self { area, index, offset } = *self;
         let bounds = PropertyError::Bounds(index);
-        let (type_code, x, name_len) = area.header(index).ok_or(bounds)?;
+        let (type_code, x, name_len, is_marked) = area.header(index).ok_or(bounds)?;
         let end = if !area.new_style {
             offset + name_len + x
         } else if x == offset {
-            area.header(index + 1).map_or(area.body.len(), |(_, next, _)| next)
+            area.header(index + 1).map_or(area.body.len(), |(_, next, ..)| next)
         } else {
             return Err(bounds);
         };
@@ -287,9 +341,9 @@ impl<'a> PropertyIter<'a> {
         if name.is_empty() {
             return Err(PropertyError::Name(index));
         }
-        let value = Value::read(type_code, bytes).ok_or(PropertyError::Value(index))?;
+        let unmarked = Value::read(type_code, bytes).ok_or(PropertyError::Value(index))?;
         (self.index, self.offset) = (index + 1, end);
-        Ok((name, value))
+        Ok(Entry { name, unmarked, is_marked })
     }
 }
 
@@ -298,7 +352,7 @@ impl<'a> Iterator for PropertyIter<'a> {
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
-        if self.index < self.area.count { self.read().ok() } else { None }
+        self.next_entry().map(|entry| (entry.name, entry.value()))
     }
 }
 
@@ -343,9 +397,19 @@ fn write_area<'a, N: AsRef<[u8]>>(
         let header = &mut out[start + HEADER_BYTES * (1 + usize::from(index))..];
         header[..4].copy_from_slice(&(u32::from(type_code) << 26 | x as u32).to_be_bytes());
         header[4..6].copy_from_slice(&(name.len() as u16).to_be_bytes());
+        if matches!(value, Value::Decimal(_)) {
+            header[4] |= DECIMAL_MARK;
+        }
     }
     out.extend_from_slice(padding(out.len() - start));
     let [_, a, b, c] = (((out.len() - start) / 4) as u32).to_be_bytes();
     out[start..start + HEADER_BYTES].copy_from_slice(&[HEADER_SIZES, a, b, c, 0, count]);
     Properties::parse(&out[start..], style)?.validate()
+}
+
+/// Clears the decimal marks in data that starts with an area from [`write_properties`], for a broker without the DECIMAL
+/// extension.
+pub fn turn_decimals_into_strings(data: &mut [u8]) {
+    let count = data.get(HEADER_BYTES - 1).map_or(0, |&count| count.into());
+    data.chunks_exact_mut(HEADER_BYTES).skip(1).take(count).for_each(|header| header[4] &= !DECIMAL_MARK);
 }

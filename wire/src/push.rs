@@ -149,7 +149,7 @@ impl Push<'_> {
     pub fn validate(&self) -> Result<(), MessageError> {
         self.fault.map_or(Ok(()), Err)?;
         self.crc.map_or(Ok(()), |crc| check_crc(crc, self.data))?;
-        check_data(self.format, self.data)
+        check_data(self.format, self.data).map(drop)
     }
 }
 

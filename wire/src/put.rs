@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 pub use crate::control::Progress;
 use crate::message::{Prefix, check_crc, check_data, next_message, read_header, schema_id};
-use crate::{DATA_BYTES_MAX, Format, FrameError, Guid, MessageError, crc32c};
+use crate::{DATA_BYTES_MAX, Features, Format, FrameError, Guid, MessageError, crc32c};
 
 const FLAG_ACK_REQUESTED: u8 = 1;
 const RESUME_NUMBERED: u16 = 1;
@@ -113,6 +113,12 @@ impl<'a> Put<'a> {
     /// [are compressed](Format::hides_properties). [`Transcoder::expand`](crate::Transcoder::expand) checks those.
     #[inline]
     pub fn validate(&self) -> Result<(), MessageError> {
+        self.validate_from(&Features::ALL)
+    }
+
+    /// Does what [`validate`](Self::validate) does, and checks that a client with these features may send the message.
+    #[inline]
+    pub fn validate_from(&self, client: &Features) -> Result<(), MessageError> {
         if let Some(fault) = self.fault {
             return Err(fault);
         }
@@ -120,7 +126,8 @@ impl<'a> Put<'a> {
             return Err(MessageError::TooLarge(self.data.len()));
         }
         check_crc(self.crc, self.data)?;
-        check_data(self.format, self.data)
+        let has_decimal = check_data(self.format, self.data)?;
+        if has_decimal && !client.decimal { Err(MessageError::DecimalNotNegotiated) } else { Ok(()) }
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tickspool_wire::{
     Compressor, DATA_BYTES_MAX, DELETE_PROPERTY, EventWriter, Features, Format, PropertyStyle, Put, PutIter, Step,
-    Transcoder, frame, write_properties,
+    Transcoder, Value, frame, turn_decimals_into_strings, write_properties,
 };
 
 use super::inbox::Inbox;
@@ -84,6 +84,8 @@ struct Batch {
     needs: Format,
     /// Whether it has a numbered post, whose flag only a broker with RESUME may see.
     has_numbers: bool,
+    /// Whether a post has a decimal property, which a broker without DECIMAL is sent as a string.
+    has_decimals: bool,
 }
 
 #[derive(Debug, Default)]
@@ -187,8 +189,16 @@ impl Outbox {
         }
         let mut data = std::mem::take(&mut self.scratch);
         data.clear();
-        let token =
-            self.assemble(state, post, compression, &mut data).map(|f| self.append(now, state, header, f, &data, copy));
+        let token = self.assemble(state, post, compression, &mut data).map(|format| {
+            let has_decimals = post.properties.iter().any(|(_, value)| matches!(value, Value::Decimal(_)));
+            // A copy leaves as it is written here. Other posts are fitted to their broker when they are sent.
+            if has_decimals && copy.is_some() && !broker.decimal {
+                turn_decimals_into_strings(&mut data);
+            }
+            let token = self.append(now, state, header, format, &data, copy);
+            self.open.has_decimals |= has_decimals;
+            token
+        });
         if data.capacity() <= 8 * BATCH_BYTES {
             self.scratch = data;
         }
@@ -336,7 +346,8 @@ impl Outbox {
             let entries = (start - self.first) as usize..(batch.tokens.end - self.first) as usize;
             let open = |entry: &Entry| entry.awaits != Awaits::Nothing;
             let whole = start == batch.tokens.start && self.entries.range(entries.clone()).all(open);
-            let event = if whole && batch.needs.is_readable_by(broker) && (broker.resume || !batch.has_numbers) {
+            let is_known = (broker.resume || !batch.has_numbers) && (broker.decimal || !batch.has_decimals);
+            let event = if whole && batch.needs.is_readable_by(broker) && is_known {
                 batch.event.clone()
             } else {
                 let skipped = (start - batch.tokens.start) as usize;
@@ -493,7 +504,7 @@ fn check_size(bytes: usize) -> Result<(), MessageError> {
 fn rebuild(event: &[u8], keep: impl Iterator<Item = bool>, broker: &Features) -> Bytes {
     const OURS: &str = "the event was written by this client";
     let header = frame(event).ok().flatten().expect(OURS);
-    let (mut writer, mut transcoder) = (EventWriter::new(), Transcoder::new());
+    let (mut writer, mut transcoder, mut fitted) = (EventWriter::new(), Transcoder::new(), Vec::new());
     for (put, _) in PutIter::new(header.body(event)).zip(keep).filter(|&(_, keep)| keep) {
         let put = put.expect(OURS);
         let (format, data) = if put.format.is_readable_by(broker) {
@@ -501,7 +512,12 @@ fn rebuild(event: &[u8], keep: impl Iterator<Item = bool>, broker: &Features) ->
         } else {
             transcoder.rewrite(put.format, put.data, broker, &[]).expect(OURS)
         };
-        let mut rewritten = Put::new(put.queue_id, put.guid, format, data);
+        fitted.clear();
+        fitted.extend_from_slice(data);
+        if format.style != PropertyStyle::None && !broker.decimal {
+            turn_decimals_into_strings(&mut fitted);
+        }
+        let mut rewritten = Put::new(put.queue_id, put.guid, format, &fitted);
         (rewritten.ack_requested, rewritten.step) = (put.ack_requested, put.step);
         rewritten.is_numbered = put.is_numbered && broker.resume;
         writer.put(&rewritten);

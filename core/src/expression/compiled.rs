@@ -72,11 +72,14 @@ impl Expression {
         self.0.iter().flat_map(|program| &program.nodes).filter_map(Node::property).all(|name| name == property)
     }
 
-    /// Calls `visit` with the kind and key of each value that the guard's property may have.
-    pub(super) fn for_each_guard_value(&self, visit: impl FnMut(Kind, &[u8])) {
-        if let Some(Program { nodes, guard: Some(guard), .. }) = self.0.as_deref() {
-            guard.for_each_value(nodes, visit);
-        }
+    /// The kind of the values that the guard's property may have, and their keys, each once.
+    pub(super) fn guard_values(&self) -> Option<(Kind, Vec<Box<[u8]>>)> {
+        let (program, mut keys) = (self.0.as_ref()?, Vec::new());
+        let guard = program.guard.as_ref()?;
+        guard.for_each_value(&program.nodes, |key| keys.push(key.into()));
+        keys.sort_unstable();
+        keys.dedup();
+        Some((guard.kind, keys))
     }
 }
 

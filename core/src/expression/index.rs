@@ -1,7 +1,7 @@
 //! Finds the few expressions among many that a message can match, by the values that their guards ask for.
 
 use rustc_hash::FxHashMap;
-use tickspool_wire::Properties;
+use tickspool_wire::{DecimalText, Properties, Value};
 
 use super::compiled::Expression;
 use super::operand::{Kind, Operand};
@@ -24,9 +24,11 @@ impl<T> Default for ExpressionIndex<T> {
 impl<T: Copy + PartialEq> ExpressionIndex<T> {
     /// Adds `item` under the guard of `expression`. Returns false, and adds nothing, if it has no guard.
     pub(crate) fn insert(&mut self, expression: &Expression, item: T) -> bool {
-        let Some(property) = expression.guard_property() else { return false };
+        let Some((property, (kind, keys))) = expression.guard_property().zip(expression.guard_values()) else {
+            return false;
+        };
         let values = self.properties.entry(property.as_bytes().into()).or_default();
-        for (kind, key) in distinct_values(expression) {
+        for key in keys {
             values[kind as usize].entry(key).or_insert_with(|| Vec::with_capacity(1)).push(item);
         }
         true
@@ -34,9 +36,9 @@ impl<T: Copy + PartialEq> ExpressionIndex<T> {
 
     /// Undoes one [`insert`](Self::insert), which must have had the same arguments.
     pub(crate) fn remove(&mut self, expression: &Expression, item: T) {
-        let Some(property) = expression.guard_property().map(str::as_bytes) else { return };
-        let Some(values) = self.properties.get_mut(property) else { return };
-        for (kind, key) in distinct_values(expression) {
+        let Some((property, (kind, keys))) = expression.guard_property().zip(expression.guard_values()) else { return };
+        let Some(values) = self.properties.get_mut(property.as_bytes()) else { return };
+        for key in keys {
             let lists = &mut values[kind as usize];
             if let Some(items) = lists.get_mut(&key)
                 && let Some(position) = items.iter().position(|&other| other == item)
@@ -49,7 +51,7 @@ impl<T: Copy + PartialEq> ExpressionIndex<T> {
         }
         values.iter_mut().for_each(|lists| lists.shrink_to(4 * lists.len()));
         if values.iter().all(FxHashMap::is_empty) {
-            self.properties.remove(property);
+            self.properties.remove(property.as_bytes());
         }
     }
 
@@ -68,19 +70,20 @@ impl<T: Copy + PartialEq> ExpressionIndex<T> {
         {
             let Some(values) = self.properties.get(name) else { continue };
             unseen -= 1;
-            if let Some(operand) = Operand::of(value)
-                && let Some(items) = values[operand.kind() as usize].get(&*operand.key())
+            let mut offer = |operand: Operand<'_>| {
+                values[operand.kind() as usize]
+                    .get(&*operand.key())
+                    .into_iter()
+                    .flatten()
+                    .for_each(|&item| visit(item));
+            };
+            Operand::of(value).into_iter().for_each(&mut offer);
+            // A decimal property also equals the string literal that is its text.
+            if let Value::Decimal(decimal) = value
+                && !values[Kind::String as usize].is_empty()
             {
-                items.iter().copied().for_each(&mut visit);
+                offer(Operand::String(&DecimalText::new(decimal)));
             }
         }
     }
-}
-
-fn distinct_values(expression: &Expression) -> Vec<(Kind, Box<[u8]>)> {
-    let mut values = Vec::new();
-    expression.for_each_guard_value(|kind, key| values.push((kind, key.into())));
-    values.sort_unstable();
-    values.dedup();
-    values
 }

@@ -1,10 +1,13 @@
 //! Cuts an expression's text into tokens.
 
+use tickspool_wire::{Decimal, parse_decimal};
+
 use super::syntax::{ExpressionError, Operator};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Token<'a> {
     Integer(i64),
+    Decimal(Decimal),
     String(&'a str),
     Name(&'a str),
     Operator(Operator),
@@ -59,6 +62,13 @@ fn first_token(text: &str) -> Result<(Token<'_>, usize), &'static str> {
         [] => Ok((Token::End, 0)),
         [b'0'..=b'9', ..] | [b'-', b'0'..=b'9', ..] => {
             let length = length_while(u8::is_ascii_digit);
+            if let [b'.', fraction @ ..] = &text.as_bytes()[length..]
+                && let places @ 1.. = fraction.iter().take_while(|byte| byte.is_ascii_digit()).count()
+            {
+                let length = length + 1 + places;
+                let decimal = parse_decimal(&text.as_bytes()[..length]).ok_or("a decimal has up to 28 digits")?;
+                return Ok((Token::Decimal(decimal), length));
+            }
             let integer = text[..length].parse().map_err(|_| "the number does not fit in 64 signed bits")?;
             Ok((Token::Integer(integer), length))
         }
@@ -81,7 +91,7 @@ fn first_token(text: &str) -> Result<(Token<'_>, usize), &'static str> {
             None => Err(match first {
                 b'=' => "compare with `==`",
                 b'\'' => "strings take double quotes",
-                b'.' => "numbers are whole, and a name starts with a letter",
+                b'.' => "a decimal has digits on both sides of its point, and a name starts with a letter",
                 _ => "this character cannot start a name, a number or an operator",
             }),
         },

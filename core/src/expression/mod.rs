@@ -1,5 +1,6 @@
 //! The subscription language: compiled once, then evaluated on a message's properties where they lie.
 
+mod arithmetic;
 mod compiled;
 mod evaluate;
 mod guard;

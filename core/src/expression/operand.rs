@@ -1,13 +1,14 @@
 //! The values that an expression works on, and sets of literal ones.
 
 use rustc_hash::FxHashSet;
-use tickspool_wire::Value;
+use tickspool_wire::{Decimal, Value};
 
 use crate::key::Key;
 
 #[derive(Clone, Copy)]
 pub(super) enum Operand<'a> {
     Integer(i64),
+    Decimal(Decimal),
     String(&'a [u8]),
     Boolean(bool),
 }
@@ -27,6 +28,7 @@ impl<'a> Operand<'a> {
         Some(match value {
             Value::Bool(boolean) => Self::Boolean(boolean),
             Value::String(text) => Self::String(text),
+            Value::Decimal(decimal) => Self::Decimal(decimal),
             other => Self::Integer(other.as_i64()?),
         })
     }
@@ -34,9 +36,18 @@ impl<'a> Operand<'a> {
     #[inline]
     pub(super) fn kind(self) -> Kind {
         match self {
-            Self::Integer(_) => Kind::Number,
+            Self::Integer(_) | Self::Decimal(_) => Kind::Number,
             Self::String(_) => Kind::String,
             Self::Boolean(_) => Kind::Boolean,
+        }
+    }
+
+    /// The value of an integer or a decimal.
+    pub(super) fn number(self) -> Option<Decimal> {
+        match self {
+            Self::Integer(integer) => Some(integer.into()),
+            Self::Decimal(decimal) => Some(decimal),
+            _ => None,
         }
     }
 
@@ -45,6 +56,7 @@ impl<'a> Operand<'a> {
     pub(super) fn key(self) -> Key<'a> {
         Key::from(match self {
             Self::Integer(integer) => Value::Int64(integer),
+            Self::Decimal(decimal) => Value::Decimal(decimal),
             Self::String(text) => Value::String(text),
             Self::Boolean(boolean) => Value::Bool(boolean),
         })

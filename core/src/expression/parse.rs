@@ -28,7 +28,9 @@ pub(super) fn parse(text: &str) -> Result<Vec<Node>, ExpressionError> {
     parser.binary(0)?;
     match parser.peek() {
         Token::End => Ok(parser.nodes),
-        Token::Integer(..0) => Err(parser.error("a minus that touches a digit is part of the number; add a space")),
+        Token::Integer(_) | Token::Decimal(_) if text[parser.tokens[0].0 - 1..].starts_with('-') => {
+            Err(parser.error("a minus that touches a digit is part of the number; add a space"))
+        }
         _ => Err(parser.error("expected an operator or the end")),
     }
 }
@@ -121,6 +123,7 @@ impl<'a> Parser<'a> {
     fn list_item(&self) -> Result<Operand<'a>, ExpressionError> {
         match self.peek() {
             Token::Integer(integer) => Ok(Operand::Integer(integer)),
+            Token::Decimal(decimal) => Ok(Operand::Decimal(decimal)),
             Token::String(text) => Ok(Operand::String(text.as_bytes())),
             _ => Err(self.error("expected a number, or a string in double quotes")),
         }
@@ -154,20 +157,42 @@ impl<'a> Parser<'a> {
     fn atom(&mut self) -> Result<Node, ExpressionError> {
         let node = match self.peek() {
             Token::Integer(integer) => Node::Integer(integer),
+            Token::Decimal(decimal) => Node::Decimal(decimal),
             Token::String(text) => Node::String(text.as_bytes().into()),
             Token::Name("true") => Node::Boolean(true),
             Token::Name("false") => Node::Boolean(false),
-            Token::Name("exists") if self.tokens[1].1 == Token::Open => {
-                self.tokens = &self.tokens[2..];
-                let Token::Name(name) = self.peek() else { return Err(self.error("expected a property's name")) };
-                self.step();
-                return self.close().map(|()| Node::Exists(name.into()));
-            }
+            // A name is a function only before `(`, where no property can stand, so properties may have these names.
+            Token::Name(function) if self.tokens[1].1 == Token::Open => return self.call(function),
             Token::Name(name) => Node::Property(name.into()),
             _ => return Err(self.error("expected a name, a number, a string or `(`")),
         };
         self.step();
         Ok(node)
+    }
+
+    fn call(&mut self, function: &str) -> Result<Node, ExpressionError> {
+        let node = match function {
+            "exists" => Node::Exists(self.name_argument()?),
+            "decimal" => Node::AsDecimal(self.name_argument()?),
+            "starts_with" => {
+                self.step();
+                let text = self.nested(|parser| parser.binary(0))?;
+                if self.peek() != Token::Comma {
+                    return Err(self.error("expected `,` and then the prefix"));
+                }
+                Node::StartsWith(text, self.nested(|parser| parser.binary(0))?)
+            }
+            _ => return Err(self.error("the functions are `exists`, `decimal` and `starts_with`")),
+        };
+        self.close().map(|()| node)
+    }
+
+    /// Steps over a function's name and its `(`, and takes the property's name that follows.
+    fn name_argument(&mut self) -> Result<Box<str>, ExpressionError> {
+        self.tokens = &self.tokens[2..];
+        let Token::Name(name) = self.peek() else { return Err(self.error("expected a property's name")) };
+        self.step();
+        Ok(name.into())
     }
 
     fn close(&mut self) -> Result<(), ExpressionError> {

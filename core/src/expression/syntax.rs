@@ -1,10 +1,13 @@
 //! An expression's tree, its limits, and the errors in its text.
 
+use tickspool_wire::Decimal;
+
 use super::operand::{LiteralSet, Operand};
 
 /// This leaves room for an `in` list of 10,000 option symbols, which have 21 characters each.
 pub(super) const TEXT_BYTES_MAX: usize = 256 << 10;
-/// Each operator, mention of a property and `exists` scores one. This bounds the work for each message.
+/// Each operator, function and mention of a property scores one, and so does a whole `in` list.
+/// This bounds the work for each message.
 pub(super) const SCORE_MAX: usize = 256;
 pub(super) const NESTING_MAX: usize = 64;
 
@@ -13,10 +16,15 @@ pub(super) type NodeIndex = u32;
 #[derive(Debug)]
 pub(super) enum Node {
     Integer(i64),
+    Decimal(Decimal),
     String(Box<[u8]>),
     Boolean(bool),
     Property(Box<str>),
     Exists(Box<str>),
+    /// `decimal(name)`.
+    AsDecimal(Box<str>),
+    /// `starts_with(text, prefix)`.
+    StartsWith(NodeIndex, NodeIndex),
     Not(NodeIndex),
     Negate(NodeIndex),
     /// A comparison with a boolean literal: true when the operand is that boolean.
@@ -29,6 +37,7 @@ impl Node {
     pub(super) fn literal(&self) -> Option<Operand<'_>> {
         match *self {
             Self::Integer(integer) => Some(Operand::Integer(integer)),
+            Self::Decimal(decimal) => Some(Operand::Decimal(decimal)),
             Self::String(ref text) => Some(Operand::String(text)),
             Self::Boolean(boolean) => Some(Operand::Boolean(boolean)),
             _ => None,
@@ -38,7 +47,7 @@ impl Node {
     /// The name of the property that this node reads.
     pub(super) fn property(&self) -> Option<&str> {
         match self {
-            Self::Property(name) | Self::Exists(name) => Some(name),
+            Self::Property(name) | Self::Exists(name) | Self::AsDecimal(name) => Some(name),
             _ => None,
         }
     }

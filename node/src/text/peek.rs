@@ -56,24 +56,25 @@ pub(super) fn answer(page: &MessagePage, received: Option<(u64, usize)>) -> Outp
 }
 
 /// One message as JSON, and as a row of the table. `with_contents` adds its properties and payload to the JSON.
-pub fn describe_message(
+pub fn describe_message<T: From<Json>>(
     message: &StoredMessage,
     transcoder: &mut Transcoder,
-    with_contents: impl FnOnce(Json, Properties<'_>, &[u8]) -> Json,
-) -> (Json, [String; 5]) {
+    with_contents: impl FnOnce(Json, Properties<'_>, &[u8]) -> T,
+) -> (T, [String; 5]) {
     let arrival = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(message.arrival_ns));
     let (sequence, guid, arrival) = (message.sequence, message.guid.to_string(), arrival.to_string());
     let mut entry = json!({ "sequence": sequence, "guid": guid, "arrival": arrival, "bytes": message.bytes });
-    let mut shown = String::new();
-    if let Some((format, StoredData(data))) = &message.data {
-        match expand(transcoder, *format, data) {
-            Ok((properties, payload)) => (entry, shown) = (with_contents(entry, properties, payload), preview(payload)),
+    let (entry, shown) = match &message.data {
+        None => (entry.into(), String::new()),
+        Some((format, StoredData(data))) => match expand(transcoder, *format, data) {
+            Ok((properties, payload)) => (with_contents(entry, properties, payload), preview(payload)),
             Err(cause) => {
-                shown = format!("(unreadable: {})", printable(&cause));
+                let shown = format!("(unreadable: {})", printable(&cause));
                 (entry["unreadable"], entry["data"]) = (cause.into(), base64(data));
+                (entry.into(), shown)
             }
-        }
-    }
+        },
+    };
     (entry, [sequence.to_string(), guid, arrival, message.bytes.to_string(), shown])
 }
 
@@ -106,6 +107,7 @@ fn with_plain_contents(mut entry: Json, properties: Properties<'_>, payload: &[u
             Value::Bool(value) => json!(value),
             Value::String(bytes) => text_or_base64(bytes),
             Value::Binary(bytes) => base64(bytes),
+            Value::Decimal(decimal) => json!(decimal.to_string()),
             integer => json!(integer.as_i64()),
         };
         (String::from_utf8_lossy(name).into_owned(), value)

@@ -38,7 +38,7 @@ fn a_faulty_line_of_json_fails_alone_and_says_why() {
         (r#"{"payload": ""}"#, "is empty"),
         (r#"{"payload": {"base64": "?"}}"#, "base64"),
         (r#"{"payload": "a", "propertes": {}}"#, "propertes"),
-        (r#"{"payload": "a", "properties": {"px": 1.5}}"#, "64-bit integer"),
+        (r#"{"payload": "a", "properties": {"px": 1e-40}}"#, "up to 28 digits"),
         (r#"{"payload": "a", "properties": {"n": {"char": 300}}}"#, "not of type char"),
     ];
     let input = String::from_iter(faults.map(|(line, _)| format!("{line}\n")))

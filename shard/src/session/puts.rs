@@ -142,7 +142,7 @@ impl Puts {
             };
             let span = offset..offset + put.raw.len();
             offset = span.end;
-            let is_good = self.check(&put, &mut context.transcoder);
+            let is_good = self.check(&put, client, &mut context.transcoder);
             let is_numbered = put.is_numbered && client.profile.features.resume && self.next_tick.is_none();
             let producer = if is_numbered { put.guid.client_id() } else { client.profile.producer };
             if let Some(batch) = &mut open
@@ -173,8 +173,8 @@ impl Puts {
 
     /// A compressed payload is expanded once here, so that no message is ACKed which a consumer could not read.
     #[inline]
-    fn check(&mut self, put: &Put<'_>, transcoder: &mut Transcoder) -> Result<(), Refusal> {
-        put.validate()?;
+    fn check(&mut self, put: &Put<'_>, client: &Identity, transcoder: &mut Transcoder) -> Result<(), Refusal> {
+        put.validate_from(&client.profile.features)?;
         if put.format.compression != Compression::None && !put.format.hides_properties() {
             self.expand(put, transcoder)?;
         }
@@ -225,6 +225,7 @@ impl Puts {
         }
         let (format, data) = self.expand(put, &mut context.transcoder)?;
         let mut expanded = Put::new(put.queue_id, put.guid, format, data);
+        expanded.validate_from(&client.profile.features)?;
         (expanded.ack_requested, expanded.step) = (put.ack_requested, put.step);
         let mut writer = EventWriter::new();
         writer.put(&expanded);

@@ -51,13 +51,14 @@ fn read_every_way(body: &[u8]) {
 }
 
 fn value(kind: u8, number: i64, bytes: &[u8]) -> Value<'_> {
-    match kind % 7 {
+    match kind % 8 {
         0 => Value::Bool(number < 0),
         1 => Value::Char(number as i8),
         2 => Value::Short(number as i16),
         3 => Value::Int32(number as i32),
         4 => Value::Int64(number),
         5 => Value::String(bytes),
+        6 => Value::Decimal(Decimal::new(number, bytes.len() as u32 % 29)),
         _ => Value::Binary(bytes),
     }
 }

@@ -77,6 +77,7 @@ fn read_data(format: Format, data: &[u8], reading: &Json) -> Json {
             Value::Int64(value) => ("INT64", value.to_be_bytes().into()),
             Value::String(bytes) => ("STRING", bytes.into()),
             Value::Binary(bytes) => ("BINARY", bytes.into()),
+            Value::Decimal(value) => panic!("no stock SDK writes a decimal, such as {value}"),
         };
         json!({"name": str::from_utf8(name).unwrap(), "type": kind, "hex": to_hex(&bytes)})
     });

@@ -1,8 +1,9 @@
 //! How a message is printed.
 
-use serde_json::{Value as Json, json};
+use serde_json::json;
 use tickspool_client::Message;
 
+use crate::exact_json::ExactJson;
 use crate::message_json::with_contents;
 
 #[derive(Debug, Clone, Copy, clap::Args)]
@@ -35,7 +36,7 @@ impl Format {
     }
 }
 
-fn to_json(message: &Message) -> Json {
+fn to_json(message: &Message) -> ExactJson {
     let place = json!({
         "guid": message.guid().to_string(),
         // The epoch is a string, since it has more digits than a reader that uses floats would keep.

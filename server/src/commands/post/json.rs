@@ -1,15 +1,20 @@
 //! A line of `post --json`, in the form that `consume --json` and `inspect --dump --json` write.
 
+use std::collections::BTreeMap;
+
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
-use serde_json::{Map, Number, Value as Json};
-use tickspool_wire::printable;
+use serde_json::value::RawValue;
+use tickspool_wire::{parse_decimal, printable};
 
 use super::property::Property;
 
 /// The keys with which other commands describe a stored message. They are ignored, since a new message gets its own.
 const IGNORED_KEYS: [&str; 9] =
     ["guid", "epoch", "sequence", "arrival", "attempts", "queue", "bytes", "compression", "pending"];
+
+/// An object whose values are still text, since a number that has been through a double is no longer exact.
+type Object<'a> = BTreeMap<String, &'a RawValue>;
 
 #[derive(Debug)]
 pub(super) struct Record {
@@ -19,26 +24,28 @@ pub(super) struct Record {
 
 impl Record {
     pub(super) fn parse(line: &[u8]) -> Result<Self, String> {
-        let mut object: Map<String, Json> = serde_json::from_slice(line).map_err(|error| {
+        let mut object: Object<'_> = serde_json::from_slice(line).map_err(|error| {
             format!("it is not one whole JSON object: {}", error.to_string().replace("at line 1 column", "at byte"))
         })?;
         let payload =
             object.remove("payload").ok_or("it has no `payload`; without --json, the line itself is posted")?;
-        let payload = match &payload {
-            Json::String(text) => text.clone().into_bytes(),
-            other => match tagged(other) {
-                Some(("base64", Json::String(text))) => decode(text)?,
-                _ => return Err(r#"`payload` must be a string or {"base64": "…"}"#.to_owned()),
-            },
+        let payload = match (string(payload), tagged(payload)) {
+            (Some(text), _) => text?.into_bytes(),
+            (_, Some((tag, value)))
+                if tag == "base64"
+                    && let Some(text) = string(value) =>
+            {
+                decode(&text?)?
+            }
+            _ => return Err(r#"`payload` must be a string or {"base64": "…"}"#.to_owned()),
         };
-        let named = |(name, value): (&String, _)| {
-            property(name, value).map_err(|cause| format!("in the property \"{}\", {cause}", printable(name)))
+        let named = |(name, value): (String, _)| {
+            property(&name, value).map_err(|cause| format!("in the property \"{}\", {cause}", printable(&name)))
         };
-        let properties = match object.remove("properties") {
-            None | Some(Json::Null) => Vec::new(),
-            Some(Json::Object(properties)) => properties.iter().map(named).collect::<Result<_, _>>()?,
-            Some(_) => return Err("`properties` must be an object".to_owned()),
-        };
+        let properties = object.remove("properties").map_or("null", RawValue::get);
+        let properties: Option<Object<'_>> =
+            serde_json::from_str(properties).map_err(|_| "`properties` must be an object")?;
+        let properties = properties.into_iter().flatten().map(named).collect::<Result<_, _>>()?;
         match object.keys().find(|key| !IGNORED_KEYS.contains(&key.as_str())) {
             Some(key) => Err(format!("the key \"{}\" is neither `payload` nor `properties`", printable(key))),
             None => Ok(Self { payload, properties }),
@@ -46,29 +53,59 @@ impl Record {
     }
 }
 
-fn property(name: &str, value: &Json) -> Result<Property, String> {
-    let (type_name, bytes) = match (value, tagged(value)) {
-        (Json::Bool(_), _) => ("bool", value.to_string().into()),
-        (Json::Number(number), _) => ("int64", integer(number)?),
-        (Json::String(text), _) => ("string", text.clone().into()),
-        (_, Some((width @ ("char" | "short" | "int32" | "int64"), Json::Number(number)))) => (width, integer(number)?),
-        (_, Some(("base64", Json::String(text)))) => ("binary", decode(text)?),
-        (_, Some(("string_base64", Json::String(text)))) => ("string", decode(text)?),
-        _ => return Err(r#"give a boolean, an integer, a string, {"int32": 7} or {"base64": "…"}"#.to_owned()),
+fn property(name: &str, value: &RawValue) -> Result<Property, String> {
+    const FORMS: &str = r#"give a boolean, a number, a string, {"int32": 7} or {"base64": "…"}"#;
+    let (type_name, bytes) = match (value.get(), string(value), tagged(value)) {
+        (text @ ("true" | "false"), ..) => ("bool", text.into()),
+        (_, Some(text), _) => ("string", text?.into()),
+        (text, ..) if is_number(text) => match whole(text).filter(|_| !has_fixed_places(text)) {
+            Some(digits) => ("int64", digits),
+            None => ("decimal", text.into()),
+        },
+        (.., Some((tag, value))) => {
+            let (type_name, bytes) = match (tag.as_str(), string(value).transpose()?) {
+                (width @ ("char" | "short" | "int32" | "int64"), None) if is_number(value.get()) => {
+                    (width, whole(value.get()).ok_or("the number must be a 64-bit integer")?)
+                }
+                ("decimal", text) => ("decimal", text.map_or_else(|| value.get().into(), String::into_bytes)),
+                ("base64", Some(text)) => ("binary", decode(&text)?),
+                ("string_base64", Some(text)) => ("string", decode(&text)?),
+                _ => return Err(FORMS.to_owned()),
+            };
+            return Property::new(name, type_name, bytes);
+        }
+        _ => return Err(FORMS.to_owned()),
     };
     Property::new(name, type_name, bytes)
 }
 
-/// The digits of a whole number. Tools that hold every number as a double write `300.0`, which is exact below 2^53.
-fn integer(number: &Number) -> Result<Vec<u8>, String> {
-    let exact = || number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 2f64.powi(53)).map(|it| it as i64);
-    let whole = number.as_i64().or_else(exact).ok_or("a number must be a 64-bit integer; scale it, or quote it")?;
-    Ok(whole.to_string().into())
+fn is_number(json: &str) -> bool {
+    json.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+}
+
+/// The digits of a number that is a 64-bit integer. Tools that hold every number as a double write `300.0` or `3e2`.
+fn whole(number: &str) -> Option<Vec<u8>> {
+    let decimal = parse_decimal(number.as_bytes())?.normalize();
+    let whole = i64::try_from(decimal.mantissa()).ok().filter(|_| decimal.scale() == 0)?;
+    Some(whole.to_string().into())
+}
+
+/// No double prints as `100.00` by itself, so such a number is a price, like the `100.01` before it.
+fn has_fixed_places(number: &str) -> bool {
+    number.split_once('.').is_some_and(|(_, places)| places.len() > 1 && !places.contains(['e', 'E']))
+}
+
+/// The text of a value that is a string.
+fn string(value: &RawValue) -> Option<Result<String, String>> {
+    let parse =
+        || serde_json::from_str(value.get()).map_err(|_| "a string has half of a \\u surrogate pair".to_owned());
+    value.get().starts_with('"').then(parse)
 }
 
 /// The key and value of an object that has only one.
-fn tagged(value: &Json) -> Option<(&str, &Json)> {
-    value.as_object().filter(|object| object.len() == 1)?.iter().next().map(|(key, value)| (key.as_str(), value))
+fn tagged(value: &RawValue) -> Option<(String, &RawValue)> {
+    let mut object: Object<'_> = value.get().starts_with('{').then(|| serde_json::from_str(value.get()).ok())??;
+    object.pop_first().filter(|_| object.is_empty())
 }
 
 fn decode(text: &str) -> Result<Vec<u8>, String> {

@@ -39,10 +39,11 @@ pub(crate) struct Args {
     #[command(flatten)]
     connection: connection::Args,
 
-    /// Read each line as JSON: {"payload": "…", "properties": {"qty": 300, "sym": "VOD.L"}}
+    /// Read each line as JSON: {"payload": "…", "properties": {"qty": 300, "px": 101.25, "sym": "VOD.L"}}
     ///
     /// Binary data, in a payload or a property, is {"base64": "…"}. Integers have 64 bits, unless they are written as
-    /// {"int32": 7}, or with short or char. A line's properties win over --property.
+    /// {"int32": 7}, or with short or char. A number with a fraction is an exact decimal, but 300.0 is an integer unless
+    /// it is written as {"decimal": 300.0}. A line's properties win over --property.
     #[arg(long)]
     json: bool,
 
@@ -52,8 +53,8 @@ pub(crate) struct Args {
 
     /// A property for every message; repeat it for more
     ///
-    /// `true`, `false` and plain integers get those types, and the rest is a string. To choose, write NAME:TYPE=VALUE
-    /// with bool, char, short, int32, int64, string or binary.
+    /// `true`, `false`, plain integers and decimals such as 101.25 get those types, and the rest is a string. To choose,
+    /// write NAME:TYPE=VALUE with bool, char, short, int32, int64, decimal, string or binary.
     #[arg(long = "property", value_name = "NAME=VALUE")]
     properties: Vec<Property>,
 

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 
 use tickspool_client::Value;
-use tickspool_wire::printable;
+use tickspool_wire::{DecimalText, parse_decimal, printable};
 
 #[derive(Debug, Clone)]
 pub(super) struct Property {
@@ -35,11 +35,14 @@ impl Property {
             "short" => scalar(text.parse().ok().map(Value::Short))?,
             "int32" => scalar(text.parse().ok().map(Value::Int32))?,
             "int64" => scalar(text.parse().ok().map(Value::Int64))?,
+            "decimal" => Kind::Scalar(Value::Decimal(parse_decimal(&bytes).ok_or_else(|| {
+                format!("\"{}\" is not a decimal of up to 28 digits, such as 101.25", printable(&bytes))
+            })?)),
             "string" => Kind::String,
             "binary" => Kind::Binary,
             _ => {
                 let name = printable(type_name);
-                return Err(format!("\"{name}\" is not bool, char, short, int32, int64, string or binary"));
+                return Err(format!("\"{name}\" is not bool, char, short, int32, int64, decimal, string or binary"));
             }
         };
         Ok(Self { name: name.into(), bytes, kind })
@@ -65,11 +68,12 @@ impl FromStr for Property {
     }
 }
 
-/// Text is a number only if that number prints as the same text, so `007` and `+44` stay strings.
+/// Text is a number only if that number prints as the same text, so `007`, `+44` and `.5` stay strings.
 fn inferred_type(text: &str) -> &'static str {
     match text {
         "true" | "false" => "bool",
         _ if text.parse::<i64>().is_ok_and(|number| number.to_string() == text) => "int64",
+        _ if text.contains('.') && DecimalText::parse(text.as_bytes()).is_some() => "decimal",
         _ => "string",
     }
 }
@@ -83,6 +87,12 @@ mod tests {
         let cases = [
             ("a=-12", Value::Int64(-12)),
             ("a=true", Value::Bool(true)),
+            ("a=-99.50", Value::Decimal("-99.5".parse().unwrap())),
+            ("a:decimal=1e-3", Value::Decimal("0.001".parse().unwrap())),
+            ("a:string=1.10", Value::String(b"1.10")),
+            ("a=01.5", Value::String(b"01.5")),
+            ("a=1.2.3", Value::String(b"1.2.3")),
+            ("a=1e5", Value::String(b"1e5")),
             ("a=007", Value::String(b"007")),
             ("a=99999999999999999999", Value::String(b"99999999999999999999")),
             ("a=x=y:z", Value::String(b"x=y:z")),
@@ -94,7 +104,8 @@ mod tests {
         for (argument, value) in cases {
             assert_eq!(argument.parse::<Property>().unwrap().as_pair(), ("a", value));
         }
-        for argument in ["a", "=1", "_a=1", "a:float=1", "a:char=300", "a:bool=yes"] {
+        for argument in ["a", "=1", "_a=1", "a:float=1", "a:char=300", "a:bool=yes", "a:decimal=1,5", "a:decimal=1e-29"]
+        {
             assert!(argument.parse::<Property>().is_err(), "{argument}");
         }
     }

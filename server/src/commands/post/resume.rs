@@ -7,7 +7,7 @@
 use std::fmt;
 
 use tickspool_client::{Progress, Value};
-use tickspool_wire::printable;
+use tickspool_wire::{DecimalText, printable};
 use xxhash_rust::xxh3::{Xxh3, xxh3_64, xxh3_64_with_seed};
 
 /// Marks the digest of a last line that had no line feed, and so may have been cut short.
@@ -146,6 +146,8 @@ pub(super) fn hash_properties(properties: &[(&str, Value<'_>)]) -> u64 {
             Value::Int64(number) => (5, &number.to_be_bytes()),
             Value::String(bytes) => (6, bytes),
             Value::Binary(bytes) => (7, bytes),
+            // An input's `101.25` has the digest of that string, whichever type it is posted with.
+            Value::Decimal(number) => (6, &DecimalText::new(number)),
         };
         xxh3_64_with_seed(bytes, xxh3_64(name.as_bytes()).wrapping_add(kind))
     };
