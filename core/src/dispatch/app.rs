@@ -1,6 +1,5 @@
 //! One app of one queue: its consumers, the messages that each holds, and the loop that pushes more.
 
-use std::ops::Range;
 use std::time::Duration;
 
 use slab::Slab;
@@ -12,7 +11,7 @@ use super::deliveries::{Deliveries, Delivery, Holder};
 use super::loader::{Bookmark, Cursor};
 use super::push_writer::Push;
 use super::round::Round;
-use super::router::{Candidate, Router};
+use super::router::{Candidate, Router, Scan};
 use crate::id::{Sequence, Timestamp};
 use crate::notice::{Code, Notice};
 use crate::record::AppSlot;
@@ -285,12 +284,12 @@ impl App {
         mut until: usize,
     ) -> Pause {
         let settings = round.queue.settings();
-        let mut fresh = Range::default();
+        let mut scan = Scan::default();
         let mut holds_none = self.consumers.iter().all(|(_, consumer)| consumer.held == 0);
         let backlog_until = until.min(round.steps + round.backlog_steps_max);
         while round.steps < until {
             let candidate =
-                self.router.next_candidate(&mut fresh, state, round.visible, has_room(&self.consumers, round.clients));
+                self.router.next_candidate(&mut scan, state, round.visible, has_room(&self.consumers, round.clients));
             let Some(candidate @ Candidate { sequence, .. }) = candidate else { return Pause::Idle };
             if round.queue.redrive.as_ref().is_some_and(|redrive| redrive.letters.contains(&sequence)) {
                 self.router.postpone(candidate, round.now + REDRIVE_RECHECK);

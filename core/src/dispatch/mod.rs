@@ -39,6 +39,7 @@ mod round;
 mod router;
 mod schedule;
 mod settle;
+mod shortlist;
 mod sweep;
 #[cfg(test)]
 mod tests;

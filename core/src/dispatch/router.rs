@@ -9,8 +9,11 @@
 //! | `unmatched` | match no group | a new expression appears |
 //! | `delayed` | were rejected, or are being redriven | their delay is over |
 //! | `retry` | came back from a consumer, or from one of the above | any group has room |
+//!
+//! Nor does it grow with the number of groups, where their expressions have guards: see [`Shortlist`].
 
 use std::cmp::Reverse;
+use std::collections::binary_heap::PeekMut;
 use std::collections::{BTreeMap, BinaryHeap};
 use std::ops::Range;
 
@@ -18,6 +21,7 @@ use tickspool_wire::Properties;
 
 use super::deliveries::Holder;
 use super::pace::TURN_STEPS_MAX;
+use super::shortlist::Shortlist;
 use crate::expression::Expression;
 use crate::id::{Sequence, Timestamp};
 use crate::record::batch::Message;
@@ -29,6 +33,15 @@ use crate::store::queue::{AppState, Sequences, only};
 pub(super) struct Router {
     /// By falling priority, without those that no message can reach.
     groups: Vec<Group>,
+    /// The groups that the message `shortlisted` may match.
+    shortlist: Shortlist,
+    shortlisted: Option<Sequence>,
+    /// The group that was last seen to have room.
+    roomy: usize,
+    /// Every group that has messages waiting, and those that had some at the start of this scan.
+    backlogged: Vec<usize>,
+    /// Those of them that had room at the start of this scan, each with a bound on its oldest waiting message.
+    ready: BinaryHeap<Reverse<(Sequence, usize)>>,
     cursor: Sequence,
     retry: Sequences,
     unmatched: Sequences,
@@ -42,6 +55,15 @@ struct Group {
     members: Vec<Holder>,
     turn: usize,
     waiting: Sequences,
+    is_backlogged: bool,
+}
+
+/// What one run of deliveries has learnt. While it lasts, subscriptions may lose room but not gain any.
+#[derive(Default)]
+pub(super) struct Scan {
+    has_begun: bool,
+    /// The pending messages at the cursor.
+    fresh: Range<Sequence>,
 }
 
 /// A message that might go out now.
@@ -90,38 +112,34 @@ impl Group {
 }
 
 impl Router {
-    /// The oldest message that might go out now. `fresh` starts empty, and caches the pending messages at the cursor.
+    /// The oldest message that might go out now.
     #[inline]
     pub(super) fn next_candidate(
         &mut self,
-        fresh: &mut Range<Sequence>,
+        scan: &mut Scan,
         state: &AppState,
         visible: Sequence,
         has_room: impl Fn(Holder) -> bool,
     ) -> Option<Candidate> {
-        let (mut any_has_room, mut oldest) = (false, None::<Candidate>);
-        let mut consider = |set: &mut Sequences, source| {
-            if !set.is_empty()
-                && let Some(sequence) = first_still_pending(set, state)
-                && oldest.is_none_or(|older| sequence < older.sequence)
-            {
-                oldest = Some(Candidate { sequence, source });
+        self.find_roomy_group(&has_room)?;
+        let mut oldest = None;
+        if !self.backlogged.is_empty() {
+            if !scan.has_begun {
+                self.find_ready_groups(&has_room);
             }
-        };
-        for group in &mut self.groups {
-            if (!any_has_room || !group.waiting.is_empty()) && group.find_room(&has_room).is_some() {
-                any_has_room = true;
-                consider(&mut group.waiting, Source::Waiting);
-            }
+            oldest = self.oldest_waiting(state, &has_room);
         }
-        if !any_has_room {
-            return None;
+        scan.has_begun = true;
+        if !self.retry.is_empty()
+            && let Some(sequence) = first_still_pending(&mut self.retry, state)
+            && oldest.is_none_or(|older| sequence < older.sequence)
+        {
+            oldest = Some(Candidate { sequence, source: Source::Retry });
         }
-        consider(&mut self.retry, Source::Retry);
         oldest.or_else(|| {
-            if self.cursor >= fresh.end {
-                *fresh = state.first_pending(&(self.cursor..visible))?;
-                self.cursor = fresh.start;
+            if self.cursor >= scan.fresh.end {
+                scan.fresh = state.first_pending(&(self.cursor..visible))?;
+                self.cursor = scan.fresh.start;
             }
             Some(Candidate { sequence: self.cursor, source: Source::Cursor })
         })
@@ -139,8 +157,11 @@ impl Router {
             [only] if only.expression.matches_everything() => Properties::default(),
             _ => message.properties(),
         };
+        self.shortlist.narrow(&properties);
+        self.shortlisted = Some(candidate.sequence);
         let mut full_priority = None;
-        for (index, group) in self.groups.iter_mut().enumerate() {
+        for index in self.shortlist.positions() {
+            let group = &mut self.groups[index];
             if full_priority.is_some_and(|priority| group.priority < priority) {
                 break;
             }
@@ -227,6 +248,7 @@ impl Router {
                 members: Vec::new(),
                 turn: 0,
                 waiting: Sequences::new(),
+                is_backlogged: false,
             });
             if subscription.priority > group.priority {
                 group.priority = subscription.priority;
@@ -253,6 +275,52 @@ impl Router {
         self.groups = by_text.into_values().collect();
         // Among equals the catch-all goes last, so that it takes what the others leave.
         self.groups.sort_by_key(|group| (Reverse(group.priority), group.expression.matches_everything()));
+        self.shortlist.replace(self.groups.iter().map(|group| &group.expression));
+        (self.shortlisted, self.roomy) = (None, 0);
+        self.backlogged.clear();
+        self.ready.clear();
+    }
+
+    /// Moves `roomy` on to a group that has room, if there is one.
+    #[inline]
+    fn find_roomy_group(&mut self, has_room: &impl Fn(Holder) -> bool) -> Option<Holder> {
+        for _ in 0..self.groups.len() {
+            if let Some(holder) = self.groups[self.roomy].find_room(has_room) {
+                return Some(holder);
+            }
+            self.roomy = (self.roomy + 1) % self.groups.len();
+        }
+        None
+    }
+
+    /// Only full groups gain waiting messages, so no other group can become ready before the next scan.
+    fn find_ready_groups(&mut self, has_room: &impl Fn(Holder) -> bool) {
+        self.ready.clear();
+        self.backlogged.retain(|&index| {
+            let group = &mut self.groups[index];
+            let oldest = group.waiting.first().map(|range| range.start);
+            if let Some(oldest) = oldest
+                && group.find_room(has_room).is_some()
+            {
+                self.ready.push(Reverse((oldest, index)));
+            }
+            group.is_backlogged = oldest.is_some();
+            group.is_backlogged
+        });
+    }
+
+    /// The oldest message that waits for a group which now has room.
+    fn oldest_waiting(&mut self, state: &AppState, has_room: &impl Fn(Holder) -> bool) -> Option<Candidate> {
+        loop {
+            let mut first = self.ready.peek_mut()?;
+            let Reverse((bound, index)) = *first;
+            let group = &mut self.groups[index];
+            match group.find_room(has_room).and_then(|_| first_still_pending(&mut group.waiting, state)) {
+                Some(sequence) if sequence == bound => return Some(Candidate { sequence, source: Source::Waiting }),
+                Some(sequence) => *first = Reverse((sequence, index)),
+                None => _ = PeekMut::pop(first),
+            }
+        }
     }
 
     /// Takes a candidate out of the place where it was found.
@@ -261,7 +329,14 @@ impl Router {
         match source {
             Source::Cursor => self.cursor = sequence + 1,
             Source::Retry => self.retry.remove(only(sequence)),
-            Source::Waiting => self.groups.iter_mut().for_each(|group| group.waiting.remove(only(sequence))),
+            Source::Waiting => {
+                let remove = |index: usize| self.groups[index].waiting.remove(only(sequence));
+                if self.shortlisted == Some(sequence) {
+                    self.shortlist.positions().for_each(remove);
+                } else {
+                    self.backlogged.iter().copied().for_each(remove);
+                }
+            }
         }
     }
 
@@ -269,9 +344,13 @@ impl Router {
     fn set_aside(&mut self, candidate: Candidate, full_priority: Option<i32>, properties: &Properties<'_>) {
         self.remove(candidate);
         let Some(priority) = full_priority else { return self.unmatched.insert(only(candidate.sequence)) };
-        for group in &mut self.groups {
+        for index in self.shortlist.positions() {
+            let group = &mut self.groups[index];
             if group.priority == priority && group.expression.matches(properties) {
                 group.waiting.insert(only(candidate.sequence));
+                if !std::mem::replace(&mut group.is_backlogged, true) {
+                    self.backlogged.push(index);
+                }
             }
         }
     }
@@ -291,7 +370,11 @@ fn first_still_pending(set: &mut Sequences, state: &AppState) -> Option<Sequence
 
 #[cfg(test)]
 mod tests {
-    use tickspool_wire::{Format, Guid};
+    use std::cell::Cell;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use tickspool_wire::{Format, Guid, PropertyStyle, write_properties};
 
     use super::*;
 
@@ -303,9 +386,9 @@ mod tests {
         router.regroup((0..).map(|consumer| Holder { consumer, window: 0 }).zip(&subscriptions));
         let state = AppState { pending: [Sequence(1)..Sequence(100)].into(), ..AppState::default() };
         let message = Message { guid: Guid::ZERO, format: Format::PLAIN, crc: 0, data: b"x" };
-        let (has_room, mut fresh) = (|holder: Holder| Some(holder.consumer) != full, Range::default());
+        let (has_room, mut scan) = (|holder: Holder| Some(holder.consumer) != full, Scan::default());
         Vec::from_iter(std::iter::from_fn(|| {
-            let candidate = router.next_candidate(&mut fresh, &state, Sequence(visible), has_room)?;
+            let candidate = router.next_candidate(&mut scan, &state, Sequence(visible), has_room)?;
             let choice = router.choose(candidate, &message, has_room)?;
             router.pushed(candidate, choice);
             Some((candidate.sequence.0, choice.holder.consumer))
@@ -319,5 +402,91 @@ mod tests {
         router.retry(only(Sequence(2)));
         assert_eq!(route(&mut router, &[5, 0, 5], 5, Some(2)), [(2, 0), (4, 0)]);
         assert_eq!(route(&mut router, &[5, 0], 9, Some(0)), [], "a standby gets nothing while the other is only full");
+    }
+
+    fn with_number(number: i64) -> Vec<u8> {
+        let mut data = Vec::new();
+        write_properties(&mut data, PropertyStyle::New, [("n", number.into())]).unwrap();
+        data
+    }
+
+    fn subscribe(router: &mut Router, wanted: impl IntoIterator<Item = (String, i32)>) {
+        let subscription = |(text, priority): (String, i32)| Subscription {
+            id: 0,
+            expression: Expression::compile(&text).unwrap(),
+            priority,
+            window: Default::default(),
+        };
+        let subscriptions = Vec::from_iter(wanted.into_iter().map(subscription));
+        router.regroup((0..).map(|consumer| Holder { consumer, window: 0 }).zip(&subscriptions));
+    }
+
+    /// One scan over messages with these values of `n`, among consumers that have room for so many. It returns each
+    /// message with its consumer, and how often the router asked about room.
+    fn scan(router: &mut Router, numbers: &[i64], room: &[u32]) -> (Vec<(u64, u32)>, usize) {
+        let visible = Sequence(numbers.len() as u64 + 1);
+        let state = AppState { pending: [Sequence(1)..visible].into(), ..AppState::default() };
+        let (room, questions) = (Vec::from_iter(room.iter().copied().map(Cell::new)), Cell::new(0));
+        let has_room = |holder: Holder| {
+            questions.update(|count| count + 1);
+            room[holder.consumer as usize].get() > 0
+        };
+        let (mut scan, mut pushes) = (Scan::default(), Vec::new());
+        while let Some(candidate) = router.next_candidate(&mut scan, &state, visible, has_room) {
+            let data = with_number(numbers[candidate.sequence.0 as usize - 1]);
+            let format = Format { style: PropertyStyle::New, ..Format::PLAIN };
+            let message = Message { guid: Guid::ZERO, format, crc: 0, data: &data };
+            if let Some(choice) = router.choose(candidate, &message, has_room) {
+                room[choice.holder.consumer as usize].update(|left| left - 1);
+                router.pushed(candidate, choice);
+                pushes.push((candidate.sequence.0, choice.holder.consumer));
+            }
+        }
+        (pushes, questions.get())
+    }
+
+    #[test]
+    fn a_thousand_consumers_with_a_value_each_cost_a_few_steps_a_message_even_when_all_are_behind() {
+        let mut router = Router::default();
+        subscribe(&mut router, (0..=1000).map(|number| (format!("n == {number}"), 0)));
+        let numbers = Vec::from_iter((0..5000).map(|place| place % 1000));
+        // The last consumer gets nothing and so keeps its room, which lets every message be set aside in the first scan.
+        let (first, first_questions) = scan(&mut router, &numbers, &[1; 1001]);
+        assert_eq!(router.shortlist.positions().count(), 1);
+        let (rest, questions) = scan(&mut router, &numbers, &[9; 1001]);
+        assert_eq!([first, rest].concat(), Vec::from_iter((1..).zip(numbers.iter().map(|&number| number as u32))));
+        assert!(first_questions + questions < 10 * numbers.len(), "{first_questions} and {questions}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        /// `n + 0 == 1` has no guard, and its text sorts among the others as that of `n == 1` does.
+        #[test]
+        fn the_index_changes_no_choice_as_subscriptions_and_room_come_and_go(
+            numbers in vec(0..5i64, 40),
+            rounds in vec(
+                (prop::option::of(vec((0..3usize, 0..4, 0..2), 0..8)), vec(0..3u32, 8)),
+                1..10,
+            ),
+        ) {
+            let [indexed, plain] = ["n", "n + 0"].map(|operand| {
+                let mut router = Router::default();
+                Vec::from_iter(rounds.iter().map(|(wanted, room)| {
+                    if let Some(wanted) = wanted {
+                        subscribe(&mut router, wanted.iter().map(|&(shape, value, priority)| {
+                            let tests = [format!("== {value}"), format!("in ({value}, 2)"), format!("> {value}")];
+                            (format!("{operand} {}", tests[shape]), priority)
+                        }));
+                    }
+                    scan(&mut router, &numbers, room).0
+                }))
+            });
+            prop_assert_eq!(&indexed, &plain);
+            let mut sequences = Vec::from_iter(indexed.iter().flatten().map(|&(sequence, _)| sequence));
+            prop_assert!(indexed.iter().all(|pushes| pushes.is_sorted()), "a scan goes from old to new");
+            sequences.sort_unstable();
+            prop_assert!(sequences.windows(2).all(|pair| pair[0] != pair[1]), "a message went out twice");
+        }
     }
 }
