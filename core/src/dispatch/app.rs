@@ -1,25 +1,29 @@
 //! One app of one queue: its consumers, the messages that each holds, and the loop that pushes more.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use slab::Slab;
-use tickspool_wire::{Guid, Stamp};
+use tickspool_wire::control::{Status, StatusCategory};
+use tickspool_wire::{Guid, printable};
 
 use super::clients::{Clients, PushTarget};
 use super::consumer::{Consumer, Window};
 use super::deliveries::{Deliveries, Delivery, Holder};
+use super::keyed::KeyRouter;
 use super::loader::{Bookmark, Cursor};
-use super::push_writer::Push;
+use super::outlet::{Outlet, Pause, REDRIVE_RECHECK, is_being_redriven};
+use super::proposer::Proposer;
 use super::round::Round;
 use super::router::{Candidate, Router, Scan};
-use crate::id::{Sequence, Timestamp};
+use crate::id::{QueueId, Sequence, Timestamp};
 use crate::notice::{Code, Notice};
 use crate::record::AppSlot;
-use crate::request::Subscription;
+use crate::request::{Reader, Subscription};
 use crate::store::queue::{AppState, Queue, Sequences, count_of, only};
 
-/// A dead letter that is on its way back to its origin is looked at again this soon, since the origin may refuse it.
-const REDRIVE_RECHECK: Duration = Duration::from_millis(100);
+/// An error quotes this much of another reader's filters.
+const QUOTED_CHARS_MAX: usize = 200;
 
 pub(super) struct App {
     name: String,
@@ -28,6 +32,10 @@ pub(super) struct App {
     consumers: Slab<Consumer>,
     deliveries: Deliveries,
     router: Router,
+    /// Takes the router's place under order by key, from the app's first consumer on.
+    keyed: Option<Box<KeyRouter>>,
+    /// The router has taken over from order by key, and may come upon messages below this that are held already.
+    rerouted_below: Sequence,
     /// The messages whose last failure was a rejection with a delay. No crash is blamed on them, so they are not spaced
     /// out as suspects, which would hold back the messages behind them.
     rejected: Sequences,
@@ -39,34 +47,25 @@ pub(super) struct App {
     is_stuck: bool,
 }
 
-/// Why an app's round of deliveries ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pause {
-    /// Nothing can go until a message, a confirm, credit or a read arrives.
-    Idle,
-    /// The app has had its share of this turn.
-    Yielded,
-    /// A message must wait until this time.
-    Until(Timestamp),
-    /// This message cannot be put in a form that its consumer reads.
-    Undeliverable(Sequence),
-}
-
 impl App {
     pub(super) fn new(name: String, queue: &Queue, now: Timestamp) -> Self {
         let (slot, (consumers, deliveries, router, rejected, bookmark)) = (queue.slot_of(&name), Default::default());
-        Self {
+        let mut app = Self {
             name,
             slot,
             consumers,
             deliveries,
             router,
+            keyed: None,
+            rerouted_below: Sequence(0),
             rejected,
             bookmark,
             progress_at: now,
             confirmed_at: None,
             is_stuck: false,
-        }
+        };
+        app.choose_router(queue, now);
+        app
     }
 
     pub(super) fn name(&self) -> &str {
@@ -81,9 +80,10 @@ impl App {
         &self.consumers
     }
 
-    /// Takes up the app's place in the domain's list of apps, which may have changed.
-    pub(super) fn follow(&mut self, queue: &Queue) {
+    /// Takes up the app's place in the domain's list of apps, and the domain's order. Either may have changed.
+    pub(super) fn follow(&mut self, queue: &Queue, now: Timestamp) {
         self.slot = queue.slot_of(&self.name);
+        self.choose_router(queue, now);
     }
 
     /// Whether it is neither listed nor read, so that nothing need be kept about it.
@@ -99,19 +99,51 @@ impl App {
         self.consumers.iter().map(|(_, consumer)| consumer.held).sum()
     }
 
-    pub(super) fn attach(&mut self, target: PushTarget, is_exclusive: bool) -> usize {
-        self.consumers.insert(Consumer::new(target, is_exclusive))
+    pub(super) fn attach(&mut self, target: PushTarget, reader: &Reader, queue: &Queue, now: Timestamp) -> usize {
+        let key = self.consumers.insert(Consumer::new(target, reader));
+        match &mut self.keyed {
+            Some(keyed) => keyed.attach(key, reader.key_claim, queue.next),
+            None => self.choose_router(queue, now),
+        }
+        key
+    }
+
+    /// The way to a consumer's node has broken. It is detached next.
+    pub(super) fn cut_off(&mut self, key: usize, now: Timestamp) {
+        self.consumers[key].cut_off_at = Some(now);
     }
 
     /// Removes a consumer, and returns the messages that it held.
     pub(super) fn detach(&mut self, key: usize) -> Sequences {
         let held = match self.consumers[key].held {
             0 => Sequences::new(),
-            _ => self.take_back(|delivery| delivery.is_held_by(key)),
+            _ => self.take_back(|delivery| delivery.is_held_by(key), false),
         };
-        self.consumers.remove(key);
+        let Consumer { cut_off_at, .. } = self.consumers.remove(key);
+        self.keyed.iter_mut().for_each(|keyed| keyed.detach(key, cut_off_at));
         self.regroup();
         held
+    }
+
+    /// Under order by key a message can only go to its key's consumer, so all consumers must want the same messages.
+    pub(super) fn check_filters(&self, key: usize, subscriptions: &[Subscription]) -> Result<(), Status> {
+        if self.keyed.is_none() || subscriptions.is_empty() {
+            return Ok(());
+        }
+        let wanted = BTreeSet::from_iter(subscriptions.iter().map(|it| it.expression.text()));
+        // Filters that differed before the domain had this order may stay, so that their readers can still be resized.
+        let other = self.consumers.iter().find(|&(other, it)| other != key && !it.windows.is_empty());
+        let Some(filters) = other.map(|(_, it)| it.filters()) else { return Ok(()) };
+        if wanted == filters || wanted == self.consumers[key].filters() {
+            return Ok(());
+        }
+        let texts = Vec::from_iter(filters.into_iter().map(|text| if text.is_empty() { "everything" } else { text }));
+        let quoted = String::from_iter(texts.join("; ").chars().take(QUOTED_CHARS_MAX));
+        let text = format!(
+            "this domain has orderByKey, so all readers of an app must have the same filters; another subscribes to: {}",
+            printable(&quoted)
+        );
+        Err(Status::new(StatusCategory::InvalidArgument, -1, text))
     }
 
     /// Replaces a consumer's subscriptions. What it holds counts against the one with the same text, or else the first.
@@ -134,11 +166,16 @@ impl App {
                 }
             }
         }
+        self.keyed.iter_mut().for_each(|keyed| keyed.configure(key));
         self.regroup();
     }
 
-    /// Takes the chosen messages from their holders, to be delivered again.
-    pub(super) fn take_back(&mut self, mut is_chosen: impl FnMut(&Delivery) -> bool) -> Sequences {
+    /// Takes the messages that have been held for too long from their holders, to be delivered again.
+    pub(super) fn take_back_overdue(&mut self, is_overdue: impl FnMut(&Delivery) -> bool) -> Sequences {
+        self.take_back(is_overdue, true)
+    }
+
+    fn take_back(&mut self, mut is_chosen: impl FnMut(&Delivery) -> bool, are_overdue: bool) -> Sequences {
         let mut taken = Sequences::new();
         for (sequence, delivery) in self.deliveries.iter_mut() {
             if delivery.holder.is_some() && is_chosen(delivery) {
@@ -146,7 +183,15 @@ impl App {
                 taken.insert(only(sequence));
             }
         }
-        taken.iter().for_each(|range| self.router.retry(range.clone()));
+        // Newest first, each goes to the very front of its slot's list.
+        for range in taken.iter().rev() {
+            match &mut self.keyed {
+                Some(keyed) => {
+                    (range.start.0..range.end.0).rev().for_each(|it| keyed.take_back(Sequence(it), are_overdue))
+                }
+                None => self.router.retry(range.clone()),
+            }
+        }
         taken
     }
 
@@ -156,10 +201,16 @@ impl App {
         let Some(delivery) = held else { return false };
         release(&mut self.consumers, sequence, delivery);
         let delay = queue.settings().redelivery_delay(self.state(queue).map_or(0, |state| state.failures(sequence)));
-        if delay.is_zero() {
-            self.router.retry(only(sequence));
-        } else {
-            self.router.delay(sequence, now + delay);
+        match (&mut self.keyed, delay.is_zero()) {
+            (Some(keyed), true) => keyed.take_back(sequence, false),
+            (Some(keyed), false) => {
+                keyed.take_back(sequence, false);
+                keyed.delay(sequence, now + delay);
+            }
+            (None, true) => self.router.retry(only(sequence)),
+            (None, false) => self.router.delay(sequence, now + delay),
+        }
+        if !delay.is_zero() {
             self.rejected.insert(only(sequence));
         }
         true
@@ -167,14 +218,18 @@ impl App {
 
     /// When the next delayed message may go out.
     pub(super) fn delay_due(&self) -> Option<Timestamp> {
-        self.router.delay_due()
+        self.keyed.as_ref().map_or_else(|| self.router.delay_due(), |keyed| keyed.due())
     }
 
     /// Settles a delivery, and returns when it was made if `consumer` was its holder. Any other holder keeps it against its
     /// window until it confirms too.
     #[inline]
     pub(super) fn confirm(&mut self, consumer: usize, sequence: Sequence) -> Option<Timestamp> {
-        let delivery = self.deliveries.get_mut(sequence)?;
+        let delivery = self.deliveries.get_mut(sequence);
+        if let Some(keyed) = &mut self.keyed {
+            keyed.settle(sequence, delivery.as_ref().is_some_and(|delivery| delivery.is_held_by(consumer)));
+        }
+        let delivery = delivery?;
         let pushed_at = delivery.is_held_by(consumer).then_some(delivery.at);
         if pushed_at.is_some() {
             release(&mut self.consumers, sequence, delivery);
@@ -197,6 +252,7 @@ impl App {
     /// The app has given up on a message.
     pub(super) fn forget(&mut self, sequence: Sequence) {
         self.deliveries.remove(sequence);
+        self.keyed.iter_mut().for_each(|keyed| keyed.settle(sequence, false));
     }
 
     /// Some messages have been confirmed, or else rejected.
@@ -210,6 +266,7 @@ impl App {
         let state = self.state(queue);
         let floor = state.and_then(|state| state.pending.first()).map_or(queue.next, |range| range.start);
         self.router.forget_below(floor);
+        self.keyed.iter_mut().for_each(|keyed| keyed.forget_below(floor));
         self.rejected.remove(Sequence(0)..floor);
         if self.deliveries.len() as u64 > self.held() {
             self.deliveries.forget_below(floor);
@@ -218,8 +275,11 @@ impl App {
 
         let idle_max = Duration::from_secs(queue.settings().idle_seconds_max.into());
         let is_stuck = state.filter(|state| !idle_max.is_zero() && !state.pending.is_empty()).is_some_and(|state| {
-            let oldest = self.router.oldest_undelivered(state, visible).and_then(|sequence| queue.run_of(sequence));
-            oldest.is_some_and(|run| now.since(run.arrival) >= idle_max)
+            let oldest = match &self.keyed {
+                Some(keyed) => keyed.oldest_undelivered(state, visible),
+                None => self.router.oldest_undelivered(state, visible),
+            };
+            oldest.and_then(|sequence| queue.run_of(sequence)).is_some_and(|run| now.since(run.arrival) >= idle_max)
                 || (self.held() > 0 && now.since(self.progress_at) >= idle_max)
         });
         (std::mem::replace(&mut self.is_stuck, is_stuck) != is_stuck).then(|| {
@@ -238,8 +298,11 @@ impl App {
         };
         let waiting = count_of(&state.pending).checked_sub(self.held()).filter(|&count| count > 0)?;
         let window = |holder: Holder| &self.consumers[holder.consumer as usize].windows[usize::from(holder.window)];
+        let of_keys = self.keyed.as_ref().map(|keyed| keyed.diagnose(state, &self.consumers, clients));
         let reason = if self.consumers.is_empty() {
             "it has no consumer".to_owned()
+        } else if let Some(reasons) = of_keys.filter(|reasons| !reasons.is_empty()) {
+            reasons.join("; ")
         } else if self.router.served().all(|holder| window(holder).subscription.is_paused()) {
             "its consumers of the highest priority are paused".to_owned()
         } else if self.router.served().all(|holder| window(holder).is_full) {
@@ -260,14 +323,29 @@ impl App {
         Some(format!("has {waiting} messages waiting, and {reason}"))
     }
 
+    /// Logs what must be in the log before the next round.
+    pub(super) fn prepare(&mut self, queue: QueueId, clients: &Clients, proposer: &mut Proposer) {
+        if let Some((keyed, slot)) = self.keyed.as_mut().zip(self.slot) {
+            keyed.prepare((queue, slot), &self.consumers, clients, proposer);
+        }
+    }
+
     /// Pushes messages until nothing more can go, or `steps_max` have been looked at.
     pub(super) fn deliver(&mut self, round: &mut Round<'_>, steps_max: usize) -> Pause {
         self.router.end_delays(round.now);
         let Some(state) = self.state(round.queue).filter(|state| !state.pending.is_empty()) else { return Pause::Idle };
-        let steps_before = round.steps;
+        let (steps_before, held_none) = (round.steps, self.consumers.iter().all(|(_, consumer)| consumer.held == 0));
         let mut cursor = Cursor::new(round.queue, round.payloads, self.bookmark);
-        let pause = self.deliver_from(&mut cursor, state, round, steps_before + steps_max);
+        let Self { consumers, deliveries, rejected, .. } = self;
+        let (outlet, until) = (&mut Outlet { state, consumers, deliveries, rejected }, steps_before + steps_max);
+        let pause = match &mut self.keyed {
+            Some(keyed) => keyed.deliver(&mut cursor, outlet, round, until),
+            None => deliver_in_turn(&mut self.router, self.rerouted_below, &mut cursor, outlet, round, until),
+        };
         self.bookmark = cursor.bookmark;
+        if held_none && self.consumers.iter().any(|(_, consumer)| consumer.held > 0) {
+            self.progress_at = round.now;
+        }
         if pause != Pause::Yielded {
             for (_, consumer) in &self.consumers {
                 round.clients.await_credit(consumer.target, round.steps > steps_before);
@@ -276,75 +354,26 @@ impl App {
         pause
     }
 
-    fn deliver_from(
-        &mut self,
-        cursor: &mut Cursor<'_>,
-        state: &AppState,
-        round: &mut Round<'_>,
-        mut until: usize,
-    ) -> Pause {
-        let settings = round.queue.settings();
-        let mut scan = Scan::default();
-        let mut holds_none = self.consumers.iter().all(|(_, consumer)| consumer.held == 0);
-        let backlog_until = until.min(round.steps + round.backlog_steps_max);
-        while round.steps < until {
-            let candidate =
-                self.router.next_candidate(&mut scan, state, round.visible, has_room(&self.consumers, round.clients));
-            let Some(candidate @ Candidate { sequence, .. }) = candidate else { return Pause::Idle };
-            if round.queue.redrive.as_ref().is_some_and(|redrive| redrive.letters.contains(&sequence)) {
-                self.router.postpone(candidate, round.now + REDRIVE_RECHECK);
-                continue;
-            }
-            let Some((message, batch)) = cursor.read(sequence, round.loader, round.outputs) else { return Pause::Idle };
-            round.steps += 1;
-            if batch.was_read_back {
-                until = backlog_until;
-            }
-            let Some(choice) = self.router.choose(candidate, &message, has_room(&self.consumers, round.clients)) else {
-                continue;
-            };
-
-            let holder = choice.holder;
-            let consumer = &mut self.consumers[holder.consumer as usize];
-            let attempts = if state.attempts.is_empty() { 0 } else { state.failures(sequence) };
-            if attempts > 0
-                && settings.attempts_max > 0
-                && !self.rejected.contains(&sequence)
-                && let Some(due) = consumer.suspect_due(settings.attempts_max.saturating_sub(attempts))
-                && due > round.now
-            {
-                return Pause::Until(due);
-            }
-            let window = &mut consumer.windows[usize::from(holder.window)];
-            let (epoch, arrival_ns) = (batch.stamp.epoch.0, batch.stamp.arrival.0);
-            let push = Push {
-                message,
-                batch: batch.bytes,
-                subscription: window.subscription.id,
-                stamp: Stamp { epoch, sequence: sequence.0, arrival_ns, attempts, ..Stamp::default() },
-                is_out_of_order: candidate.is_out_of_order(),
-                exposes_sequence: settings.expose_sequence,
-                previous: if settings.expose_sequence { state.pending_before(sequence) } else { None },
-            };
-            if round.clients.push(consumer.target, &push, round.outputs).is_err() {
-                return Pause::Undeliverable(sequence);
-            }
-            let bytes = message.data.len() as u32;
-            round.meter.pushed(message.data.len(), round.now.0.saturating_sub(arrival_ns));
-            window.fill(bytes);
-            consumer.held += 1;
-            consumer.last_push = Some((sequence, round.now));
-            self.deliveries
-                .insert(sequence, Delivery { guid: message.guid, bytes, at: round.now, holder: Some(holder) });
-            self.router.pushed(candidate, choice);
-            if attempts > 0 {
-                self.rejected.remove(only(sequence));
-            }
-            if std::mem::take(&mut holds_none) {
-                self.progress_at = round.now;
-            }
+    /// Starts the routing afresh if the domain's order is not the one that the app has. Delays end, as they do with a leader.
+    fn choose_router(&mut self, queue: &Queue, now: Timestamp) {
+        let is_needed =
+            |state: &&AppState| self.keyed.is_some() || !self.consumers.is_empty() || !state.key_owners.is_empty();
+        let wanted = queue.settings().order_key().zip(self.state(queue).filter(is_needed));
+        if wanted.map(|(key, _)| key) == self.keyed.as_ref().map(|keyed| keyed.key()) {
+            return;
         }
-        Pause::Yielded
+        let held = self.deliveries.iter_mut().filter(|(_, delivery)| delivery.holder.is_some());
+        let held = Sequences::from_iter(held.map(|(sequence, _)| only(sequence)));
+        self.keyed = wanted.map(|(key, state)| {
+            let mut keyed = KeyRouter::new(key, state, held, now);
+            for (consumer, _) in &self.consumers {
+                keyed.attach(consumer, None, queue.next);
+                keyed.configure(consumer);
+            }
+            Box::new(keyed)
+        });
+        (self.router, self.rerouted_below) = (Router::default(), queue.next);
+        self.regroup();
     }
 
     fn regroup(&mut self) {
@@ -353,6 +382,48 @@ impl App {
             holders.zip(consumer.windows.iter().map(|window| &window.subscription))
         }));
     }
+}
+
+/// Gives each message to the subscription whose turn it is, until the round has taken `until` steps.
+fn deliver_in_turn(
+    router: &mut Router,
+    rerouted_below: Sequence,
+    cursor: &mut Cursor<'_>,
+    outlet: &mut Outlet<'_>,
+    round: &mut Round<'_>,
+    mut until: usize,
+) -> Pause {
+    let mut scan = Scan::default();
+    let backlog_until = until.min(round.steps + round.backlog_steps_max);
+    while round.steps < until {
+        let candidate =
+            router.next_candidate(&mut scan, outlet.state, round.visible, has_room(outlet.consumers, round.clients));
+        let Some(candidate @ Candidate { sequence, .. }) = candidate else { return Pause::Idle };
+        if is_being_redriven(round.queue, sequence) {
+            router.postpone(candidate, round.now + REDRIVE_RECHECK);
+            continue;
+        }
+        let Some((message, batch)) = cursor.read(sequence, round.loader, round.outputs) else { return Pause::Idle };
+        round.steps += 1;
+        if batch.was_read_back {
+            until = backlog_until;
+        }
+        let Some(choice) = router.choose(candidate, &message, has_room(outlet.consumers, round.clients)) else {
+            continue;
+        };
+        let is_rerouted = sequence < rerouted_below;
+        if !(is_rerouted && outlet.deliveries.is_held(sequence)) {
+            if let Some(due) = outlet.suspect_due(choice.holder, sequence, round) {
+                return Pause::Until(due);
+            }
+            let is_out_of_order = candidate.is_out_of_order() || is_rerouted;
+            if let Err(pause) = outlet.push(choice.holder, sequence, (message, batch), is_out_of_order, round) {
+                return pause;
+            }
+        }
+        router.pushed(candidate, choice);
+    }
+    Pause::Yielded
 }
 
 /// Whether a subscription's window and its connection can both take another message.

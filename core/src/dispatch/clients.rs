@@ -153,6 +153,10 @@ impl Clients {
         self.get(id).is_some_and(|client| client.profile.features.receipt)
     }
 
+    pub(super) fn id_of(&self, target: PushTarget) -> ClientId {
+        self.clients[target.client as usize].id
+    }
+
     pub(super) fn profile(&self, target: PushTarget) -> &Profile {
         &self.clients[target.client as usize].profile
     }

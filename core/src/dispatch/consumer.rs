@@ -1,14 +1,18 @@
 //! One consumer's flow control.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::clients::PushTarget;
+use super::clients::{Clients, PushTarget};
 use crate::id::{Sequence, Timestamp};
-use crate::request::Subscription;
+use crate::record::batch::Message;
+use crate::request::{KeyClaim, Output, Reader, Reply, Subscription};
 use crate::store::queue::Usage;
 
 pub(super) struct Consumer {
     pub(super) target: PushTarget,
+    sub_id: u32,
     /// Whether it must be its app's only consumer.
     pub(super) is_exclusive: bool,
     pub(super) windows: Vec<Window>,
@@ -16,6 +20,8 @@ pub(super) struct Consumer {
     pub(super) held: u64,
     /// The latest PUSH, until it is confirmed.
     pub(super) last_push: Option<(Sequence, Timestamp)>,
+    /// When the way to its node broke. It is then detached, although its client may be alive and at work.
+    pub(super) cut_off_at: Option<Timestamp>,
 }
 
 pub(super) struct Window {
@@ -26,8 +32,68 @@ pub(super) struct Window {
 }
 
 impl Consumer {
-    pub(super) fn new(target: PushTarget, is_exclusive: bool) -> Self {
-        Self { target, is_exclusive, windows: Vec::new(), held: 0, last_push: None }
+    pub(super) fn new(target: PushTarget, &Reader { sub_id, is_exclusive, .. }: &Reader) -> Self {
+        Self { target, sub_id, is_exclusive, windows: Vec::new(), held: 0, last_push: None, cut_off_at: None }
+    }
+
+    /// The highest among its subscriptions.
+    pub(super) fn priority(&self) -> Option<i32> {
+        self.windows.iter().map(|window| window.subscription.priority).max()
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.active_windows().next().is_none()
+    }
+
+    /// The texts of its subscriptions.
+    pub(super) fn filters(&self) -> BTreeSet<&str> {
+        self.windows.iter().map(|window| window.subscription.expression.text()).collect()
+    }
+
+    /// Whether it can take a message, whichever of its subscriptions that matches.
+    #[inline]
+    pub(super) fn has_room_for_any(&self) -> bool {
+        match &self.windows[..] {
+            [only] => !only.is_full,
+            _ => !self.is_paused() && self.active_windows().all(|(_, window)| !window.is_full),
+        }
+    }
+
+    /// The subscription that takes a message: the highest that matches, and among equals the catch-all last.
+    #[inline]
+    pub(super) fn window_for(&self, message: &Message<'_>) -> Option<u16> {
+        if matches!(&self.windows[..], [only] if only.subscription.expression.matches_everything()) {
+            return Some(0);
+        }
+        let properties = message.properties();
+        let matching = self.active_windows().filter(|(_, window)| window.subscription.expression.matches(&properties));
+        let rank = |it: &Subscription| (Reverse(it.priority), it.expression.matches_everything());
+        matching.min_by_key(|(_, window)| rank(&window.subscription)).map(|(index, _)| index)
+    }
+
+    /// For an operator: who it is and why it takes no message, if it takes none.
+    pub(super) fn hindrance(&self, clients: &Clients) -> Option<String> {
+        let reason = if self.is_paused() {
+            "is paused".to_owned()
+        } else if !self.has_room_for_any() {
+            format!("has a full window of {} messages", self.held)
+        } else if !clients.has_credit(self.target) {
+            "is not reading its socket".to_owned()
+        } else {
+            return None;
+        };
+        let profile = clients.profile(self.target);
+        let place = profile.address.map(|address| format!(" at {address}")).unwrap_or_default();
+        Some(format!("process {}{place}, which {reason}", profile.pid))
+    }
+
+    pub(super) fn send_claim(&self, claim: KeyClaim, clients: &Clients, outputs: &mut VecDeque<Output>) {
+        let reply = Reply::KeyClaim { handle: self.target.handle, sub_id: self.sub_id, claim };
+        outputs.push_back(Output::Reply(clients.id_of(self.target), reply));
+    }
+
+    fn active_windows(&self) -> impl Iterator<Item = (u16, &Window)> {
+        (0..).zip(&self.windows).filter(|(_, window)| !window.subscription.is_paused())
     }
 
     /// The earliest time to push a message that has failed before, and has only `attempts_left`.

@@ -116,7 +116,12 @@ impl Dispatcher {
 
     /// Detaches all clients of one member. No attempt is counted as failed, since the clients did not fail.
     pub fn dismiss(&mut self, generation: Generation) {
-        self.clients.under(generation).into_iter().for_each(|client| self.detach(client, true));
+        for client in self.clients.under(generation) {
+            for attachment in self.clients.remove(client) {
+                self.queues[attachment.queue].cut_off(&attachment.readers, self.proposer.now);
+                self.leave(&attachment, true);
+            }
+        }
     }
 
     /// The log has gained an entry that is not the dispatcher's. Every entry must have been taken before it.
@@ -371,8 +376,11 @@ impl Dispatcher {
     }
 
     fn configure(&mut self, client: ClientId, handle: u32, sub_id: u32, subscriptions: Vec<Subscription>) {
-        self.proposer.outputs.push_back(Output::Reply(client, Reply::Configured { handle, outcome: Ok(()) }));
-        let Some((queue, reader)) = self.clients.reader(client, handle, sub_id) else { return };
+        let reader = self.clients.reader(client, handle, sub_id);
+        let outcome = reader.map_or(Ok(()), |(queue, reader)| self.queues[queue].check_filters(reader, &subscriptions));
+        let accepted = reader.filter(|_| outcome.is_ok());
+        self.proposer.outputs.push_back(Output::Reply(client, Reply::Configured { handle, outcome }));
+        let Some((queue, reader)) = accepted else { return };
         self.queues[queue].configure(reader, subscriptions);
         // Serving at once starts the backlog ahead of the answer to the client's next request.
         self.serve(queue);
@@ -413,6 +421,7 @@ impl Dispatcher {
                     self.redrives.committed(queue, number);
                     self.schedule.mark_ready(queue);
                 }
+                Milestone::KeyOwnersCommitted(queue) => self.schedule.mark_ready(queue),
                 Milestone::LetterCommitted { queue, number } => {
                     self.dead_letters.committed(queue, number);
                     self.schedule.mark_ready(queue);

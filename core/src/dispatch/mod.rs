@@ -8,7 +8,7 @@
 //! | log a decision, and hold back what depends on it | `proposer`, `proposals` |
 //! | keep the leader's state for each queue | `queues`, `queue`, `schedule`, `sweep` |
 //! | take posted messages in | `intake`, `batch_builder`, `quota`, `usage_gossip`, `history_alarms` |
-//! | choose a consumer for each message | `app`, `router`, `consumer`, `deliveries`, `broadcast`, `round`, `pace` |
+//! | choose a consumer for each message | `app`, `router`, `keyed`, `outlet`, `consumer`, `deliveries`, `broadcast`, `round`, `pace` |
 //! | read a message and push it | `loader`, `clients`, `push_writer` |
 //! | take confirms and rejects | `settle`, `dead_letters` |
 //! | answer operators | `admin`, `redrive`, `meter` |
@@ -25,8 +25,10 @@ mod deliveries;
 mod dispatcher;
 mod history_alarms;
 mod intake;
+mod keyed;
 mod loader;
 mod meter;
+mod outlet;
 mod pace;
 mod proposals;
 mod proposer;

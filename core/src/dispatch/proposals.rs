@@ -56,6 +56,8 @@ pub(super) enum Milestone {
         queue: QueueId,
         number: u64,
     },
+    /// Some of the queue's key slots may be served under their new owners.
+    KeyOwnersCommitted(QueueId),
     /// The queue's dead letters up to `number` may be sent.
     LetterCommitted {
         queue: QueueId,
@@ -213,11 +215,12 @@ impl Proposals {
         }
     }
 
-    fn tail(&self) -> LogIndex {
+    /// The entry that has, or will have, the latest decision.
+    pub(super) fn tail(&self) -> LogIndex {
         LogIndex(self.last_sealed.0 + u64::from(!self.draft.is_empty()))
     }
 
-    fn watermark(&self, level: Durability) -> LogIndex {
+    pub(super) fn watermark(&self, level: Durability) -> LogIndex {
         match level {
             Durability::Memory => self.watermarks.appended,
             Durability::Disk => self.watermarks.durable,

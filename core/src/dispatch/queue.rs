@@ -8,12 +8,13 @@ use tickspool_wire::Step;
 use tickspool_wire::admin::{Latencies, QueueCounters};
 use tickspool_wire::control::{DEFAULT_APP_ID, Status, StatusCategory};
 
-use super::app::{App, Pause};
+use super::app::App;
 use super::broadcast::Broadcast;
 use super::clients::{Attachment, Clients, PushTarget, ReaderKey};
 use super::intake::{Admitted, Intake, Offer};
 use super::loader::Loader;
 use super::meter::Meter;
+use super::outlet::Pause;
 use super::pace::Pace;
 use super::proposals::{Milestone, Stored};
 use super::proposer::Proposer;
@@ -80,7 +81,7 @@ impl LiveQueue {
 
     /// Brings the apps in line with the domain's list.
     pub(super) fn follow(&mut self, queue: &Queue, now: Timestamp) {
-        self.apps.iter_mut().for_each(|(_, app)| app.follow(queue));
+        self.apps.iter_mut().for_each(|(_, app)| app.follow(queue, now));
         self.apps.retain(|_, app| !app.is_obsolete());
         for listed in &queue.settings().apps {
             if self.broadcast.is_none() && self.app_named(&listed.name).is_none() {
@@ -164,7 +165,7 @@ impl LiveQueue {
             proposer.change(self.id, &Change::Keep);
         }
         self.writers += u32::from(roles.writer);
-        let &Reader { sub_id, app: ref name, is_exclusive, .. } = roles.reader.as_ref()?;
+        let reader @ &Reader { sub_id, app: ref name, .. } = roles.reader.as_ref()?;
         if let Some(broadcast) = &mut self.broadcast {
             return Some(ReaderKey { sub_id, app: 0, consumer: broadcast.attach(target) });
         }
@@ -173,7 +174,22 @@ impl LiveQueue {
             proposer.notify(Notice::alarm(Code::FanoutUnregisteredAppid, text));
             self.apps.insert(App::new(name.clone(), proposer.queue(self.id), proposer.now))
         });
-        Some(ReaderKey { sub_id, app, consumer: self.apps[app].attach(target, is_exclusive) })
+        Some(ReaderKey {
+            sub_id,
+            app,
+            consumer: self.apps[app].attach(target, reader, proposer.queue(self.id), proposer.now),
+        })
+    }
+
+    pub(super) fn check_filters(&self, reader: ReaderKey, subscriptions: &[Subscription]) -> Result<(), Status> {
+        self.apps.get(reader.app).map_or(Ok(()), |app| app.check_filters(reader.consumer, subscriptions))
+    }
+
+    /// The way to these readers' node has broken, so they are about to leave through no wish of their own.
+    pub(super) fn cut_off(&mut self, readers: &[ReaderKey], now: Timestamp) {
+        for reader in readers {
+            self.apps.get_mut(reader.app).into_iter().for_each(|app| app.cut_off(reader.consumer, now));
+        }
     }
 
     pub(super) fn configure(&mut self, reader: ReaderKey, subscriptions: Vec<Subscription>) {
@@ -228,6 +244,7 @@ impl LiveQueue {
         if self.timeouts_due.take_if(|due| *due <= proposer.now).is_some() {
             self.take_back_overdue(proposer);
         }
+        self.apps.iter_mut().for_each(|(_, app)| app.prepare(self.id, clients, proposer));
         let (queue, now) = (&*proposer.store.queues[&self.id], proposer.now);
         let mut round = Round {
             queue,
@@ -331,7 +348,7 @@ impl LiveQueue {
         let (now, mut overdue) = (proposer.now, Vec::new());
         let soonest = now + timeout / TIMEOUT_CHECKS;
         for (key, app) in &mut self.apps {
-            let taken = app.take_back(|delivery| {
+            let taken = app.take_back_overdue(|delivery| {
                 let due = delivery.at + timeout;
                 if due > now {
                     self.timeouts_due = Some(self.timeouts_due.map_or(due, |earlier| earlier.min(due)).max(soonest));

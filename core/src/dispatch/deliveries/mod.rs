@@ -8,11 +8,8 @@ use hashbrown::HashTable;
 use rustc_hash::FxBuildHasher;
 use tickspool_wire::Guid;
 
-use self::sequence_map::SequenceMap;
+pub(super) use self::sequence_map::SequenceMap;
 use crate::id::{Sequence, Timestamp};
-
-/// A map that has emptied gives back its memory if it has more room than this.
-const CAPACITY_KEPT: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub(super) struct Delivery {
@@ -115,8 +112,8 @@ impl Deliveries {
     }
 
     pub(super) fn release_memory(&mut self) {
-        if self.len() == 0 && self.by_sequence.capacity() > CAPACITY_KEPT {
-            *self = Self::default();
+        if self.by_sequence.release_memory() {
+            self.by_guid = None;
         }
     }
 }

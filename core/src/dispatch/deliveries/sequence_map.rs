@@ -12,8 +12,10 @@ use crate::id::Sequence;
 /// The ring may have this many places for each value in it, and [`SLACK`] more.
 const PLACES_PER_VALUE: usize = 4;
 const SLACK: usize = 32;
+/// A map that has emptied gives back its memory if it has more room than this.
+const CAPACITY_KEPT: usize = 1024;
 
-pub(super) struct SequenceMap<V> {
+pub(in crate::dispatch) struct SequenceMap<V> {
     /// Starts at `first`, with a value.
     ring: VecDeque<Option<V>>,
     first: Sequence,
@@ -29,16 +31,25 @@ impl<V> Default for SequenceMap<V> {
 }
 
 impl<V> SequenceMap<V> {
-    pub(super) fn len(&self) -> usize {
+    pub(in crate::dispatch) fn len(&self) -> usize {
         self.in_ring + self.stragglers.len()
     }
 
-    pub(super) fn capacity(&self) -> usize {
+    /// Returns whether it had emptied, and has given back its memory.
+    pub(in crate::dispatch) fn release_memory(&mut self) -> bool {
+        let is_oversized = self.len() == 0 && self.capacity() > CAPACITY_KEPT;
+        if is_oversized {
+            *self = Self::default();
+        }
+        is_oversized
+    }
+
+    fn capacity(&self) -> usize {
         self.ring.capacity() + self.stragglers.capacity()
     }
 
     #[inline]
-    pub(super) fn get(&self, key: Sequence) -> Option<&V> {
+    pub(in crate::dispatch) fn get(&self, key: Sequence) -> Option<&V> {
         match self.place_of(key) {
             Some(place) => self.ring.get(place)?.as_ref(),
             None => self.stragglers.get(&key),
@@ -46,7 +57,7 @@ impl<V> SequenceMap<V> {
     }
 
     #[inline]
-    pub(super) fn get_mut(&mut self, key: Sequence) -> Option<&mut V> {
+    pub(in crate::dispatch) fn get_mut(&mut self, key: Sequence) -> Option<&mut V> {
         match self.place_of(key) {
             Some(place) => self.ring.get_mut(place)?.as_mut(),
             None => self.stragglers.get_mut(&key),
@@ -55,7 +66,7 @@ impl<V> SequenceMap<V> {
 
     /// Returns whether the key is new.
     #[inline]
-    pub(super) fn insert(&mut self, key: Sequence, value: V) -> bool {
+    pub(in crate::dispatch) fn insert(&mut self, key: Sequence, value: V) -> bool {
         let Some(place) = self.place_of(key) else { return self.stragglers.insert(key, value).is_none() };
         if let Some(slot) = self.ring.get_mut(place) {
             let is_new = slot.replace(value).is_none();
@@ -71,7 +82,7 @@ impl<V> SequenceMap<V> {
     }
 
     #[inline]
-    pub(super) fn remove(&mut self, key: Sequence) -> Option<V> {
+    pub(in crate::dispatch) fn remove(&mut self, key: Sequence) -> Option<V> {
         let Some(place) = self.place_of(key) else { return self.stragglers.remove(&key) };
         let value = self.ring.get_mut(place)?.take()?;
         self.in_ring -= 1;
@@ -79,12 +90,12 @@ impl<V> SequenceMap<V> {
         Some(value)
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = (Sequence, &mut V)> {
+    pub(in crate::dispatch) fn iter_mut(&mut self) -> impl Iterator<Item = (Sequence, &mut V)> {
         let in_ring = (self.first.0..).zip(&mut self.ring).filter_map(|(key, it)| Some((Sequence(key), it.as_mut()?)));
         self.stragglers.iter_mut().map(|(&key, value)| (key, value)).chain(in_ring)
     }
 
-    pub(super) fn retain(&mut self, mut is_kept: impl FnMut(Sequence, &V) -> bool) {
+    pub(in crate::dispatch) fn retain(&mut self, mut is_kept: impl FnMut(Sequence, &V) -> bool) {
         self.stragglers.retain(|&key, value| is_kept(key, value));
         for (key, slot) in (self.first.0..).zip(&mut self.ring) {
             self.in_ring -= usize::from(slot.take_if(|value| !is_kept(Sequence(key), value)).is_some());
