@@ -12,6 +12,7 @@ mod doctor;
 mod exact_json;
 mod inspect;
 mod message_json;
+mod moment;
 mod restore;
 mod salvage;
 mod serve;

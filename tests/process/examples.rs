@@ -61,8 +61,10 @@ fn every_example_runs_against_the_built_in_domains() {
         ("fanout", &["audit: 300 VOD.L", "audit: 40 AZN.L", "audit: 5000 BP.L", "risk: 5000 BP.L"]),
         ("hello", &["received VOD.L 300 @ 101.25"]),
     ];
-    // `sqlite` and `vwap` keep a file, and `mode_kills` runs them.
-    let is_run_elsewhere = |name: &str| ["sqlite", "vwap"].contains(&name) || name.starts_with("tutorial-");
+    // `sqlite` and `vwap` keep a file, and `mode_kills` runs them. `feeds::example` runs the market's programs.
+    let is_run_elsewhere = |name: &str| {
+        ["sqlite", "vwap", "feed_handler", "book_builder", "back_test"].contains(&name) || name.starts_with("tutorial-")
+    };
     let names = examples().keys().filter(|name| !is_run_elsewhere(name));
     assert_eq!(Vec::from_iter(names), expected.map(|(name, _)| name), "each example needs a row here");
     let broker = Setup::default().start();

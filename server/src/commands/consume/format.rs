@@ -1,7 +1,7 @@
-//! How a message is printed.
+//! How a message, or a feed's event, is printed.
 
 use serde_json::json;
-use tickspool_client::Message;
+use tickspool_client::{FeedEvent, Message, Position};
 
 use crate::exact_json::ExactJson;
 use crate::message_json::with_contents;
@@ -20,6 +20,10 @@ pub(super) struct Format {
 }
 
 impl Format {
+    pub(super) fn is_json(self) -> bool {
+        self.json
+    }
+
     pub(super) fn has_lines(self) -> bool {
         !self.raw
     }
@@ -37,7 +41,7 @@ impl Format {
 }
 
 fn to_json(message: &Message) -> ExactJson {
-    let place = json!({
+    let mut place = json!({
         "guid": message.guid().to_string(),
         // The epoch is a string, since it has more digits than a reader that uses floats would keep.
         "epoch": message.position().map(|position| position.epoch.to_string()),
@@ -45,5 +49,27 @@ fn to_json(message: &Message) -> ExactJson {
         "arrival": message.arrival().map(|time| humantime::format_rfc3339_nanos(time).to_string()),
         "attempts": message.failed_attempts(),
     });
+    let flags = [
+        ("snapshot", message.is_snapshot()),
+        ("conflated", message.is_conflated()),
+        ("left", message.has_left_filter()),
+    ];
+    for (name, _) in flags.into_iter().filter(|&(_, is_set)| is_set) {
+        place[name] = true.into();
+    }
     with_contents(place, message.properties(), message.payload())
+}
+
+/// The line of JSON for an event that changes what the messages around it mean.
+pub(super) fn event_line(event: FeedEvent) -> Option<String> {
+    let at =
+        |name, Position { epoch, sequence }| json!({ "event": name, "epoch": epoch.to_string(), "sequence": sequence });
+    let line = match event {
+        FeedEvent::SnapshotBegin => json!({ "event": "snapshot-begin" }),
+        FeedEvent::SnapshotEnd(position) => at("snapshot-end", position),
+        FeedEvent::Rewound(position) => at("rewound", position),
+        FeedEvent::Lost { first, last } => json!({ "event": "lost", "first": first, "last": last }),
+        _ => return None,
+    };
+    Some(format!("{line}\n"))
 }

@@ -10,9 +10,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use tickspool_client::{Delivery, Message};
+use tickspool_client::{Delivery, FeedEvent, Message};
 
-use super::format::Format;
+use super::format::{self, Format};
 use crate::terminal::{self, SIGNAL_CHECK_INTERVAL};
 
 /// A batch ends with the message that takes it past this size.
@@ -38,8 +38,10 @@ pub(super) struct Output {
     name: String,
     kind: Kind,
     batch: Vec<u8>,
-    /// Each message in the batch, with the offset at which its line ends.
-    lines: Vec<(usize, Delivery)>,
+    /// The offset at which each line in the batch ends, and the message to confirm for it.
+    lines: Vec<(usize, Option<Delivery>)>,
+    /// A replay confirms nothing, so it need not know what has arrived, and syncs a file only at its end.
+    is_replay: bool,
     /// All the bytes that have been written.
     length: u64,
     /// Each message that was written and has yet to arrive, with the `length` at its end. The window bounds them.
@@ -55,7 +57,7 @@ impl Output {
             _ => Kind::Other,
         };
         let (batch, lines, in_transit) = Default::default();
-        Ok(Self { file, name, kind, batch, lines, length: 0, in_transit, last_write: Instant::now() })
+        Ok(Self { file, name, kind, batch, lines, is_replay: false, length: 0, in_transit, last_write: Instant::now() })
     }
 
     pub(super) fn standard() -> anyhow::Result<Self> {
@@ -84,13 +86,24 @@ impl Output {
         open().with_context(|| format!("cannot write to {path:?}"))
     }
 
+    pub(super) fn set_replay(&mut self, is_replay: bool) {
+        self.is_replay = is_replay;
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.batch.len() >= BATCH_BYTES
     }
 
     pub(super) fn add(&mut self, message: &Message, format: Format) {
         format.print(message, |bytes| self.batch.extend_from_slice(bytes));
-        self.lines.push((self.batch.len(), message.delivery()));
+        self.lines.push((self.batch.len(), (!self.is_replay).then(|| message.delivery())));
+    }
+
+    pub(super) fn add_event(&mut self, event: FeedEvent) {
+        if let Some(line) = format::event_line(event) {
+            self.batch.extend_from_slice(line.as_bytes());
+            self.lines.push((self.batch.len(), None));
+        }
     }
 
     /// Writes the batch, or as much as a failure or `stop` allows, and adds the messages that have arrived to `written`.
@@ -98,13 +111,14 @@ impl Output {
         let mut offset = 0;
         let mut result = self.write(stop, &mut offset);
         if self.kind == Kind::File
+            && !self.is_replay
             && offset > 0
             && let Err(error) = self.file.sync_data()
         {
             (offset, result) = (0, Err(error));
         }
         let whole = self.lines.drain(..).take_while(|&(end, _)| end <= offset);
-        self.in_transit.extend(whole.map(|(end, delivery)| (self.length + end as u64, delivery)));
+        self.in_transit.extend(whole.filter_map(|(end, delivery)| Some((self.length + end as u64, delivery?))));
         if offset > 0 {
             (self.length, self.last_write) = (self.length + offset as u64, Instant::now());
         }
@@ -134,6 +148,9 @@ impl Output {
     /// Waits while the reader of a pipe takes what is in it, and adds the messages that have arrived to `written`. A
     /// reader that stays and takes nothing gets the rest on trust, since it may be waiting for this process to end.
     pub(super) fn finish(&mut self, written: &mut VecDeque<Delivery>) -> anyhow::Result<()> {
+        if self.is_replay && self.kind == Kind::File {
+            return self.explain(self.file.sync_data());
+        }
         let (mut deadline, mut arrived) = (Instant::now() + STOP_PATIENCE, written.len());
         loop {
             // In this order, a reader that takes the last line and then ends is not thought to have missed it.
@@ -192,7 +209,8 @@ impl Output {
     }
 
     fn explain(&self, result: io::Result<()>) -> anyhow::Result<()> {
-        result.with_context(|| format!("cannot write to {}, so no more messages are confirmed", self.name))
+        let consequence = if self.is_replay { "" } else { ", so no more messages are confirmed" };
+        result.with_context(|| format!("cannot write to {}{consequence}", self.name))
     }
 }
 

@@ -10,8 +10,23 @@ use tickspool_wire::{parse_decimal, printable};
 use super::property::Property;
 
 /// The keys with which other commands describe a stored message. They are ignored, since a new message gets its own.
-const IGNORED_KEYS: [&str; 9] =
-    ["guid", "epoch", "sequence", "arrival", "attempts", "queue", "bytes", "compression", "pending"];
+const IGNORED_KEYS: [&str; 12] = [
+    "guid",
+    "epoch",
+    "sequence",
+    "arrival",
+    "attempts",
+    "queue",
+    "bytes",
+    "compression",
+    "pending",
+    "snapshot",
+    "conflated",
+    "left",
+];
+
+/// What `consume --json` may print between the messages of a feed.
+const FEED_EVENTS: [&str; 4] = ["snapshot-begin", "snapshot-end", "lost", "rewound"];
 
 /// An object whose values are still text, since a number that has been through a double is no longer exact.
 type Object<'a> = BTreeMap<String, &'a RawValue>;
@@ -23,10 +38,15 @@ pub(super) struct Record {
 }
 
 impl Record {
-    pub(super) fn parse(line: &[u8]) -> Result<Self, String> {
+    /// `None` is the line of a feed's event, which holds no message.
+    pub(super) fn parse(line: &[u8]) -> Result<Option<Self>, String> {
         let mut object: Object<'_> = serde_json::from_slice(line).map_err(|error| {
             format!("it is not one whole JSON object: {}", error.to_string().replace("at line 1 column", "at byte"))
         })?;
+        let event = object.get("event").and_then(|name| string(name)?.ok());
+        if event.is_some_and(|name| FEED_EVENTS.contains(&name.as_str())) && !object.contains_key("payload") {
+            return Ok(None);
+        }
         let payload =
             object.remove("payload").ok_or("it has no `payload`; without --json, the line itself is posted")?;
         let payload = match (string(payload), tagged(payload)) {
@@ -48,7 +68,7 @@ impl Record {
         let properties = properties.into_iter().flatten().map(named).collect::<Result<_, _>>()?;
         match object.keys().find(|key| !IGNORED_KEYS.contains(&key.as_str())) {
             Some(key) => Err(format!("the key \"{}\" is neither `payload` nor `properties`", printable(key))),
-            None => Ok(Self { payload, properties }),
+            None => Ok(Some(Self { payload, properties })),
         }
     }
 }

@@ -117,7 +117,8 @@ impl<'a> Poster<'a> {
             return Ok(Outcome::PassedOver);
         }
         let record = match Record::parse(text) {
-            Ok(record) => record,
+            Ok(Some(record)) => record,
+            Ok(None) => return Ok(Outcome::PassedOver),
             Err(cause) => return Ok(Outcome::Failed(Failure::Invalid(cause))),
         };
         let own = Vec::from_iter(record.properties.iter().map(Property::as_pair));
