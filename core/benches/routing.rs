@@ -41,6 +41,7 @@ impl Partition {
             is_replicated: false,
             queue_keepalive: Duration::from_secs(60),
             entry_bytes_target: 256 << 10,
+            last_values_bytes_max: 1 << 30,
         };
         let store = Store::new(StoreLimits { cache_bytes_max: 128 << 20, history_bytes_max: 32 << 20 });
         let dispatcher = Dispatcher::new(config, store, LogIndex(0), Timestamp(1 << 60));
@@ -54,7 +55,13 @@ impl Partition {
         partition.ask(ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().expect("a URI")) });
         let declaration = partition.declaration.take().expect("the queue is made");
         let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
-        let reader = Some(Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None });
+        let reader = Some(Reader {
+            sub_id: 0,
+            app: DEFAULT_APP_ID.to_owned(),
+            is_exclusive: false,
+            key_claim: None,
+            feed: None,
+        });
         let roles = Box::new(Roles { writer: true, reader, ..Roles::default() });
         partition.ask(ClientRequest::Open { handle: 0, declaration, profile, roles });
         let expression = Expression::compile(expression).expect("a valid expression");

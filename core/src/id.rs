@@ -95,6 +95,11 @@ impl Timestamp {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    /// As a date and time in UTC, for people.
+    pub(crate) fn date(self) -> impl fmt::Display {
+        humantime::format_rfc3339_micros(std::time::UNIX_EPOCH + Duration::from_nanos(self.0))
+    }
+
     pub(crate) fn millis(self) -> u64 {
         self.0 / 1_000_000
     }

@@ -43,11 +43,14 @@ pub use record::batch::{BATCH_BYTES_MAX, BATCH_MESSAGES_MAX, Message};
 pub use record::codec::Malformed;
 pub use record::{Failure, RECORD_VERSION};
 pub use request::{
-    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, KeyClaim, LetterRefusal, Output,
-    PartitionRequest, Profile, PutBatch, Reader, Redelivery, Refusals, Reply, Request, Roles, Subscription, Unresolved,
+    BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, ExtentBounds, KeyClaim, LetterRefusal,
+    Output, PartitionRequest, Placed, Profile, PutBatch, Reader, ReaderPosition, Redelivery, Refusals, Reply, Request,
+    Roles, Subscription, Unresolved,
 };
 pub use store::checkpoint::Checkpoint;
+pub use store::last_values::LAST_VALUES_MAX;
 pub use store::relocate::Census;
+pub use store::retention::Shedding;
 pub use store::{Store, StoreLimits};
 pub use tickspool_wire::admin::Usage;
 

@@ -12,7 +12,9 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tickspool_wire::admin::{CommandError, Usage};
 use tickspool_wire::control::Status;
-use tickspool_wire::{AckCause, Features, Format, Guid, Progress, PutIter, Receipt, Step, Uri};
+use tickspool_wire::{
+    AckCause, Features, FeedRequest, Format, Guid, Position, Progress, PutIter, Receipt, Step, Until, Uri,
+};
 
 use crate::domain::Domain;
 use crate::expression::Expression;
@@ -110,7 +112,7 @@ pub enum Reply {
     /// Where the queue lives.
     Resolved { handle: u32, outcome: Result<Arc<Declaration>, Unresolved> },
     /// The roles are taken up, under these settings. The progress is that of the producer which the roles name.
-    Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress> },
+    Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress>, placed: Option<Placed> },
     /// The queue was collected after it was resolved. Resolve it again.
     Retired { handle: u32 },
     /// The subscriptions are replaced, or else the old ones stand.
@@ -121,7 +123,9 @@ pub enum Reply {
     Closed { handle: u32 },
     /// Every message of the batch is decided, and those that were stored are as durable as the domain asks.
     Acked { batch: u64, refusals: Refusals },
-    /// Whole PUSH events. Their length is owed back as [`ClientRequest::Credit`].
+    /// To the relay: where these readers of feeds are once it has the next PUSHes, which follow at once.
+    Positions(Vec<ReaderPosition>),
+    /// Whole PUSH and MARK events. Their length is owed back as [`ClientRequest::Credit`].
     Pushes(Bytes),
     /// The same, in three pieces, because the last message is large enough to share rather than copy.
     SharedPush { head: Bytes, data: Bytes, padding: Bytes },
@@ -156,7 +160,7 @@ pub enum Output {
     Notice(Notice),
 }
 
-/// A stored batch, and where it lies on this member's disk.
+/// A stored batch or a stretch of retained ones, and where it lies on this member's disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BatchAddress {
     /// Its queue.
@@ -167,6 +171,17 @@ pub struct BatchAddress {
     pub place: Place,
     /// Its length in bytes.
     pub length: u32,
+    /// Present for retained batches. Other records and the journal's headers may lie between those.
+    pub extent: Option<ExtentBounds>,
+}
+
+/// What it takes to pick a queue's retained batches out of a stretch of the journal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ExtentBounds {
+    /// The sequence after their last message.
+    pub end: Sequence,
+    /// From the first batch to the end of the entry that holds it.
+    pub first_entry_bytes: u32,
 }
 
 /// All that a partition needs to create a queue.
@@ -209,6 +224,8 @@ pub struct Roles {
     /// On an open: refuse a reader whose app the domain does not list. A relay that repeats the open to a new leader
     /// leaves this out, so a reader whose app has been removed since stays attached.
     pub needs_listed_app: bool,
+    /// On an open: a relay is repeating it to a new leader, and counts on an answer in the order of its requests.
+    pub is_repeated: bool,
 }
 
 /// One consumer on a handle.
@@ -222,6 +239,36 @@ pub struct Reader {
     pub is_exclusive: bool,
     /// What the last leader said of it, if a relay is repeating the open.
     pub key_claim: Option<KeyClaim>,
+    /// What it asks for if it reads the queue as a feed. A broadcast queue's readers all do, whether they ask or not.
+    pub feed: Option<FeedRequest>,
+}
+
+/// Where a reader of a feed has been put.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Placed {
+    /// Its position, if it has one to resume from.
+    pub after: Option<Position>,
+    /// The sequence of the queue's newest message, or 0.
+    pub end: u64,
+}
+
+impl Placed {
+    /// Makes the request that was answered with this mean the same when it is made again.
+    pub fn pin(&self, request: &mut FeedRequest) {
+        request.resumes_after = self.after;
+        request.until = request.until.map(|until| if until == Until::Now { Until::Sequence(self.end) } else { until });
+    }
+}
+
+/// How far a reader of a feed has been served.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct ReaderPosition {
+    /// Its queue.
+    pub handle: u32,
+    /// The client's number for it.
+    pub sub_id: u32,
+    /// `None` while it is being sent a snapshot.
+    pub after: Option<Position>,
 }
 
 /// Lets a consumer keep its keys under a leader that has not seen what it was sent.

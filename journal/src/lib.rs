@@ -36,7 +36,7 @@ pub use format::identify::identify;
 pub use format::manifest::{NOTES_BYTES_MAX, notes_in_manifest};
 pub use format::member::MemberFile;
 pub use format::segment::SegmentKind;
-pub use journal::{Counters, Durable, Event, Journal, SegmentInfo, WriteMark};
+pub use journal::{Counters, Durable, Entries, Event, Journal, SegmentInfo, WriteMark};
 pub use options::{BUDGET_BYTES_MIN, OpenMode, Options, budget_bytes_min, segment_bytes_for};
 pub use position::{Location, Position, SegmentId};
 pub use recovery::{Recovery, RecoveryEvent};

@@ -5,13 +5,14 @@ use std::ops::Range;
 use tickspool_wire::{AckCause, Progress, Step};
 
 use super::config::Space;
+use super::key_gate::{Growth, KeyGate};
 use super::quota::Headroom;
-use crate::domain::App;
+use crate::domain::{App, Mode, Settings};
 use crate::id::Sequence;
 use crate::record::batch::{BatchWriter, Message};
 use crate::record::{AppSlot, Change, NewChange};
 use crate::store::Deduplicator;
-use crate::store::queue::extend;
+use crate::store::queue::{Usage, extend};
 
 /// Builds one batch out of the messages that a queue accepts.
 pub(super) struct BatchBuilder<'out, 'store> {
@@ -20,6 +21,11 @@ pub(super) struct BatchBuilder<'out, 'store> {
     history: Deduplicator<'store>,
     headroom: Headroom,
     space: Space,
+    keys: Option<KeyGate<'store>>,
+    /// Whether apps have to confirm messages, which count against the quota until then.
+    has_backlog: bool,
+    /// A replay or a snapshot has a use for a message that no app wants.
+    keeps_unwanted: bool,
     /// `None` if every app takes every message.
     selective_apps: Option<&'store [App]>,
     /// The apps that declined the message last asked about.
@@ -34,31 +40,48 @@ pub(super) struct BatchChanges {
     declined: Vec<Vec<Range<Sequence>>>,
     /// Where each named producer has come to.
     progress: Vec<(u64, Progress)>,
+    /// How many messages lack the domain's key.
+    pub(super) keyless: u64,
 }
 
 impl<'out, 'store> BatchBuilder<'out, 'store> {
     pub(super) fn new(
         first: Sequence,
         writer: BatchWriter<'out>,
-        apps: &'store [App],
+        settings: &'store Settings,
         history: Deduplicator<'store>,
+        keys: Option<KeyGate<'store>>,
         headroom: Headroom,
         space: Space,
     ) -> Self {
+        let (apps, has_backlog) = (&settings.apps[..], settings.mode != Mode::Broadcast);
+        let keeps_unwanted = has_backlog && settings.is_feed();
         let is_selective = apps.is_empty() || apps.iter().any(|app| !app.subscriptions.is_empty());
         let (selective_apps, declining, changes) = (is_selective.then_some(apps), Vec::new(), BatchChanges::default());
-        Self { first, writer, history, headroom, space, selective_apps, declining, changes }
+        Self {
+            first,
+            writer,
+            history,
+            headroom,
+            space,
+            keys,
+            has_backlog,
+            keeps_unwanted,
+            selective_apps,
+            declining,
+            changes,
+        }
     }
 
-    /// A message that no app wants is a success, and is not stored.
+    /// A message that no app wants is a success, and is stored only if the queue is a feed too.
     #[inline]
     pub(super) fn offer(&mut self, message: &Message<'_>, step: Option<&Step>) -> Result<(), AckCause> {
         self.history.check_new(message.guid, step)?;
-        if self.is_wanted(message) {
-            self.headroom.check(message.data.len())?;
-            self.space?;
+        let is_wanted = self.is_wanted(message);
+        if is_wanted || self.keeps_unwanted {
+            let (cost, growth) = self.check(message, is_wanted && self.has_backlog)?;
             self.history.check_room(message.guid)?;
-            self.store(message);
+            self.store(message, cost, growth);
         } else if step.is_some() {
             // The step alone goes in the log.
             self.space?;
@@ -70,16 +93,27 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
     /// Stores a message for one of `app_count` apps alone, even if the queue has had its GUID before.
     #[cold]
     pub(super) fn offer_to(&mut self, app: usize, app_count: usize, message: &Message<'_>) -> Result<(), AckCause> {
-        self.headroom.check(message.data.len())?;
-        self.space?;
+        let (cost, growth) = self.check(message, true)?;
         self.declining.clear();
         self.declining.extend((0..app_count).filter(|&other| other != app));
-        self.store(message);
+        self.store(message, cost, growth);
         Ok(())
     }
 
     pub(super) fn finish(self) -> (BatchWriter<'out>, BatchChanges) {
-        (self.writer, self.changes)
+        (self.writer, BatchChanges { keyless: self.keys.map_or(0, |keys| keys.keyless), ..self.changes })
+    }
+
+    /// Returns what the message would cost against the quota, and add to the last values.
+    #[inline]
+    fn check(&self, message: &Message<'_>, is_pending: bool) -> Result<(Usage, Growth), AckCause> {
+        let growth = self.keys.as_ref().map_or(Ok(Growth::default()), |keys| keys.check(message))?;
+        let mut cost = growth.usage;
+        if is_pending {
+            cost += Usage { messages: 1, bytes: message.data.len() as u64 };
+        }
+        self.headroom.check(cost)?;
+        self.space.map(|()| (cost, growth))
     }
 
     #[inline]
@@ -94,14 +128,15 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
     }
 
     #[inline]
-    fn store(&mut self, message: &Message<'_>) {
+    fn store(&mut self, message: &Message<'_>, cost: Usage, growth: Growth) {
         for &app in &self.declining {
             if self.changes.declined.len() <= app {
                 self.changes.declined.resize_with(app + 1, Vec::new);
             }
             extend(&mut self.changes.declined[app], self.first + self.writer.count());
         }
-        self.headroom.take(message.data.len());
+        self.headroom.take(cost);
+        self.keys.iter_mut().for_each(|keys| keys.take(growth));
         self.history.remember(message.guid);
         self.writer.push(message);
     }

@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use tickspool_wire::{MessageError, Transcoder};
+use tickspool_wire::{Mark, MessageError, Transcoder};
 
 use super::push_writer::{Push, PushWriter, Written};
 use crate::id::{ClientId, Generation, QueueId};
-use crate::request::{Output, Profile, Reply, Roles};
+use crate::request::{Output, Profile, ReaderPosition, Reply, Roles};
 
 /// The bytes of PUSHes that one partition may have on their way to one connection, short of the socket.
 pub const PUSH_CREDIT_BYTES: usize = 1 << 20;
@@ -34,6 +34,8 @@ struct Client {
     /// The broker that it is connected to is stopping.
     is_quiesced: bool,
     pushes: PushWriter,
+    /// Where `pushes` bring its readers of feeds, if a relay has to know.
+    positions: Vec<ReaderPosition>,
     /// The bytes that were sent to the session and not yet credited back.
     unpaid_bytes: usize,
     /// Queues that wait for credit: those that got nothing of the last, then those that got some. Serving them in
@@ -53,9 +55,13 @@ pub(super) struct Attachment {
 #[derive(Clone, Copy)]
 pub(super) struct ReaderKey {
     pub(super) sub_id: u32,
-    /// Unused in a broadcast queue.
     pub(super) app: usize,
     pub(super) consumer: usize,
+}
+
+impl ReaderKey {
+    /// The `app` of a reader that is one of the feed's.
+    pub(super) const FEED: usize = usize::MAX;
 }
 
 /// Where a consumer's PUSHes go.
@@ -72,10 +78,19 @@ impl Client {
     }
 
     fn send(&mut self, events: Bytes, outputs: &mut VecDeque<Output>) {
-        if !events.is_empty() {
+        if self.send_positions(outputs) || !events.is_empty() {
             self.unpaid_bytes += events.len();
             outputs.push_back(Output::Reply(self.id, Reply::Pushes(events)));
         }
+    }
+
+    /// Returns whether there were any, in which case PUSHes must follow, if only none.
+    fn send_positions(&mut self, outputs: &mut VecDeque<Output>) -> bool {
+        let has_positions = !self.positions.is_empty();
+        if has_positions {
+            outputs.push_back(Output::Reply(self.id, Reply::Positions(std::mem::take(&mut self.positions))));
+        }
+        has_positions
     }
 }
 
@@ -103,6 +118,7 @@ impl Clients {
                 settled_bytes: 0,
                 is_quiesced: false,
                 pushes,
+                positions: Vec::new(),
                 unpaid_bytes: 0,
                 starved,
             })
@@ -207,16 +223,30 @@ impl Clients {
         push: &Push<'_>,
         outputs: &mut VecDeque<Output>,
     ) -> Result<(), MessageError> {
+        self.note_unflushed(target);
         let client = &mut self.clients[target.client as usize];
-        if client.pushes.len() == 0 {
-            self.unflushed.push(target.client as usize);
-        }
         if let Written::HeaderOnly(padding) = client.pushes.write(target.handle, push, &mut self.transcoder)? {
-            let (head, data) = (client.pushes.take(), push.batch.slice_ref(push.message.data));
+            let (head, data) =
+                (client.pushes.take(), push.batch.expect("only then is it shared").slice_ref(push.message.data));
+            client.send_positions(outputs);
             client.unpaid_bytes += head.len() + data.len() + padding.len();
             outputs.push_back(Output::Reply(client.id, Reply::SharedPush { head, data, padding: padding.into() }));
         }
         Ok(())
+    }
+
+    pub(super) fn mark(&mut self, target: PushTarget, mark: &Mark) {
+        self.note_unflushed(target);
+        self.clients[target.client as usize].pushes.mark(mark);
+    }
+
+    /// Has the client's relay told of a reader's position, together with what is written for the client next.
+    #[inline]
+    pub(super) fn note_position(&mut self, target: PushTarget, position: ReaderPosition) {
+        self.note_unflushed(target);
+        let positions = &mut self.clients[target.client as usize].positions;
+        positions.pop_if(|last| (last.handle, last.sub_id) == (position.handle, position.sub_id));
+        positions.push(position);
     }
 
     /// Hands one client's PUSHes to its session, and returns them too.
@@ -227,9 +257,9 @@ impl Clients {
         events
     }
 
-    /// Sends PUSHes that were written for another client, which must read them as this one does.
+    /// Sends PUSHes that were written for another client, which must read them as this one does. Its own must have
+    /// been flushed.
     pub(super) fn push_again(&mut self, target: PushTarget, events: Bytes, outputs: &mut VecDeque<Output>) {
-        self.flush_one(target, outputs);
         self.clients[target.client as usize].send(events, outputs);
     }
 
@@ -246,6 +276,14 @@ impl Clients {
     pub(super) fn release_buffers(&mut self) {
         self.transcoder.release();
         self.clients.iter_mut().for_each(|(_, client)| client.pushes = PushWriter::new(client.profile.features));
+    }
+
+    #[inline]
+    fn note_unflushed(&mut self, target: PushTarget) {
+        let client = &self.clients[target.client as usize];
+        if client.pushes.len() == 0 && client.positions.is_empty() {
+            self.unflushed.push(target.client as usize);
+        }
     }
 
     fn get(&self, id: ClientId) -> Option<&Client> {

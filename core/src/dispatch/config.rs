@@ -22,4 +22,6 @@ pub struct DispatchConfig {
     pub queue_keepalive: Duration,
     /// The size beyond which an entry takes no further decision. One decision alone can be larger.
     pub entry_bytes_target: usize,
+    /// The most that the last values of all its queues may take.
+    pub last_values_bytes_max: u64,
 }

@@ -10,11 +10,13 @@ use super::admin::{self, Admin};
 use super::clients::{Attachment, Clients};
 use super::config::{DispatchConfig, Space};
 use super::dead_letters::{self, DeadLetters};
+use super::feed::Placement;
 use super::intake::{Offer, logged_bytes_max};
 use super::loader::Loader;
 use super::pace::{Pace, TURN_STEPS_MAX};
 use super::proposals::{Entry, Milestone, Watermarks};
 use super::proposer::Proposer;
+use super::queue::LiveQueue;
 use super::queues::LiveQueues;
 use super::quota::Quotas;
 use super::redrive::{self, Redrives};
@@ -182,7 +184,16 @@ impl Dispatcher {
     /// # Errors
     /// They are not the batch that was written there. The journal is corrupt.
     pub fn loaded(&mut self, address: BatchAddress, bytes: Bytes) -> Result<(), Malformed> {
-        address.verify(&bytes)?;
+        let bytes = address.extract(&bytes)?;
+        if address.extent.is_some() {
+            self.queues
+                .get_mut(address.queue)
+                .and_then(LiveQueue::feed_mut)
+                .into_iter()
+                .for_each(|feed| feed.loaded(address, &bytes));
+            self.schedule.mark_ready(address.queue);
+            return Ok(());
+        }
         if self.store().holds(address) {
             self.proposer.store.payloads.cache_read_back((address.queue, address.first), bytes);
         }
@@ -197,7 +208,13 @@ impl Dispatcher {
 
     /// The entry is in the log, and the journal has put its bytes at `place`.
     pub fn appended(&mut self, entry: &Entry, place: Place) {
-        self.proposer.store.locate(&entry.data, entry.index, entry.time, place);
+        self.proposer.store.locate(&entry.data, entry.index, entry.time, place, |queue, batch| {
+            self.queues
+                .get_mut(queue)
+                .and_then(LiveQueue::feed_mut)
+                .into_iter()
+                .for_each(|feed| feed.push(batch.clone()));
+        });
     }
 
     /// The bytes that have been decided on and not yet taken as an entry.
@@ -360,17 +377,25 @@ impl Dispatcher {
         if !self.queues.declare(declaration, proposer) {
             return proposer.after_commit(Output::Reply(client, Reply::Retired { handle }));
         }
-        let live = &mut self.queues[id];
-        let outcome = live.check_open(roles, proposer.queue(id));
+        self.queues.trim(id, proposer);
+        let (live, queue) = (&mut self.queues[id], proposer.queue(id));
+        let place = |reader| Placement::of(reader, &profile, queue, proposer.store.last_values.get(&id));
+        let judged = roles.reader.as_ref().map_or(Ok(None), place);
+        let (is_feed, placement) = (!matches!(judged, Ok(None)), judged.clone().ok().flatten());
+        let outcome = judged.and_then(|placement| live.check_open(roles, placement.as_ref(), queue));
+        let placed = placement.map(|placement| placement.answer(queue));
+        let progress = roles.producer.map(|producer| queue.history.progress(producer).unwrap_or_default());
+        let must_stand = progress.is_some() || (is_feed && queue.settings().is_journaled() && !roles.is_repeated);
         if outcome.is_ok() {
-            self.clients.add_roles(client, profile, handle, id, roles, |target| live.attach(target, roles, proposer));
+            let attach = |target| live.attach(target, roles, placement.as_ref(), proposer);
+            self.clients.add_roles(client, profile, handle, id, roles, attach);
         }
-        let progress = roles.producer.map(|producer| proposer.queue(id).history.progress(producer).unwrap_or_default());
-        let opened = Output::Reply(client, Reply::Opened { handle, outcome, progress });
-        if progress.is_none() {
+        let opened = Output::Reply(client, Reply::Opened { handle, outcome, progress, placed });
+        if !must_stand {
             return proposer.outputs.push_back(opened);
         }
-        // The producer will skip the posts that its progress covers, so neither a crash nor a newer leader may undo it.
+        // A producer will skip the posts that its progress covers, and a reader the messages before its position, so
+        // neither a crash nor a newer leader may undo those.
         proposer.prove_lead(id);
         proposer.after_commit(opened);
     }
@@ -381,7 +406,7 @@ impl Dispatcher {
         let accepted = reader.filter(|_| outcome.is_ok());
         self.proposer.outputs.push_back(Output::Reply(client, Reply::Configured { handle, outcome }));
         let Some((queue, reader)) = accepted else { return };
-        self.queues[queue].configure(reader, subscriptions);
+        self.queues[queue].configure(reader, subscriptions, self.proposer.queue(queue));
         // Serving at once starts the backlog ahead of the answer to the client's next request.
         self.serve(queue);
         self.clients.flush(&mut self.proposer.outputs);

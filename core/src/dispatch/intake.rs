@@ -5,18 +5,20 @@ use tickspool_wire::admin::QueueCounters;
 use tickspool_wire::{AckCause, Step};
 
 use super::batch_builder::BatchBuilder;
-use super::broadcast::Broadcast;
 use super::config::Space;
+use super::feed::Feed;
+use super::key_gate::{KeyGate, ValueRoom};
 use super::proposals::{Milestone, Stored};
 use super::proposer::Proposer;
 use super::quota::{Headroom, Quotas};
-use crate::domain::{Durability, Settings};
+use crate::domain::{Durability, Mode, Settings};
 use crate::id::{Epoch, QueueId, Timestamp};
 use crate::record::AppSlot;
 use crate::record::batch::{
     BATCH_MESSAGES_MAX, BatchWriter, HEADER_BYTES, MESSAGE_HEADER_BYTES, Message, ProducerId, Stamp,
 };
 use crate::request::Refusals;
+use crate::store::queue::Usage;
 
 /// Batches that bypass the journal are cut from buffers of up to this size.
 const BUFFER_BYTES_MAX: usize = 64 << 10;
@@ -56,36 +58,46 @@ impl Intake {
         Self { began: now, buffer: BytesMut::new() }
     }
 
-    /// Stores those of `messages` that may be stored, or hands them to `broadcast` if the queue has that mode.
+    /// Stores those of `messages` that may be stored. `feed` gets them from here if they bypass the journal.
     pub(super) fn admit<'a>(
         &mut self,
         offer: &Offer,
         messages: impl Iterator<Item = (Message<'a>, Option<Step>)>,
-        broadcast: Option<&mut Broadcast>,
+        feed: Option<&mut Feed>,
         counters: &mut QueueCounters,
         quotas: &mut Quotas,
         proposer: &mut Proposer,
     ) -> Admitted {
         let (queue, now) = (proposer.queue(offer.queue), proposer.now);
         let (domain, durability) = (queue.domain.id, queue.settings().durability);
-        let (is_broadcast, is_committed_first) = (broadcast.is_some(), durability == Some(Durability::Quorum));
-        let remembers = offer.producer.is_some() && !is_broadcast;
+        let (is_committed_first, has_values) =
+            (durability == Some(Durability::Quorum), queue.settings().keeps_last_values);
+        let remembers = offer.producer.is_some() && !queue.settings().is_transient();
+        let has_quota = queue.settings().mode != Mode::Broadcast || has_values;
         let stamp = Stamp {
             queue: offer.queue,
-            first: broadcast.as_ref().map_or(queue.next, |broadcast| broadcast.next()),
+            first: queue.next,
             epoch: Epoch::following(queue.latest_epoch(), self.began, proposer.log.term_start(), is_committed_first),
             arrival: now,
             producer: offer.producer.unwrap_or_default(),
             remembered_ms: if remembers { queue.settings().deduplication_ms } else { 0 },
         };
-        let headroom = if is_broadcast { Headroom::UNLIMITED } else { quotas.headroom(queue, &proposer.store) };
-        let (settings, history) = proposer.store.deduplicator(&stamp).expect("every stored queue has a domain");
+        let headroom = if has_quota { quotas.headroom(queue, &proposer.store) } else { Headroom::UNLIMITED };
+        let used = if has_values { proposer.store.last_values_bytes() } else { 0 };
+        let (settings, history, values) = proposer.store.deduplicator(&stamp).expect("every stored queue has a domain");
+        let keys = settings.key.as_deref().map(|name| {
+            let (messages, bytes) = (BATCH_MESSAGES_MAX as u64, offer.bytes as u64);
+            // A message can count twice: while it is pending, and as its key's value.
+            let fits_quota = headroom.check(Usage { messages: 2 * messages, bytes: 2 * bytes }).is_ok();
+            let room = ValueRoom { used, limit: proposer.config.last_values_bytes_max };
+            KeyGate::new(name, values, room, Usage { messages, bytes }, fits_quota)
+        });
         let space = if durability.is_some() { offer.space } else { Ok(()) };
         let writer = BatchWriter::new(match durability {
             Some(_) => proposer.log.draft(space.map_or(0, |()| logged_bytes_max(settings, offer.bytes)), now),
             None => with_room(&mut self.buffer, HEADER_BYTES + offer.bytes),
         });
-        let mut builder = BatchBuilder::new(stamp.first, writer, &settings.apps, history, headroom, space);
+        let mut builder = BatchBuilder::new(stamp.first, writer, settings, history, keys, headroom, space);
 
         let (mut refusals, mut count, mut bytes) = (Refusals::default(), 0, 0);
         for (message, step) in messages {
@@ -105,18 +117,17 @@ impl Intake {
         let (writer, changes) = builder.finish();
         let batch = writer.finish(stamp, durability.is_some());
         let end = batch.map(|batch| batch.sequences().end);
-        if let Some(batch) = batch.filter(|_| !is_broadcast) {
-            proposer.store.append(&batch);
-        }
+        counters.keyless += changes.keyless;
+        batch.iter().for_each(|batch| proposer.store.append(batch));
         if end.is_some() && durability.is_none() {
             let bytes = self.buffer.split().freeze();
-            match broadcast {
-                Some(broadcast) => broadcast.publish(&bytes),
-                None => proposer.store.payloads.pin((offer.queue, stamp.first), bytes),
+            feed.into_iter().for_each(|feed| feed.push(bytes.clone()));
+            if proposer.queue(offer.queue).runs.last().is_some_and(|run| run.first == stamp.first) {
+                proposer.store.payloads.pin((offer.queue, stamp.first), bytes);
             }
         }
-        if !is_broadcast {
-            changes.iter().for_each(|change| proposer.change_with_batch(offer.queue, &change));
+        changes.iter().for_each(|change| proposer.change_with_batch(offer.queue, &change));
+        if has_quota {
             quotas.watch(offer.queue, domain, None, proposer);
             failures().for_each(|(cause, _)| quotas.watch(offer.queue, domain, Some(cause), proposer));
         }

@@ -1,6 +1,8 @@
 //! Finds a message's bytes, and has them read back from the journal when they are not in memory.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use bytes::Bytes;
 use rustc_hash::FxHashSet;
@@ -27,7 +29,12 @@ pub(super) struct Loader {
     blocked: Vec<QueueId>,
     /// The queues that have needed the disk lately, which share the read-ahead.
     cold: FxHashSet<QueueId>,
+    pub(super) replay_budget: ReplayBudget,
 }
+
+/// The bytes that replays have read or are reading. They do not go through the cache, since no two replays are likely
+/// to want the same batch soon.
+pub(super) type ReplayBudget = Rc<Cell<u64>>;
 
 /// See [`Loader::wait`]. The default waits for nothing.
 #[derive(Clone, Copy, Default)]
@@ -146,8 +153,7 @@ impl Loader {
             covered += 1;
             self.reading.insert(key);
             self.reading_bytes += cost;
-            let address = BatchAddress { queue: queue.id, first: run.first, place: run.place, length: run.length };
-            outputs.push_back(Output::Load(address));
+            outputs.push_back(Output::Load(run.address(queue.id)));
         }
         covered
     }

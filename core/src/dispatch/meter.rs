@@ -32,6 +32,13 @@ impl Meter<'_> {
         self.latencies.queue.record(nanos, count);
     }
 
+    /// Counts PUSHes of old messages, whose age says nothing of the broker's latency.
+    #[inline]
+    pub(super) fn replayed(&mut self, count: u64, bytes: usize) {
+        self.counters.pushes += count;
+        self.counters.push_bytes += bytes as u64;
+    }
+
     #[inline]
     pub(super) fn confirmed(&mut self, nanos: u64) {
         self.counters.confirms += 1;

@@ -7,8 +7,9 @@
 //! |---|---|
 //! | log a decision, and hold back what depends on it | `proposer`, `proposals` |
 //! | keep the leader's state for each queue | `queues`, `queue`, `schedule`, `sweep` |
-//! | take posted messages in | `intake`, `batch_builder`, `quota`, `usage_gossip`, `history_alarms` |
-//! | choose a consumer for each message | `app`, `router`, `keyed`, `outlet`, `consumer`, `deliveries`, `broadcast`, `round`, `pace` |
+//! | take posted messages in | `intake`, `batch_builder`, `key_gate`, `quota`, `usage_gossip`, `history_alarms` |
+//! | choose a consumer for each message | `app`, `router`, `shortlist`, `keyed`, `outlet`, `consumer`, `deliveries`, `round`, `pace` |
+//! | serve listeners, replays and last values | `feed` |
 //! | read a message and push it | `loader`, `clients`, `push_writer` |
 //! | take confirms and rejects | `settle`, `dead_letters` |
 //! | answer operators | `admin`, `redrive`, `meter` |
@@ -16,15 +17,16 @@
 mod admin;
 mod app;
 mod batch_builder;
-mod broadcast;
 mod clients;
 mod config;
 mod consumer;
 mod dead_letters;
 mod deliveries;
 mod dispatcher;
+mod feed;
 mod history_alarms;
 mod intake;
+mod key_gate;
 mod keyed;
 mod loader;
 mod meter;

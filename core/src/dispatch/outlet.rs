@@ -75,7 +75,7 @@ impl Outlet<'_> {
         let (epoch, arrival_ns) = (batch.stamp.epoch.0, batch.stamp.arrival.0);
         let push = Push {
             message,
-            batch: batch.bytes,
+            batch: Some(batch.bytes),
             subscription: window.subscription.id,
             stamp: Stamp { epoch, sequence: sequence.0, arrival_ns, attempts, ..Stamp::default() },
             is_out_of_order,

@@ -4,7 +4,10 @@
 //! while routing has it in the cache, and lets broadcast listeners share one buffer.
 
 use bytes::Bytes;
-use tickspool_wire::{Compression, EventWriter, Features, MessageError, PushHeader, Stamp, Transcoder, Value, crc32c};
+use tickspool_wire::{
+    Compression, EventWriter, Features, FeedFlags, LEFT_PROPERTY, Mark, MessageError, PushHeader, SNAPSHOT_PROPERTY,
+    Stamp, Transcoder, Value, crc32c,
+};
 
 use crate::id::Sequence;
 use crate::record::batch::Message;
@@ -15,8 +18,8 @@ const SHARED_BYTES_MIN: usize = 32 << 10;
 /// One message on its way to one subscription.
 pub(super) struct Push<'a> {
     pub(super) message: Message<'a>,
-    /// The batch that `message` borrows from.
-    pub(super) batch: &'a Bytes,
+    /// The batch that `message` borrows from, if that can be shared.
+    pub(super) batch: Option<&'a Bytes>,
     pub(super) subscription: u32,
     pub(super) stamp: Stamp,
     pub(super) is_out_of_order: bool,
@@ -71,14 +74,28 @@ impl PushWriter {
             stamp: self.features.sequence.then_some(push.stamp),
             crc: self.features.checksum.then_some(crc),
         };
-        if push.exposes_sequence || !format.is_readable_by(&self.features) {
+        if push.exposes_sequence || self.label(push).is_some() || !format.is_readable_by(&self.features) {
             self.rewrite(header, push, transcoder)?;
-        } else if data.len() < SHARED_BYTES_MIN {
+        } else if data.len() < SHARED_BYTES_MIN || push.batch.is_none() {
             self.copy(&header, data);
         } else {
             return Ok(Written::HeaderOnly(self.events.push_header(&header, data.len())));
         }
         Ok(Written::Copied)
+    }
+
+    pub(super) fn mark(&mut self, mark: &Mark) {
+        self.events.mark(mark);
+    }
+
+    /// The property that stands in for the feed's flags, for a client that does not know those.
+    #[inline]
+    fn label(&self, push: &Push<'_>) -> Option<&'static str> {
+        match push.stamp.feed {
+            _ if self.features.feed => None,
+            FeedFlags { is_snapshot: true, .. } => Some(SNAPSHOT_PROPERTY),
+            FeedFlags { has_left, .. } => has_left.then_some(LEFT_PROPERTY),
+        }
     }
 
     #[inline]
@@ -108,18 +125,19 @@ impl PushWriter {
             return Err(MessageError::Crc { stated: crc, actual });
         }
         let rewritten = |format, data: &[u8]| PushHeader { format, crc: header.crc.map(|_| crc32c(data)), ..header };
-        if push.exposes_sequence {
-            let exposed = [
-                ("tickspool.epoch", Value::Int64(push.stamp.epoch as i64)),
-                ("tickspool.sequence", Value::Int64(push.stamp.sequence as i64)),
-                ("tickspool.arrival", Value::Int64(push.stamp.arrival_ns as i64)),
-                ("tickspool.previous", Value::Int64(push.previous.map_or(0, |previous| previous.0 as i64))),
-            ];
-            // A message with no room for four more properties is better delivered without them than not at all.
-            if let Ok((format, data)) = transcoder.rewrite(format, data, &features, &exposed) {
-                self.copy(&rewritten(format, data), data);
-                return Ok(());
-            }
+        let label = self.label(push);
+        let added = [
+            ("tickspool.epoch", Value::Int64(push.stamp.epoch as i64)),
+            ("tickspool.sequence", Value::Int64(push.stamp.sequence as i64)),
+            ("tickspool.arrival", Value::Int64(push.stamp.arrival_ns as i64)),
+            ("tickspool.previous", Value::Int64(push.previous.map_or(0, |previous| previous.0 as i64))),
+            (label.unwrap_or_default(), Value::Bool(true)),
+        ];
+        let added = &added[if push.exposes_sequence { 0 } else { 4 }..4 + usize::from(label.is_some())];
+        // A message with no room for more properties is better delivered without them than not at all.
+        if let Ok((format, data)) = transcoder.rewrite(format, data, &features, added) {
+            self.copy(&rewritten(format, data), data);
+            return Ok(());
         }
         let (format, data) = transcoder.rewrite(format, data, &features, &[])?;
         self.copy(&rewritten(format, data), data);
@@ -136,7 +154,7 @@ mod tests {
     fn write(data: &[u8], crc: u32, exposes_sequence: bool) -> (Result<Written, MessageError>, Bytes) {
         let message = Message { guid: Guid([1; 16]), format: Format::PLAIN, crc, data };
         let stamp = Stamp { epoch: 2, sequence: 9, arrival_ns: 3, ..Stamp::default() };
-        let (batch, previous) = (&Bytes::new(), None);
+        let (batch, previous) = (Some(&Bytes::new()), None);
         let push = Push { message, batch, subscription: 5, stamp, is_out_of_order: false, exposes_sequence, previous };
         let mut writer = PushWriter::new(Features::ALL);
         (writer.write(7, &push, &mut Transcoder::new()), writer.take())

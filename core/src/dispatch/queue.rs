@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 use tickspool_wire::Step;
@@ -9,8 +10,8 @@ use tickspool_wire::admin::{Latencies, QueueCounters};
 use tickspool_wire::control::{DEFAULT_APP_ID, Status, StatusCategory};
 
 use super::app::App;
-use super::broadcast::Broadcast;
 use super::clients::{Attachment, Clients, PushTarget, ReaderKey};
+use super::feed::{Feed, Placement};
 use super::intake::{Admitted, Intake, Offer};
 use super::loader::Loader;
 use super::meter::Meter;
@@ -31,6 +32,7 @@ use crate::store::queue::{Queue, clip};
 
 /// The search for overdue messages looks at all that are held, so it runs at most this often in a timeout's length.
 const TIMEOUT_CHECKS: u32 = 8;
+const KEYLESS_WARNING_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) struct LiveQueue {
     id: QueueId,
@@ -39,7 +41,8 @@ pub(super) struct LiveQueue {
     writers: u32,
     /// Every app that the domain lists, and any other that has consumers. Empty in a broadcast queue.
     apps: Slab<App>,
-    broadcast: Option<Box<Broadcast>>,
+    /// Its listeners and replaying readers, while it has any.
+    feed: Option<Box<Feed>>,
     intake: Intake,
     /// When the queue last had a message or a client.
     used_at: Timestamp,
@@ -48,6 +51,8 @@ pub(super) struct LiveQueue {
     /// The messages that have expired, and that were given up on, since the last sweep.
     expired: u64,
     poisoned: u64,
+    /// The count of messages without a key when that was last warned of, and the time.
+    keyless_warning: Option<(u64, Timestamp)>,
     counters: QueueCounters,
 }
 
@@ -67,12 +72,13 @@ impl LiveQueue {
             visible: queue.next,
             writers: 0,
             apps: Slab::new(),
-            broadcast: (queue.settings().mode == Mode::Broadcast).then(|| Box::new(Broadcast::new())),
+            feed: None,
             intake: Intake::new(now),
             used_at: now,
             timeouts_due: None,
             expired: 0,
             poisoned: 0,
+            keyless_warning: None,
             counters: QueueCounters::default(),
         };
         live.follow(queue, now);
@@ -84,10 +90,11 @@ impl LiveQueue {
         self.apps.iter_mut().for_each(|(_, app)| app.follow(queue, now));
         self.apps.retain(|_, app| !app.is_obsolete());
         for listed in &queue.settings().apps {
-            if self.broadcast.is_none() && self.app_named(&listed.name).is_none() {
+            if queue.settings().mode != Mode::Broadcast && self.app_named(&listed.name).is_none() {
                 self.apps.insert(App::new(listed.name.clone(), queue, now));
             }
         }
+        self.feed.iter_mut().for_each(|feed| feed.follow(queue));
         self.timeouts_due = None;
     }
 
@@ -95,8 +102,16 @@ impl LiveQueue {
         self.apps.iter().map(|(_, app)| app)
     }
 
-    pub(super) fn broadcast(&self) -> Option<&Broadcast> {
-        self.broadcast.as_deref()
+    pub(super) fn feed(&self) -> Option<&Feed> {
+        self.feed.as_deref()
+    }
+
+    pub(super) fn feed_mut(&mut self) -> Option<&mut Feed> {
+        self.feed.as_deref_mut()
+    }
+
+    pub(super) fn visible(&self) -> Sequence {
+        self.visible
     }
 
     pub(super) fn counters(&self) -> QueueCounters {
@@ -107,10 +122,11 @@ impl LiveQueue {
         self.writers
     }
 
-    /// How many readers it has, for one app or for all.
+    /// How many readers it has, for one app or in all. A replay is no app's.
     pub(super) fn readers(&self, app: Option<&str>) -> usize {
         let apps = self.apps().filter(|it| app.is_none_or(|name| name == it.name()));
-        apps.map(|it| it.consumers().len()).sum::<usize>() + self.broadcast().map_or(0, |it| it.listeners().len())
+        let of_feed = self.feed().map_or(0, if app.is_some() { Feed::listener_count } else { Feed::reader_count });
+        apps.map(|it| it.consumers().len()).sum::<usize>() + of_feed
     }
 
     pub(super) fn is_attached(&self) -> bool {
@@ -126,7 +142,12 @@ impl LiveQueue {
     }
 
     /// Returns the settings under which the queue can be opened in these roles.
-    pub(super) fn check_open(&self, roles: &Roles, queue: &Queue) -> Result<Arc<Domain>, Status> {
+    pub(super) fn check_open(
+        &self,
+        roles: &Roles,
+        placement: Option<&Placement>,
+        queue: &Queue,
+    ) -> Result<Arc<Domain>, Status> {
         let settings = queue.settings();
         let refuse = |category, reason: &str| Err(Status::new(category, -1, format!("{} {reason}", queue.uri())));
         let is_at = |count: usize, limit: u32| limit > 0 && count >= limit as usize;
@@ -136,7 +157,8 @@ impl LiveQueue {
                 &format!("already has its maxProducers of {}", settings.producers_max),
             );
         }
-        let Some(Reader { app, is_exclusive, .. }) = &roles.reader else { return Ok(Arc::clone(&queue.domain)) };
+        let consumer = roles.reader.as_ref().filter(|_| placement.is_none_or(Placement::is_listener));
+        let Some(Reader { app, is_exclusive, .. }) = consumer else { return Ok(Arc::clone(&queue.domain)) };
         let other = self.app_named(app).and_then(|key| self.apps[key].consumers().iter().next());
         let reason = match (settings.mode == Mode::Fanout, app == DEFAULT_APP_ID, other) {
             (true, true, _) => "is a fanout queue; to read it, name an app with ?id=",
@@ -159,15 +181,27 @@ impl LiveQueue {
     }
 
     /// Takes up roles that have passed [`check_open`](Self::check_open), and returns the new reader if there is one.
-    pub(super) fn attach(&mut self, target: PushTarget, roles: &Roles, proposer: &mut Proposer) -> Option<ReaderKey> {
+    pub(super) fn attach(
+        &mut self,
+        target: PushTarget,
+        roles: &Roles,
+        placement: Option<&Placement>,
+        proposer: &mut Proposer,
+    ) -> Option<ReaderKey> {
         let queue = proposer.queue(self.id);
         if roles.keeps_queue && !queue.is_kept && queue.settings().is_journaled() {
             proposer.change(self.id, &Change::Keep);
         }
         self.writers += u32::from(roles.writer);
         let reader @ &Reader { sub_id, app: ref name, .. } = roles.reader.as_ref()?;
-        if let Some(broadcast) = &mut self.broadcast {
-            return Some(ReaderKey { sub_id, app: 0, consumer: broadcast.attach(target) });
+        if let Some(placement) = placement {
+            let queue = proposer.queue(self.id);
+            let feed = self.feed.get_or_insert_with(|| Box::new(Feed::new(queue)));
+            return Some(ReaderKey {
+                sub_id,
+                app: ReaderKey::FEED,
+                consumer: feed.attach((target, sub_id), placement, queue, proposer),
+            });
         }
         let app = self.app_named(name).unwrap_or_else(|| {
             let text = format!("{} does not list the app {name:?}, which gets nothing", proposer.queue(self.id).uri());
@@ -192,9 +226,9 @@ impl LiveQueue {
         }
     }
 
-    pub(super) fn configure(&mut self, reader: ReaderKey, subscriptions: Vec<Subscription>) {
-        match &mut self.broadcast {
-            Some(broadcast) => broadcast.configure(reader.consumer, subscriptions),
+    pub(super) fn configure(&mut self, reader: ReaderKey, subscriptions: Vec<Subscription>, queue: &Queue) {
+        match self.feed_of(reader) {
+            Some(feed) => feed.configure(reader.consumer, subscriptions, queue),
             None => self.apps[reader.app].configure(reader.consumer, subscriptions),
         }
     }
@@ -203,9 +237,9 @@ impl LiveQueue {
     pub(super) fn leave(&mut self, attachment: &Attachment, is_orderly: bool, proposer: &mut Proposer) {
         self.writers -= u32::from(attachment.is_writer);
         self.used_at = proposer.now;
-        for &ReaderKey { app, consumer, .. } in &attachment.readers {
-            if let Some(broadcast) = &mut self.broadcast {
-                broadcast.detach(consumer);
+        for &reader @ ReaderKey { app, consumer, .. } in &attachment.readers {
+            if let Some(feed) = self.feed.as_mut().filter(|_| reader.app == ReaderKey::FEED) {
+                feed.detach(consumer, proposer.queue(self.id));
                 continue;
             }
             let held = self.apps[app].detach(consumer);
@@ -223,7 +257,7 @@ impl LiveQueue {
         quotas: &mut Quotas,
         proposer: &mut Proposer,
     ) -> Admitted {
-        self.intake.admit(offer, messages, self.broadcast.as_deref_mut(), &mut self.counters, quotas, proposer)
+        self.intake.admit(offer, messages, self.feed.as_deref_mut(), &mut self.counters, quotas, proposer)
     }
 
     /// Lets consumers see a batch that has become durable.
@@ -258,10 +292,9 @@ impl LiveQueue {
             backlog_steps_max: pace.backlog_steps_max(now),
             steps: 0,
         };
-        if let Some(broadcast) = &mut self.broadcast {
-            broadcast.deliver(&mut round);
-        }
-        let (mut due, mut undeliverable) = (None, Vec::new());
+        let mut due =
+            self.feed.as_mut().and_then(|feed| feed.deliver(&mut round, proposer.store.last_values.get(&self.id)));
+        let mut undeliverable = Vec::new();
         for (key, app) in &mut self.apps {
             let steps_before = round.steps;
             match app.deliver(&mut round, pace.steps_max()) {
@@ -291,6 +324,10 @@ impl LiveQueue {
         latencies: &mut Latencies,
         proposer: &mut Proposer,
     ) {
+        if let Some(feed) = self.feed_of(reader) {
+            records.positions().for_each(|position| feed.take_echo(reader.consumer, position));
+            return proposer.note_changed(self.id, proposer.queue(self.id).domain.id);
+        }
         let Some(app) = self.apps.get_mut(reader.app) else { return records.skip() };
         let (meter, settlement) = (Meter { counters: &mut self.counters, latencies }, records.settlement);
         let ranges = records.apply(app, reader.consumer, proposer.queue(self.id), self.visible, meter, proposer.now);
@@ -327,16 +364,32 @@ impl LiveQueue {
         if let count @ 2.. = std::mem::take(&mut self.poisoned) {
             notify(Notice::alarm(Code::PoisonPill, format!("{}: gave up on {} more messages", queue.uri(), count - 1)));
         }
-        if let Some(count @ 1..) = self.broadcast.as_mut().map(|broadcast| broadcast.take_lost()) {
+        if let Some(count @ 1..) = self.feed.as_mut().map(|feed| feed.take_lost()) {
             notify(Notice::warning(
                 Code::BroadcastLoss,
                 format!("{}: slow listeners lost {count} messages", queue.uri()),
             ));
         }
+        self.feed.take_if(|feed| feed.reader_count() == 0);
+        let (warned, at) = self.keyless_warning.unzip();
+        if let count @ 1.. = self.counters.keyless - warned.unwrap_or(0)
+            && at.is_none_or(|at| now.since(at) >= KEYLESS_WARNING_EVERY)
+        {
+            self.keyless_warning = Some((self.counters.keyless, *now));
+            let (uri, key) = (queue.uri(), queue.settings().key.as_deref().unwrap_or_default());
+            notify(Notice::warning(
+                Code::KeyMissing,
+                format!("{uri}: {count} messages lack the property {key:?}, which is their key"),
+            ));
+        }
         self.apps.iter_mut().filter_map(|(_, app)| app.sweep(queue, self.visible, *now)).for_each(notify);
-        if queue.usage.messages > 0 || self.is_attached() {
+        if !queue.is_empty() || self.is_attached() {
             self.used_at = *now;
         }
+    }
+
+    fn feed_of(&mut self, reader: ReaderKey) -> Option<&mut Feed> {
+        self.feed_mut().filter(|_| reader.app == ReaderKey::FEED)
     }
 
     fn app_named(&self, name: &str) -> Option<usize> {

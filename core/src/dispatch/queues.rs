@@ -12,7 +12,7 @@ use super::queue::LiveQueue;
 use crate::domain::Domain;
 use crate::id::{DomainId, PartitionId, QueueAddress, QueueId, Timestamp};
 use crate::notice::{Code, Notice};
-use crate::record::Structure;
+use crate::record::{Change, Structure};
 use crate::request::{CatalogRequest, Declaration, Output, PartitionRequest};
 use crate::store::Store;
 
@@ -90,8 +90,21 @@ impl LiveQueues {
         Some(live)
     }
 
+    /// Drops what the queue has retained for as long as its domain asks.
+    pub(super) fn trim(&self, id: QueueId, proposer: &mut Proposer) {
+        let queue = proposer
+            .store
+            .queues
+            .get(&id)
+            .filter(|it| it.archive.is_some() && !self.unconfirmed_domains.contains(&it.domain.id));
+        if let Some(floor) = queue.and_then(|queue| queue.retention_floor(proposer.now)) {
+            proposer.change(id, &Change::Trim(floor));
+        }
+    }
+
     /// Does what each queue needs about once a second: expiry, alarms and collection.
     pub(super) fn sweep(&mut self, id: QueueId, proposer: &mut Proposer) {
+        self.trim(id, proposer);
         if let Some(live) = self.expire(id, proposer) {
             live.sweep(proposer);
             self.collect_if_unused_for(id, proposer.config.queue_keepalive, proposer);
@@ -107,7 +120,7 @@ impl LiveQueues {
 
     /// Deletes the queue if it is empty and has no client, whatever else it remembers. Returns whether it did.
     pub(super) fn delete_if_unused(&mut self, id: QueueId, proposer: &mut Proposer) -> bool {
-        let empty = proposer.store.queues.get(&id).filter(|queue| queue.usage.messages == 0);
+        let empty = proposer.store.queues.get(&id).filter(|queue| queue.is_empty());
         let Some(queue) = empty.filter(|_| !self[id].is_attached()) else { return false };
         let (domain, name) = (queue.domain.id, queue.name.clone());
         proposer

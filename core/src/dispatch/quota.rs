@@ -53,17 +53,17 @@ impl Headroom {
         Self { room, queue_surplus: in_queue, limits }
     }
 
-    /// Checks that a message of this size fits.
+    /// Checks that what a message adds fits.
     #[inline]
-    pub(super) fn check(&self, bytes: usize) -> Result<(), AckCause> {
-        let (bytes, [queue, domain]) = (bytes as u64, self.limits);
-        if self.room.messages > 0 && self.room.bytes >= bytes {
+    pub(super) fn check(&self, Usage { messages, bytes }: Usage) -> Result<(), AckCause> {
+        let [queue, domain] = self.limits;
+        if self.room.messages >= messages && self.room.bytes >= bytes {
             Ok(())
-        } else if self.room.messages + self.queue_surplus.messages == 0 {
+        } else if self.room.messages + self.queue_surplus.messages < messages {
             Err(AckCause::QueueMessages(queue.messages))
         } else if self.room.bytes + self.queue_surplus.bytes < bytes {
             Err(AckCause::QueueBytes(queue.bytes))
-        } else if self.room.messages == 0 {
+        } else if self.room.messages < messages {
             Err(AckCause::DomainMessages(domain.messages))
         } else {
             Err(AckCause::DomainBytes(domain.bytes))
@@ -72,8 +72,8 @@ impl Headroom {
 
     /// Counts a message that has passed [`check`](Self::check) and is stored.
     #[inline]
-    pub(super) fn take(&mut self, bytes: usize) {
-        self.room -= Usage { messages: 1, bytes: bytes as u64 };
+    pub(super) fn take(&mut self, cost: Usage) {
+        self.room -= cost;
     }
 }
 
@@ -151,16 +151,23 @@ impl Quotas {
 
     pub(super) fn headroom(&self, queue: &Queue, store: &Store) -> Headroom {
         let (settings, domain) = (queue.settings(), queue.domain.id);
-        let in_domain = self.gossip.total(domain, store.domains[&domain].usage);
-        Headroom::new((&settings.queue_limits, queue.usage), (&settings.domain_limits, in_domain))
+        let in_domain = self.gossip.total(domain, store.domains[&domain].charged());
+        Headroom::new((&settings.queue_limits, queue.charged()), (&settings.domain_limits, in_domain))
     }
 
     /// Raises or ends alarms after a queue's usage has changed, or after it has refused a message for this cause.
     pub(super) fn watch(&mut self, id: QueueId, domain: DomainId, refusal: Option<AckCause>, proposer: &mut Proposer) {
         let (full, mut level) = (refusal.and_then(Scope::of), self.queue_alarms.get(&id).copied().unwrap_or_default());
         match proposer.store.queues.get(&id) {
-            Some(queue) if level.update(queue.usage, &queue.settings().queue_limits, full == Some(Scope::Queue)) => {
-                proposer.notify(level.notice(Scope::Queue, &queue.uri(), queue.usage, &queue.settings().queue_limits));
+            Some(queue)
+                if level.update(queue.charged(), &queue.settings().queue_limits, full == Some(Scope::Queue)) =>
+            {
+                proposer.notify(level.notice(
+                    Scope::Queue,
+                    &queue.uri(),
+                    queue.charged(),
+                    &queue.settings().queue_limits,
+                ));
                 match level {
                     AlarmLevel::Normal => self.queue_alarms.remove(&id),
                     _ => self.queue_alarms.insert(id, level),
@@ -170,7 +177,7 @@ impl Quotas {
             None => drop(self.queue_alarms.remove(&id)),
         }
         let (share, has_refused) = (&proposer.store.domains[&domain], full == Some(Scope::Domain));
-        self.gossip.note(domain, share.usage, &share.domain.settings.domain_limits, has_refused, proposer.now);
+        self.gossip.note(domain, share.charged(), &share.domain.settings.domain_limits, has_refused, proposer.now);
         self.watch_domain(domain, has_refused, proposer);
         if refusal.is_some() {
             let notice = self.history_alarms.watch(domain, &proposer.store, proposer.config.partition);
@@ -202,13 +209,13 @@ impl Quotas {
 
     /// Tells the other partitions of each domain whose usage has changed here, or with `all` of every domain.
     pub(super) fn share_usage(&mut self, all: bool, Proposer { store, outputs, .. }: &mut Proposer) {
-        self.gossip.share(store.domains.iter().map(|(&id, share)| (id, share.usage)), all, outputs);
+        self.gossip.share(store.domains.iter().map(|(&id, share)| (id, share.charged())), all, outputs);
     }
 
     fn watch_domain(&mut self, id: DomainId, has_refused: bool, proposer: &mut Proposer) {
         let is_catalog = proposer.config.partition == PartitionId::CATALOG;
         let Some(share) = proposer.store.domains.get(&id).filter(|_| is_catalog) else { return };
-        let (usage, limits) = (self.gossip.total(id, share.usage), &share.domain.settings.domain_limits);
+        let (usage, limits) = (self.gossip.total(id, share.charged()), &share.domain.settings.domain_limits);
         let level = self.domain_alarms.entry(id).or_default();
         if level.update(usage, limits, has_refused) {
             proposer.notify(level.notice(Scope::Domain, &share.domain.name, usage, limits));
@@ -226,7 +233,7 @@ mod tests {
     fn a_refusal_blames_the_queue_before_the_domain() {
         let check = |in_queue, in_domain| {
             let used = |(messages, bytes)| (&LIMITS, Usage { messages, bytes });
-            Headroom::new(used(in_queue), used(in_domain)).check(10)
+            Headroom::new(used(in_queue), used(in_domain)).check(Usage { messages: 1, bytes: 10 })
         };
         assert_eq!(check((99, 990), (99, 990)), Ok(()));
         assert_eq!(check((100, 0), (100, 0)), Err(AckCause::QueueMessages(100)));

@@ -76,6 +76,11 @@ impl ReaderRecords<'_, '_> {
         while self.next().is_some() {}
     }
 
+    /// The positions that the records name.
+    pub(super) fn positions(&mut self) -> impl Iterator<Item = Position> {
+        std::iter::from_fn(|| self.next()).filter_map(|record| record.position)
+    }
+
     /// Ends the deliveries that the records name, and returns the messages that the log must hear of.
     pub(super) fn apply(
         &mut self,

@@ -147,6 +147,16 @@ impl Settings {
         self.durability.is_some()
     }
 
+    /// Whether its queues remember nothing of a post, so that one which is sent again would go out twice.
+    pub fn is_transient(&self) -> bool {
+        self.mode == Mode::Broadcast && !self.is_journaled()
+    }
+
+    /// Whether its queues keep messages for readers that confirm nothing.
+    pub(crate) fn is_feed(&self) -> bool {
+        self.retention.is_some() || self.keeps_last_values
+    }
+
     /// The key under which last values are kept, if they are.
     pub(crate) fn last_value_key(&self) -> Option<&str> {
         self.key.as_deref().filter(|_| self.keeps_last_values)

@@ -25,5 +25,5 @@ pub use self::partial_checkpoint::PartialCheckpoint;
 pub use self::plan::{QueueOutcome, plan_salvage};
 pub use self::rebuild::Rebuild;
 pub use self::records::SurvivingRecords;
-pub use self::restore::{Restore, reconcile};
+pub use self::restore::{Restore, reconcile, write_for_restore};
 pub use self::view::{CatalogSummary, QueueSummary, StoredMessage};

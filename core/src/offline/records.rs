@@ -273,6 +273,7 @@ impl SurvivingRecords {
             Change::RedriveBegun(_) | Change::RedriveEnded | Change::RedriveReceived { .. } => {}
             // No consumer outlasts a salvage or a restore.
             Change::KeyOwner(..) => {}
+            Change::Trim(_) | Change::DropValues => {}
             Change::Keep => facts.is_kept = true,
             _ if !is_recent => {}
             Change::Progress { producer, progress } => facts.history.set_progress(producer, progress),

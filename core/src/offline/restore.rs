@@ -9,13 +9,25 @@ use bytes::{Bytes, BytesMut};
 use super::settings::{NewestSettings, bind, is_hidden};
 use crate::catalog::Catalog;
 use crate::id::{Epoch, PartitionId, Place, QueueAddress, QueueId, Sequence};
-use crate::record::Structure;
 use crate::record::batch::{Batch, BatchWriter, Stamp};
-use crate::record::codec::{Malformed, frames};
-use crate::request::BatchAddress;
+use crate::record::codec::{FRAME_HEADER_BYTES, Malformed, framed, frames};
+use crate::record::{self, Structure};
+use crate::request::{BatchAddress, ExtentBounds};
 use crate::store::Store;
 
-/// Reads one partition's backup: the frames of a checkpoint, and then each batch that it names, in any order.
+/// The kind of a backup's frame that holds retained batches.
+const RETAINED: u32 = 200;
+
+/// Adds the batches that were read from `address` to a backup.
+pub fn write_for_restore(address: BatchAddress, batches: &[u8], out: &mut BytesMut) {
+    match address.extent {
+        Some(_) => framed(out, RETAINED, |out| out.extend_from_slice(batches)),
+        None => out.extend_from_slice(batches),
+    }
+}
+
+/// Reads one partition's backup: the frames of a checkpoint, and then each batch that it names. Pending batches may come
+/// in any order. Retained ones come oldest first, without those that gave way while the backup was taken.
 ///
 /// [`feed`](Self::feed) it bytes, append each [`next_batch`](Self::next_batch) to a new log, and tell
 /// [`appended`](Self::appended) where it went.
@@ -48,6 +60,9 @@ impl Restore {
     /// The bytes are not a backup that this build can read.
     pub fn next_batch(&mut self) -> Result<Option<(BatchAddress, Bytes)>, Malformed> {
         while let Some(frame) = self.next_frame() {
+            if frame.starts_with(&RETAINED.to_le_bytes()) {
+                return self.restamp_retained(frame.freeze().slice(FRAME_HEADER_BYTES..)).map(Some);
+            }
             let Ok(batch) = Batch::parse(&frame) else {
                 self.store.restore(&frame)?;
                 continue;
@@ -55,9 +70,7 @@ impl Restore {
             let key = (batch.stamp().queue, batch.stamp().first);
             let address = self.awaited().remove(&key).ok_or(Malformed("a batch that its checkpoint does not name"))?;
             let mut restamped = BytesMut::with_capacity(frame.len());
-            let mut writer = BatchWriter::new(&mut restamped);
-            address.verify(&frame)?.messages().for_each(|message| writer.push(&message));
-            writer.finish(Stamp { epoch: self.epoch, ..batch.stamp() }, true);
+            self.restamp(&address.verify(&frame)?, &mut restamped);
             if let Some(kept) = self.store.repack(address, &restamped.freeze())? {
                 return Ok(Some((address, kept)));
             }
@@ -67,7 +80,7 @@ impl Restore {
 
     /// What [`next_batch`](Self::next_batch) gave is in the new log, where it begins at `place`.
     pub fn appended(&mut self, address: BatchAddress, batch: &[u8], place: Place) {
-        self.store.relocate(address, batch, place);
+        self.store.adopt(address, batch, place);
     }
 
     /// The store, once all the bytes have been read.
@@ -81,7 +94,27 @@ impl Restore {
         for queue in self.store.queues.values_mut().filter(|queue| queue.settings().is_journaled()) {
             Rc::make_mut(queue).epochs = [(Sequence::FIRST, self.epoch)].into();
         }
+        self.store.last_values.values_mut().for_each(|values| values.restamp(self.epoch));
+        self.store.end_retained();
         Ok(self.store)
+    }
+
+    fn restamp(&self, batch: &Batch<'_>, out: &mut BytesMut) {
+        let mut writer = BatchWriter::new(out);
+        batch.messages().for_each(|message| writer.push(&message));
+        writer.finish(Stamp { epoch: self.epoch, ..batch.stamp() }, true);
+    }
+
+    fn restamp_retained(&mut self, bytes: Bytes) -> Result<(BatchAddress, Bytes), Malformed> {
+        self.awaited();
+        let ends = record::batches(&bytes).next().zip(record::batches(&bytes).last());
+        let ((_, first), (_, last)) = ends.ok_or(Malformed("retained batches that are not batches"))?;
+        let (Stamp { queue, first, .. }, length) = (first.stamp(), bytes.len() as u32);
+        let extent = Some(ExtentBounds { end: last.sequences().end, first_entry_bytes: length });
+        let address = BatchAddress { queue, first, place: Place(0), length, extent };
+        let mut restamped = BytesMut::with_capacity(bytes.len());
+        record::batches(&address.extract(&bytes)?).for_each(|(_, batch)| self.restamp(&batch, &mut restamped));
+        Ok((address, restamped.freeze()))
     }
 
     fn next_frame(&mut self) -> Option<BytesMut> {
@@ -90,7 +123,10 @@ impl Restore {
     }
 
     fn awaited(&mut self) -> &mut BTreeMap<(QueueId, Sequence), BatchAddress> {
-        self.awaited.get_or_insert_with(|| self.store.census().map(|(it, _)| ((it.queue, it.first), it)).collect())
+        self.awaited.get_or_insert_with(|| {
+            self.store.expect_retained();
+            self.store.census().map(|(it, _)| ((it.queue, it.first), it)).collect()
+        })
     }
 }
 
@@ -117,7 +153,7 @@ pub fn reconcile(stores: &mut [Store]) {
         for queue in store.queues.values() {
             let (address, domain) = (QueueAddress { partition, queue: queue.id }, &queue.domain);
             // A removal that was under way may yet have been refused, so it is taken back while messages remain.
-            if queue.usage.messages > 0 && is_hidden(&catalog, &domain.name) {
+            if !queue.is_empty() && is_hidden(&catalog, &domain.name) {
                 bind(&mut catalog, &domain.name);
             }
             if old.domains.get(&domain.id).is_none_or(|listing| listing.queues.get(&queue.name) != Some(&address)) {

@@ -89,9 +89,7 @@ impl Store {
     /// A queue's batches in order, each with the time at which it arrived.
     pub fn batches_of(&self, queue: QueueId) -> impl Iterator<Item = (BatchAddress, Timestamp)> {
         let runs = self.queues.get(&queue).into_iter().flat_map(|queue| queue.runs.iter());
-        runs.map(move |run| {
-            (BatchAddress { queue, first: run.first, place: run.place, length: run.length }, run.arrival)
-        })
+        runs.map(move |run| (run.address(queue), run.arrival))
     }
 
     /// The stored messages of the batch that was read from `address`.

@@ -115,6 +115,23 @@ impl<'a> Batch<'a> {
         if is_intact { Ok(batch) } else { Err(Malformed("a batch whose checksum fails")) }
     }
 
+    /// The batch at the front of some that lie back to back.
+    #[inline]
+    pub(crate) fn first_of(batches: &'a [u8]) -> Option<Self> {
+        let (header, _) = Header::ref_from_prefix(batches).ok()?;
+        Self::parse(batches.get(..header.length.get() as usize)?).ok()
+    }
+
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
+    /// The bytes of its messages' properties and payloads.
+    pub(crate) fn data_bytes(&self) -> usize {
+        self.bytes.len().saturating_sub(HEADER_BYTES + MESSAGE_HEADER_BYTES * usize::from(self.header.count.get()))
+    }
+
+    #[inline]
     pub(crate) fn stamp(&self) -> Stamp {
         Stamp {
             queue: QueueId(self.header.queue.get()),

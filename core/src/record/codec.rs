@@ -82,6 +82,14 @@ impl Encode for BytesMut {}
 pub(crate) struct Decoder<'a>(&'a [u8]);
 
 impl<'a> Decoder<'a> {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
+        Self(bytes)
+    }
+
+    pub(crate) fn rest(&mut self) -> &'a [u8] {
+        std::mem::take(&mut self.0)
+    }
+
     pub(crate) fn bytes(&mut self, length: usize) -> Result<&'a [u8], Malformed> {
         self.0.split_off(..length).ok_or(CUT_SHORT)
     }

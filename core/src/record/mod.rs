@@ -51,6 +51,8 @@ const CATALOG_SET: u32 = 17;
 const REDRIVE_BEGUN: u32 = 18;
 const REDRIVE_ENDED: u32 = 19;
 const REDRIVE_RECEIVED: u32 = 20;
+const TRIM: u32 = 21;
+const DROP_VALUES: u32 = 22;
 const KEY_OWNER: u32 = 30;
 
 /// A record as it is read from an entry.
@@ -71,6 +73,10 @@ pub(crate) enum Change<Ranges> {
     Attempt(AppSlot, Ranges),
     /// Every message below this sequence has expired.
     Expire(Sequence),
+    /// No message below this sequence is retained any longer.
+    Trim(Sequence),
+    /// Every last value is dropped.
+    DropValues,
     /// The app gives up on a message, which moves to the queue's outbox.
     DeadLetter { app: AppSlot, sequence: Sequence, number: u64, failure: Failure },
     /// The oldest letter in the outbox has reached its destination.
@@ -183,6 +189,8 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
             Self::Confirm(..) => CONFIRM,
             Self::Attempt(..) => ATTEMPT,
             Self::Expire(_) => EXPIRE,
+            Self::Trim(_) => TRIM,
+            Self::DropValues => DROP_VALUES,
             Self::DeadLetter { .. } => DEAD_LETTER,
             Self::LetterSent => LETTER_SENT,
             Self::LetterReceived { .. } => LETTER_RECEIVED,
@@ -200,14 +208,14 @@ impl<Ranges: AsRef<[Range<Sequence>]>> Change<Ranges> {
                     out.put_u16_le(*app);
                     ranges.as_ref().iter().for_each(|range| out.put_range(range));
                 }
-                Self::Expire(below) => out.put_u64_le(below.0),
+                Self::Expire(below) | Self::Trim(below) => out.put_u64_le(below.0),
                 Self::DeadLetter { app, sequence, number, failure } => {
                     out.put_u16_le(*app);
                     out.put_u64_le(sequence.0);
                     out.put_u64_le(*number);
                     out.put_u8(*failure as u8);
                 }
-                Self::LetterSent | Self::RedriveEnded | Self::Keep => {}
+                Self::LetterSent | Self::RedriveEnded | Self::Keep | Self::DropValues => {}
                 Self::RedriveBegun(redrive) => redrive.encode(out),
                 Self::KeyOwner(app, owner, slots) => {
                     out.put_u16_le(*app);
@@ -325,6 +333,8 @@ fn decode_change(kind: u32, mut from: Decoder<'_>) -> Result<Change<Vec<Range<Se
         },
         KEY_OWNER => Change::KeyOwner(from.u16()?, OwnerId(from.u64()?), KeySlots::from_bytes(from.array()?).into()),
         KEEP => Change::Keep,
+        TRIM => Change::Trim(Sequence(from.u64()?)),
+        DROP_VALUES => Change::DropValues,
         PROGRESS => {
             Change::Progress { producer: from.u64()?, progress: Progress { number: from.u64()?, digest: from.u64()? } }
         }

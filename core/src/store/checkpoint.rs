@@ -9,8 +9,10 @@ use std::sync::Arc;
 
 use bytes::{BufMut, Bytes, BytesMut};
 
+use super::archive::{ARCHIVE, EXTENTS};
 use super::frames::{Step, put_list, step};
 use super::history::{HISTORY_PARTS, restore_format_1_guids};
+use super::last_values::{FrozenValues, VALUES, VALUES_SINCE};
 use super::queue::{Letter, Queue, Usage};
 use super::run::{Run, Sizes};
 use super::{DomainShare, Store};
@@ -64,7 +66,7 @@ impl Checkpoint {
 }
 
 impl Store {
-    /// Freezes the store, for the price of a reference to each queue.
+    /// Freezes the store, for the price of a reference to each queue and each chunk of last values.
     pub fn freeze(&self) -> Checkpoint {
         let (time, retired, catalog) = (self.time, self.retired.clone(), Rc::clone(&self.catalog));
         let domains: Vec<_> =
@@ -92,7 +94,8 @@ impl Store {
             });
         });
 
-        let queues: Vec<_> = self.queues.values().cloned().collect();
+        let values_of = |queue: &Queue| self.last_values.get(&queue.id).map(|values| values.freeze());
+        let queues: Vec<_> = self.queues.values().map(|queue| (Rc::clone(queue), values_of(queue))).collect();
         let steps = once(head).chain(queues.into_iter().flat_map(queue_steps));
         Checkpoint { steps: Box::new(steps), written: BytesMut::new() }
     }
@@ -114,12 +117,14 @@ impl Store {
             let large = queue.index_bytes + queue.index_bytes / 64 + queue.history.size().checkpoint_bytes();
             let sent = queue.redrive.iter().map(|it| 48 + it.origin_uri.len() + it.app.len() + 16 * it.letters.len());
             let redrives = sent.chain(queue.redrives_received.values().map(|(_, refused)| 40 + 16 * refused.len()));
-            320 + apps.chain(redrives).sum::<usize>() + letters + marks + large as usize
+            let large = large + queue.archive.as_ref().map_or(0, |archive| archive.checkpoint_bytes());
+            350 + apps.chain(redrives).sum::<usize>() + letters + marks + large as usize
         };
         let listings = self.catalog.domains.values().map(|it| settings(&it.domain) + 80 * it.queues.len());
         let domains = self.domains.values().map(|share| settings(&share.domain));
         let rest = listings.chain(domains).chain(self.queues.values().map(queue)).sum::<usize>();
-        (1024 + 17 * self.retired.len() + self.catalog.settings_bytes() + rest) as u64
+        let values = self.last_values_bytes();
+        (1024 + 17 * self.retired.len() + self.catalog.settings_bytes() + rest) as u64 + values + values / 256
     }
 
     /// Adds the next slice of a checkpoint to a store that began empty.
@@ -163,6 +168,14 @@ impl Store {
                 queue.last_letter = from.u64()?;
                 *usage += queue.usage;
                 self.queues.insert(id, Rc::new(queue));
+                self.reset_last_values(id);
+            }
+            VALUES_SINCE | VALUES => {
+                let mut outcome = Err(OUT_OF_PLACE);
+                self.update_last_values(QueueId(from.u64()?), |values, name| {
+                    outcome = values.restore(kind, from, name)
+                });
+                outcome?;
             }
             HISTORY_ROOM => {
                 self.restructure(Structure::HistoryRoom { domain: DomainId(from.u32()?), bytes: from.u64()? })
@@ -181,7 +194,7 @@ impl Store {
 
 const OUT_OF_PLACE: Malformed = Malformed("a part of a checkpoint without the part that it belongs to");
 
-fn queue_steps(queue: Rc<Queue>) -> impl Iterator<Item = Step> {
+fn queue_steps((queue, values): (Rc<Queue>, Option<FrozenValues>)) -> impl Iterator<Item = Step> {
     // The log knows only that an in-memory queue exists, and a checkpoint must say no more than the log.
     let queue = match queue.settings().is_journaled() {
         true => queue,
@@ -191,7 +204,11 @@ fn queue_steps(queue: Rc<Queue>) -> impl Iterator<Item = Step> {
     let runs = queue.runs.clone().into_chunks();
     let runs = runs.map(move |chunk| step(move |out| put_list(out, (RUNS, &id), chunk.iter(), put_run)));
     let history = queue.history.clone().into_steps(queue.id);
-    once(step(move |out| put_queue(out, &queue))).chain(runs).chain(history)
+    let queue_id = queue.id;
+    let archive = queue.archive.clone().into_iter().flat_map(move |archive| archive.into_steps(queue_id));
+    let values = values.filter(|_| queue.settings().is_journaled());
+    let values = values.into_iter().flat_map(move |values| values.into_steps(queue_id));
+    once(step(move |out| put_queue(out, &queue))).chain(runs).chain(history).chain(archive).chain(values)
 }
 
 fn put_queue(out: &mut BytesMut, queue: &Queue) {
@@ -305,6 +322,7 @@ fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<
             drop(queue.redrives_received.insert(from.address()?, (from.u64()?, from.until_end(Decoder::range)?)))
         }
         KEPT => queue.is_kept = true,
+        ARCHIVE | EXTENTS => queue.archive.as_mut().ok_or(OUT_OF_PLACE)?.restore(kind, from)?,
         _ if HISTORY_PARTS.contains(&kind) => queue.history.restore(kind, from)?,
         _ => return Err(Malformed("a part of a checkpoint of an unknown kind")),
     }

@@ -47,6 +47,11 @@ impl<T: Clone, const N: usize> Chunks<T, N> {
     }
 
     #[inline]
+    pub(crate) fn last_mut(&mut self) -> Option<&mut T> {
+        Rc::make_mut(self.chunks.back_mut()?).back_mut()
+    }
+
+    #[inline]
     pub(crate) fn push(&mut self, item: T) {
         match self.chunks.back_mut() {
             Some(chunk) if chunk.len() < N => Rc::make_mut(chunk).push_back(item),

@@ -7,11 +7,12 @@ use std::sync::Arc;
 use rangemap::{RangeMap, RangeSet};
 pub(crate) use tickspool_wire::admin::Usage;
 
+use super::archive::Archive;
 use super::chunks::Chunks;
 use super::history::History;
 use super::payloads::Payloads;
 use super::run::Run;
-use crate::domain::{Domain, Settings, dead_letter_domain};
+use crate::domain::{Domain, Mode, Settings, dead_letter_domain};
 use crate::id::{Epoch, OwnerId, QueueId, Sequence, Timestamp};
 use crate::key_slot::KeySlots;
 use crate::record::batch::Batch;
@@ -22,7 +23,8 @@ pub(crate) type Sequences = RangeSet<Sequence>;
 /// Every sequence that a queue can have.
 pub(crate) const ALL: Range<Sequence> = Sequence(0)..Sequence(u64::MAX);
 
-/// A message is stored for exactly as long as an app has it pending or the outbox holds it.
+/// A message has a run for exactly as long as an app has it pending or the outbox holds it. Retention and last values
+/// keep messages apart from that.
 #[derive(Clone, Debug)]
 pub(crate) struct Queue {
     pub(crate) id: QueueId,
@@ -31,6 +33,10 @@ pub(crate) struct Queue {
     pub(crate) next: Sequence,
     pub(crate) usage: Usage,
     pub(crate) runs: Chunks<Run, 64>,
+    /// Present while the domain has retention.
+    pub(crate) archive: Option<Box<Archive>>,
+    /// What its last values take. They are in the store, since they are too large to copy with the queue.
+    pub(crate) values_usage: Usage,
     /// The sum of [`Run::checkpoint_bytes`].
     pub(crate) index_bytes: u64,
     /// The sequence at which each epoch began. The latest stays even when its messages are gone.
@@ -126,6 +132,8 @@ impl Queue {
             id,
             name,
             apps: vec![AppState::default(); domain.settings.apps.len()],
+            archive: domain.settings.retention.map(|_| Box::new(Archive::new(Sequence::FIRST, Timestamp(0)))),
+            values_usage: Usage::default(),
             domain,
             next: Sequence::FIRST,
             usage: Usage::default(),
@@ -161,6 +169,27 @@ impl Queue {
     /// a restart while the destination may remember it.
     pub(crate) fn next_letter(&self, now: Timestamp) -> u64 {
         now.0.max(self.last_letter + 1)
+    }
+
+    /// What counts against its quota.
+    pub(crate) fn charged(&self) -> Usage {
+        let mut charged = self.usage;
+        charged += self.values_usage;
+        charged
+    }
+
+    pub(crate) fn retained_bytes(&self) -> u64 {
+        self.archive.as_ref().map_or(0, |archive| archive.record_bytes())
+    }
+
+    /// Whether it holds no message: none pending, none retained and no last value.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.charged().messages == 0 && self.archive.as_ref().is_none_or(|archive| archive.floor() >= self.next)
+    }
+
+    /// The floor that the domain's retention asks for at `now`, if that is higher than the present one.
+    pub(crate) fn retention_floor(&self, now: Timestamp) -> Option<Sequence> {
+        self.archive.as_ref()?.floor_under(self.settings().retention?, now)
     }
 
     pub(crate) fn has_letters_to_send(&self) -> bool {
@@ -221,17 +250,17 @@ impl Queue {
         (self.oldest_pending()? < below).then_some(below)
     }
 
-    /// Stores a batch as pending for every app.
+    /// Stores a batch as pending for every app. Listeners have no claim on a message, so a broadcast queue only counts it.
     pub(crate) fn append(&mut self, batch: &Batch<'_>) {
-        let (run, epoch) = (Run::of(batch), batch.stamp().epoch);
+        let (sequences, epoch) = (batch.sequences(), batch.stamp().epoch);
         if self.latest_epoch() != Some(epoch) {
-            let oldest = self.runs.first().map_or(run.first, |oldest| oldest.first);
-            self.epochs.push_back((run.first, epoch));
-            while self.epochs.get(1).is_some_and(|&(first, _)| first <= oldest) {
-                self.epochs.pop_front();
-            }
+            self.begin_epoch(sequences.start, epoch);
         }
-        self.next = run.end();
+        self.next = sequences.end;
+        if self.settings().mode == Mode::Broadcast || self.apps.is_empty() {
+            return;
+        }
+        let run = Run::of(batch);
         self.usage += Usage { messages: run.count.into(), bytes: run.bytes(&run.sequences()) };
         self.index_bytes += run.checkpoint_bytes();
         self.apps.iter_mut().for_each(|app| app.pending.insert(run.sequences()));
@@ -249,6 +278,9 @@ impl Queue {
             Change::Expire(below) => {
                 (0..self.apps.len()).for_each(|app| self.release(app, Sequence(0)..below, payloads));
             }
+            Change::Trim(floor) => self.archive.iter_mut().for_each(|archive| archive.trim(floor.min(self.next))),
+            // The store has the values.
+            Change::DropValues => {}
             Change::DeadLetter { app, sequence, number, failure } => {
                 let app = usize::from(app);
                 let Some(state) = self.apps.get(app).filter(|state| state.pending.contains(&sequence)) else { return };
@@ -288,8 +320,10 @@ impl Queue {
     }
 
     /// Takes on new settings. An app that is gone releases its messages, and a new one starts with none.
-    pub(crate) fn follow(&mut self, domain: Arc<Domain>, payloads: &mut Payloads) {
+    pub(crate) fn follow(&mut self, domain: Arc<Domain>, now: Timestamp, payloads: &mut Payloads) {
         let old = std::mem::replace(&mut self.domain, domain);
+        let archive = self.archive.take().unwrap_or_else(|| Box::new(Archive::new(self.next, now)));
+        self.archive = self.settings().retention.map(|_| archive);
         for (slot, app) in old.settings.apps.iter().enumerate() {
             if self.slot_of(&app.name).is_none() {
                 self.release(slot, ALL, payloads);
@@ -314,6 +348,17 @@ impl Queue {
         let in_outbox = self.in_outbox.range(range.clone()).next().map(|(&sequence, _)| only(sequence));
         let pending = self.apps.iter().filter_map(|app| app.first_pending(range));
         pending.chain(in_outbox).min_by_key(|wanted| (wanted.start, std::cmp::Reverse(wanted.end)))
+    }
+
+    fn begin_epoch(&mut self, first: Sequence, epoch: Epoch) {
+        let pending = self.runs.first().map_or(first, |oldest| oldest.first);
+        // A reader of a feed names its place by the message before the one that it wants next.
+        let readable = self.archive.as_ref().map_or(first, |archive| archive.first_readable());
+        let oldest = pending.min(Sequence(readable.0.saturating_sub(self.settings().is_feed().into())));
+        self.epochs.push_back((first, epoch));
+        while self.epochs.get(1).is_some_and(|&(first, _)| first <= oldest) {
+            self.epochs.pop_front();
+        }
     }
 
     fn count_attempt(&mut self, app: usize, mut range: Range<Sequence>) {

@@ -16,13 +16,18 @@ use crate::record::batch::{Batch, BatchWriter, Stamp};
 use crate::record::codec::Malformed;
 use crate::request::BatchAddress;
 
-/// Every batch in the journal at one moment, each with the bytes that it would take after [`Store::repack`].
+/// How many of a queue's index entries a census looks up at a time.
+const LOOK_AHEAD: usize = 64;
+
+/// Every batch in the journal at one moment, each with the bytes that it would take after [`Store::repack`]. A queue's
+/// pending batches come first, and then its retained ones, oldest first.
 #[derive(Clone)]
 pub struct Census {
     queues: Vec<Rc<Queue>>,
-    /// The rest of the last queue's runs, a few at a time, last first.
+    /// The next few of the last queue's, last first.
     ahead: Vec<(BatchAddress, u64)>,
-    next: Sequence,
+    next_pending: Sequence,
+    next_retained: Sequence,
 }
 
 impl Iterator for Census {
@@ -32,15 +37,20 @@ impl Iterator for Census {
         while self.ahead.is_empty() {
             let queue = self.queues.last()?;
             // The newest batches may have no place yet, since the leader applies before it appends.
-            for run in queue.runs_from(self.next).take(64).filter(|run| run.place.0 != 0) {
-                let address = BatchAddress { queue: queue.id, first: run.first, place: run.place, length: run.length };
-                self.ahead.push((address, queue.repacked_bytes(run).unwrap_or(run.length.into())));
-                self.next = run.end();
+            for run in queue.runs_from(self.next_pending).take(LOOK_AHEAD).filter(|run| run.place.0 != 0) {
+                self.ahead.push((run.address(queue.id), queue.repacked_bytes(run).unwrap_or(run.length.into())));
+                self.next_pending = run.end();
+            }
+            if let Some(archive) = queue.archive.as_ref().filter(|_| self.ahead.is_empty()) {
+                for extent in archive.extents_from(self.next_retained).take(LOOK_AHEAD) {
+                    self.ahead.push((extent.address(queue.id), extent.record_bytes()));
+                    self.next_retained = extent.end();
+                }
             }
             self.ahead.reverse();
             if self.ahead.is_empty() {
                 self.queues.pop();
-                self.next = Sequence::FIRST;
+                (self.next_pending, self.next_retained) = (Sequence::FIRST, Sequence::FIRST);
             }
         }
         self.ahead.pop()
@@ -70,15 +80,48 @@ impl Queue {
     fn run_at(&self, address: BatchAddress) -> Option<&Run> {
         self.run_of(address.first).filter(|run| (run.first, run.place) == (address.first, address.place))
     }
+
+    fn holds(&self, address: BatchAddress) -> bool {
+        let extent = || self.archive.as_ref()?.extents_from(address.first).next();
+        match address.extent {
+            Some(_) => extent().is_some_and(|extent| extent.address(self.id) == address),
+            None => self.run_at(address).is_some(),
+        }
+    }
 }
 
+const MISSING: Malformed = Malformed("fewer retained batches than the index names");
+
 impl BatchAddress {
-    /// Checks bytes that were read from this address.
+    /// Checks the records that were read from this address, and returns its batches, back to back.
     ///
     /// # Errors
-    /// They are not the batch that was written there.
-    pub fn check(&self, bytes: &[u8]) -> Result<(), Malformed> {
-        self.verify(bytes).map(drop)
+    /// They are not the batches that were written there.
+    pub fn extract(&self, records: &Bytes) -> Result<Bytes, Malformed> {
+        let Some(extent) = self.extent else { return self.verify(records).map(|_| records.clone()) };
+        let (mut found, mut length) = (Vec::<Batch<'_>>::new(), 0);
+        for (_, batch) in record::batches(records).filter(|(_, batch)| batch.stamp().queue == self.queue) {
+            // A follower's log also has the entries that a later leader replaced, ahead of those that replaced them.
+            while found.pop_if(|earlier| earlier.sequences().end > batch.sequences().start).is_some() {}
+            found.push(batch);
+        }
+        let mut next = self.first;
+        for batch in &found {
+            let sequences = Batch::verify(batch.bytes())?.sequences();
+            if std::mem::replace(&mut next, sequences.end) != sequences.start {
+                return Err(MISSING);
+            }
+            length += batch.bytes().len();
+        }
+        if next != extent.end {
+            Err(MISSING)
+        } else if length == records.len() {
+            Ok(records.clone())
+        } else {
+            let mut batches = BytesMut::with_capacity(length);
+            found.iter().for_each(|batch| batches.extend_from_slice(batch.bytes()));
+            Ok(batches.freeze())
+        }
     }
 
     pub(crate) fn verify<'a>(&self, bytes: &'a [u8]) -> Result<Batch<'a>, Malformed> {
@@ -91,13 +134,15 @@ impl BatchAddress {
 impl Store {
     /// Lists the journal's batches as they are now. The store may change while the list is read.
     pub fn census(&self) -> Census {
-        let stored = self.queues.values().filter(|queue| queue.settings().is_journaled() && !queue.runs.is_empty());
-        Census { queues: stored.cloned().collect(), ahead: Vec::new(), next: Sequence::FIRST }
+        let has_batches = |queue: &Queue| !queue.runs.is_empty() || queue.retained_bytes() > 0;
+        let stored = self.queues.values().filter(|queue| queue.settings().is_journaled() && has_batches(queue));
+        let (next_pending, next_retained) = (Sequence::FIRST, Sequence::FIRST);
+        Census { queues: stored.cloned().collect(), ahead: Vec::new(), next_pending, next_retained }
     }
 
     /// Whether the index still names this address.
     pub fn holds(&self, address: BatchAddress) -> bool {
-        self.queues.get(&address.queue).is_some_and(|queue| queue.run_at(address).is_some())
+        self.queues.get(&address.queue).is_some_and(|queue| queue.holds(address))
     }
 
     /// What must be kept of the batch that was read from `address`, if anything.
@@ -105,6 +150,9 @@ impl Store {
     /// # Errors
     /// The bytes are not the batch that was written there. The journal is corrupt.
     pub fn repack(&self, address: BatchAddress, bytes: &Bytes) -> Result<Option<Bytes>, Malformed> {
+        if address.extent.is_some() {
+            return Ok(Some(address.extract(bytes)?).filter(|_| self.holds(address)));
+        }
         let batch = address.verify(bytes)?;
         let Some(queue) = self.queues.get(&address.queue) else { return Ok(None) };
         let Some(run) = queue.run_at(address) else { return Ok(None) };
@@ -123,9 +171,11 @@ impl Store {
 
     /// The result of [`repack`](Self::repack) is durable at `place`, and takes the place of the batch at `address`.
     pub fn relocate(&mut self, address: BatchAddress, repacked: &[u8], place: Place) {
-        let Some(queue) = self.queues.get_mut(&address.queue).filter(|queue| queue.run_at(address).is_some()) else {
-            return;
-        };
+        let Some(queue) = self.queues.get_mut(&address.queue).filter(|queue| queue.holds(address)) else { return };
+        if address.extent.is_some() {
+            return self
+                .update_archive(address.queue, |archive, retention| archive.relocate(address.first, place, retention));
+        }
         let queue = Rc::make_mut(queue);
         let slot_of = |queue: &Queue, first| queue.runs.seek(|run| run.first < first);
         queue.index_bytes -= queue.runs.remove(slot_of(queue, address.first)).map_or(0, |run| run.checkpoint_bytes());

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use crate::id::{Place, Sequence, Timestamp};
+use crate::id::{Place, QueueId, Sequence, Timestamp};
 use crate::record::batch::{Batch, HEADER_BYTES, MESSAGE_HEADER_BYTES};
+use crate::request::BatchAddress;
 
 /// Consecutive messages that lie together, at least one of which is still wanted.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,6 +54,10 @@ impl Run {
 
     pub(crate) fn end(&self) -> Sequence {
         self.first + u64::from(self.count)
+    }
+
+    pub(crate) fn address(&self, queue: QueueId) -> BatchAddress {
+        BatchAddress { queue, first: self.first, place: self.place, length: self.length, extent: None }
     }
 
     pub(crate) fn sequences(&self) -> Range<Sequence> {

@@ -13,7 +13,7 @@
 //! from an earlier use of the file, or written to the wrong place, are never valid. The frame's `entries checksum`
 //! covers its entries' checksums: data is summed once, yet two torn writes cannot combine into a frame.
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use crc32c::{crc32c, crc32c_append};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -167,6 +167,34 @@ impl FrameHeader {
         }
         if entries_checksum == self.entries_checksum { Ok(entries) } else { Err(offset) }
     }
+}
+
+/// Joins the data of the entries of one `kind` in a stretch of a segment, leaving out headers and padding. The stretch
+/// starts at `offset`, with `first_bytes` of an entry's data, and may end within an entry. The data is not checked.
+///
+/// Fails with the offset of a damaged header.
+pub(crate) fn join_entries(bytes: Bytes, salt: u64, offset: u32, first_bytes: usize, kind: u8) -> Result<Bytes, u32> {
+    if bytes.len() <= first_bytes {
+        return Ok(bytes);
+    }
+    let mut joined = BytesMut::with_capacity(bytes.len());
+    joined.extend_from_slice(&bytes[..first_bytes]);
+    let mut at = first_bytes;
+    while at < bytes.len() {
+        let here = offset + at as u32;
+        if let Some(header) = EntryHeader::decode(&bytes[at..], salt, here) {
+            let start = at + ENTRY_HEADER_BYTES as usize;
+            at = bytes.len().min(start + header.length() as usize);
+            joined.extend_from_slice(if header.0.kind == kind { &bytes[start..at] } else { &[] });
+            continue;
+        }
+        let frame = here.next_multiple_of(BLOCK_BYTES);
+        at = (frame - offset) as usize;
+        let header = bytes.get(at..).and_then(|rest| FrameHeader::decode(rest, frame, u32::MAX));
+        header.filter(|(header, _)| header.key.salt == salt).ok_or(here)?;
+        at += FRAME_HEADER_BYTES as usize;
+    }
+    Ok(joined.freeze())
 }
 
 /// What an entry's header says, although its own checksum may fail. A salvage reads damaged frames with it.

@@ -37,6 +37,7 @@ use self::log::LogWriter;
 pub(crate) use self::log::Replayed;
 pub use self::log::{Durable, WriteMark};
 use self::manifest::ManifestWriter;
+pub use self::reads::Entries;
 use self::reads::{ReadQueue, Span};
 pub use self::segments::SegmentInfo;
 use self::segments::Segments;
@@ -420,7 +421,7 @@ impl Journal {
         end > 0 && end.checked_sub(position.offset()).is_some_and(|available| length <= available as usize)
     }
 
-    /// Reads a range, which may span several entries of one segment. [`Event::Read`] follows, in no fixed order.
+    /// Reads a range, which may span several entries of one segment. [`Event::Read`] follows, in the order of the reads.
     ///
     /// The segment's file is not reused until then. The journal checks no checksum here, and sets no limit on the
     /// reads that wait their turn.
@@ -428,12 +429,26 @@ impl Journal {
     /// # Errors
     /// If the range is not [readable](Self::is_readable).
     pub fn read(&mut self, position: Position, length: usize, token: u64) -> Result<(), Unreadable> {
+        self.read_entries(position, length, None, token)
+    }
+
+    /// The same, but with `entries` the event has only their data, joined, and none of the headers or padding between.
+    ///
+    /// # Errors
+    /// If the range is not [readable](Self::is_readable).
+    pub fn read_entries(
+        &mut self,
+        position: Position,
+        length: usize,
+        entries: Option<Entries>,
+        token: u64,
+    ) -> Result<(), Unreadable> {
         if !self.is_readable(position, length) {
             return Err(Unreadable { position, length });
         }
         match length {
             0 => self.events.push_back(Event::Read { token, data: Bytes::new() }),
-            _ => self.reads.push(position, length, token, &mut self.segments),
+            _ => self.reads.push(position, length, entries, token, &mut self.segments),
         }
         self.timer.wake();
         Ok(())

@@ -1,7 +1,8 @@
 //! Reads byte ranges of durable data.
 //!
 //! A log write waits behind the reads that the disk already has, so few are in flight at once. The others wait here,
-//! where neighbours become one request: a backlog of small batches is then read at the disk's rate in bytes.
+//! where neighbours become one request: a backlog of small batches is then read at the disk's rate in bytes. Reads are
+//! answered in the order in which they were made, so that copies of them keep that order.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use bytes::Bytes;
 
 use super::event::Event;
 use super::segments::Segments;
+use crate::format::frame::join_entries;
 use crate::{BLOCK_BYTES, Corruption, DiskOp, Fault, FileName, Position};
 
 /// No further request is started while this many, or this much, is in flight.
@@ -24,11 +26,22 @@ struct Read {
     length: usize,
     token: u64,
     file: FileName,
+    entries: Option<Entries>,
+}
+
+/// Which data to take from a range that runs across entries.
+#[derive(Clone, Copy, Debug)]
+pub struct Entries {
+    /// The range begins with the last so many bytes of an entry's data.
+    pub first_bytes: usize,
+    /// The later entries that are wanted.
+    pub kind: u8,
 }
 
 /// Reads whose blocks touch, as one request.
 #[derive(Debug)]
 pub(super) struct Span {
+    number: u64,
     blocks: Range<u64>,
     reads: Vec<Read>,
 }
@@ -62,20 +75,38 @@ impl Span {
 #[derive(Debug, Default)]
 pub(super) struct ReadQueue {
     waiting: VecDeque<Read>,
+    /// For each request that has been started and not answered, its events once it has completed.
+    started: VecDeque<Option<Vec<Event>>>,
+    answered: u64,
     requests_in_flight: usize,
     bytes_in_flight: u64,
 }
 
 impl ReadQueue {
     /// Queues a read, and holds its segment's file until it completes.
-    pub(super) fn push(&mut self, position: Position, length: usize, token: u64, segments: &mut Segments) {
-        self.waiting.push_back(Read { position, length, token, file: segments.hold(position.segment()).name() });
+    pub(super) fn push(
+        &mut self,
+        position: Position,
+        length: usize,
+        entries: Option<Entries>,
+        token: u64,
+        segments: &mut Segments,
+    ) {
+        self.waiting.push_back(Read {
+            position,
+            length,
+            token,
+            file: segments.hold(position.segment()).name(),
+            entries,
+        });
     }
 
     pub(super) fn poll(&mut self) -> Option<(DiskOp, Span)> {
         let has_room = self.requests_in_flight < REQUESTS_IN_FLIGHT_MAX && self.bytes_in_flight < BYTES_IN_FLIGHT_MAX;
         let first = self.waiting.pop_front_if(|_| has_room)?;
-        let mut span = Span { blocks: first.blocks(), reads: vec![first] };
+        let number = self.answered + self.started.len() as u64;
+        self.started.push_back(None);
+        let mut span = Span { number, blocks: first.blocks(), reads: vec![first] };
         while let Some(read) = self.waiting.pop_front_if(|read| span.can_take(read)) {
             span.blocks.end = span.blocks.end.max(read.blocks().end);
             span.reads.push(read);
@@ -96,13 +127,27 @@ impl ReadQueue {
     ) -> Result<(), Corruption> {
         self.requests_in_flight -= 1;
         self.bytes_in_flight -= span.length();
+        let mut answers = Vec::with_capacity(span.reads.len());
         for read in &span.reads {
+            let salt = segments[read.position.segment()].key.salt;
             segments.release(read.position.segment());
             let [start, end] = [read.bytes().start, read.bytes().end].map(|at| (at - span.blocks.start) as usize);
             if blocks.len() < end {
                 return Err(Fault::Short.at(read.file, span.blocks.start + blocks.len() as u64));
             }
-            events.push_back(Event::Read { token: read.token, data: blocks.slice(start..end) });
+            let data = match read.entries {
+                Some(Entries { first_bytes, kind }) => {
+                    join_entries(blocks.slice(start..end), salt, read.position.offset(), first_bytes, kind)
+                        .map_err(|offset| Fault::Entry.at(read.file, offset))?
+                }
+                None => blocks.slice(start..end),
+            };
+            answers.push(Event::Read { token: read.token, data });
+        }
+        self.started[(span.number - self.answered) as usize] = Some(answers);
+        while let Some(answers) = self.started.pop_front_if(|answers| answers.is_some()) {
+            events.extend(answers.into_iter().flatten());
+            self.answered += 1;
         }
         Ok(())
     }
@@ -118,7 +163,7 @@ mod tests {
         let (mut reads, (_, mut segments)) = (ReadQueue::default(), with_spares(1));
         let segment = segments.begin_log();
         for (offset, length) in [(4100, 10), (8200, 10), (20480, 256 << 10), (4100, 10)] {
-            reads.push(Position::new(segment, offset), length, 0, &mut segments);
+            reads.push(Position::new(segment, offset), length, None, 0, &mut segments);
         }
         let requests = Vec::from_iter(std::iter::from_fn(|| reads.poll()).map(|(_, span)| span.blocks));
         assert_eq!(requests, [4096..12288, 20480..20480 + (256 << 10)]);

@@ -71,6 +71,11 @@ impl PartitionContext {
         self.outgoing.push_back(Outgoing::Local(Output::Notice(notice(code, text))));
     }
 
+    /// Passes on a notice that is complete as it is.
+    pub(super) fn report(&mut self, notice: Option<Notice>) {
+        self.outgoing.extend(notice.map(|notice| Outgoing::Local(Output::Notice(notice))));
+    }
+
     /// Steers the clock by those of the voters.
     pub(super) fn adjust_clock(&mut self, voters: &[NodeId], logged: Timestamp, must_lead: bool) {
         let read = |&node: &NodeId| match node == self.config.node {

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tickspool_core::{
-    ClientId, ClientRequest, Declaration, Domain, Generation, Mode, PartitionId, Profile, Reader, Refusals, Reply,
-    Request, Roles, Subscription, Unresolved,
+    ClientId, ClientRequest, Declaration, Domain, Generation, PartitionId, Profile, Reader, ReaderPosition, Refusals,
+    Reply, Request, Roles, Subscription, Unresolved,
 };
 use tickspool_wire::admin::CommandError;
 use tickspool_wire::control::{Status, StatusCategory};
@@ -62,6 +62,8 @@ struct Client {
     unsettled: VecDeque<Result<Bytes, usize>>,
     /// The replies still to come for requests that the session did not make.
     own_replies: usize,
+    /// Where its feeds' readers are once the next PUSHes have come.
+    coming_positions: Vec<ReaderPosition>,
 }
 
 struct Attachment {
@@ -243,6 +245,11 @@ impl Client {
                 drop(self.answered(|it| matches!(it, ClientRequest::Put(put) if put.number == *batch))?)
             }
             Reply::Answer(_) => drop(self.answered(|request| matches!(request, ClientRequest::Query(_)))?),
+            Reply::Positions(positions) => {
+                self.coming_positions.clone_from(positions);
+                return None;
+            }
+            Reply::Pushes(_) | Reply::SharedPush { .. } => self.advance_readers(),
             &Reply::KeyClaim { handle, sub_id, claim } => {
                 let mut readers = self.handles.get_mut(&handle)?.readers.iter_mut();
                 readers.find(|(reader, _)| reader.sub_id == sub_id)?.0.key_claim = Some(claim);
@@ -270,6 +277,15 @@ impl Client {
         Some(reply)
     }
 
+    fn advance_readers(&mut self) {
+        for ReaderPosition { handle, sub_id, after } in self.coming_positions.drain(..) {
+            let mut readers = self.handles.get_mut(&handle).into_iter().flat_map(|it| &mut it.readers);
+            if let Some((reader, _)) = readers.find(|(reader, _)| reader.sub_id == sub_id) {
+                reader.feed.get_or_insert_default().resumes_after = after;
+            }
+        }
+    }
+
     fn answered(&mut self, is_it: impl Fn(&ClientRequest) -> bool) -> Option<ClientRequest> {
         let position = self.unanswered.iter().position(|unanswered| is_it(&unanswered.request))?;
         self.unanswered.remove(position).map(|unanswered| unanswered.request)
@@ -279,7 +295,7 @@ impl Client {
         match (request, reply) {
             (
                 ClientRequest::Open { handle, declaration, profile, roles },
-                Reply::Opened { outcome: Ok(domain), .. },
+                Reply::Opened { outcome: Ok(domain), placed, .. },
             ) => {
                 self.profile = profile;
                 let new = || Attachment {
@@ -292,7 +308,10 @@ impl Client {
                 let attachment = self.handles.entry(handle).or_insert_with(new);
                 attachment.is_writer |= roles.writer;
                 attachment.keeps_queue |= roles.keeps_queue;
-                attachment.readers.extend(roles.reader.map(|reader| (reader, None)));
+                attachment.readers.extend(roles.reader.map(|mut reader| {
+                    placed.iter().for_each(|placed| placed.pin(reader.feed.get_or_insert_default()));
+                    (reader, None)
+                }));
             }
             (ClientRequest::Configure { handle, sub_id, subscriptions }, Reply::Configured { outcome: Ok(()), .. }) => {
                 let mut readers = self.handles.get_mut(&handle).into_iter().flat_map(|it| &mut it.readers);
@@ -314,14 +333,14 @@ impl Client {
         }
     }
 
-    /// A broadcast message that may have gone out must not go out twice, so its producer is told that its fate is
+    /// A broadcast message that is not stored and may have gone out must not go out twice, so its producer is told that its fate is
     /// unknown. A reject needs no repeating, since the new leader delivers the message again.
     fn give_up_on_the_unrepeatable(&mut self, partition: PartitionId) -> impl Iterator<Item = Reply> + use<> {
         let mut replies = Vec::new();
         self.unanswered.retain(|unanswered| match &unanswered.request {
             ClientRequest::Put(put)
                 if unanswered.is_in_doubt
-                    && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.mode == Mode::Broadcast) =>
+                    && self.handles.get(&put.handle).is_some_and(|it| it.domain.settings.is_transient()) =>
             {
                 replies.push(Reply::Acked { batch: put.number, refusals: Refusals::all(AckCause::NoLeader) });
                 false
@@ -339,6 +358,7 @@ impl Client {
     /// The requests that bring a new leader up to date with the client. Confirms go before subscriptions, or their
     /// messages would be pushed again first.
     fn repeat(&mut self) -> Vec<ClientRequest> {
+        self.coming_positions.clear();
         let (mut requests, mut configures) = (Vec::new(), Vec::new());
         for (&handle, attachment) in &self.handles {
             let open = |roles| {
@@ -347,7 +367,7 @@ impl Client {
                     handle,
                     declaration,
                     profile: self.profile,
-                    roles: Box::new(Roles { keeps_queue: attachment.keeps_queue, ..roles }),
+                    roles: Box::new(Roles { keeps_queue: attachment.keeps_queue, is_repeated: true, ..roles }),
                 }
             };
             requests.extend(attachment.is_writer.then(|| open(Roles { writer: true, ..Roles::default() })));

@@ -154,6 +154,7 @@ impl Rig {
 
     fn any_snapshot(&mut self, term: u64, last: u64) -> SnapshotHead {
         SnapshotHead {
+            retained_bytes: 0,
             to: ReplicaId(1),
             leader_term: self.number(term),
             index: self.number(last + 1),

@@ -242,6 +242,7 @@ pub(crate) struct SnapshotHead {
     /// If not, the receiver completes that entry's majority.
     pub(crate) is_committed: bool,
     pub(crate) live_bytes: u64,
+    pub(crate) retained_bytes: u64,
     pub(crate) checkpoint_bytes: u64,
 }
 

@@ -42,6 +42,7 @@ fn reader_of(parameters: &QueueHandleParameters) -> Reader {
         app: info.app_id,
         is_exclusive: parameters.flags & QueueHandleParameters::EXCLUSIVE != 0,
         key_claim: None,
+        feed: parameters.feed.as_ref().map(Into::into),
     }
 }
 
@@ -78,7 +79,10 @@ impl Handle {
         let request = match request {
             Body::OpenQueue(open) => {
                 let (uri, mut roles) = self.check_open(&open.handle_parameters)?;
-                roles.reader.iter_mut().for_each(|reader| reader.is_exclusive &= profile.features.exclusive);
+                if let Some(reader) = &mut roles.reader {
+                    reader.is_exclusive &= profile.features.exclusive;
+                    reader.feed = reader.feed.filter(|_| profile.features.feed);
+                }
                 // Programs that use a stock SDK may rely on opening an app before it is listed, as BlazingMQ allows.
                 roles.needs_listed_app = profile.features.cause;
                 if !profile.features.resume {
@@ -150,6 +154,9 @@ impl Handle {
             return Err(invalid(0, format!("an app id is 1 to {APP_ID_BYTES_MAX} letters, digits, `-`, `.` and `_`")));
         }
         match self.readers.iter().find(|(known, _)| known.sub_id == reader.sub_id || known.app == reader.app) {
+            Some((known, _)) if known.feed.or(reader.feed).is_some() => {
+                Err(invalid(-1, "that reader is open already; a feed is read under a queue id of its own"))
+            }
             Some((known, _)) if known.sub_id == reader.sub_id && known.app == reader.app => Ok(None),
             Some((known, _)) => {
                 Err(invalid(-1, format!("the app {:?} is open with sub id {}", known.app, known.sub_id)))

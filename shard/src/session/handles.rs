@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use tickspool_core::{ClientRequest, Domain, Durability, Mode, PartitionId, Profile, Reply, Unresolved};
 use tickspool_wire::admin::Rights;
 use tickspool_wire::control::{
-    Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, OpenQueue, OpenQueueResponse,
-    RoutingConfiguration, Status, StatusCategory,
+    Body, ConfigureQueueStreamResponse, ConfigureStreamResponse, DurabilityLevel, Empty, FeedOpened, OpenQueue,
+    OpenQueueResponse, RoutingConfiguration, Status, StatusCategory,
 };
 use tickspool_wire::{Progress, Uri};
 
@@ -180,9 +180,11 @@ impl Entry {
 /// The answer to a request that a partition has carried out.
 fn success(handle: &mut Handle, request: Body, reply: Reply, profile: &Profile) -> Body {
     match (request, reply) {
-        (Body::OpenQueue(open), Reply::Opened { outcome: Ok(domain), progress, .. }) => {
+        (Body::OpenQueue(open), Reply::Opened { outcome: Ok(domain), progress, placed, .. }) => {
             handle.count_open(&open.handle_parameters);
-            Body::OpenQueueResponse(open_response(open, &domain, progress, profile))
+            let feed = placed.filter(|_| profile.features.feed);
+            let feed = feed.map(|placed| FeedOpened { after: placed.after.map(Into::into), end: placed.end });
+            Body::OpenQueueResponse(OpenQueueResponse { feed, ..open_response(open, &domain, progress, profile) })
         }
         (Body::ConfigureStream(request), _) => Body::ConfigureStreamResponse(ConfigureStreamResponse { request }),
         (Body::ConfigureQueueStream(request), _) => {

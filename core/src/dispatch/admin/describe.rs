@@ -59,14 +59,14 @@ pub(super) fn describe(id: QueueId, live: &LiveQueue, clients: &Clients, propose
             consumer_detail(app.name(), consumer.target, consumer.held, windows, clients)
         })
     });
-    let listeners = live.broadcast().into_iter().flat_map(|it| it.listeners()).map(|(target, subscriptions)| {
-        let windows = subscriptions.iter().map(|it| window_detail(it, Usage::default(), it.is_paused()));
-        consumer_detail("", target, 0, windows, clients)
-    });
-    let limits = queue.settings().queue_limits;
-    let is_full = queue.usage.messages >= limits.messages || queue.usage.bytes >= limits.bytes;
-    let of_queue =
-        (is_full && live.broadcast().is_none()).then(|| "the queue is at its quota, and refuses PUTs".to_owned());
+    let listeners =
+        live.feed().into_iter().flat_map(|it| it.readers(live.visible())).map(|(target, subscriptions, lag)| {
+            let windows = subscriptions.iter().map(|it| window_detail(it, Usage::default(), it.is_paused()));
+            ConsumerDetail { lag: Some(lag), ..consumer_detail("", target, 0, windows, clients) }
+        });
+    let (limits, charged) = (queue.settings().queue_limits, queue.charged());
+    let is_full = charged.messages > 0 && (charged.messages >= limits.messages || charged.bytes >= limits.bytes);
+    let of_queue = is_full.then(|| "the queue is at its quota, and refuses PUTs".to_owned());
     let of_apps = live
         .apps()
         .filter_map(|app| Some(format!("the app {:?} {}", app.name(), app.diagnose(queue, clients, proposer.now)?)));
@@ -95,9 +95,9 @@ fn summarise(id: QueueId, live: &LiveQueue, proposer: &Proposer) -> QueueSummary
         stored: queue.usage,
         limit: Usage { messages: limits.messages, bytes: limits.bytes },
         oldest_age_ms: queue.runs.first().map(|run| proposer.now.since(run.arrival).as_millis() as u64),
-        retained: None,
-        last_values: None,
-        reader_lag_max: None,
+        retained: queue.archive.as_ref().map(|archive| archive.summary()),
+        last_values: queue.settings().keeps_last_values.then_some(queue.values_usage),
+        reader_lag_max: live.feed().filter(|feed| feed.reader_count() > 0).map(|feed| feed.lag_max(live.visible())),
         producers: live.writers(),
         consumers: live.readers(None) as u32,
         apps: live.apps().map(summarise_app).collect(),

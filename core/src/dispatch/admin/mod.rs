@@ -46,7 +46,10 @@ impl Admin {
             }
             Query::CountDropped(next) => {
                 let in_domain = proposer.store.queues.values().filter(|queue| queue.domain.name == next.name);
-                Ok(QueryAnswer::Count(in_domain.map(|queue| purge::count_dropped(queue, &next, proposer.now)).sum()))
+                let values_of = |id| proposer.store.last_values.get(&id);
+                Ok(QueryAnswer::Count(
+                    in_domain.map(|queue| purge::count_dropped(queue, values_of(queue.id), &next, proposer.now)).sum(),
+                ))
             }
             Query::Queues { domain, after } => {
                 Ok(QueryAnswer::Queues(list_queues(domain.as_deref(), after, queues, proposer)))
@@ -64,7 +67,7 @@ impl Admin {
                 }
             }
             Query::Purge { queues: ids, app } => {
-                let counts = ids.into_iter().map(|id| purge::purge(id, app.as_deref(), proposer));
+                let counts = ids.into_iter().map(|id| purge::purge(id, app.as_deref(), queues, proposer));
                 counts.sum::<Result<_, _>>().map(QueryAnswer::Count)
             }
             Query::Collect => {

@@ -91,6 +91,7 @@ fn dispatcher(store: Store, last_index: usize, now: Timestamp) -> Dispatcher {
         is_replicated: false,
         queue_keepalive,
         entry_bytes_target: 1 << 16,
+        last_values_bytes_max: 1 << 30,
     };
     Dispatcher::new(config, store, LogIndex(last_index as u64), now)
 }
@@ -181,7 +182,8 @@ impl Rig {
     }
 
     pub(super) fn reader() -> Roles {
-        let reader = Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None };
+        let reader =
+            Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None, feed: None };
         Roles { reader: Some(reader), ..Roles::default() }
     }
 

@@ -6,8 +6,9 @@
 use std::collections::BTreeMap;
 
 use bytes::BytesMut;
+use tickspool_core::offline::write_for_restore;
 use tickspool_core::query::{QueryAnswer, QueryResult};
-use tickspool_core::{CatalogRequest, ClientId, Generation, PartitionId, PartitionRequest, Request};
+use tickspool_core::{BatchAddress, CatalogRequest, ClientId, Generation, PartitionId, PartitionRequest, Request};
 use tickspool_wire::admin::{BackupChunk, CommandError, FrozenPartition, StoredData};
 
 use super::frozen::{FrozenStore, Piece};
@@ -120,11 +121,11 @@ impl Backups {
         self.frozen.remove(&id);
     }
 
-    pub(super) fn batch_read(&mut self, store_id: Generation, batch: &[u8]) {
+    pub(super) fn batch_read(&mut self, store_id: Generation, address: BatchAddress, batches: &[u8]) {
         if let Some(stream) = self.frozen.values_mut().find(|stream| stream.store.id == store_id) {
             stream.store.read_finished();
-            stream.reading_bytes -= batch.len();
-            stream.unsent.extend_from_slice(batch);
+            stream.reading_bytes -= address.length as usize;
+            write_for_restore(address, batches, &mut stream.unsent);
         }
     }
 

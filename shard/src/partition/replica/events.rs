@@ -65,10 +65,10 @@ impl Replica {
             (Reader::Dispatcher, Role::Leading(leader), _) => leader.dispatcher.loaded(address, data),
             // The batch is checked before it is sent, so that damage is blamed on the disk that has it.
             (Reader::Frozen(id), _, Some(sender)) if sender.id() == id => {
-                address.check(&data).map(|()| sender.batch_read(address, data, context))
+                address.extract(&data).map(|batches| sender.batch_read(address, batches, context))
             }
             (Reader::Frozen(id), Role::Leading(leader), _) => {
-                address.check(&data).map(|()| leader.backups.batch_read(id, &data))
+                address.extract(&data).map(|batches| leader.backups.batch_read(id, address, &batches))
             }
             _ => Ok(()),
         };

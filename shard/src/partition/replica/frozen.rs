@@ -26,7 +26,7 @@ pub(super) enum Piece {
     Slice(Bytes),
     /// A batch of this many bytes is being read. Call [`FrozenStore::read_finished`] when it has come.
     Reading(u64),
-    /// The last reads are in flight.
+    /// There is nothing this time.
     Waiting,
     End,
 }
@@ -50,7 +50,7 @@ impl FrozenStore {
     }
 
     /// # Errors
-    /// The journal ran short of room, and has recycled the next batch in spite of the pin.
+    /// The journal ran short of room, and has recycled the next pending batch in spite of the pin.
     pub(super) fn next_piece(&mut self, storage: &mut Storage) -> Result<Piece, Unreadable> {
         if let Some(slice) = self.slices.next_slice() {
             return Ok(Piece::Slice(slice));
@@ -59,8 +59,12 @@ impl FrozenStore {
             self.batches = None;
             return Ok(if self.reads == 0 { Piece::End } else { Piece::Waiting });
         };
-        storage.read(Reader::Frozen(self.id), address)?;
-        self.reads += 1;
+        match storage.read(Reader::Frozen(self.id), address) {
+            Ok(()) => self.reads += 1,
+            // Retained messages give way whenever the journal is full, as it always is if a domain retains all that fits.
+            Err(_) if address.extent.is_some() => return Ok(Piece::Waiting),
+            Err(error) => return Err(error),
+        }
         Ok(Piece::Reading(address.length.into()))
     }
 

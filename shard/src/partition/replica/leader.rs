@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 use tickspool_core::query::{BackupStep, Query, QueryAnswer};
 use tickspool_core::{
-    ClientId, ClientRequest, DispatchConfig, Dispatcher, Generation, LogIndex, Output, Reply, Request, Store,
+    BatchAddress, ClientId, ClientRequest, DispatchConfig, Dispatcher, Generation, LogIndex, Output, Reply, Request,
+    Store,
 };
 use tickspool_wire::admin::{CommandError, FrozenPartition};
 
@@ -22,6 +23,9 @@ use crate::peer::message::{Lane, NodeId, PeerMessage};
 
 /// How long a leader that is handing over waits for its last entries to commit.
 const DRAIN_NANOS: u64 = 500_000_000;
+/// Last values are in memory, and in both of the checkpoints that the journal keeps room for.
+const LAST_VALUES_BYTES_MAX: u64 = 2 << 30;
+const LAST_VALUES_SHARE_OF_BUDGET: u64 = 8;
 
 pub(super) struct Leader {
     pub(super) dispatcher: Dispatcher,
@@ -33,6 +37,8 @@ pub(super) struct Leader {
     held: VecDeque<Request>,
     held_confirms: usize,
     refusals: Refusals,
+    /// Reads that the dispatcher wants. Retained batches share a read, and the newest of them may not be durable yet.
+    unstarted_reads: Vec<BatchAddress>,
     pub(super) stage_timer: StageTimer,
     /// It is handing over. It takes no request meanwhile, since the relays will repeat them to its successor.
     drains_until: Option<u64>,
@@ -47,6 +53,8 @@ impl Leader {
             is_replicated: context.config.has_peers,
             queue_keepalive: context.config.queue_keepalive,
             entry_bytes_target: ENTRY_BYTES_TARGET,
+            last_values_bytes_max: LAST_VALUES_BYTES_MAX
+                .min(storage.reclaimer.budget_bytes() / LAST_VALUES_SHARE_OF_BUDGET),
         };
         context.clock.pass(store.time());
         let last_index = storage.journal.last_index();
@@ -58,6 +66,7 @@ impl Leader {
             held: VecDeque::new(),
             held_confirms: 0,
             refusals: Refusals::default(),
+            unstarted_reads: Vec::new(),
             stage_timer: StageTimer::default(),
             drains_until: None,
         };
@@ -158,14 +167,12 @@ impl Leader {
             self.dispatcher.deliver();
         }
         while let Some(output) = self.dispatcher.poll_output() {
-            let Output::Load(address) = output else {
-                self.pass_on(output, context);
-                continue;
-            };
-            storage
-                .read(Reader::Dispatcher, address)
-                .map_err(|cause| PartitionError::damaged(&storage.journal, address.place, cause))?;
+            match output {
+                Output::Load(address) => self.unstarted_reads.push(address),
+                output => self.pass_on(output, context),
+            }
         }
+        self.start_reads(storage)?;
         for (asker, result) in self.backups.advance(context.partition, storage, context.now.monotonic) {
             self.pass_on(Output::Reply(asker, Reply::Answer(result)), context);
         }
@@ -208,6 +215,19 @@ impl Leader {
             .iter()
             .for_each(|(&node, &generation)| context.send(node, PeerMessage::EndGeneration(generation)));
         self.dispatcher.into_store()
+    }
+
+    fn start_reads(&mut self, storage: &mut Storage) -> Result<(), PartitionError> {
+        let mut outcome = Ok(());
+        self.unstarted_reads.retain(|&address| match storage.read(Reader::Dispatcher, address) {
+            Ok(()) => false,
+            Err(_) if address.extent.is_some() && storage.journal.unwritten_bytes() > 0 => true,
+            Err(cause) => {
+                outcome = Err(PartitionError::damaged(&storage.journal, address.place, cause));
+                false
+            }
+        });
+        outcome
     }
 
     fn handle_backup(

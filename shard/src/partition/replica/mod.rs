@@ -235,7 +235,7 @@ impl Replica {
         self.advance_snapshots(context);
         if self.may_reclaim() {
             let Storage { journal, consensus, reclaimer, .. } = &mut self.storage;
-            reclaimer.step(journal, self.role.store(), consensus, context.now.monotonic)?;
+            reclaimer.step(journal, self.role.store_mut(), consensus, context)?;
         }
         if self.stop_due().is_some_and(|due| due <= context.now.monotonic) {
             self.close(Ending::Stop, context);

@@ -143,11 +143,13 @@ impl Replica {
         );
         let is_empty = self.lacks_data || journal.last_index() == 0;
         let may_empty = !is_empty && head.is_committed;
-        let store = if journal.room() >= if may_empty { most } else { least } {
+        // Retained messages are taken as far as they fit, with some room left for the log that follows.
+        let (room, retained) = (journal.room(), head.retained_bytes.saturating_add(head.retained_bytes / 8));
+        let store = if room < most.saturating_add(retained) && journal.room_is_coming() {
+            return Some(SnapshotAnswer::Refused);
+        } else if room >= if may_empty { most.saturating_add(retained) } else { least } {
             journal.set_checkpoint_estimate(head.checkpoint_bytes);
             Some(Store::new(self.plan.limits))
-        } else if journal.room_is_coming() {
-            return Some(SnapshotAnswer::Refused);
         } else if may_empty {
             // A majority without this replica has all that it has and more, so its data is of no use to anyone.
             context.notify(
@@ -156,11 +158,15 @@ impl Replica {
                 "is too far behind, and drops its stale data to make room for a snapshot",
             );
             None
+        } else if self.role.store().retained_bytes() > 0 {
+            context.report(self.role.store_mut().shed_down_to(0));
+            self.storage.reclaimer.hurry();
+            return Some(SnapshotAnswer::Refused);
         } else {
             self.note_full(context);
             return Some(SnapshotAnswer::Refused);
         };
-        self.receiver = Some(Receiver::new(id, from, head, store, context));
+        self.receiver = Some(Receiver::new(id, from, head, store, room.saturating_sub(most) / 9 * 8, context));
         None
     }
 }

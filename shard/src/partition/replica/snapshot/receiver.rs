@@ -25,6 +25,8 @@ pub(crate) struct Receiver {
     head: SnapshotHead,
     /// `None` if the replica is only giving up its data, to make room for the leader's next attempt.
     store: Option<Store>,
+    /// How much of what the sender retains this journal can take. `None` once the store has been cut down to that.
+    retained_bytes_max: Option<u64>,
     /// What waits for a segment. The sender's window bounds it.
     inbox: VecDeque<SnapshotPart>,
     /// The size, as sent, of each batch that is on its way to the disk.
@@ -41,12 +43,24 @@ impl Receiver {
         node: NodeId,
         head: SnapshotHead,
         store: Option<Store>,
+        retained_bytes_max: u64,
         context: &mut PartitionContext,
     ) -> Self {
         let (inbox, unwritten, segments) = Default::default();
         let (installation, heard_at) = (Installation::Receiving, context.now.monotonic);
-        let mut receiver =
-            Self { id, node, head, store, inbox, unwritten, segments, installation, slices: None, heard_at };
+        let mut receiver = Self {
+            id,
+            node,
+            head,
+            store,
+            retained_bytes_max: Some(retained_bytes_max),
+            inbox,
+            unwritten,
+            segments,
+            installation,
+            slices: None,
+            heard_at,
+        };
         match receiver.store {
             Some(_) => receiver.answer(SnapshotAnswer::Received(0), context),
             None => receiver.inbox.push_back(SnapshotPart::End),
@@ -109,10 +123,19 @@ impl Receiver {
 
     fn store_parts(&mut self, journal: &mut Journal, context: &mut PartitionContext) -> Result<(), String> {
         while let Some(part) = self.inbox.pop_front() {
+            if !matches!(part, SnapshotPart::Slice(_))
+                && let Some((store, bytes_max)) = self.store.as_mut().zip(self.retained_bytes_max.take())
+            {
+                context.report(store.shed_down_to(bytes_max));
+                store.expect_retained();
+            }
             match (part, &mut self.store) {
                 (SnapshotPart::Slice(slice), Some(store)) => {
                     store.restore(&slice).map_err(|error| error.to_string())?;
                     self.answer(SnapshotAnswer::Received(slice.len() as u64), context);
+                }
+                (SnapshotPart::Batch(address, bytes), Some(store)) if store.has_passed_retained(address) => {
+                    self.answer(SnapshotAnswer::Received(bytes.len() as u64), context);
                 }
                 (SnapshotPart::Batch(address, bytes), _) => {
                     if !self.store_batch(address, &bytes, journal)? {
@@ -121,6 +144,7 @@ impl Receiver {
                     }
                 }
                 (SnapshotPart::End, store) => {
+                    store.iter_mut().for_each(Store::end_retained);
                     let SnapshotHead { index, term, membership, checksums, .. } = self.head.clone();
                     journal.begin_snapshot(CheckpointMeta { index, term, membership, checksums });
                     (self.installation, self.slices) = (Installation::Writing, store.as_ref().map(Store::freeze));
@@ -138,7 +162,9 @@ impl Receiver {
     /// Returns false if it has to wait for a segment.
     fn store_batch(&mut self, address: BatchAddress, bytes: &Bytes, journal: &mut Journal) -> Result<bool, String> {
         let store = self.store.as_mut().ok_or("its parts are out of order")?;
-        let kept = store.repack(address, bytes).map_err(|error| error.to_string())?.ok_or("it has a stray batch")?;
+        let kept =
+            if address.extent.is_some() { address.extract(bytes).map(Some) } else { store.repack(address, bytes) };
+        let kept = kept.map_err(|error| error.to_string())?.ok_or("it has a stray batch")?;
         if kept.len() > journal.entry_bytes_max() {
             return Err(
                 "it has a message larger than this directory's segments; make it anew with a larger --journal-bytes"
@@ -149,7 +175,7 @@ impl Receiver {
             return if journal.room_is_coming() { Ok(false) } else { Err(NO_ROOM.to_owned()) };
         };
         // The checkpoint that names the new place is published only once the place is durable.
-        store.relocate(address, &kept, Place(position.to_bits()));
+        store.adopt(address, &kept, Place(position.to_bits()));
         self.segments.insert(position.segment());
         self.unwritten.push_back(bytes.len() as u64);
         Ok(true)

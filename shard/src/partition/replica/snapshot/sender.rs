@@ -57,6 +57,7 @@ impl Sender {
             checksums: end.checksums,
             is_committed: false,
             live_bytes: store.live_bytes(),
+            retained_bytes: store.retained_bytes(),
             checkpoint_bytes: store.checkpoint_bytes(),
         };
         Self {
@@ -120,6 +121,8 @@ impl Sender {
 
     pub(crate) fn batch_read(&mut self, address: BatchAddress, bytes: Bytes, context: &mut PartitionContext) {
         self.store.read_finished();
+        // What lay between retained batches was counted when the read began, and is not sent.
+        self.sent_bytes -= u64::from(address.length) - bytes.len() as u64;
         self.send(SnapshotPart::Batch(address, bytes), context);
     }
 
@@ -152,8 +155,10 @@ impl Sender {
         }
         if now >= self.progress_due {
             self.progress_due = now + PROGRESS_NANOS;
-            let (done, all) =
-                (self.received_bytes >> 20, (self.head.live_bytes + self.head.checkpoint_bytes).div_ceil(1 << 20));
+            let (done, all) = (
+                self.received_bytes >> 20,
+                (self.head.live_bytes + self.head.retained_bytes + self.head.checkpoint_bytes).div_ceil(1 << 20),
+            );
             context.notify(
                 Notice::info,
                 Code::SnapshotProgress,

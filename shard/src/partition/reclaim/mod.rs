@@ -3,24 +3,29 @@
 //! One cycle does both, a little in each turn:
 //!
 //! 1. **Measure** the live bytes in each segment.
-//! 2. **Copy** what is left in the sparsest segments to cold ones, and point the index at the copies.
-//! 3. **Checkpoint** the store. When that is durable, the journal recycles every older segment that it does not name.
+//! 2. **Shed** the oldest retained messages, if the journal would otherwise stay short of room.
+//! 3. **Copy** what is left in the sparsest segments to cold ones, and point the index at the copies.
+//! 4. **Checkpoint** the store. When that is durable, the journal recycles every older segment that it does not name.
 //!
-//! The order is what makes a crash harmless: until step 3 is durable, the last checkpoint still names the originals,
+//! The order is what makes a crash harmless: until step 4 is durable, the last checkpoint still names the originals,
 //! and they are still there.
 
+mod survey;
+
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::rc::{Rc, Weak};
 
 use bytes::Bytes;
 use slab::Slab;
-use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Store};
+use tickspool_core::{BatchAddress, Census, Checkpoint, LogIndex, Place, Shedding, Store};
 use tickspool_journal::{Journal, SegmentId, SegmentKind};
 
+use self::survey::{Survey, Victims, copy_allowance, segment_of};
 use super::consensus::Consensus;
+use super::context::PartitionContext;
 use super::error::PartitionError;
-use super::place::position_of;
+use super::place::{self, position_of};
 
 /// A cycle is due after this much log, or this many times the checkpoint's size if that is more, so that
 /// checkpoints stay a small share of what is written.
@@ -39,6 +44,10 @@ const CENSUS_STEP: usize = 512;
 /// The most that is being copied at once.
 const COPYING_BYTES_MAX: u64 = 1 << 20;
 const COPYING_READS_MAX: usize = 16;
+/// The room that a PUT needs, unless one of its messages is large.
+const PUT_BYTES_USUAL_MAX: u64 = 1 << 20;
+/// The alarm for retention that is cut short is raised at most this often.
+const ALARM_NANOS: u64 = 10_000_000_000;
 
 const OWN_TOKEN: u64 = 1 << 63;
 
@@ -53,7 +62,11 @@ enum Step {
     Idle,
     Measuring {
         census: Census,
-        live_bytes: BTreeMap<SegmentId, u64>,
+        survey: Survey,
+    },
+    Shedding {
+        shedding: Shedding,
+        survey: Survey,
     },
     /// `census` is `None` once no more copies are to be started.
     Copying {
@@ -91,6 +104,8 @@ pub(super) struct Reclaimer {
     copies_overflowed: bool,
     is_finishing: bool,
     is_postponed: bool,
+    is_hurried: bool,
+    alarm_due: u64,
     pins: Vec<Weak<RefCell<Census>>>,
     /// The last checkpoint kept segments only because they were pinned.
     has_kept_pinned: bool,
@@ -114,7 +129,7 @@ impl CycleStart {
         Self {
             at: now,
             written_bytes: journal.counters().bytes,
-            live_bytes: store.live_bytes(),
+            live_bytes: store.live_bytes() + store.retained_bytes(),
             segments: journal.segments().map(|segment| segment.id).collect(),
             cold_room: cold_room(journal),
             had_overflowed,
@@ -137,6 +152,8 @@ impl Reclaimer {
             copies_overflowed: false,
             is_finishing: false,
             is_postponed: false,
+            is_hurried: false,
+            alarm_due: 0,
             pins: Vec::new(),
             has_kept_pinned: false,
             reads: Slab::new(),
@@ -145,6 +162,15 @@ impl Reclaimer {
         };
         reclaimer.estimate(journal, store);
         reclaimer
+    }
+
+    pub(super) fn budget_bytes(&self) -> u64 {
+        self.budget_bytes
+    }
+
+    /// Makes a cycle due at once, however much room there is.
+    pub(super) fn hurry(&mut self) {
+        self.is_hurried = true;
     }
 
     /// Whether a PUT that finds no room should wait rather than be refused.
@@ -163,7 +189,7 @@ impl Reclaimer {
     pub(super) fn finish(&mut self) {
         self.is_finishing = true;
         match &mut self.step {
-            Step::Idle | Step::Measuring { .. } => self.step = Step::Freezing,
+            Step::Idle | Step::Measuring { .. } | Step::Shedding { .. } => self.step = Step::Freezing,
             Step::Copying { census, .. } => *census = None,
             _ => {}
         }
@@ -186,7 +212,7 @@ impl Reclaimer {
 
     /// Ends the cycle if it is at a point where it can. Returns whether there is none now.
     pub(super) fn cancel(&mut self, journal: &mut Journal) -> bool {
-        if matches!(self.step, Step::Measuring { .. } | Step::Writing { .. }) {
+        if matches!(self.step, Step::Measuring { .. } | Step::Shedding { .. } | Step::Writing { .. }) {
             journal.abandon();
             (self.step, self.freed_space) = (Step::Idle, true);
         }
@@ -200,7 +226,9 @@ impl Reclaimer {
     pub(super) fn deadline(&self, journal: &Journal, store: &Store) -> Option<u64> {
         match &self.step {
             Step::Idle => self.next_cycle_due(journal, store),
-            Step::Measuring { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => Some(0),
+            Step::Measuring { .. } | Step::Shedding { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => {
+                Some(0)
+            }
             Step::Writing { pins, .. } if !pins.is_empty() => Some(0),
             Step::Copying { census: Some(_), .. } => self.can_start_copy().then_some(0),
             Step::Copying { census: None, .. } => (self.copying_bytes == 0).then_some(0),
@@ -212,10 +240,11 @@ impl Reclaimer {
     pub(super) fn step(
         &mut self,
         journal: &mut Journal,
-        store: &Store,
+        store: &mut Store,
         consensus: &Consensus,
-        now: u64,
+        context: &mut PartitionContext,
     ) -> Result<(), PartitionError> {
+        let now = context.now.monotonic;
         let has_grown = journal.counters().bytes - self.estimated_at_bytes >= u64::from(journal.segment_bytes()) / 4;
         if has_grown || (now >= self.estimate_due && self.has_little_room(journal)) {
             self.estimate_due = now + ESTIMATE_NANOS;
@@ -226,19 +255,19 @@ impl Reclaimer {
                 if self.next_cycle_due(journal, store).is_some_and(|due| due <= now) {
                     self.copies_overflowed &= self.has_little_room(journal);
                     self.began = CycleStart::of(journal, store, now, self.copies_overflowed);
-                    self.step = Step::Measuring { census: store.census(), live_bytes: BTreeMap::new() };
+                    self.step = Step::Measuring { census: store.census(), survey: Survey::default() };
                 }
             }
-            Step::Measuring { census, live_bytes } => {
-                let count = |(address, bytes): (BatchAddress, u64)| {
-                    *live_bytes.entry(segment_of(address)).or_default() += bytes + COLD_OVERHEAD_BYTES;
-                };
-                if census.take(CENSUS_STEP).map(count).count() < CENSUS_STEP {
-                    let live_bytes = std::mem::take(live_bytes);
-                    let victims = self.choose_victims(&live_bytes, journal);
-                    self.step = Step::Copying { census: (!victims.is_empty()).then(|| store.census()), victims };
+            Step::Measuring { census, survey } => {
+                if census.take(CENSUS_STEP).map(|(address, bytes)| survey.add(address, bytes)).count() < CENSUS_STEP {
+                    let survey = std::mem::take(survey);
+                    match self.must_shed(journal, store) {
+                        true => self.step = Step::Shedding { shedding: store.shedding(), survey },
+                        false => self.begin_copying(&survey, journal, store),
+                    }
                 }
             }
+            Step::Shedding { .. } => self.go_on_shedding(journal, store, context),
             Step::Copying { census: None, .. } if self.copying_bytes == 0 => self.step = Step::Freezing,
             Step::Copying { .. } => self.start_copies(journal, store)?,
             Step::Freezing if self.is_finishing && journal.log_bytes_since_checkpoint() < STOP_LOG_BYTES_MIN => {
@@ -315,7 +344,7 @@ impl Reclaimer {
             .saturating_sub(taken as u64 * segment_bytes + self.began.cold_room);
         // If the copies ran out of space for the first time, a cycle that copies less may still free some.
         self.freed_space = gained >= segment_bytes / 8 || (self.copies_overflowed && !self.began.had_overflowed);
-        (self.step, self.is_checkpoint_oversized) = (Step::Idle, false);
+        (self.step, self.is_checkpoint_oversized, self.is_hurried) = (Step::Idle, false, false);
     }
 
     /// The pins are given up if the journal would stay short of room, since a backup or a snapshot that has to start
@@ -336,7 +365,9 @@ impl Reclaimer {
             || journal.log_bytes_since_checkpoint() < POSTPONED_LOG_BYTES_MAX && !self.is_short_of_room(journal);
         if self.is_finishing || (self.is_postponed && may_wait()) {
             None
-        } else if journal.log_bytes_since_checkpoint() >= log_bytes_max && self.new_bytes(journal) >= LOG_BYTES_MIN {
+        } else if self.is_hurried
+            || (journal.log_bytes_since_checkpoint() >= log_bytes_max && self.new_bytes(journal) >= LOG_BYTES_MIN)
+        {
             Some(0)
         } else if self.has_garbage(journal, store) {
             Some(if self.is_short_of_room(journal) { 0 } else { self.began.at + IDLE_INTERVAL_NANOS })
@@ -351,11 +382,13 @@ impl Reclaimer {
 
     /// Whether a cycle could free a segment. Whatever was written since the last and is not live is garbage.
     fn has_garbage(&self, journal: &Journal, store: &Store) -> bool {
-        let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(store.live_bytes());
+        let kept = store.live_bytes() + store.retained_bytes();
+        let garbage = (self.new_bytes(journal) + self.began.live_bytes).saturating_sub(kept);
         let is_unpinned = self.has_kept_pinned
             && (self.is_short_of_room(journal) || self.pins.iter().all(|pin| pin.strong_count() == 0));
         is_unpinned
             || self.freed_space
+            || self.must_shed(journal, store)
             || self.is_checkpoint_oversized
             || garbage >= u64::from(journal.segment_bytes()) / 2
     }
@@ -373,20 +406,66 @@ impl Reclaimer {
         (self.budget_bytes / 6).max(3 * u64::from(journal.segment_bytes()))
     }
 
-    /// The sparsest segments. Under pressure it is worth copying more for less.
-    fn choose_victims(&self, live_bytes: &BTreeMap<SegmentId, u64>, journal: &Journal) -> BTreeSet<SegmentId> {
+    /// The room below which retained messages give way. If pending ones have left little, it is shared between the two.
+    fn room_before_retention(&self, journal: &Journal, store: &Store) -> u64 {
+        let shared = (journal.room() + store.retained_bytes()) / 2;
+        self.room_wanted(journal).min(shared).max(2 * u64::from(journal.segment_bytes()))
+    }
+
+    /// A few retained messages are not worth a cycle until a PUT could be refused for them.
+    fn must_shed(&self, journal: &Journal, store: &Store) -> bool {
+        let (retained, segment_bytes) = (store.retained_bytes(), u64::from(journal.segment_bytes()));
+        let room_min = match retained >= segment_bytes / 2 {
+            true => self.room_before_retention(journal, store),
+            false => PUT_BYTES_USUAL_MAX.min(segment_bytes),
+        };
+        retained > 0 && journal.room() < room_min && !journal.room_is_coming()
+    }
+
+    fn choose_victims(&self, survey: &Survey, journal: &Journal, store: &Store) -> Victims {
         let (segment_bytes, is_urgent) = (u64::from(journal.segment_bytes()), self.is_short_of_room(journal));
-        let live_max = if is_urgent { segment_bytes * 3 / 4 } else { segment_bytes / 4 };
-        let closed = journal.segments().filter(|segment| !segment.open);
-        let mut sparse: Vec<_> =
-            closed.filter_map(|segment| Some((*live_bytes.get(&segment.id)?, segment.id))).collect();
-        sparse.retain(|&(bytes, _)| bytes <= live_max);
-        sparse.sort_unstable();
-        // After an overflow only the reserve counts, since the log may take the rest again.
-        let room = if self.copies_overflowed { 0 } else { journal.room() };
-        let mut allowance = copy_allowance(segment_bytes, cold_room(journal), room);
-        let fits = |&(bytes, _): &(u64, SegmentId)| allowance.checked_sub(bytes).map(|left| allowance = left).is_some();
-        sparse.into_iter().take_while(fits).map(|(_, segment)| segment).collect()
+        // After an overflow only the reserve counts, since the log may take the rest again. The same goes while retained
+        // messages can give way, which is quicker than copying and so keeps PUTs from waiting.
+        let is_frugal = self.copies_overflowed || (is_urgent && store.retained_bytes() >= segment_bytes);
+        let allowance = copy_allowance(segment_bytes, cold_room(journal), if is_frugal { 0 } else { journal.room() });
+        survey.choose_victims(is_urgent, allowance, journal)
+    }
+
+    fn go_on_shedding(&mut self, journal: &Journal, store: &mut Store, context: &mut PartitionContext) {
+        let Step::Shedding { mut shedding, mut survey } = std::mem::replace(&mut self.step, Step::Idle) else { return };
+        if !self.shed(&mut shedding, &mut survey, journal, store) {
+            self.step = Step::Shedding { shedding, survey };
+            return;
+        }
+        let alarm = shedding.finish(store).filter(|_| context.now.monotonic >= self.alarm_due);
+        context.report(alarm.inspect(|_| self.alarm_due = context.now.monotonic + ALARM_NANOS));
+        // What has been shed is not garbage for the next cycle too.
+        self.began = CycleStart::of(journal, store, self.began.at, self.began.had_overflowed);
+        self.begin_copying(&survey, journal, store);
+    }
+
+    /// Drops a turn's worth of retained messages. Returns whether the cycle will now free enough, or all that it can.
+    fn shed(&self, shedding: &mut Shedding, survey: &mut Survey, journal: &Journal, store: &mut Store) -> bool {
+        // Half as much again, so that the next cycle is not due at once.
+        let room_wanted = self.room_before_retention(journal, store) * 3 / 2;
+        if journal.room() + self.choose_victims(survey, journal, store).gain >= room_wanted {
+            return true;
+        }
+        let mut bytes_left = u64::from(journal.segment_bytes()) / 4;
+        for _ in 0..CENSUS_STEP {
+            let Some((address, bytes)) = shedding.drop_oldest(store) else { return true };
+            survey.remove(address, bytes);
+            bytes_left = bytes_left.saturating_sub(bytes);
+            if bytes_left == 0 {
+                break;
+            }
+        }
+        false
+    }
+
+    fn begin_copying(&mut self, survey: &Survey, journal: &Journal, store: &Store) {
+        let victims = self.choose_victims(survey, journal, store).segments;
+        self.step = Step::Copying { census: (!victims.is_empty()).then(|| store.census()), victims };
     }
 
     fn can_start_copy(&self) -> bool {
@@ -408,8 +487,7 @@ impl Reclaimer {
                 // The end of a segment that has only just been closed may not have reached the disk yet.
                 if journal.is_readable(position, length) {
                     let token = self.reads.insert(address) as u64 | OWN_TOKEN;
-                    journal
-                        .read(position, length, token)
+                    place::read(journal, address, token)
                         .map_err(|it| PartitionError::damaged(journal, address.place, it))?;
                     self.copying_bytes += u64::from(address.length);
                 }
@@ -430,19 +508,6 @@ impl Reclaimer {
     }
 }
 
-/// What the journal adds to each copy.
-const COLD_OVERHEAD_BYTES: u64 = 40;
-
-/// The most that a cycle sets out to copy.
-///
-/// Copies go in the queues' order, so a cycle that runs out of space may empty none of its victims, and has then spent
-/// the reserve for nothing. So it counts on the open cold segment, the reserved one and whole free ones, less some for
-/// padding. The log grows meanwhile, so it also takes on no more than it can finish soon.
-fn copy_allowance(segment_bytes: u64, cold_room: u64, room: u64) -> u64 {
-    let space = cold_room + (1 + room / segment_bytes) * segment_bytes;
-    (space * 7 / 8).min(4 * segment_bytes)
-}
-
 /// What is left of the cold segment that copies go to.
 fn cold_room(journal: &Journal) -> u64 {
     let open = journal.segments().find(|segment| segment.kind == SegmentKind::Cold && segment.open);
@@ -452,19 +517,4 @@ fn cold_room(journal: &Journal) -> u64 {
 /// Adds the segments of a turn's worth of batches. Returns whether those were the last.
 fn collect_segments(batches: &mut Census, segments: &mut BTreeSet<SegmentId>) -> bool {
     batches.take(CENSUS_STEP).map(|(address, _)| segments.insert(segment_of(address))).count() < CENSUS_STEP
-}
-
-fn segment_of(address: BatchAddress) -> SegmentId {
-    position_of(address.place).segment()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_full_journal_copies_no_more_than_its_reserve_holds() {
-        let allowances = [(0, 0), (0, 799), (400, 0), (0, 800), (0, 80_000)];
-        assert_eq!(allowances.map(|(cold, room)| copy_allowance(800, cold, room)), [700, 700, 1050, 1400, 3200]);
-    }
 }

@@ -1,0 +1,136 @@
+//! One reader's way to its connection: its PUSHes, the marks among them, and whether it can take more.
+
+use bytes::Bytes;
+use tickspool_wire::{FeedFlags, Mark, MarkKind, Position, Stamp};
+
+use crate::dispatch::clients::{Clients, PushTarget};
+use crate::dispatch::push_writer::Push;
+use crate::dispatch::round::Round;
+use crate::id::{Epoch, Sequence, Timestamp};
+use crate::record::batch::Message;
+use crate::request::ReaderPosition;
+
+/// The most that is written ahead of a conflating reader's application. Credit alone would allow a megabyte, and the
+/// sockets' buffers several more.
+const UNECHOED_BYTES_MAX: u64 = 64 << 10;
+const ECHO_EVERY_BYTES: u64 = UNECHOED_BYTES_MAX / 4;
+/// About what a PUSH adds to its data.
+const PUSH_OVERHEAD_BYTES: u64 = 76;
+
+/// A message with its place in its queue.
+#[derive(Clone, Copy)]
+pub(super) struct Posted<'a> {
+    pub(super) message: Message<'a>,
+    /// What `message` borrows from, if that can be shared.
+    pub(super) buffer: Option<&'a Bytes>,
+    pub(super) sequence: Sequence,
+    pub(super) epoch: Epoch,
+    pub(super) arrival: Timestamp,
+}
+
+pub(super) struct ReaderOutput {
+    pub(super) target: PushTarget,
+    sub_id: u32,
+    pub(super) takes_marks: bool,
+    /// Its relay must be able to tell the next leader where it had come to.
+    tells_relay: bool,
+    echoes: Option<Echoes>,
+    /// How many messages it has lost without a mark to say so. The next PUSH tells it.
+    pub(super) lost: u32,
+    /// How many it has lost in all, since that was last reported to the operator.
+    pub(super) unreported: u64,
+    /// The sequence of the last position that it was given.
+    pub(super) told: Option<u64>,
+}
+
+/// Counts of bytes since the reader attached.
+#[derive(Default)]
+struct Echoes {
+    /// Tells this reader's echoes from those that it owed to an earlier leader.
+    token: u64,
+    written: u64,
+    asked: u64,
+    echoed: u64,
+}
+
+impl ReaderOutput {
+    /// `echo_token` is given for a reader that is paced by its application.
+    pub(super) fn new(
+        target: PushTarget,
+        sub_id: u32,
+        takes_marks: bool,
+        tells_relay: bool,
+        echo_token: Option<u64>,
+    ) -> Self {
+        let echoes = echo_token.map(|token| Echoes { token, ..Echoes::default() });
+        Self { target, sub_id, takes_marks, tells_relay, echoes, lost: 0, unreported: 0, told: None }
+    }
+
+    #[inline]
+    pub(super) fn is_open(&self, clients: &Clients) -> bool {
+        clients.has_credit(self.target)
+            && self.echoes.as_ref().is_none_or(|it| it.written - it.echoed < UNECHOED_BYTES_MAX)
+    }
+
+    pub(super) fn take_echo(&mut self, position: Position) {
+        if let Some(echoes) = self.echoes.as_mut().filter(|echoes| echoes.token == position.epoch) {
+            echoes.echoed = position.sequence.clamp(echoes.echoed, echoes.written);
+        }
+    }
+
+    pub(super) fn count_lost(&mut self, count: u64) {
+        self.lost = self.lost.saturating_add(count.try_into().unwrap_or(u32::MAX));
+        self.unreported += count;
+    }
+
+    /// A message that cannot be put in a form that the client reads is counted as lost.
+    #[inline]
+    pub(super) fn push(&mut self, posted: &Posted<'_>, subscription: u32, feed: FeedFlags, round: &mut Round<'_>) {
+        let (epoch, sequence, arrival_ns) = (posted.epoch.0, posted.sequence.0, posted.arrival.0);
+        if feed.is_in_sequence() {
+            self.advance(Some(Position { epoch, sequence }), round.clients);
+        }
+        let push = Push {
+            message: posted.message,
+            batch: posted.buffer,
+            subscription,
+            stamp: Stamp { epoch, sequence, arrival_ns, lost: self.lost, attempts: 0, feed },
+            is_out_of_order: false,
+            exposes_sequence: round.queue.settings().expose_sequence,
+            previous: None,
+        };
+        match round.clients.push(self.target, &push, round.outputs) {
+            Ok(()) => self.lost = 0,
+            Err(_) => self.count_lost(1),
+        }
+        let Some(echoes) = &mut self.echoes else { return };
+        echoes.written += posted.message.data.len() as u64 + PUSH_OVERHEAD_BYTES;
+        if echoes.written - echoes.asked >= ECHO_EVERY_BYTES {
+            echoes.asked = echoes.written;
+            let token = Position { epoch: echoes.token, sequence: echoes.written };
+            self.write_mark(MarkKind::Echo, token, round.clients);
+        }
+    }
+
+    /// Tells the client, if it takes marks, and its relay in any case.
+    pub(super) fn mark(&mut self, kind: MarkKind, position: Option<Position>, clients: &mut Clients) {
+        self.advance(position, clients);
+        if self.takes_marks {
+            self.write_mark(kind, position.unwrap_or_default(), clients);
+        }
+    }
+
+    /// What is written next brings the reader to this position.
+    #[inline]
+    pub(super) fn advance(&mut self, after: Option<Position>, clients: &mut Clients) {
+        self.told = after.map(|position| position.sequence);
+        if self.tells_relay {
+            clients
+                .note_position(self.target, ReaderPosition { handle: self.target.handle, sub_id: self.sub_id, after });
+        }
+    }
+
+    fn write_mark(&self, kind: MarkKind, position: Position, clients: &mut Clients) {
+        clients.mark(self.target, &Mark { queue_id: self.target.handle, sub_id: self.sub_id, kind, position });
+    }
+}
