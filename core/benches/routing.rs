@@ -13,16 +13,17 @@ use tickspool_core::query::{CatalogQuery, Query};
 use tickspool_core::*;
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{
-    Confirm, EventWriter, Features, Format, Guid, Properties, PropertyStyle, PushIter, Put, Value, frame,
+    Confirm, Decimal, EventWriter, Features, Format, Guid, Properties, PropertyStyle, PushIter, Put, Value, frame,
     write_properties,
 };
 
 const BATCH: usize = 500;
 const ROUNDS: usize = 2000;
 const PRODUCER: [u8; 6] = [1; 6];
+const QUOTE: Format = Format { style: PropertyStyle::New, ..Format::PLAIN };
 const FILTER: &str = r#"symbol == "VOD.L" && size >= 100"#;
 
-/// A partition with one queue, and one client that posts to it and reads it.
+/// A partition with one queue, and one client that posts to it and reads it with a consumer for each expression.
 struct Partition {
     dispatcher: Dispatcher,
     declaration: Option<Arc<Declaration>>,
@@ -34,7 +35,7 @@ fn body(event: &Bytes) -> Bytes {
 }
 
 impl Partition {
-    fn new(domain: &'static str, expression: &str) -> Self {
+    fn new(domain: &'static str, expressions: &[String]) -> Self {
         let config = DispatchConfig {
             partition: PartitionId::CATALOG,
             partition_count: 1,
@@ -54,20 +55,22 @@ impl Partition {
         }
         partition.ask(ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().expect("a URI")) });
         let declaration = partition.declaration.take().expect("the queue is made");
-        let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
-        let reader = Some(Reader {
-            sub_id: 0,
-            app: DEFAULT_APP_ID.to_owned(),
-            is_exclusive: false,
-            key_claim: None,
-            feed: None,
-        });
-        let roles = Box::new(Roles { writer: true, reader, ..Roles::default() });
-        partition.ask(ClientRequest::Open { handle: 0, declaration, profile, roles });
-        let expression = Expression::compile(expression).expect("a valid expression");
-        let window = Usage { messages: u64::MAX, bytes: u64::MAX };
-        let subscriptions = vec![Subscription { id: 1, expression, priority: 0, window }];
-        partition.ask(ClientRequest::Configure { handle: 0, sub_id: 0, subscriptions });
+        for (handle, expression) in (0..).zip(expressions) {
+            let profile = Profile { features: Features::ALL, producer: PRODUCER, ..Profile::default() };
+            let reader = Some(Reader {
+                sub_id: 0,
+                app: DEFAULT_APP_ID.to_owned(),
+                is_exclusive: false,
+                key_claim: None,
+                feed: None,
+            });
+            let roles = Box::new(Roles { writer: handle == 0, reader, ..Roles::default() });
+            partition.ask(ClientRequest::Open { handle, declaration: declaration.clone(), profile, roles });
+            let expression = Expression::compile(expression).expect("a valid expression");
+            let window = Usage { messages: u64::MAX, bytes: u64::MAX };
+            let subscriptions = vec![Subscription { id: 1, expression, priority: 0, window }];
+            partition.ask(ClientRequest::Configure { handle, sub_id: 0, subscriptions });
+        }
         partition
     }
 
@@ -107,12 +110,13 @@ fn best(batch: impl FnMut(usize) -> Duration) -> f64 {
     (0..ROUNDS).map(batch).min().unwrap_or_default().as_nanos() as f64 / BATCH as f64
 }
 
-fn route(domain: &'static str, expression: &str, mut put: Put<'_>) -> f64 {
-    let (mut partition, mut writer) = (Partition::new(domain, expression), EventWriter::new());
+/// Routes messages that have each of `contents` in turn.
+fn route(domain: &'static str, expressions: &[String], format: Format, contents: &[Vec<u8>]) -> f64 {
+    let (mut partition, mut writer) = (Partition::new(domain, expressions), EventWriter::new());
     best(|round| {
         for tick in round * BATCH..(round + 1) * BATCH {
-            put.guid = Guid::from_parts(0, tick as u64 + 1, PRODUCER);
-            writer.put(&put);
+            let guid = Guid::from_parts(0, tick as u64 + 1, PRODUCER);
+            writer.put(&Put::new(0, guid, format, &contents[tick % contents.len()]));
         }
         let batch =
             PutBatch { handle: 0, number: 0, messages: body(&writer.take()), first_tick: None, producer: *b"client" };
@@ -124,30 +128,59 @@ fn route(domain: &'static str, expression: &str, mut put: Put<'_>) -> f64 {
         }
         for push in PushIter::new(&pushes).flatten() {
             let position = push.stamp.map(|stamp| stamp.position());
-            writer.confirm(&Confirm { queue_id: 0, guid: push.guid, sub_id: 0, position });
+            writer.confirm(&Confirm { queue_id: push.queue_id, guid: push.guid, sub_id: 0, position });
         }
         posting + partition.ask(ClientRequest::Confirm(body(&writer.take())))
     })
 }
 
-fn main() {
-    let (mut data, properties) = (Vec::new(), [("size", Value::Int64(300)), ("symbol", Value::String(b"VOD.L"))]);
-    let style = write_properties(&mut data, PropertyStyle::New, properties).expect("valid properties");
-    data.extend([7; 128]);
+fn symbol(number: usize) -> String {
+    format!("S{number:04}.L")
+}
 
-    let expression = Expression::compile(FILTER).expect("a valid expression");
-    let filtering = best(|_| {
+fn quote(symbol: &str, price: Option<Decimal>) -> Vec<u8> {
+    let price = price.map(|price| ("px", price.into()));
+    let properties = price.into_iter().chain([("size", Value::Int64(300)), ("symbol", symbol.into())]);
+    let mut data = Vec::new();
+    write_properties(&mut data, QUOTE.style, properties).expect("valid properties");
+    data.extend([7; 128]);
+    data
+}
+
+/// Evaluates an expression on each of `quotes` in turn, all of which match it.
+fn filter(expression: &str, quotes: &[Vec<u8>]) -> f64 {
+    let expression = Expression::compile(expression).expect("a valid expression");
+    let mut quotes = quotes.iter().cycle();
+    best(|_| {
         let start = Instant::now();
-        assert!((0..BATCH).all(|_| Properties::parse(black_box(&data), style).is_ok_and(|it| expression.matches(&it))));
+        for quote in quotes.by_ref().take(BATCH) {
+            assert!(Properties::parse(black_box(quote), QUOTE.style).is_ok_and(|it| expression.matches(&it)));
+        }
         start.elapsed()
-    });
-    let plain = Put::new(0, Guid::ZERO, Format::PLAIN, &[7; 128]);
-    let with_properties = Put::new(0, Guid::ZERO, Format { style, ..Format::PLAIN }, &data);
+    })
+}
+
+fn main() {
+    let (plain, vodafone) = ([vec![7; 128]], [quote("VOD.L", None)]);
+    let quotes = Vec::from_iter((0..5000).map(|number| quote(&symbol(number), None)));
+    let watch_list = |count: usize| {
+        let symbols = Vec::from_iter((0..count).map(|number| format!("{:?}", symbol(number))));
+        filter(&format!("symbol in ({})", symbols.join(", ")), &quotes[..count])
+    };
+    let consumers = |count: usize| {
+        let expressions = Vec::from_iter((0..count).map(|number| format!("symbol == {:?}", symbol(number))));
+        route("local.priority", &expressions, QUOTE, &quotes[..count])
+    };
     for (name, nanos) in [
-        ("filter on two properties", filtering),
-        ("route, priority", route("local.priority", "", plain)),
-        ("route, priority, filtered", route("local.priority", FILTER, with_properties)),
-        ("route, broadcast", route("local.broadcast", "", plain)),
+        ("filter on two properties", filter(FILTER, &vodafone)),
+        ("filter on a decimal", filter("px > 99.5", &[quote("VOD.L", Some(Decimal::new(10125, 2)))])),
+        ("filter, list of 1", watch_list(1)),
+        ("filter, list of 5,000", watch_list(5000)),
+        ("route, priority", route("local.priority", &[String::new()], Format::PLAIN, &plain)),
+        ("route, priority, filtered", route("local.priority", &[FILTER.into()], QUOTE, &vodafone)),
+        ("route, 10 consumers", consumers(10)),
+        ("route, 1,000 consumers", consumers(1000)),
+        ("route, broadcast", route("local.broadcast", &[String::new()], Format::PLAIN, &plain)),
     ] {
         println!("{name:<28}{nanos:5.1} ns");
     }

@@ -31,7 +31,7 @@ pub use domain::{
     NotText, Retention, Settings, built_in_domain, dead_letter_domain, dead_letter_origin, decode_text,
     parse_domain_file,
 };
-pub use expression::{Expression, ExpressionError};
+pub use expression::{EXPRESSION_BYTES_MAX, Expression, ExpressionError};
 pub use id::{
     ClientId, DomainId, Epoch, Generation, LogIndex, NodeId, OwnerId, PartitionId, Place, QueueAddress, QueueId,
     Sequence, ShardId, Timestamp,

@@ -5,7 +5,7 @@
 use std::sync::LazyLock;
 
 use tickspool_core::{Expression, ExpressionError};
-use tickspool_wire::{Properties, PropertyStyle, Value, write_properties};
+use tickspool_wire::{Decimal, Properties, PropertyStyle, Value, write_properties};
 
 static AREA: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let properties = [
@@ -17,6 +17,10 @@ static AREA: LazyLock<Vec<u8>> = LazyLock::new(|| {
         ("min", Value::Int64(i64::MIN)),
         ("max", Value::Int64(i64::MAX)),
         ("s", Value::String(b"VOD.L")),
+        ("d", Value::Decimal(Decimal::new(-9950, 2))),
+        ("huge", Value::Decimal(Decimal::MAX)),
+        ("tiny", Value::Decimal(Decimal::new(1, 28))),
+        ("px", Value::String(b"1.5e-3")),
         ("b", Value::Binary(b"\xff")),
     ];
     let mut area = Vec::new();

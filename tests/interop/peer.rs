@@ -71,6 +71,7 @@ fn to_value<'a>(described: &'a Json, bytes: &'a [u8]) -> Option<Value<'a>> {
         "INT32" => Value::Int32(value.as_i64()?.try_into().ok()?),
         "INT64" => Value::Int64(value.as_i64()?),
         "STRING" => Value::String(value.as_str()?.as_bytes()),
+        "DECIMAL" => Value::Decimal(value.as_str()?.parse().ok()?),
         "BINARY" => Value::Binary(bytes),
         _ => return None,
     })

@@ -30,6 +30,7 @@ mod messages;
 mod metrics;
 mod mode_kills;
 mod modes;
+mod prices;
 mod priority;
 mod promptness;
 mod purge;

@@ -128,6 +128,22 @@ fn lz4_is_expanded_before_resending_to_a_broker_without_it() {
 }
 
 #[test]
+fn a_decimal_is_resent_as_a_string_to_a_broker_without_decimals() {
+    let mut pair = Pair::with(config(), holding());
+    let queue = pair.open(URI, QueueOptions::writer());
+    let price = tickspool_client::Decimal::new(9950, 2).into();
+    pair.client.post(queue, Post::new("x").properties(&[("px", price)])).unwrap();
+    let has_price = |pair: &mut Pair, price| {
+        let put = pair.puts()[0];
+        tickspool_client::Properties::parse(put.data, put.format.style).unwrap().get("px") == Some(price)
+    };
+    assert!(has_price(&mut pair, price));
+    pair.cut();
+    pair.restart(session(|broker| broker.features = Some(Features { decimal: false, ..Features::ALL })));
+    assert!(has_price(&mut pair, "99.50".into()));
+}
+
+#[test]
 fn a_reopen_is_retried_if_the_broker_is_not_ready_and_reported_if_refused() {
     let mut pair = Pair::new();
     let queue = pair.open(URI, QueueOptions::writer());

@@ -11,7 +11,7 @@ use super::{App, Durability, Limits, Mode, Retention, Settings};
 use crate::expression::Expression;
 
 /// A domain's settings must fit one entry of the smallest journal.
-pub const DOMAIN_FILE_BYTES_MAX: usize = 128 << 10;
+pub const DOMAIN_FILE_BYTES_MAX: usize = 256 << 10;
 /// The most apps in a fanout domain. It bounds what one batch can add to a log entry.
 const APPS_MAX: usize = 256;
 const ATTEMPTS_MAX: u64 = 63;

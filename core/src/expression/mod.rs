@@ -14,4 +14,4 @@ mod tests;
 
 pub use self::compiled::Expression;
 pub(crate) use self::index::ExpressionIndex;
-pub use self::syntax::ExpressionError;
+pub use self::syntax::{ExpressionError, TEXT_BYTES_MAX as EXPRESSION_BYTES_MAX};

@@ -4,8 +4,8 @@ use tickspool_wire::Decimal;
 
 use super::operand::{LiteralSet, Operand};
 
-/// This leaves room for an `in` list of 10,000 option symbols, which have 21 characters each.
-pub(super) const TEXT_BYTES_MAX: usize = 256 << 10;
+/// The longest expression. This leaves room for an `in` list of 10,000 option symbols, which have 21 characters each.
+pub const TEXT_BYTES_MAX: usize = 256 << 10;
 /// Each operator, function and mention of a property scores one, and so does a whole `in` list.
 /// This bounds the work for each message.
 pub(super) const SCORE_MAX: usize = 256;

@@ -1,10 +1,10 @@
 //! The language, case by case.
 
 use proptest::prelude::*;
-use tickspool_wire::{Properties, PropertyStyle, Value, write_properties};
+use tickspool_wire::{Decimal, Properties, PropertyStyle, Value, write_properties};
 
 use super::syntax::TEXT_BYTES_MAX;
-use super::{Expression, ExpressionError, ExpressionIndex};
+use super::{Expression, ExpressionError, ExpressionIndex, arithmetic};
 
 fn quote() -> Vec<u8> {
     let properties = [
@@ -109,7 +109,7 @@ const CASES: &str = r#"
     syntax   1 < qty < 500
     syntax   live and halt
     syntax   side == 'B'
-    syntax   px > 101.25
+    match    px > 101.25
     syntax   _x == 1
     syntax   px < 9223372036854775808
     syntax   exists("px")
@@ -131,6 +131,98 @@ fn every_case_of_the_language_has_its_stated_result() {
     }
 }
 
+fn decimal(text: &str) -> Value<'static> {
+    Value::Decimal(text.parse().unwrap())
+}
+
+/// What the language has beyond BlazingMQ's.
+const PRICE_CASES: &str = r#"
+    match    bid < 100 && ask > 100 && ask >= 101.25
+    match    bid == 99.50 && 99.500000 == bid
+    no       ask > 101.25
+    match    bid < ask && qty == 300.0 && qty > 299.99
+    no       big == 9007199254740992.0
+    match    big < max && -max < big && tiny > 0 && tiny < 0.0000000000000000000000000002
+    match    max > tiny && max > 9223372036854775807
+    match    ask - bid == 1.75 && bid + 0.1 + 0.2 == 99.8
+    match    ask * qty == 30375 && -bid == -99.5
+    match    (ask + bid) / 2 == 100.375
+    match    ask % 0.05 == 0 && -ask % 0.2 == -0.05
+    match    qty / 8 == 37 && decimal(qty) / 8 == 37.5
+    match    max * 1.0000000000000000000000000000 == max && max - 0.0000000000000000000000000000 == max
+    error    ask / 7 > 0
+    error    ask / 0.0 > 0
+    error    ask % 0 > 0
+    error    max + 1 > 0
+    error    max - 0.5 > 0
+    error    max * max > 0
+    error    tiny * 0.1 >= 0
+    error    tiny / 2 >= 0
+    error    bid && true
+    error    text > 100
+    error    text == 99.5
+    error    text == bid
+    match    text > "100"
+    match    decimal(text) < 100 && decimal(text) == bid && decimal(bid) == 99.5
+    match    decimal(small) == 0.0000001
+    error    decimal(sym) > 0
+    error    decimal(gone) > 0
+    error    decimal(text) == "99.5"
+    match    bid < "100" && ask > "100" && "100" > bid
+    match    bid == "99.5" && bid != "99.50" && bid != "x" && bid in ("99.5") && starts_with(bid, "99.")
+    match    sym in ("BP.L", "VOD.L")
+    match    sym in ("VOD.L",) && !(sym in ("VOD", "vod.l"))
+    match    qty in (1, 300.00) && bid in (99.50, 3) && qty % 7 in (6) && decimal(text) in (99.5)
+    error    qty in ("300")
+    error    text in (99.5)
+    error    gone in (1)
+    match    starts_with(sym, "VO") && starts_with(sym, "") && starts_with("VOD.L.X", sym)
+    no       starts_with(sym, "VOD.LX")
+    error    starts_with(qty, "3")
+    match    in == 1 && decimal == 2 && starts_with == 3
+    match    in in (1) && decimal(decimal) == 2 && exists(in)
+    constant starts_with("a", "a")
+    constant 1 in (1)
+    syntax   sym in ()
+    syntax   sym in "VOD.L"
+    syntax   sym in (VOD.L)
+    syntax   sym in ("a", 1)
+    syntax   sym in ("a" "b")
+    syntax   sym in ("a"
+    syntax   sym in ("a") == true
+    syntax   ask-0.5 > 0
+    syntax   ask > .5
+    syntax   ask > 5.
+    syntax   ask > 1e3
+    syntax   ask > 0.00000000000000000000000000001
+    syntax   starts_with(sym)
+    syntax   ends_with(sym, "L")
+"#;
+
+#[test]
+fn decimals_lists_and_prefixes_have_their_stated_results() {
+    let properties = [
+        ("sym", "VOD.L".into()),
+        ("bid", decimal("99.5")),
+        ("ask", decimal("101.25")),
+        ("text", "99.5".into()),
+        ("small", "1E-7".into()),
+        ("qty", Value::Int32(300)),
+        ("big", Value::Int64((1 << 53) + 1)),
+        ("max", Value::Decimal(Decimal::MAX)),
+        ("tiny", Value::Decimal(Decimal::new(1, 28))),
+        ("in", Value::Int32(1)),
+        ("decimal", Value::Int32(2)),
+        ("starts_with", Value::Int32(3)),
+    ];
+    let mut area = Vec::new();
+    write_properties(&mut area, PropertyStyle::New, properties).unwrap();
+    let properties = Properties::parse(&area, PropertyStyle::New).unwrap();
+    for (expected, text) in PRICE_CASES.trim().lines().map(|line| line.trim().split_once(' ').unwrap()) {
+        assert_eq!(outcome(text.trim(), &properties), expected, "{text}");
+    }
+}
+
 #[test]
 fn each_limit_holds_exactly() {
     let padded = |bytes: usize| format!("a{}", " ".repeat(bytes - 1));
@@ -141,6 +233,9 @@ fn each_limit_holds_exactly() {
     assert_eq!(Expression::compile(&format!("a{}", " + 1".repeat(256))), Err(ExpressionError::TooComplex(257)));
     let nested = |depth| format!("{}a{}", "(".repeat(depth), ")".repeat(depth));
     assert!(Expression::compile(&nested(64)).is_ok());
+    assert!(matches!(Expression::compile(&"starts_with(a, ".repeat(1000)), Err(ExpressionError::TooDeep(_))));
+    let options = Vec::from_iter((0..10_000).map(|number| format!("\"{number:021}\"")));
+    assert!(Expression::compile(&format!("sym in ({})", options.join(", "))).is_ok());
     assert_eq!(Expression::compile(&nested(65)), Err(ExpressionError::TooDeep(65)));
     assert_eq!(Expression::compile(&"!".repeat(4096)), Err(ExpressionError::TooDeep(65)));
 }
@@ -199,6 +294,11 @@ fn condition() -> impl Strategy<Value = String> {
         "",
         " == false",
         " != false",
+        " == 1.0",
+        " == 1.5",
+        r#" == "1.50""#,
+        " in (1.50, 2)",
+        r#" in ("1", "1.5")"#,
     ];
     let leaf = (prop::sample::select(&["a", "b"][..]), prop::sample::select(&tests[..]));
     leaf.prop_map(|(name, test)| format!("{name}{test}")).prop_recursive(3, 8, 2, |inner| {
@@ -214,11 +314,30 @@ fn condition() -> impl Strategy<Value = String> {
 fn some_values() -> Vec<Value<'static>> {
     let mut values = vec![Value::Char(1), Value::Int64(2), Value::Int32(3), Value::Binary(b"x")];
     values.extend([true.into(), false.into(), "x".into(), "y".into(), Value::from("1")]);
+    values.extend(["1", "1.0", "1.5", "1.50"].map(decimal));
     values
 }
 
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    /// Fractions of whole numbers are the model, and these are small enough for it never to overflow.
+    #[test]
+    fn arithmetic_on_decimals_agrees_with_fractions(
+        (a, b) in (-99_999..99_999i64, prop_oneof![-99_999..99_999i64, -40..40i64]),
+        (a_scale, b_scale) in (0..6u32, 0..6u32),
+    ) {
+        let (left, right) = (Decimal::new(a, a_scale), Decimal::new(b, b_scale));
+        let millionths = |digits: i64, scale: u32| i128::from(digits) * 10i128.pow(6 - scale);
+        let (x, y, exactly) = (millionths(a, a_scale), millionths(b, b_scale), Decimal::from_i128_with_scale);
+        prop_assert_eq!(arithmetic::add(left, right), Some(exactly(x + y, 6)));
+        prop_assert_eq!(arithmetic::subtract(left, right), Some(exactly(x - y, 6)));
+        prop_assert_eq!(arithmetic::multiply(left, right), Some(exactly(x * y, 12)));
+        prop_assert_eq!(arithmetic::remainder(left, right), x.checked_rem(y).map(|rest| exactly(rest, 6)));
+        let is_exact = |&scale: &u32| y != 0 && x * 10i128.pow(scale) % y == 0;
+        let quotient = (0..=24).find(is_exact).map(|scale| exactly(x * 10i128.pow(scale) / y, scale));
+        prop_assert_eq!(arithmetic::divide(left, right), quotient);
+    }
 
     #[test]
     fn the_index_offers_every_match_once_and_nothing_that_was_removed(
@@ -252,7 +371,7 @@ proptest! {
     fn any_text_compiles_and_runs_or_is_refused_at_a_position_within_it(
         pieces in prop::collection::vec(prop::sample::select(&[
             "px", "lo", "live", "sym", "exists", "true", "(", ")", "!", "-", "-1", "0", "9223372036854775807", "\"", "\\",
-            "==", "<", "&&", "||", "*", "/", "%", "+", " ", "é",
+            "==", "<", "&&", "||", "*", "/", "%", "+", " ", "é", " in ", ",", ".", "1.5", "decimal(", "starts_with(",
         ][..]), 1..12),
     ) {
         let (text, area) = (pieces.concat(), quote());

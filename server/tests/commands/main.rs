@@ -7,5 +7,6 @@ mod doctor;
 mod formats;
 mod harness;
 mod post;
+mod prices;
 mod service;
 mod top;

@@ -1,5 +1,6 @@
 //! The codec against recorded BlazingMQ traffic, fixed bytes and seeded random input.
 
+mod decimals;
 mod faults;
 mod golden;
 mod random;

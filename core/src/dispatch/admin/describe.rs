@@ -15,6 +15,8 @@ use crate::store::queue::{Usage, count_of};
 
 const CONSUMERS_MAX: usize = 1000;
 const SUBSCRIPTIONS_MAX: usize = 10;
+/// An expression is shown up to this length, since the watch lists of many consumers would fill the answer.
+const SHOWN_BYTES_MAX: usize = 4096;
 
 pub(in crate::dispatch) fn list_queues(
     domain: Option<&str>,
@@ -119,5 +121,8 @@ fn consumer_detail(
 
 fn window_detail(subscription: &Subscription, used: Usage, is_full: bool) -> WindowDetail {
     let &Subscription { priority, window, .. } = subscription;
-    WindowDetail { expression: subscription.expression.text().to_owned(), priority, window, used, is_full }
+    let text = subscription.expression.text();
+    let (shown, rest) = text.split_at(text.floor_char_boundary(SHOWN_BYTES_MAX));
+    let expression = if rest.is_empty() { shown.to_owned() } else { format!("{shown}…") };
+    WindowDetail { expression, priority, window, used, is_full }
 }

@@ -65,7 +65,9 @@ pub(crate) struct Args {
     accept_new_queue: bool,
 
     /// Take only messages whose properties match, such as 'qty >= 1000'; repeat it to take those that match any
-    #[arg(long = "subscription", value_name = "EXPRESSION")]
+    ///
+    /// @FILE reads the expression from a file, which suits a long list such as 'sym in ("BP.L", "VOD.L")'.
+    #[arg(long = "subscription", value_name = "EXPRESSION", value_parser = super::subscription::parse)]
     subscriptions: Vec<String>,
 
     /// Only the consumers with the highest priority are served
