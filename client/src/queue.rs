@@ -102,8 +102,9 @@ impl QueueOptions {
         self
     }
 
-    /// While the application is behind, it gets only the newest message of each key. It needs a broadcast domain with a
-    /// `key`. After a lost connection a key's newest message may come twice, but never an older one.
+    /// While the application is behind, it gets only the newest message of each key. It needs a domain with a `key`,
+    /// and a [`start`](Self::start) unless it is broadcast. After a lost connection a key's newest message may come
+    /// twice, but never an older one.
     pub fn conflate(mut self) -> Self {
         self.feed.get_or_insert_default().conflates = true;
         self

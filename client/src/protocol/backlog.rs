@@ -16,7 +16,7 @@ pub(super) enum Bound {
     Window,
     /// Messages that do not fit are dropped and counted.
     Dropping,
-    /// The reader is paused while too much waits.
+    /// Nothing is dropped. The reader is paused while too much waits, or is paced by its echoes.
     Pausing,
 }
 

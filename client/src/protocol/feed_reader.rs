@@ -27,7 +27,14 @@ impl FeedReader {
     /// Whether it is a plain listener of a queue that is not stored, whose messages may be dropped and counted.
     #[inline]
     pub(super) fn is_lossy(&self) -> bool {
-        !self.is_stored && self.request.start == Start::Live && !self.request.conflates
+        !self.can_pause() && !self.request.conflates
+    }
+
+    /// A listener of a queue that is not stored would miss what is posted during a pause. If it conflates, its echoes
+    /// already bound what it is sent.
+    #[inline]
+    pub(super) fn can_pause(&self) -> bool {
+        self.is_stored || self.request.start != Start::Live
     }
 
     #[inline]

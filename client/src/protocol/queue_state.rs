@@ -210,7 +210,7 @@ impl QueueState {
 
     /// `broker` is `None` while no request can be sent. `is_moving` says that the client is changing nodes by choice.
     pub(super) fn next_step(&self, broker: Option<&Features>, is_moving: bool, pauses_feeds: bool) -> Step {
-        let pauses = pauses_feeds && self.bound() == Bound::Pausing;
+        let pauses = pauses_feeds && self.feed.as_ref().is_some_and(FeedReader::can_pause);
         match broker {
             _ if self.awaits_response => Step::Wait,
             _ if self.is_closing() && !self.attached && !(is_moving && self.unacked > 0) => Step::Remove(Ok(())),

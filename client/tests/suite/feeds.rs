@@ -226,6 +226,13 @@ fn closing_the_queue_whose_messages_wait_lets_other_feeds_go_on() {
 }
 
 #[test]
+fn a_conflating_listener_that_would_miss_messages_in_a_pause_is_not_paused() {
+    let (mut pair, _) = overfull();
+    pair.open(BROADCAST, QueueOptions::reader().conflate());
+    assert_eq!(pair.windows(), [1000, 0, 1000]);
+}
+
+#[test]
 fn a_feed_that_does_not_pause_is_cut_off_and_resumed_with_no_gap() {
     let (mut pair, _) = overfull();
     let payload = vec![0; 1 << 20];
@@ -278,4 +285,25 @@ fn a_delete_is_an_ordinary_message_with_one_more_property() {
     }
     let seen: Vec<_> = pair.messages().iter().map(|it| (it.is_delete(), it.properties().iter().count())).collect();
     assert_eq!(seen, [(false, 1), (true, 2)]);
+}
+
+#[cfg(feature = "tokio")]
+#[tokio::test]
+async fn the_async_client_gives_events_in_order_and_then_says_that_the_feed_has_ended() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        Session::default().serve(listener.accept().unwrap().0, |broker| {
+            if broker.events.drain(..).any(|(event_type, _)| event_type == EventType::Put) {
+                broker.output.mark(&Mark { queue_id: 0, sub_id: 0, kind: MarkKind::End, position: at(1) });
+            }
+            true
+        });
+    });
+    let mut client = tickspool_client::AsyncClient::connect(address).await.unwrap();
+    let queue = client.open(FEED, QueueOptions::read_write().until(Until::Sequence(1))).await.unwrap();
+    client.send(queue, "x").await.unwrap();
+    assert!(matches!(client.receive_update().await, Ok(Update::Message(_))));
+    assert!(matches!(client.receive_update().await, Ok(Update::Event(_, FeedEvent::End))));
+    assert_eq!(client.receive_update().await.unwrap_err(), Error::Ended);
 }

@@ -32,7 +32,7 @@ pub(super) struct Args {
     #[arg(long, value_name = "END", value_parser = parse_end, conflicts_with = "exactly_once")]
     until: Option<Until>,
 
-    /// While the output is behind, print only the newest message of each key; for a broadcast domain with a `key`
+    /// While the output is behind, print only the newest message of each key; the domain needs a `key`
     #[arg(long, conflicts_with = "exactly_once")]
     conflate: bool,
 }
