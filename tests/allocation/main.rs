@@ -9,7 +9,8 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use tickspool_client::{Client, Post, Queue, QueueOptions, Subscription, Value};
+use serde_json::json;
+use tickspool_client::{Client, Post, Queue, QueueOptions, Start, Subscription, Value};
 use tickspool_node::runtime::{Broker, allowed_cores};
 use tickspool_node::{Access, BrokerConfig};
 use tickspool_tests::Domain;
@@ -69,6 +70,7 @@ fn messages_cost_no_allocation_in_the_steady_state() {
         ("synced", Domain::priority()),
         ("memory", Domain::priority().in_memory()),
         ("broadcast", Domain::broadcast()),
+        ("feed", Domain::priority().set("mode", json!({ "broadcast": {} })).set("retention", json!({}))),
     ];
     for (name, domain) in &domains {
         std::fs::write(folder.path().join(format!("{name}.json")), domain.to_string()).unwrap();
@@ -93,12 +95,19 @@ fn messages_cost_no_allocation_in_the_steady_state() {
         println!("{counts}");
         // A buffer that fills is replaced, and a log write has a fixed cost, mostly in Raft. A lone message has a write
         // to itself, and its confirm may have another.
-        let per_write = if name == "synced" { WRITE_ALLOCATIONS_MAX } else { 0 };
+        let per_write = if matches!(name, "synced" | "feed") { WRITE_ALLOCATIONS_MAX } else { 0 };
         assert!(batched.0 < ROUNDS * BATCH / 50 && singly.0 < SINGLES / 50, "{counts}");
         assert!(batched.1 < ROUNDS * (BATCH / 50 + 3 * per_write), "{counts}");
         assert!(singly.1 < SINGLES / 10 + SINGLES * 2 * per_write, "{counts}");
         client.close().unwrap();
     }
+
+    let mut client = Client::connect(address.to_string()).unwrap();
+    client.open("bmq://feed/q", QueueOptions::reader().start(Start::Oldest)).unwrap();
+    let replayed = allocations(|| (0..ROUNDS * BATCH).for_each(|_| drop(client.receive().unwrap())));
+    println!("replay: (client, broker) {replayed:?} for {} messages", ROUNDS * BATCH);
+    assert!(replayed.0 < ROUNDS * BATCH / 50 && replayed.1 < ROUNDS * BATCH / 10, "{replayed:?}");
+    client.close().unwrap();
     stopper.stop();
     host.join().unwrap();
 }

@@ -102,3 +102,20 @@ def test_closing_and_stopping_with_traffic_in_flight_does_not_crash_the_sdk(conn
                 sdk.session.close_queue(URI)
                 assert [sdk.ack().status for _ in range(200)] == [AckStatus.SUCCESS] * 200
         sdk.session.stop()
+
+
+def test_a_late_listener_gets_the_last_values_and_then_what_is_live(broker, connect):
+    broker.define("quotes", mode={"broadcast": {}}, key="sym", lastValue=True, retention={})
+    uri = "bmq://quotes/q"
+
+    def quote(symbol, price, **marks):
+        marks = {f"tickspool.{name}": ("BOOL", value) for name, value in marks.items()}
+        return Message(str(price).encode(), {"sym": ("STRING", symbol), **marks})
+
+    producer = connect().writer(uri)
+    producer.send(uri, [quote("BP.L", 1), quote("VOD.L", 2), quote("BP.L", 3), quote("VOD.L", 4, delete=True)])
+    listener = connect().reader(uri)
+    assert listener.receive(1) == [quote("BP.L", 3, snapshot=True)]
+    live = [quote("AZN.L", 5), quote("BP.L", 6, delete=True)]
+    producer.send(uri, live)
+    assert listener.receive(2) == live

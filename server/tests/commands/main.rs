@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod consume;
 mod doctor;
+mod feeds;
 mod formats;
 mod harness;
 mod post;
