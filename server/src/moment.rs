@@ -18,15 +18,15 @@ pub(crate) fn parse(text: &str, now: SystemTime) -> Option<Result<SystemTime, St
         Ok(timestamp)
     } else if let Ok(time) = rfc2822::parse(text) {
         Ok(time.timestamp())
-    } else if let Some(span) = text.parse::<Span>().ok().filter(|_| !text.starts_with('+')) {
-        let now = Timestamp::try_from(now).map(|now| now.to_zoned_datetime(TimeZone::UTC));
-        now.and_then(|now| now.checked_sub(span.abs())).map(|time| time.timestamp())
     } else if PARSER.parse_datetime(text).is_ok() || PARSER.parse_time(text).is_ok() {
         return Some(Err(
             "a time without a zone is ambiguous; give a date and a zone, as in 2026-03-02T09:30:00Z for UTC, \
                          2026-03-02T09:30:00-05:00 or '2026-03-02T09:30[America/New_York]'"
                 .to_owned(),
         ));
+    } else if let Some(span) = text.parse::<Span>().ok().filter(|_| !text.starts_with('+')) {
+        let now = Timestamp::try_from(now).map(|now| now.to_zoned_datetime(TimeZone::UTC));
+        now.and_then(|now| now.checked_sub(span.abs())).map(|time| time.timestamp())
     } else {
         return None;
     };
