@@ -68,6 +68,7 @@ fn messages_cost_no_allocation_in_the_steady_state() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let domains = [
         ("synced", Domain::priority()),
+        ("keyed", Domain::priority().in_memory().set("key", "size").set("orderByKey", true)),
         ("memory", Domain::priority().in_memory()),
         ("broadcast", Domain::broadcast()),
         ("feed", Domain::priority().set("mode", json!({ "broadcast": {} })).set("retention", json!({}))),

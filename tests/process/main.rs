@@ -31,6 +31,7 @@ mod messages;
 mod metrics;
 mod mode_kills;
 mod modes;
+mod order_by_key;
 mod prices;
 mod priority;
 mod promptness;

@@ -18,6 +18,7 @@ mod disturbance;
 mod feed;
 mod history;
 mod idle;
+mod keyed;
 mod overload;
 mod paced;
 mod replication;
@@ -53,6 +54,15 @@ enum Scenario {
         /// How often to measure each, in turn
         #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
+    },
+    /// The highest rate of 8 competing workers, with order by key and without it
+    OrderByKey {
+        /// How often to measure each, in turn
+        #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+        /// How many messages each run has
+        #[arg(long, default_value_t = 5_000_000, value_parser = clap::value_parser!(u64).range(1..))]
+        messages: u64,
     },
     /// CPU time and memory as a domain's deduplication history fills with 5 million keys and a million producers
     History,
@@ -142,6 +152,7 @@ fn main() -> anyhow::Result<()> {
     match scenario {
         Scenario::Queues { rounds } => cost::queues(&rig, rounds),
         Scenario::Unmatched { rounds } => cost::unmatched(&rig, rounds),
+        Scenario::OrderByKey { rounds, messages } => keyed::measure(&rig, rounds, messages),
         Scenario::History => history::measure(&rig),
         Scenario::Backlog { messages, queues } => backlog::measure(&rig, messages, queues.into()),
         Scenario::CatchUp(length) => disturbance::catch_up(&rig, length.duration()),

@@ -105,6 +105,7 @@ impl App {
             Some(keyed) => keyed.attach(key, reader.key_claim, queue.next),
             None => self.choose_router(queue, now),
         }
+        self.keyed.iter_mut().filter(|_| reader.is_exclusive).for_each(|keyed| keyed.rewind());
         key
     }
 
@@ -201,16 +202,13 @@ impl App {
         let Some(delivery) = held else { return false };
         release(&mut self.consumers, sequence, delivery);
         let delay = queue.settings().redelivery_delay(self.state(queue).map_or(0, |state| state.failures(sequence)));
-        match (&mut self.keyed, delay.is_zero()) {
-            (Some(keyed), true) => keyed.take_back(sequence, false),
-            (Some(keyed), false) => {
-                keyed.take_back(sequence, false);
-                keyed.delay(sequence, now + delay);
-            }
-            (None, true) => self.router.retry(only(sequence)),
-            (None, false) => self.router.delay(sequence, now + delay),
+        let due = (!delay.is_zero()).then(|| now + delay);
+        match (&mut self.keyed, due) {
+            (Some(keyed), _) => keyed.reject(sequence, due),
+            (None, None) => self.router.retry(only(sequence)),
+            (None, Some(due)) => self.router.delay(sequence, due),
         }
-        if !delay.is_zero() {
+        if due.is_some() {
             self.rejected.insert(only(sequence));
         }
         true

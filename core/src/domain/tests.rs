@@ -184,3 +184,90 @@ fn only_a_change_that_can_lose_messages_is_a_risk() {
     assert_eq!(risks("\"strong\"", "\"eventual\""), (vec![Risk::WeakerDurability], vec![]));
     assert_eq!(risks("1000000", "1"), (vec![], vec![]));
 }
+
+const FANOUT: &str = r#""fanout": { "appIDs": ["risk", "audit"], "publishAppIdMetrics": true }"#;
+const BROADCAST: &str = r#""broadcast": {}"#;
+
+/// The file with these parameters, on its ninth line.
+fn with(parameters: &str) -> String {
+    edited("\"maxProducers\": 2", parameters)
+}
+
+#[test]
+fn the_keys_for_feeds_are_read_and_exported() {
+    let retention = |seconds, bytes| Some(Retention { seconds, bytes });
+    let sym = || Some("sym".to_owned());
+    for (parameters, expected) in [
+        (r#""retention": {}"#, (retention(None, None), None, false, false)),
+        (r#""retention": {"seconds": 60}"#, (retention(Some(60), None), None, false, false)),
+        (r#""retention": {"bytes": 1e9, "seconds": 1}"#, (retention(Some(1), Some(1_000_000_000)), None, false, false)),
+        (r#""retention": null, "key": "sym""#, (None, sym(), false, false)),
+        (r#""key": "sym", "lastValue": true"#, (None, sym(), true, false)),
+        (r#""key": "sym", "orderByKey": true"#, (None, sym(), false, true)),
+    ] {
+        let (settings, warnings) = parse(with(parameters));
+        let found = (settings.retention, settings.key.clone(), settings.keeps_last_values, settings.orders_by_key);
+        assert_eq!((found, warnings), (expected, Vec::new()), "{parameters}");
+        assert_eq!(parse(DomainFile::Definition(settings.clone().into()).export()), (settings, Vec::new()));
+    }
+}
+
+#[test]
+fn a_broadcast_domain_is_stored_only_to_retain_or_to_keep_last_values() {
+    let broadcast = |parameters: &str, storage: &str| {
+        parse(with(parameters).replace(FANOUT, BROADCAST).replace("fileBacked", storage))
+    };
+    let last_values = r#""key": "sym", "lastValue": true"#;
+    assert_eq!(broadcast(r#""retention": {}"#, "fileBacked").0.durability, Some(Durability::Quorum));
+    assert_eq!(broadcast(last_values, "fileBacked").0.durability, Some(Durability::Quorum));
+    assert_eq!(broadcast(last_values, "inMemory").0.durability, None);
+    assert_eq!(broadcast(r#""key": "sym""#, "fileBacked").0.durability, None);
+    let (settings, warnings) = broadcast(r#""retention": {}"#, "inMemory");
+    assert!(settings.is_journaled() && warnings[0].ends_with("`inMemory` is ignored"), "{warnings:?}");
+}
+
+#[test]
+fn keys_for_feeds_that_cannot_work_are_refused_with_the_cause() {
+    for (file, words) in [
+        (with(r#""lastValue": true"#), "`lastValue` needs `key`"),
+        (with(r#""orderByKey": true"#), "`orderByKey` needs `key`"),
+        (with(r#""key": "sym", "orderByKey": true"#).replace(FANOUT, BROADCAST), "is for priority and fanout"),
+        (with(r#""retention": {}"#).replace("fileBacked", "inMemory"), "needs the storage `fileBacked`"),
+        (with(r#""retention": {"seconds": 0}"#), "retention.seconds: 0 is ambiguous"),
+        (with(r#""retention": {"bytes": -1}"#), "retention.bytes: -1 is not a whole number"),
+        (with(r#""retention": {"secs": 60}"#), "`secs`"),
+        (with(r#""retention": 3600"#), "an object with `seconds`, `bytes`, both or neither"),
+        (with(r#""key": """#), "key: give a property's name of 1 to 255 bytes"),
+        (with(r#""key": "sym ""#), "with no space around it"),
+        (with(&format!(r#""key": "{}""#, "k".repeat(256))), "1 to 255 bytes"),
+        (with(r#""key": "sym", "orderByKey": "true""#), "orderByKey: "),
+    ] {
+        let message = parse_domain_file(file.as_bytes()).unwrap_err().to_string();
+        assert!(message.starts_with("line ") && message.contains(words), "{message}");
+    }
+    assert!(parse(with(r#""key": "sym", "orderbykey": true"#)).1[0].ends_with(r#"known key is "orderByKey""#));
+}
+
+#[test]
+fn retaining_less_or_dropping_last_values_is_a_risk_and_a_change_of_order_is_none() {
+    use tickspool_wire::admin::Risk::{LastValuesDropped, ShorterRetention};
+    let file = |parameters| parse_domain_file(with(parameters).as_bytes()).unwrap().0;
+    let (key, last_values) = (r#""key": "sym""#, r#""key": "sym", "lastValue": true"#);
+    for (from, to, there, back) in [
+        (r#""retention": {}"#, key, Some(ShorterRetention), None),
+        (r#""retention": {}"#, r#""retention": {"bytes": 9}"#, Some(ShorterRetention), None),
+        (r#""retention": {"seconds": 9}"#, r#""retention": {"seconds": 8}"#, Some(ShorterRetention), None),
+        (
+            r#""retention": {"seconds": 9}"#,
+            r#""retention": {"bytes": 9}"#,
+            Some(ShorterRetention),
+            Some(ShorterRetention),
+        ),
+        (last_values, key, Some(LastValuesDropped), None),
+        (last_values, r#""key": "id", "lastValue": true"#, Some(LastValuesDropped), Some(LastValuesDropped)),
+        (r#""key": "id", "orderByKey": true"#, key, None, None),
+    ] {
+        let risks = (file(from).risks(&file(to)), file(to).risks(&file(from)));
+        assert_eq!(risks, (Vec::from_iter(there), Vec::from_iter(back)), "{from} to {to}");
+    }
+}

@@ -26,6 +26,7 @@ pub(crate) struct Plan {
     pub(crate) load: LoadPlan,
     pub(crate) has_named_producer: bool,
     pub(crate) has_operator: bool,
+    pub(crate) has_keyed_clients: bool,
     /// Whether the room for deduplication is so small that keys are refused and producers' spans trimmed.
     pub(crate) is_history_cramped: bool,
     /// How long the load and the faults go on.
@@ -194,17 +195,19 @@ impl Plan {
             load,
             has_named_producer,
             has_operator: false,
+            has_keyed_clients: false,
             is_history_cramped,
             storm_length,
             faults,
         }
     }
 
-    /// Adds, for some seeds, the operator and the trials of deduplication that scripted stories do without.
+    /// Adds, for some seeds, the operator, keyed workers and the trials of deduplication that scripted stories do without.
     pub(crate) fn with_extras(self) -> Self {
         let rng = &mut Rng::with_seed(!self.seed);
         let has_named_producer = self.queues[0].durability == Some(Durability::Quorum);
-        Self { has_named_producer, is_history_cramped: rng.u8(..4) == 0, has_operator: rng.u8(..4) > 0, ..self }
+        let (is_history_cramped, has_operator, has_keyed_clients) = (rng.u8(..4) == 0, rng.u8(..4) > 0, rng.bool());
+        Self { has_named_producer, is_history_cramped, has_operator, has_keyed_clients, ..self }
     }
 
     /// The room that a member proposes for each domain. Cramped members disagree, which the log has to settle.

@@ -3,7 +3,7 @@
 use tickspool_shard::{NodeReport, Report as Group, Standing};
 
 use crate::checks::quota;
-use crate::clients::{Consumer, Producer};
+use crate::clients::{Consumer, KeyedClients, Producer};
 use crate::env::{MILLISECOND, NEVER, SECOND};
 use crate::faults::{ClusterFault, Fault, UNNOTICED_MAX};
 use crate::member::{Crash, Member, node_of};
@@ -36,10 +36,12 @@ impl World {
         let began = self.env.now;
         self.env.is_stormy = true;
         self.operator.iter_mut().for_each(|operator| operator.set_working(true));
+        self.keyed.iter_mut().for_each(KeyedClients::begin_storm);
         self.set_posting(true);
         for (at, fault) in self.plan.faults.clone() {
             self.run_for(began + at - self.env.now);
             self.inject(fault);
+            self.keyed.iter_mut().for_each(|keyed| keyed.note_silence(&self.members, &self.env));
         }
         self.run_for(began + self.plan.storm_length - self.env.now);
     }
@@ -65,7 +67,9 @@ impl World {
 
     /// Heals every fault, and checks all that can only be checked at the end.
     pub(crate) fn finish(mut self) -> Report {
+        self.keyed.iter_mut().for_each(|keyed| keyed.drain(&mut self.env));
         self.drain();
+        self.finish_keyed();
         self.close_consumers();
         // Long enough for a journal that is in no hurry to tidy up.
         if self.env.one_in(8) && self.members.len() == 1 {
@@ -190,6 +194,19 @@ impl World {
         self.members.iter().all(|member| member.serving_since().is_some())
             && self.producers.iter().all(Producer::has_opened_all)
             && self.consumers.iter().all(Consumer::is_as_wanted)
+    }
+
+    /// Every ACKed message of the keyed queue must get through, and every suspicion be cleared. Its clients then leave.
+    fn finish_keyed(&mut self) {
+        let end = self.env.now + HEALING_MAX;
+        while let Some(keyed) = self.keyed.as_mut().filter(|keyed| !keyed.ledger.is_settled()) {
+            keyed.ledger.judge(&self.env);
+            let unconfirmed = Vec::from_iter(keyed.ledger.unconfirmed());
+            assert!(self.env.now < end, "the keyed workers never get the messages with the ids {unconfirmed:?}");
+            keyed.drain(&mut self.env);
+            self.run_for(100 * MILLISECOND);
+        }
+        self.keyed = None;
     }
 
     fn close_consumers(&mut self) {

@@ -71,6 +71,18 @@ pub(crate) enum Count {
     RevokedPosts,
     /// The operator's messages that had to be there at the end.
     BacklogsChecked,
+    KeyedDeliveries,
+    /// A key's message went to another worker than the one before it.
+    KeyHandovers,
+    JoinsWhileKeysAreHeld,
+    LeavesHoldingKeys,
+    /// A message that had failed came again after later ones of its key had gone out.
+    RetriesBehindLater,
+    /// A message that was posted just behind the REJECT of an earlier one of its key.
+    PostsBehindReject,
+    /// A worker was sent again what it still held.
+    KeysKeptUnderNewLeader,
+    FiltersRefused,
     Checkpoints,
     CompactionWrites,
     RecycledSegments,

@@ -2,7 +2,7 @@
 
 use crate::backup::BackupOperator;
 use crate::checks::Ledger;
-use crate::clients::{Consumer, NamedProducer, Operator, Producer};
+use crate::clients::{Consumer, KeyedClients, NamedProducer, Operator, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
 use crate::fabric::Fabric;
 use crate::member::{Ending, Member, index_of};
@@ -23,6 +23,7 @@ pub(crate) struct World {
     pub(crate) named_producer: Option<NamedProducer>,
     pub(crate) operator: Option<Operator>,
     pub(crate) consumers: Vec<Consumer>,
+    pub(crate) keyed: Option<KeyedClients>,
     backups: BackupOperator,
     pub(crate) ledger: Ledger,
 }
@@ -35,6 +36,7 @@ enum Actor {
     NamedProducer,
     Operator,
     Consumer(usize),
+    Keyed,
     Backups,
 }
 
@@ -53,6 +55,7 @@ impl World {
         }
         let named_producer = plan.has_named_producer.then(|| NamedProducer::new(&plan, &mut env));
         let operator = plan.has_operator.then(|| Operator::new(&members, &mut env));
+        let keyed = plan.has_keyed_clients.then(|| KeyedClients::at_random(&plan, &members, &mut env));
         let (ledger, fabric) = (Ledger::new(&plan), Fabric::default());
         Self {
             ledger,
@@ -65,6 +68,7 @@ impl World {
             named_producer,
             operator,
             consumers,
+            keyed,
         }
     }
 
@@ -100,6 +104,7 @@ impl World {
         self.named_producer.iter().for_each(|it| consider(it.due(), Actor::NamedProducer));
         self.operator.iter().for_each(|it| consider(it.due(), Actor::Operator));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
+        self.keyed.iter().for_each(|it| consider(it.due(), Actor::Keyed));
         consider(self.backups.due(), Actor::Backups);
 
         let (env, ledger) = (&mut self.env, &mut self.ledger);
@@ -129,6 +134,7 @@ impl World {
             Actor::NamedProducer => {
                 self.named_producer.iter_mut().for_each(|it| it.step(env, &mut self.members, ledger))
             }
+            Actor::Keyed => self.keyed.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members)),
             Actor::Backups => self.backups.step(&self.plan, env, &mut self.members, ledger),
             Actor::Operator => self.operator.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members)),
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),

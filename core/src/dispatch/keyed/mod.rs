@@ -3,8 +3,8 @@
 //! Keys are hashed to slots, and each slot has one owner. The rules:
 //!
 //! - A slot moves only while its owner holds none of its messages. Until then it is sent no new ones.
-//! - A slot's messages go oldest first. One that is delayed or unmatched blocks the slot, and so does one that has failed
-//!   before, until it is confirmed or given up on. Other slots go on.
+//! - A slot's messages go oldest first. One that is rejected, delayed or unmatched blocks the slot until it is confirmed
+//!   or given up on. Other slots go on.
 //! - In a cluster a move is committed before the new owner is sent anything. So the next leader knows who may be working
 //!   on each slot, and keeps it for that consumer until its relay has attached it again.
 
@@ -34,7 +34,7 @@ use crate::id::{LogIndex, OwnerId, QueueId, Sequence, Timestamp};
 use crate::key_slot::KEY_SLOTS;
 use crate::record::{AppSlot, Change};
 use crate::request::KeyClaim;
-use crate::store::queue::{AppState, Sequences};
+use crate::store::queue::{AppState, Sequences, only};
 
 /// Decides which of one app's messages goes out next, and to which consumer.
 pub(super) struct KeyRouter {
@@ -48,7 +48,9 @@ impl KeyRouter {
     /// `held` are the messages that consumers hold already.
     pub(super) fn new(key: &str, state: &AppState, held: Sequences, now: Timestamp) -> Self {
         let strays_below = held.last().map_or(Sequence(0), |range| range.end);
-        let progress = Progress { unread_strays: held, strays_below, pushed_below: strays_below };
+        // The log does not say how a message failed, so any that has may have been rejected.
+        let rejected = state.attempts.iter().map(|(failed, _)| failed.clone()).collect();
+        let progress = Progress { unread_strays: held, strays_below, pushed_below: strays_below, rejected };
         Self { key: key.to_owned(), table: SlotTable::new(state, now), progress, ids_given: 0 }
     }
 
@@ -59,6 +61,13 @@ impl KeyRouter {
     /// `end` is the end of the queue.
     pub(super) fn attach(&mut self, consumer: usize, claim: Option<KeyClaim>, end: Sequence) {
         self.table.owners.attach(consumer, claim, end);
+    }
+
+    /// An exclusive reader has attached. It relies on the order of the whole queue, so it must not inherit slots that others
+    /// have blocked or left behind.
+    pub(super) fn rewind(&mut self) {
+        self.table.rewind();
+        self.progress.rejected.clear();
     }
 
     /// The consumer has new subscriptions.
@@ -86,6 +95,9 @@ impl KeyRouter {
             self.table.release(sequence);
         }
         self.table.unblock(sequence);
+        if !self.progress.rejected.is_empty() {
+            self.progress.rejected.remove(only(sequence));
+        }
     }
 
     /// A message has come back from its holder. If it `is_overdue`, its slot goes to another consumer.
@@ -93,9 +105,11 @@ impl KeyRouter {
         self.table.take_back(sequence, is_overdue);
     }
 
-    /// A message that has come back is not to go out before `due`.
-    pub(super) fn delay(&mut self, sequence: Sequence, due: Timestamp) {
-        self.table.delay(sequence, due);
+    /// A message's holder has rejected it. It is not to go out before `due`, if there is one.
+    pub(super) fn reject(&mut self, sequence: Sequence, due: Option<Timestamp>) {
+        self.table.take_back(sequence, false);
+        self.progress.rejected.insert(only(sequence));
+        due.into_iter().for_each(|due| self.table.delay(sequence, due));
     }
 
     /// When [`prepare`](Self::prepare) next has something to do.
@@ -156,6 +170,7 @@ impl KeyRouter {
     /// Drops what is kept about messages below `floor`, which are gone.
     pub(super) fn forget_below(&mut self, floor: Sequence) {
         self.table.forget_below(floor);
+        self.progress.rejected.remove(Sequence(0)..floor);
     }
 
     /// The oldest pending message that no consumer holds.

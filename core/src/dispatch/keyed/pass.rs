@@ -29,6 +29,8 @@ pub(super) struct Progress {
     /// No message from this one on is a stray.
     pub(super) strays_below: Sequence,
     pub(super) pushed_below: Sequence,
+    /// The messages that block their slots until they are confirmed.
+    pub(super) rejected: Sequences,
 }
 
 pub(super) struct Pass<'a, 'outlet, 'round> {
@@ -53,9 +55,8 @@ impl<'round> Pass<'_, '_, 'round> {
                 self.push_waiting(owner, cursor)?;
             }
             let wants_more = |slot| {
-                let slot = self.table.slot(slot);
-                let owners = [slot.owner, slot.target].into_iter().flatten();
-                owners.filter(|_| slot.waiting_count() == 0).find(|&owner| self.with_room(owner).is_some())
+                let slot = Some(self.table.slot(slot)).filter(|slot| self.table.is_hungry(slot))?;
+                [slot.owner, slot.target].into_iter().flatten().find(|&owner| self.with_room(owner).is_some())
             };
             let has_taker = self.table.owners.iter().any(|(owner, _)| self.with_room(owner).is_some());
             let chosen = has_taker.then(|| self.table.scans.choose(self.round.visible, wants_more));
@@ -191,7 +192,8 @@ impl<'round> Pass<'_, '_, 'round> {
         }
         self.outlet.push(holder, sequence, read, sequence < self.progress.pushed_below, self.round)?;
         self.progress.pushed_below = self.progress.pushed_below.max(sequence + 1);
-        self.table.pushed(slot, sequence, self.outlet.failures(sequence) > 0);
+        let rejected = &self.progress.rejected;
+        self.table.pushed(slot, sequence, !rejected.is_empty() && rejected.contains(&sequence));
         Ok(())
     }
 

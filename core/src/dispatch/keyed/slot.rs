@@ -29,7 +29,7 @@ pub(super) struct Slot {
     held: u32,
     /// The messages that were pushed before the app had this key, and that any consumer may therefore hold.
     strays: u32,
-    /// Newest first, those of the held messages that have failed before.
+    /// Newest first, those of the held messages that have been rejected before.
     retries: Vec<Sequence>,
     pushed_below: Sequence,
 }
@@ -52,7 +52,7 @@ impl Obstacle {
         match self {
             Self::Unmatched => "matches no subscription, and blocks its key",
             Self::Delayed => "waits out a delay, and blocks its key",
-            Self::Retry => "waits until a message of its key that has failed before is confirmed",
+            Self::Retry => "waits until a message of its key that was rejected is confirmed",
             Self::Strays => "waits for the confirms of what was delivered before the domain had this order",
             Self::Draining => "waits for its key's last consumer to confirm what it holds",
             Self::Uncommitted => "waits until the log has its key's new consumer",
@@ -92,10 +92,10 @@ impl Slot {
     }
 
     #[inline]
-    pub(super) fn pushed(&mut self, sequence: Sequence, has_failed_before: bool) {
+    pub(super) fn pushed(&mut self, sequence: Sequence, was_rejected: bool) {
         self.held += 1;
         self.pushed_below = self.pushed_below.max(sequence + 1);
-        if has_failed_before {
+        if was_rejected {
             self.retries.push(sequence);
         }
     }

@@ -80,6 +80,18 @@ impl SlotTable {
         self.waiting_count
     }
 
+    /// Whether it is worth looking for the slot's next message.
+    #[inline]
+    pub(super) fn is_hungry(&self, slot: &Slot) -> bool {
+        slot.waiting_count() == 0 && slot.logged_at <= self.committed
+    }
+
+    /// Starts again from the oldest message, with one scan. No message may be held.
+    pub(super) fn rewind(&mut self) {
+        KeySlots::ALL.iter().for_each(|slot| self.drop_gone(slot, |_| true));
+        self.scans = Scans::default();
+    }
+
     /// The slots that an owner has and is to keep.
     pub(super) fn settled_with(&self, owner: OwnerKey) -> KeySlots {
         let is_settled = |slot: &Slot| slot.owner == Some(owner) && slot.target == Some(owner);
@@ -139,8 +151,8 @@ impl SlotTable {
     }
 
     #[inline]
-    pub(super) fn pushed(&mut self, slot: KeySlot, sequence: Sequence, has_failed_before: bool) {
-        self.slots[slot.index()].pushed(sequence, has_failed_before);
+    pub(super) fn pushed(&mut self, slot: KeySlot, sequence: Sequence, was_rejected: bool) {
+        self.slots[slot.index()].pushed(sequence, was_rejected);
         self.held.insert(sequence, (slot, false));
     }
 

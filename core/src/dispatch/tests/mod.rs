@@ -2,6 +2,7 @@
 
 mod durability;
 mod history;
+mod keyed;
 mod model;
 mod pace;
 mod receipts;

@@ -1,5 +1,6 @@
 //! Drives one partition as its shard would.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -9,7 +10,7 @@ use tickspool_wire::{
     Value, frame, write_properties,
 };
 
-use crate::query::{CatalogQuery, Query};
+use crate::query::{CatalogQuery, Query, QueryAnswer};
 use crate::*;
 
 pub(super) const LIMITS: StoreLimits = StoreLimits { cache_bytes_max: 1 << 20, history_bytes_max: 1 << 20 };
@@ -28,6 +29,7 @@ pub(super) struct Got {
 pub(super) struct Rig {
     pub(super) dispatcher: Dispatcher,
     limits: StoreLimits,
+    is_replicated: bool,
     now: Timestamp,
     pub(super) log: Vec<Entry>,
     /// Watermarks that the test holds back. Otherwise each entry is committed at once.
@@ -37,6 +39,11 @@ pub(super) struct Rig {
     pub(super) acks: Vec<AckStatus>,
     pub(super) pushes: Vec<Got>,
     pub(super) receipts: Vec<Receipt>,
+    /// Why configures were refused.
+    pub(super) refusals: Vec<String>,
+    /// By client, as a relay keeps them.
+    claims: BTreeMap<u64, KeyClaim>,
+    answer: Option<QueryAnswer>,
     pub(super) loads: usize,
     pub(super) closes: usize,
     /// If set, it takes the dead letters that are on their way back, for the test to hand in when it likes.
@@ -83,12 +90,12 @@ pub(super) fn body(event: &Bytes) -> Bytes {
     event.slice(frame(event).unwrap().unwrap().header_length..)
 }
 
-fn dispatcher(store: Store, last_index: usize, now: Timestamp) -> Dispatcher {
+fn dispatcher(store: Store, last_index: usize, now: Timestamp, is_replicated: bool) -> Dispatcher {
     let (partition, queue_keepalive) = (PartitionId::CATALOG, Duration::from_secs(1800));
     let config = DispatchConfig {
         partition,
         partition_count: 1,
-        is_replicated: false,
+        is_replicated,
         queue_keepalive,
         entry_bytes_target: 1 << 16,
         last_values_bytes_max: 1 << 30,
@@ -99,10 +106,20 @@ fn dispatcher(store: Store, last_index: usize, now: Timestamp) -> Dispatcher {
 impl Rig {
     /// A partition with one queue, which [`PRODUCER`] has open.
     pub(super) fn new(settings: Settings, limits: StoreLimits) -> Self {
+        Self::start(settings, limits, false)
+    }
+
+    /// The same as a leader in a cluster.
+    pub(super) fn replicated(settings: Settings) -> Self {
+        Self::start(settings, LIMITS, true)
+    }
+
+    fn start(settings: Settings, limits: StoreLimits, is_replicated: bool) -> Self {
         let now = Timestamp(1 << 60);
         let mut rig = Self {
-            dispatcher: dispatcher(Store::new(limits), 0, now),
+            dispatcher: dispatcher(Store::new(limits), 0, now, is_replicated),
             limits,
+            is_replicated,
             now,
             log: Vec::new(),
             durable: None,
@@ -111,20 +128,31 @@ impl Rig {
             acks: Vec::new(),
             pushes: Vec::new(),
             receipts: Vec::new(),
+            refusals: Vec::new(),
+            claims: BTreeMap::new(),
+            answer: None,
             loads: 0,
             closes: 0,
             redeliveries: None,
         };
-        rig.ask_catalog(CatalogQuery::Apply {
-            name: "d".to_owned(),
-            revision: 0,
-            is_dry_run: false,
-            file: DomainFile::Definition(Box::new(settings)),
-        });
+        rig.change_settings(settings);
         rig.watch();
         rig.ask(PRODUCER, ClientRequest::Resolve { handle: 0, uri: Box::new("bmq://d/q".parse().unwrap()) });
         rig.open(PRODUCER, Roles { writer: true, ..Roles::default() });
         rig
+    }
+
+    pub(super) fn change_settings(&mut self, settings: Settings) {
+        let revision = self.dispatcher.store().domains.values().next().map_or(0, |share| share.domain.revision);
+        let file = DomainFile::Definition(Box::new(settings));
+        self.ask_catalog(CatalogQuery::Apply { name: "d".to_owned(), revision, is_dry_run: false, file });
+    }
+
+    /// What `queue describe` says is in the way.
+    pub(super) fn findings(&mut self) -> String {
+        self.ask(u64::MAX, ClientRequest::Query(Box::new(Query::Describe { queue: QueueId(1) })));
+        let Some(QueryAnswer::Queue(queue)) = self.answer.take() else { panic!("the queue is not described") };
+        queue.findings.join("\n")
     }
 
     /// The store that a recovery would build from the entries after `skipped`, on top of `store`.
@@ -144,7 +172,7 @@ impl Rig {
     /// Starts again from a store that matches the log.
     pub(super) fn restart_with(&mut self, store: Store) {
         self.now = self.now + Duration::from_millis(1);
-        self.dispatcher = dispatcher(store, self.log.len(), self.now);
+        self.dispatcher = dispatcher(store, self.log.len(), self.now, self.is_replicated);
         (self.durable, self.committed) = (None, None);
         self.watch();
         self.open(PRODUCER, Roles { writer: true, ..Roles::default() });
@@ -178,7 +206,9 @@ impl Rig {
     }
 
     pub(super) fn attach(&mut self, client: u64) {
-        self.open(client, Self::reader());
+        let mut roles = Self::reader();
+        roles.reader.iter_mut().for_each(|reader| reader.key_claim = self.claims.get(&client).copied());
+        self.open(client, roles);
     }
 
     pub(super) fn reader() -> Roles {
@@ -247,7 +277,7 @@ impl Rig {
         self.ask_catalog(CatalogQuery::Watch { node: NodeId(1), users_revision: None });
     }
 
-    fn open(&mut self, client: u64, roles: Roles) {
+    pub(super) fn open(&mut self, client: u64, roles: Roles) {
         let profile = Profile { features: Features::ALL, producer: PRODUCER_ID, ..Profile::default() };
         let declaration = self.declaration.clone().unwrap();
         self.ask(client, ClientRequest::Open { handle: 0, declaration, profile, roles: Box::new(roles) });
@@ -274,6 +304,9 @@ impl Rig {
         match reply {
             Reply::Resolved { outcome, .. } => self.declaration = Some(outcome.unwrap()),
             Reply::Opened { outcome, .. } => drop(outcome.unwrap()),
+            Reply::Configured { outcome: Err(status), .. } => self.refusals.push(status.message),
+            Reply::KeyClaim { claim, .. } => drop(self.claims.insert(client.number, claim)),
+            Reply::Answer(answer) => self.answer = answer.ok(),
             Reply::Closed { .. } => self.closes += 1,
             Reply::Acked { batch: count, refusals } => {
                 let status = |position| refusals.cause_at(position).map_or(AckStatus::Success, AckCause::status);

@@ -2,6 +2,7 @@
 
 mod consumer;
 mod driver;
+mod keyed;
 #[cfg(test)]
 mod modes;
 mod named;
@@ -10,6 +11,9 @@ mod producer;
 mod user;
 
 pub(crate) use consumer::Consumer;
+#[cfg(test)]
+pub(crate) use keyed::Habits;
+pub(crate) use keyed::KeyedClients;
 pub(crate) use named::NamedProducer;
 pub(crate) use operator::Operator;
 pub(crate) use producer::Producer;

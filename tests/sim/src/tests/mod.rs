@@ -3,6 +3,7 @@
 mod clocks;
 mod cluster;
 mod copies;
+mod keyed;
 mod links;
 mod lone_node;
 mod redrive;

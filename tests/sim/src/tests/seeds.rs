@@ -20,6 +20,15 @@ const OPERATOR_CASES: [Count; 8] = [
     Count::Notice(Code::DomainChangeHeldBack),
 ];
 
+/// What the keyed workers must meet, likewise.
+const KEYED_CASES: [Count; 5] = [
+    Count::KeyHandovers,
+    Count::JoinsWhileKeysAreHeld,
+    Count::LeavesHoldingKeys,
+    Count::RetriesBehindLater,
+    Count::PostsBehindReject,
+];
+
 fn check_seeds(seeds: u64, members: usize, hard_cases: &[Count]) {
     let summary = run_seeds(0..seeds, members, std::thread::available_parallelism().map_or(1, usize::from));
     let failures: Vec<_> = summary.failures.iter().map(ToString::to_string).collect();
@@ -59,7 +68,7 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::Notice(Code::TornTail),
         Count::Notice(Code::StorageFreed),
     ];
-    check_seeds(300, 1, &[&hard_cases[..], &OPERATOR_CASES].concat());
+    check_seeds(300, 1, &[&hard_cases[..], &OPERATOR_CASES, &KEYED_CASES].concat());
 }
 
 #[test]
@@ -69,7 +78,8 @@ fn three_members_keep_every_promise_in_every_hard_case() {
         [Code::LeadLost, Code::RolledBack, Code::SnapshotSent, Code::Membership, Code::StorageFull].map(Count::Notice);
     let deceptions = [Count::Notice(Code::BadFrame), Count::RebuildsForDistrust, Count::Notice(Code::ClockSkew)];
     let repeats = [Count::NacksForHistory, Count::StoredUnheard, Count::Backups, Count::FailedBackups];
-    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats, &OPERATOR_CASES].concat());
+    let keyed = [&KEYED_CASES[..], &[Count::KeysKeptUnderNewLeader]].concat();
+    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats, &OPERATOR_CASES, &keyed].concat());
 }
 
 #[test]
