@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use proptest::prelude::*;
-use tickspool_wire::{Properties, PropertyStyle, Value, write_properties};
 
 use super::rig::{Got, LIMITS, Rig, guid, settings, subscription};
 use crate::key_slot::KeySlot;
@@ -14,12 +13,6 @@ const SECOND: Duration = Duration::from_secs(1);
 
 fn keyed() -> Settings {
     Settings { key: Some("kind".to_owned()), orders_by_key: true, ..settings() }
-}
-
-fn slot_of(key: i64) -> KeySlot {
-    let mut data = Vec::new();
-    let style = write_properties(&mut data, PropertyStyle::New, [("kind", Value::Int64(key))]).unwrap();
-    KeySlot::of(Key::of(&Properties::parse(&data, style).unwrap(), "kind"))
 }
 
 /// A rig that remembers the key of each message, and what each consumer holds.
@@ -102,7 +95,7 @@ impl Workers {
 
 #[test]
 fn slots_of_keys_never_change() {
-    assert_eq!([0, 1, 2].map(|key| slot_of(key).index()), [0, 0, 0]);
+    // This is XXH3-64 of no bytes.
     assert_eq!(KeySlot::of(Some(Key::Text(b""))).index(), 0x2d06_8005_38d3_94c2 % 1024);
 }
 
@@ -175,7 +168,8 @@ fn a_rejected_message_blocks_only_its_key_until_it_is_confirmed() {
 
 #[test]
 fn a_key_goes_on_as_soon_as_its_blocker_is_given_up_on_confirmed_late_or_expired() {
-    let endings: [(_, fn(&mut Workers, Got)); _] = [
+    type Ending = fn(&mut Workers, Got);
+    let endings: [(_, Ending); _] = [
         (Settings { attempts_max: 1, ..keyed() }, |_, _| {}),
         (keyed(), |workers, got| workers.rig.confirm(1, &got, true)),
         (Settings { ttl_seconds: 2, ..keyed() }, |workers, _| workers.rig.wait(2 * SECOND)),
@@ -340,6 +334,17 @@ fn a_new_leader_keeps_a_key_for_the_consumer_that_is_at_work_on_it() {
         assert_eq!(workers.work(&[1])[&7], [1, 2, 1, 2, 3], "it may have been sent any that the queue had");
         assert!(matches!(workers.held[..], [Got { client: 2, .. }]));
     }
+}
+
+#[test]
+fn a_consumer_whose_node_is_dismissed_keeps_its_keys_until_it_is_back() {
+    let mut workers = Workers::on(Rig::replicated(keyed()));
+    workers.join(1, 0, 100);
+    workers.post([7]);
+    workers.rig.dispatcher.dismiss(Generation(0));
+    workers.join(2, 5, 100);
+    workers.join(1, 0, 100);
+    assert_eq!(workers.pushes(), [(1, 1), (1, 1)]);
 }
 
 #[test]

@@ -49,8 +49,8 @@ fn workers_join_and_leave_while_others_hold_keys() {
         world.keyed().begin_storm();
         world.run_for(10 * SECOND);
         let cases = [Count::JoinsWhileKeysAreHeld, Count::LeavesHoldingKeys, Count::KeyHandovers];
-        assert!(cases.iter().all(|&case| world.count(case) > 0), "{}", world.env.tally);
-        world.finish();
+        let tally = world.finish().tally;
+        assert!(cases.iter().all(|&case| tally.get(case) > 0), "{tally}");
     }
 }
 
@@ -100,30 +100,47 @@ fn a_stalled_worker_starves_no_other_however_long_its_backlog() {
     }
 }
 
+/// Three workers on the followers hold keys and finish nothing, while a fourth of this priority waits for its share.
+fn holding_keys(seed: u64, priority: i32) -> World {
+    let mut world = posting(seed, 3, 32);
+    [1, 2, 2].into_iter().for_each(|member| world.add_worker(member, Habits { window: 1000, ..STEADY }));
+    world.run_for(SECOND);
+    world.keyed().workers.iter_mut().for_each(|worker| worker.is_stalled = true);
+    world.run_for(SECOND);
+    world.add_worker(1, Habits { priority, ..STEADY });
+    world.run_for(100 * MILLISECOND);
+    world
+}
+
 #[test]
-fn workers_keep_their_keys_under_a_new_leader_or_over_a_new_link() {
+fn workers_keep_their_keys_under_a_new_leader() {
     let upsets: [fn(&mut World); _] = [
-        |world| world.take_down(0, Crash::Kill),
+        |world| world.members[0].crash_now(Crash::Kill, &world.env),
         |world| world.members[0].pause(world.env.now + 2 * SECOND),
         |world| world.members[0].stop(&mut world.env),
-        |world| world.fabric.ports_of(2).for_each(|port| port.cut(&mut world.env, MILLISECOND)),
     ];
-    for (seed, upset) in (0..2 * SEEDS).zip(upsets.iter().cycle()) {
-        let mut world = posting(seed, 3, 32);
-        // Each holds a few of its many messages, and keeps them through the upset. One of a higher priority waits for all.
-        [1, 2, 2].into_iter().for_each(|member| world.add_worker(member, Habits { window: 1000, ..STEADY }));
-        world.run_for(SECOND);
-        world.keyed().workers.iter_mut().for_each(|worker| worker.is_stalled = true);
-        world.run_for(SECOND);
-        world.add_worker(1, Habits { priority: (seed / SEEDS) as i32, ..STEADY });
-        world.run_for(100 * MILLISECOND);
-        let (elections, lost) = (world.count(LEADING), world.count(Count::KeyHandovers));
+    for (seed, upset) in (0..6).zip(upsets.iter().cycle()) {
+        let mut world = holding_keys(seed, seed as i32 % 2);
+        let (elections, handovers) = (world.count(LEADING), world.count(Count::KeyHandovers));
         upset(&mut world);
         world.run_for(2 * SECOND);
-        assert!(world.count(LEADING) > elections || seed % SEEDS == 3);
-        assert!(world.count(Count::KeysKeptUnderNewLeader) > 0);
-        assert_eq!(world.count(Count::KeyHandovers), lost);
-        world.members[0].stays_down_until = 0;
+        assert!(world.count(LEADING) > elections && world.count(Count::KeysKeptUnderNewLeader) > 0);
+        assert_eq!(world.count(Count::KeyHandovers), handovers);
+        world.finish();
+    }
+}
+
+#[test]
+fn workers_keep_their_keys_while_the_leader_has_lost_their_node_for_a_moment() {
+    for seed in 0..2 {
+        let mut world = holding_keys(seed, seed as i32);
+        let (handovers, now) = (world.count(Count::KeyHandovers), world.env.now);
+        // Frozen, they do not move to another node when theirs tells them of the outage.
+        world.keyed().workers[1..3].iter_mut().for_each(|worker| worker.frozen_until = now + 3 * SECOND);
+        world.fabric.ports_of(2).for_each(|port| port.cut(&mut world.env, MILLISECOND));
+        world.isolate(&[2], 1500 * MILLISECOND);
+        world.run_for(2900 * MILLISECOND);
+        assert_eq!(world.count(Count::KeyHandovers), handovers);
         world.finish();
     }
 }
