@@ -7,6 +7,9 @@ use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::{Disambiguation, TimeZone};
 use jiff::{Span, Timestamp};
 
+const AMBIGUOUS: &str = "a time without a zone is ambiguous; give a date and a zone, as in 2026-03-02T09:30:00Z for UTC, \
+                         2026-03-02T09:30:00-05:00 or '2026-03-02T09:30[America/New_York]'";
+
 /// A local time that a change of the clocks skips or repeats names no one moment.
 static PARSER: DateTimeParser = DateTimeParser::new().disambiguation(Disambiguation::Reject);
 
@@ -19,12 +22,11 @@ pub(crate) fn parse(text: &str, now: SystemTime) -> Option<Result<SystemTime, St
     } else if let Ok(time) = rfc2822::parse(text) {
         Ok(time.timestamp())
     } else if PARSER.parse_datetime(text).is_ok() || PARSER.parse_time(text).is_ok() {
-        return Some(Err(
-            "a time without a zone is ambiguous; give a date and a zone, as in 2026-03-02T09:30:00Z for UTC, \
-                         2026-03-02T09:30:00-05:00 or '2026-03-02T09:30[America/New_York]'"
-                .to_owned(),
-        ));
-    } else if let Some(span) = text.parse::<Span>().ok().filter(|_| !text.starts_with('+')) {
+        return Some(Err(AMBIGUOUS.to_owned()));
+    } else if text.contains([':', '+']) {
+        // As spans, 9:30:00 would be nine and a half hours ago, and +10m would be in the past.
+        return None;
+    } else if let Ok(span) = text.parse::<Span>() {
         let now = Timestamp::try_from(now).map(|now| now.to_zoned_datetime(TimeZone::UTC));
         now.and_then(|now| now.checked_sub(span.abs())).map(|time| time.timestamp())
     } else {
@@ -72,7 +74,7 @@ mod tests {
         for text in ["2026-03-02T09:30:00", "2026-03-02 09:30", "2026-03-02", "09:30", "09:30:00"] {
             assert!(read(text).unwrap().unwrap_err().contains("ambiguous"), "{text}");
         }
-        for text in ["", "noon", "+10m", "2026-02-30T09:30:00Z"] {
+        for text in ["", "noon", "+10m", "9:30:00", "2026-02-30T09:30:00Z"] {
             assert_eq!(read(text), None, "{text}");
         }
         assert!(read("2026-03-02T09:30[Nowhere/Land]").unwrap().is_err());
