@@ -58,8 +58,11 @@ impl Bounds<'_> {
             }
             PeerMessage::Snapshot(_, SnapshotPart::Begin(head)) => check_snapshot(head),
             PeerMessage::Snapshot(_, SnapshotPart::Batch(address, bytes)) => {
-                require(address.length as usize == bytes.len(), "a batch of another length than it states")?;
-                counts(&[address.first.0])
+                // Retained batches come without the other records that lay between them.
+                let length_min = if address.extent.is_some() { 1 } else { address.length as usize };
+                let fits = (length_min..=address.length as usize).contains(&bytes.len());
+                require(fits, "a batch of another length than it states")?;
+                counts(&[address.first.0, address.extent.map_or(0, |extent| extent.end.0)])
             }
             _ => Ok(()),
         }
