@@ -7,8 +7,8 @@ use anyhow::Result;
 use tickspool_bench::LocalBroker;
 use tickspool_client::{QueueOptions, Subscription};
 
+use crate::backlog_clients::{self, Consumer, Producer};
 use crate::brokers::{Journal, MIB, at_least, at_most, median, process_counter};
-use crate::feed::{self, Consumer, Producer};
 use crate::rig::Rig;
 
 const RESTARTS: usize = 3;
@@ -74,8 +74,8 @@ fn measure_one(rig: &Rig, messages: u64, queues: usize) -> Result<Figures> {
 fn start_until_delivery(rig: &Rig, folder: &Path) -> Result<LocalBroker> {
     let broker = rig.start(folder, Journal::DEFAULT)?;
     let options = QueueOptions::reader().subscribe(Subscription::all().max_unconfirmed_messages(1));
-    let (mut client, _) = feed::open(&broker, 1, &options)?;
-    feed::spin(&rig.control, || {
+    let (mut client, _) = backlog_clients::open(&broker, LocalBroker::DOMAIN, 1, &options)?;
+    backlog_clients::spin(&rig.control, || {
         Ok(client.next_message().transpose()?.is_none().then(|| client.poll()).transpose()?)
     })?;
     client.close()?;

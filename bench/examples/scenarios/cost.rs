@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use tickspool_bench::{Clients, LocalBroker, Rate, Workload};
 use tickspool_client::Subscription;
 
+use crate::backlog_clients::{self, Consumer, Producer};
 use crate::brokers::{Journal, at_most, median};
-use crate::feed::{self, Consumer, Producer};
 use crate::rig::Rig;
 
 /// How many messages are timed behind the unmatched ones.
@@ -42,7 +42,7 @@ fn cost_behind(rig: &Rig, broker: &LocalBroker, unmatched: u64) -> Result<f64> {
             let is_wanted = number.is_multiple_of(2) || number >= 2 * unmatched;
             producer.post(&[("wanted", is_wanted.into())])
         };
-        feed::spin(&rig.control, || {
+        backlog_clients::spin(&rig.control, || {
             let (posting, has_received) = (producer.advance(posted, post)?, consumer.poll(usize::MAX)?);
             Ok((posting.is_some() || consumer.received < wanted).then_some(has_received || posting == Some(true)))
         })?;

@@ -19,8 +19,8 @@ use tickspool_wire::{
     EventType, EventWriter, Format, Guid, PropertyStyle, Put, write_properties,
 };
 
+use crate::backlog_clients::spin;
 use crate::brokers::{GIB, Journal, MIB, at_most, process_counter};
-use crate::feed::spin;
 use crate::rig::Rig;
 
 const CAP_BYTES: u64 = GIB;

@@ -12,11 +12,12 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use tickspool_bench::units::table;
 use tickspool_bench::{Clients, Error, Latency, LocalBroker, Sample, Target, Tracker, Workload};
-use tickspool_client::Subscription;
+use tickspool_client::{Start, Subscription};
 
 use crate::activity::{Activity, Watcher};
+use crate::backlog_clients::{Consumer, Producer};
 use crate::brokers::{GIB, Journal, MIB, at_least, at_most, process_counter};
-use crate::feed::{Consumer, Producer};
+use crate::feeds::{self, Replay};
 use crate::rig::Rig;
 
 const SLICE_NS: u64 = 10_000_000;
@@ -46,6 +47,44 @@ pub(crate) fn catch_up(rig: &Rig, duration: Duration) -> Result<()> {
     let worked = (0..=last_slice).filter(|&slice| is_working(slice)).count() as f64 * SLICE_NS as f64 / 1e9;
     println!("the consumer caught up by {:.0} messages a second\n", consumer.received as f64 / worked);
     run.compare("catching up", |slice| is_working(slice) && slice <= last_slice)
+}
+
+pub(crate) fn replay(rig: &Rig, duration: Duration) -> Result<()> {
+    let (run, is_reading) = beside_reader(rig, duration, (BACKLOG_MESSAGES, 10_000), Start::Oldest)?;
+    run.compare_at((50.0, 1.5), |_| true, "beside a replay", is_reading)
+}
+
+pub(crate) fn snapshot(rig: &Rig, duration: Duration) -> Result<()> {
+    let (run, is_reading) = beside_reader(rig, duration, (1_000_000, 1_000_000), Start::LastValues)?;
+    run.compare_at((99.0, 2.0), |_| true, "beside a snapshot", is_reading)
+}
+
+/// The reader of a feed of so many messages and keys starts again whenever it ends. It works for half a second and rests
+/// for as long, and the result tells in which slices it worked.
+fn beside_reader(
+    rig: &Rig,
+    duration: Duration,
+    (messages, keys): (u64, u64),
+    start: Start,
+) -> Result<(Run, fn(usize) -> bool)> {
+    let is_working = |slice: usize| slice / 50 % 2 == 1;
+    let folder = rig.folder()?;
+    let broker = feeds::start(rig, folder.path(), BACKLOG_JOURNAL)?;
+    feeds::fill(rig, &broker, messages, keys, 1)?;
+    let (mut reader, mut received) = (Replay::from(&broker, start)?, 0);
+    let run = Run::measure(rig, &broker, folder.path(), duration, |slice| {
+        if reader.has_ended {
+            received += std::mem::replace(&mut reader, Replay::from(&broker, start)?).received;
+        } else if is_working(slice) {
+            reader.poll(256)?;
+        }
+        Ok(())
+    })?;
+    println!(
+        "the reader took {:.0} messages a second",
+        (received + reader.received) as f64 * 2.0 / duration.as_secs_f64()
+    );
+    Ok((run, is_working))
 }
 
 pub(crate) fn reclaim(rig: &Rig, duration: Duration) -> Result<()> {
@@ -179,6 +218,16 @@ impl Run {
         what: &str,
         is_disturbed: impl Fn(usize) -> bool,
     ) -> Result<()> {
+        self.compare_at((99.0, P99_RATIO_MAX), counts, what, is_disturbed)
+    }
+
+    fn compare_at(
+        &self,
+        (percentile, ratio_max): (f64, f64),
+        counts: impl Fn(usize) -> bool,
+        what: &str,
+        is_disturbed: impl Fn(usize) -> bool,
+    ) -> Result<()> {
         let mut sides = [Latency::default(), Latency::default()];
         for sample in &self.samples {
             let slice = (sample.due_ns / SLICE_NS) as usize;
@@ -192,8 +241,8 @@ impl Run {
             [&[name.to_owned(), side.count().to_string()], &cells[..]].concat()
         });
         println!("\n{}", table(["post to delivery, in µs", "messages", "p50", "p90", "p99", "p99.9", "max"], rows));
-        let [calm, disturbed] = sides.map(|side| side.percentile(99.0).as_secs_f64());
-        at_most("ratio of p99", disturbed / calm, P99_RATIO_MAX);
+        let [calm, disturbed] = sides.map(|side| side.percentile(percentile).as_secs_f64());
+        at_most(&format!("ratio of p{percentile}"), disturbed / calm, ratio_max);
         Ok(())
     }
 }

@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
 use tickspool_client::{Post, QueueOptions};
 
+use crate::backlog_clients::{self, PAYLOAD_BYTES, Producer};
 use crate::brokers::{Journal, at_most, process_counter};
-use crate::feed::{self, PAYLOAD_BYTES, Producer};
 use crate::rig::Rig;
 
 const MILLION: u64 = 1_000_000;
@@ -63,8 +63,8 @@ fn cost(broker: &LocalBroker, count: u64, work: impl FnOnce() -> Result<()>) -> 
 
 fn post_keys(rig: &Rig, broker: &LocalBroker, mut keys: Range<u64>, are_repeats: bool) -> Result<()> {
     // The keys have a queue to themselves, after those of the crowd.
-    let (mut client, queues) = feed::open(broker, CROWD + 1, &QueueOptions::writer())?;
-    feed::spin(&rig.control, || {
+    let (mut client, queues) = backlog_clients::open(broker, CROWD + 1, &QueueOptions::writer())?;
+    backlog_clients::spin(&rig.control, || {
         for key in keys.by_ref().take(IN_FLIGHT_MAX - client.unacked()) {
             client.post(queues[CROWD], Post::new(&[b'.'; PAYLOAD_BYTES]).key(key.to_le_bytes()))?;
         }

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
 use tickspool_client::{QueueOptions, Subscription};
 
+use crate::backlog_clients::{self, Producer};
 use crate::brokers::{Journal, at_most, process_counter, resident_mib};
-use crate::feed::{self, Producer};
 use crate::rig::Rig;
 
 const QUEUES: usize = 1000;
@@ -22,7 +22,7 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
     Producer::connect(&broker, QUEUES)?.fill(2 * QUEUES as u64, &rig.control)?;
     // In each queue one message is held and one waits, so that every timer has something to watch.
     let options = QueueOptions::reader().subscribe(Subscription::all().max_unconfirmed_messages(1));
-    let (mut client, _) = feed::open(&broker, QUEUES, &options)?;
+    let (mut client, _) = backlog_clients::open(&broker, LocalBroker::DOMAIN, QUEUES, &options)?;
     let mut rest = |duration| {
         let began = Instant::now();
         while began.elapsed() < duration {

@@ -8,8 +8,8 @@ use anyhow::{Context, Result, ensure};
 use tickspool_bench::LocalBroker;
 use tickspool_client::{PollClient, QueueOptions, Subscription, Value};
 
+use crate::backlog_clients::{self, Producer};
 use crate::brokers::{Journal, at_least, median};
-use crate::feed::{self, Producer};
 use crate::rig::Rig;
 
 const WORKERS: usize = 8;
@@ -43,7 +43,7 @@ fn rate(rig: &Rig, orders_by_key: bool, messages: u64) -> Result<f64> {
             producer.post(&[("sym", Value::String(symbols[(number % KEYS) as usize].as_bytes()))])
         };
         let (began, cpu_before) = (Instant::now(), cpu_time()?);
-        feed::spin(&rig.control, || {
+        backlog_clients::spin(&rig.control, || {
             let has_posted = producer.advance(messages.min(workers.received + BACKLOG_MAX), post)? == Some(true);
             let has_received = workers.poll()?;
             Ok((workers.received < messages).then_some(has_posted || has_received))
@@ -81,7 +81,9 @@ struct Workers {
 impl Workers {
     fn connect(broker: &LocalBroker, checks_order: bool) -> Result<Self> {
         let options = QueueOptions::reader().subscribe(Subscription::all().max_unconfirmed_messages(WINDOW));
-        let clients = (0..WORKERS).map(|_| Ok(feed::open(broker, 1, &options)?.0)).collect::<Result<_>>()?;
+        let clients = (0..WORKERS)
+            .map(|_| Ok(backlog_clients::open(broker, LocalBroker::DOMAIN, 1, &options)?.0))
+            .collect::<Result<_>>()?;
         Ok(Self { clients, received: 0, checks_order, expected: (0..KEYS).map(|first| (first, None)).collect() })
     }
 

@@ -10,12 +10,13 @@
 
 mod activity;
 mod backlog;
+mod backlog_clients;
 mod brokers;
 mod churn;
 mod cost;
 mod crowd;
 mod disturbance;
-mod feed;
+mod feeds;
 mod history;
 mod idle;
 mod keyed;
@@ -23,6 +24,9 @@ mod overload;
 mod paced;
 mod replication;
 mod rig;
+#[path = "../compare/rival.rs"]
+#[expect(dead_code, reason = "the comparison uses the rest")]
+mod rival;
 
 use std::time::Duration;
 
@@ -44,17 +48,9 @@ struct Args {
 #[derive(clap::Subcommand)]
 enum Scenario {
     /// CPU time for each message with 1,000 queues and with 10,000
-    Queues {
-        /// How often to measure each, in turn
-        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-        rounds: u32,
-    },
+    Queues(Rounds),
     /// CPU time for each message behind 100,000 that no subscription matches, and behind 1,000,000
-    Unmatched {
-        /// How often to measure each, in turn
-        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-        rounds: u32,
-    },
+    Unmatched(Rounds),
     /// The highest rate of 8 competing workers, with order by key and without it
     OrderByKey {
         /// How often to measure each, in turn
@@ -85,12 +81,36 @@ enum Scenario {
     Checkpoint(Length<60>),
     /// A live queue's latency while a new journal prepares its segments
     Growth(Length<15>),
-    /// The highest rate of one replica, and of three over rings and over TCP
-    Replicas {
-        /// How often to measure each, in turn
-        #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
-        rounds: u32,
+    /// The highest rate of a stored feed with 10,000 keys, and of a priority queue
+    Feed(Rounds),
+    /// The rates of a replay from disk and of a snapshot of a million keys, beside Redis's and JetStream's from PATH
+    Replay {
+        #[command(flatten)]
+        rounds: Rounds,
+        /// Leave out Redis and JetStream
+        #[arg(long)]
+        no_rivals: bool,
     },
+    /// A live queue's latency while a feed is replayed
+    BesideReplay(Length<12>),
+    /// A live queue's latency while a snapshot of a million keys is read
+    BesideSnapshot(Length<12>),
+    /// Memory and restart time with messages that are only retained, one to a batch, and with a tenth as many
+    Retained {
+        /// The larger number
+        #[arg(long, default_value_t = 50_000_000, value_parser = clap::value_parser!(u64).range(100..))]
+        messages: u64,
+    },
+    /// The time to find a time in a feed, beside one read of the disk
+    Seek {
+        /// How many messages it retains
+        #[arg(long, default_value_t = 100_000_000, value_parser = clap::value_parser!(u64).range(100_000..))]
+        messages: u64,
+    },
+    /// CPU time for each message of a feed with 10 listeners that have a symbol each, and with 1,000
+    Listeners(Rounds),
+    /// The highest rate of one replica, and of three over rings and over TCP
+    Replicas(Rounds),
     /// The pause that a producer sees when the leader of three nodes is killed, frozen or stopped
     Failover {
         /// How often to measure each case
@@ -131,6 +151,13 @@ enum Scenario {
 }
 
 #[derive(clap::Args)]
+struct Rounds {
+    /// How often to measure each, in turn
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+}
+
+#[derive(clap::Args)]
 struct Length<const DEFAULT: u64> {
     /// How long to measure
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..=3600))]
@@ -150,8 +177,8 @@ fn main() -> anyhow::Result<()> {
     println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
     println!("128-byte messages at quorum{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
     match scenario {
-        Scenario::Queues { rounds } => cost::queues(&rig, rounds),
-        Scenario::Unmatched { rounds } => cost::unmatched(&rig, rounds),
+        Scenario::Queues(Rounds { rounds }) => cost::queues(&rig, rounds),
+        Scenario::Unmatched(Rounds { rounds }) => cost::unmatched(&rig, rounds),
         Scenario::OrderByKey { rounds, messages } => keyed::measure(&rig, rounds, messages),
         Scenario::History => history::measure(&rig),
         Scenario::Backlog { messages, queues } => backlog::measure(&rig, messages, queues.into()),
@@ -160,7 +187,14 @@ fn main() -> anyhow::Result<()> {
         Scenario::SegmentChanges(length) => disturbance::segment_changes(&rig, length.duration()),
         Scenario::Checkpoint(length) => disturbance::checkpoint(&rig, length.duration()),
         Scenario::Growth(length) => disturbance::growth(&rig, length.duration()),
-        Scenario::Replicas { rounds } => replication::rates(&rig, rounds),
+        Scenario::Feed(Rounds { rounds }) => feeds::posting(&rig, rounds),
+        Scenario::Replay { rounds: Rounds { rounds }, no_rivals } => feeds::replay(&rig, rounds, !no_rivals),
+        Scenario::BesideReplay(length) => disturbance::replay(&rig, length.duration()),
+        Scenario::BesideSnapshot(length) => disturbance::snapshot(&rig, length.duration()),
+        Scenario::Retained { messages } => feeds::memory(&rig, messages),
+        Scenario::Seek { messages } => feeds::seek(&rig, messages),
+        Scenario::Listeners(Rounds { rounds }) => feeds::listeners(&rig, rounds),
+        Scenario::Replicas(Rounds { rounds }) => replication::rates(&rig, rounds),
         Scenario::Failover { rounds } => replication::failover(&rig, rounds),
         Scenario::Rejoin { seconds, journal_mib, backlog } => {
             replication::rejoin(&rig, Duration::from_secs(seconds), u64::from(journal_mib) * MIB, backlog)

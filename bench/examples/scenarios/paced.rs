@@ -7,7 +7,7 @@ use anyhow::Result;
 use tickspool_bench::{Control, Latency, LocalBroker, Yielder};
 use tickspool_client::{Error, Subscription};
 
-use crate::feed::{Consumer, Producer};
+use crate::backlog_clients::{Consumer, Producer};
 
 const TURN_POSTS_MAX: u64 = 1024;
 const NAP: Duration = Duration::from_micros(100);

@@ -10,8 +10,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use tickspool_bench::{Clients, Link, LocalBroker, Rate, Replicas, Workload};
 use tickspool_client::{Config, Error, PollClient, QueueOptions, Subscription};
 
+use crate::backlog_clients::{PAYLOAD_BYTES, Producer, spin};
 use crate::brokers::{GIB, at_least, at_most, median};
-use crate::feed::{PAYLOAD_BYTES, Producer, spin};
 use crate::rig::Rig;
 
 const OVER_RINGS: Replicas = Replicas { count: 3, link: Link::Rings };

@@ -13,11 +13,20 @@ const BATCH_MAX: u64 = 1024;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The connection of a broker's one producer or consumer, and the backlog's queues on it.
-pub(crate) fn open(broker: &LocalBroker, queues: usize, options: &QueueOptions) -> Result<(PollClient, Vec<Queue>)> {
+pub(crate) fn open(
+    broker: &LocalBroker,
+    domain: &str,
+    queues: usize,
+    options: &QueueOptions,
+) -> Result<(PollClient, Vec<Queue>)> {
     let mut client = PollClient::connect(tickspool_client::Config::from(broker.address()).reconnect(false))?;
-    let open = |queue| client.open(format!("bmq://{}/backlog-{queue}", LocalBroker::DOMAIN), options.clone());
+    let open = |queue| client.open(uri(domain, queue), options.clone());
     let queues = (0..queues).map(open).collect::<Result<_, _>>()?;
     Ok((client, queues))
+}
+
+pub(crate) fn uri(domain: &str, queue: usize) -> String {
+    format!("bmq://{domain}/backlog-{queue}")
 }
 
 /// Calls `step` until it yields `None`. It otherwise says whether anything moved.
@@ -44,7 +53,11 @@ pub(crate) struct Producer {
 
 impl Producer {
     pub(crate) fn connect(broker: &LocalBroker, queues: usize) -> Result<Self> {
-        let (client, queues) = open(broker, queues, &QueueOptions::writer())?;
+        Self::connect_to(broker, LocalBroker::DOMAIN, queues)
+    }
+
+    pub(crate) fn connect_to(broker: &LocalBroker, domain: &str, queues: usize) -> Result<Self> {
+        let (client, queues) = open(broker, domain, queues, &QueueOptions::writer())?;
         Ok(Self { client, queues, posted: 0, acked: 0 })
     }
 
@@ -100,7 +113,12 @@ impl Consumer {
         stride: u64,
     ) -> Result<Self> {
         let options = QueueOptions::reader().subscribe(subscription.max_unconfirmed_messages(IN_FLIGHT_MAX));
-        Ok(Self { received: 0, client: open(broker, queues, &options)?.0, expected: vec![0; queues], stride })
+        Ok(Self {
+            received: 0,
+            client: open(broker, LocalBroker::DOMAIN, queues, &options)?.0,
+            expected: vec![0; queues],
+            stride,
+        })
     }
 
     /// Takes up to `messages_max` that have arrived, or else reads more. Returns whether anything moved.
