@@ -63,7 +63,7 @@ fn cost(broker: &LocalBroker, count: u64, work: impl FnOnce() -> Result<()>) -> 
 
 fn post_keys(rig: &Rig, broker: &LocalBroker, mut keys: Range<u64>, are_repeats: bool) -> Result<()> {
     // The keys have a queue to themselves, after those of the crowd.
-    let (mut client, queues) = backlog_clients::open(broker, CROWD + 1, &QueueOptions::writer())?;
+    let (mut client, queues) = backlog_clients::open(broker, LocalBroker::DOMAIN, CROWD + 1, &QueueOptions::writer())?;
     backlog_clients::spin(&rig.control, || {
         for key in keys.by_ref().take(IN_FLIGHT_MAX - client.unacked()) {
             client.post(queues[CROWD], Post::new(&[b'.'; PAYLOAD_BYTES]).key(key.to_le_bytes()))?;

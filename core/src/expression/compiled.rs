@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tickspool_wire::Properties;
+use tickspool_wire::{Properties, Value};
 
 use super::guard::Guard;
 use super::operand::Kind;
 use super::syntax::{ExpressionError, Node, SCORE_MAX, TEXT_BYTES_MAX};
 use super::{evaluate, parse};
+use crate::key::Key;
 
 /// A compiled expression. Two are equal when their texts are.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -65,6 +66,18 @@ impl Expression {
     /// this is the one that looks the most selective.
     pub(crate) fn guard_property(&self) -> Option<&str> {
         Some(&self.0.as_ref()?.guard.as_ref()?.property)
+    }
+
+    /// The keys among which the property `name` must be for the expression to match, if it says.
+    pub(crate) fn keys_for(&self, name: &str) -> Option<Vec<Box<[u8]>>> {
+        let (kind, mut keys) =
+            self.guard_property().filter(|&guarded| guarded == name).and_then(|_| self.guard_values())?;
+        if kind == Kind::String {
+            // A decimal property also equals the string literal that is its text.
+            let decimals = keys.iter().filter_map(|text| str::from_utf8(text).ok()?.parse().ok());
+            keys.extend(Vec::from_iter(decimals.map(|it| (*Key::from(Value::Decimal(it))).into())));
+        }
+        Some(keys)
     }
 
     /// Whether the result depends on no property but this one.

@@ -8,6 +8,7 @@ use super::*;
 use crate::domain::built_in_domain;
 use crate::id::PartitionId;
 use crate::id::{Epoch, Place, Timestamp};
+use crate::request::{BatchAddress, ExtentBounds};
 use crate::store::{Store, StoreLimits};
 
 fn hex(bytes: &[u8]) -> String {
@@ -72,6 +73,8 @@ fn changes_have_their_golden_bytes() {
         (Change::Attempt(1, ranges), "03000000 22000000", "0100 0100000000000000 0300000000000000"),
         (Change::Expire(Sequence(9)), "04000000 18000000", "0900000000000000"),
         (dead_letter, "08000000 23000000", "0100 0200000000000000 0300000000000000 02"),
+        (Change::Trim(Sequence(9)), "15000000 18000000", "0900000000000000"),
+        (Change::DropValues, "16000000 10000000", ""),
         (Change::LetterSent, "09000000 10000000", ""),
         (Change::Keep, "0f000000 10000000", ""),
         (progress, "10000000 28000000", "0100000000000000 0200000000000000 0300000000000000"),
@@ -91,7 +94,8 @@ fn structures_have_their_golden_bytes() {
         r#"{{"mode":"priority","apps":[{{"name":"__default","subscriptions":[]}}],"durability":"quorum",
         "queue_limits":{limits},"domain_limits":{limits},"ttl_seconds":0,"attempts_max":0,"deduplication_ms":300000,
         "producers_max":0,"consumers_max":0,"queues_max":0,"idle_seconds_max":0,"confirm_timeout_ms":0,
-        "redelivery_delay_ms":1000,"dead_letter_queue":null,"expose_sequence":false}}"#
+        "redelivery_delay_ms":1000,"dead_letter_queue":null,"expose_sequence":false,"retention":null,"key":null,
+        "keeps_last_values":false,"orders_by_key":false}}"#
     )
     .replace(char::is_whitespace, "");
     let settings = format!(
@@ -136,4 +140,23 @@ proptest! {
         let mut store = Store::new(StoreLimits { cache_bytes_max: 0, history_bytes_max: 1 << 20 });
         prop_assert_eq!(store.apply(&entry[..cut], Timestamp(0), Place(1)).is_ok(), is_boundary);
     }
+}
+
+#[test]
+fn an_extent_gives_its_queues_batches_and_none_that_a_later_leader_replaced() {
+    let batch = |queue, first, epoch| {
+        let mut out = BytesMut::new();
+        let mut writer = BatchWriter::new(&mut out);
+        (0..2).for_each(|_| writer.push(&MESSAGE));
+        writer.finish(Stamp { queue: QueueId(queue), first: Sequence(first), epoch: Epoch(epoch), ..STAMP }, true);
+        out.to_vec()
+    };
+    let extract = |end, records: &[Vec<u8>]| {
+        let extent = Some(ExtentBounds { end: Sequence(end), first_entry_bytes: 0 });
+        let address = BatchAddress { queue: QueueId(7), first: Sequence(1), place: Place(1), length: 0, extent };
+        address.extract(&records.concat().into()).ok().map(|batches| batches.to_vec())
+    };
+    let log = [batch(7, 1, 4), batch(8, 3, 4), batch(7, 3, 4), batch(7, 5, 4), batch(7, 3, 6)];
+    assert_eq!(extract(5, &log), Some([batch(7, 1, 4), batch(7, 3, 6)].concat()));
+    assert_eq!([extract(7, &log), extract(7, &[batch(7, 1, 4), batch(7, 5, 4)])], [None, None]);
 }

@@ -3,6 +3,7 @@
 //! The values are in memory, in shared chunks. A reader's snapshot or a checkpoint takes a reference to each chunk, and
 //! so has every value as of one sequence, whatever is posted while it is read.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use bytes::{BufMut, BytesMut};
@@ -104,13 +105,21 @@ impl LastValues {
 
     /// The size of the key's value, if it has one.
     pub(crate) fn bytes_of(&self, key: &Key<'_>) -> Option<u64> {
-        let (table, hash) = locate(key);
-        let &(_, slot) = self.tables.get(table)?.find(spread(hash), is_key(&self.chunks, hash, key))?;
-        value_in(&self.chunks, slot).map(|value| value.data_bytes.into())
+        value_in(&self.chunks, self.slot_of(key)?).map(|value| value.data_bytes.into())
     }
 
     pub(crate) fn freeze(&self) -> FrozenValues {
         FrozenValues { since: self.since, chunks: self.chunks.clone() }
+    }
+
+    /// Freezes the values of these keys alone, in the order that they have among all.
+    pub(crate) fn freeze_only(&self, keys: &[Box<[u8]>]) -> FrozenValues {
+        let slots = BTreeSet::from_iter(keys.iter().filter_map(|key| self.slot_of(&Key::Text(key))));
+        let values = Vec::from_iter(slots.into_iter().map(|slot| value_in(&self.chunks, slot).cloned()));
+        FrozenValues {
+            since: self.since,
+            chunks: values.chunks(CHUNK_SLOTS).map(|chunk| Rc::new(chunk.to_vec())).collect(),
+        }
     }
 
     /// Takes in a batch of a domain whose key is the property `name`.
@@ -150,7 +159,13 @@ impl LastValues {
 
     /// Gives every value another epoch.
     pub(crate) fn restamp(&mut self, epoch: Epoch) {
-        self.chunks.iter_mut().flat_map(|chunk| Rc::make_mut(chunk)).flatten().for_each(|value| value.epoch = epoch);
+        self.chunks.iter_mut().flat_map(Rc::make_mut).flatten().for_each(|value| value.epoch = epoch);
+    }
+
+    #[inline]
+    fn slot_of(&self, key: &Key<'_>) -> Option<u32> {
+        let (table, hash) = locate(key);
+        self.tables.get(table)?.find(spread(hash), is_key(&self.chunks, hash, key)).map(|&(_, slot)| slot)
     }
 
     fn remove(&mut self, key: &Key<'_>) {
@@ -165,13 +180,11 @@ impl LastValues {
     /// The key's slot. If it had none, the caller must fill the new one.
     #[inline]
     fn slot_for(&mut self, key: &Key<'_>) -> u32 {
-        let (table, hash) = locate(key);
-        if self.tables.is_empty() {
-            self.tables.resize_with(TABLES, HashTable::new);
-        }
-        if let Some(&(_, slot)) = self.tables[table].find(spread(hash), is_key(&self.chunks, hash, key)) {
+        if let Some(slot) = self.slot_of(key) {
             return slot;
         }
+        let (table, hash) = locate(key);
+        self.tables.resize_with(TABLES, HashTable::new);
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             if self.chunks.last().is_none_or(|chunk| chunk.len() == CHUNK_SLOTS) {
                 self.chunks.push(Rc::default());

@@ -10,6 +10,7 @@ mod notes;
 mod peer_table;
 mod place;
 mod plan;
+mod read;
 mod reclaim;
 mod recovery;
 mod relay;

@@ -62,15 +62,27 @@ fn extended_events_have_the_documented_layout() {
     let push = PushIter::new(&checked[8..]).next().unwrap().unwrap();
     assert_eq!(push.validate(), Err(MessageError::Crc { stated: 0xc1c2_c3c4, actual: crc32c(b"x") }));
 
+    let position = Position { epoch: 0xe, sequence: 0x5 };
+    let mark = Mark { queue_id: 9, sub_id: 1, kind: MarkKind::Lost { first: 3 }, position };
+    let expected =
+        hex("00000030 72020000 19000000 00000009 00000001 000000000000000e 0000000000000005 0000000000000003 04000000");
+    assert_eq!(written(|writer| writer.mark(&mark)), expected);
+    for kind in 0..=8 {
+        let mut event = expected.clone();
+        event[44] = kind;
+        let read = MarkIter::new(&event[8..]).unwrap().next();
+        assert_eq!(read.map(|mark| written(|writer| writer.mark(&mark))[44]), (kind < 8).then_some(kind));
+    }
+
     let cause = AckCause::TooLarge(0x123);
     let ack = Ack { status: cause.status(), correlation_id: 0, guid: GUID, queue_id: 9, cause: Some(cause) };
     let expected = format!("00000030 45020000 19000000 06000000 {GUID_HEX} 00000009 00000006 0000000000000123");
     assert_eq!(written(|writer| writer.ack(&ack)), hex(&expected));
-    for code in 1..=21 {
+    for code in 1..=24 {
         let mut event = hex(&expected);
         event[39] = code;
         let ack = AckIter::new(&event[8..]).unwrap().next().unwrap();
-        assert_eq!(ack.cause.is_some(), code <= 20);
+        assert_eq!(ack.cause.is_some(), code <= 23);
         assert!(ack.cause.is_none() || written(|writer| writer.ack(&ack))[39] == code);
     }
 

@@ -1,6 +1,7 @@
 //! A dispatcher under a fake clock, with a log whose durability the test decides.
 
 mod durability;
+mod feeds;
 mod history;
 mod keyed;
 mod model;

@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use tickspool_wire::control::DEFAULT_APP_ID;
 use tickspool_wire::{
-    AckCause, AckStatus, Confirm, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put, Receipt, Stamp,
-    Value, frame, write_properties,
+    AckCause, AckStatus, Confirm, EventType, EventWriter, Features, Format, Guid, PropertyStyle, PushIter, Put,
+    Receipt, Stamp, Value, frame, write_properties,
 };
 
 use crate::query::{CatalogQuery, Query, QueryAnswer};
@@ -46,6 +46,8 @@ pub(super) struct Rig {
     answer: Option<QueryAnswer>,
     pub(super) loads: usize,
     pub(super) closes: usize,
+    /// A client that gives no credit back.
+    pub(super) stalled: Option<u64>,
     /// If set, it takes the dead letters that are on their way back, for the test to hand in when it likes.
     pub(super) redeliveries: Option<Vec<PartitionRequest>>,
 }
@@ -98,7 +100,7 @@ fn dispatcher(store: Store, last_index: usize, now: Timestamp, is_replicated: bo
         is_replicated,
         queue_keepalive,
         entry_bytes_target: 1 << 16,
-        last_values_bytes_max: 1 << 30,
+        last_values_bytes_max: 1 << 20,
     };
     Dispatcher::new(config, store, LogIndex(last_index as u64), now)
 }
@@ -133,6 +135,7 @@ impl Rig {
             answer: None,
             loads: 0,
             closes: 0,
+            stalled: None,
             redeliveries: None,
         };
         rig.change_settings(settings);
@@ -314,11 +317,19 @@ impl Rig {
             }
             Reply::Receipts(receipts) => self.receipts.extend(receipts),
             Reply::Pushes(events) => {
-                for push in PushIter::new(&body(&events)).map(Result::unwrap) {
-                    let (subscription, stamp) = (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());
-                    self.pushes.push(Got { client: client.number, subscription, guid: push.guid, stamp });
+                let mut rest = &events[..];
+                while let Some(event) = frame(rest).unwrap() {
+                    let pushes = if event.event_type == EventType::Push { event.body(rest) } else { &[] };
+                    for push in PushIter::new(pushes).map(Result::unwrap) {
+                        let (subscription, stamp) =
+                            (push.subscription_ids.clone().next().unwrap(), push.stamp.unwrap());
+                        self.pushes.push(Got { client: client.number, subscription, guid: push.guid, stamp });
+                    }
+                    rest = &rest[event.length..];
                 }
-                self.dispatcher.handle(Request::Client(client, ClientRequest::Credit(events.len())), Ok(()));
+                if self.stalled != Some(client.number) {
+                    self.dispatcher.handle(Request::Client(client, ClientRequest::Credit(events.len())), Ok(()));
+                }
             }
             _ => {}
         }

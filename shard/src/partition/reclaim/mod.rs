@@ -25,7 +25,8 @@ use self::survey::{Survey, Victims, copy_allowance, segment_of};
 use super::consensus::Consensus;
 use super::context::PartitionContext;
 use super::error::PartitionError;
-use super::place::{self, position_of};
+use super::place::position_of;
+use super::read::start_read;
 
 /// A cycle is due after this much log, or this many times the checkpoint's size if that is more, so that
 /// checkpoints stay a small share of what is written.
@@ -487,7 +488,7 @@ impl Reclaimer {
                 // The end of a segment that has only just been closed may not have reached the disk yet.
                 if journal.is_readable(position, length) {
                     let token = self.reads.insert(address) as u64 | OWN_TOKEN;
-                    place::read(journal, address, token)
+                    start_read(journal, address, token)
                         .map_err(|it| PartitionError::damaged(journal, address.place, it))?;
                     self.copying_bytes += u64::from(address.length);
                 }

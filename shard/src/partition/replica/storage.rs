@@ -6,7 +6,7 @@ use tickspool_core::{BatchAddress, Generation, Store};
 use tickspool_journal::{Journal, Unreadable};
 
 use crate::partition::consensus::Consensus;
-use crate::partition::place;
+use crate::partition::read::start_read;
 use crate::partition::reclaim::Reclaimer;
 
 /// What the journal may add to an entry: headers, and padding to a block.
@@ -37,7 +37,7 @@ impl Storage {
 
     pub(super) fn read(&mut self, reader: Reader, address: BatchAddress) -> Result<(), Unreadable> {
         let slot = self.reads.vacant_entry();
-        place::read(&mut self.journal, address, slot.key() as u64)?;
+        start_read(&mut self.journal, address, slot.key() as u64)?;
         slot.insert((reader, address));
         Ok(())
     }

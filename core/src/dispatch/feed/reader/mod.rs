@@ -309,7 +309,7 @@ impl Reader {
             if self.served().is_empty() || !self.sink.output.is_open(round.clients) {
                 return Some(Stop::Blocked);
             }
-            let snapshot = log.snapshots.take(values, round.queue.next);
+            let snapshot = log.snapshots.take(values, self.served(), round.queue);
             self.sink.selection.restart(round.queue.settings().last_value_key());
             self.sink.output.mark(MarkKind::SnapshotBegin, None, round.clients);
             (self.walk.next, self.values) = (snapshot.end, Values::Sending(snapshot, 0));
