@@ -13,7 +13,7 @@ const DAY_NANOS: u64 = 24 * 3600 * 1_000_000_000;
 /// A longer gap may mean that the clock is wrong.
 const STOP_NANOS_MAX: u64 = 30 * DAY_NANOS;
 
-/// Refuses a start at `now` if over 30 days seem to have passed and that would expire stored messages. It only reads.
+/// Refuses a start at `now` if over 30 days seem to have passed and that would end a TTL or a retention. It only reads.
 ///
 /// Directories in one process share a clock, so they are judged together. With `has_other_nodes`, a directory that has
 /// had peers is not checked, since it takes its time from them. Nor is a damaged journal, which the start reports.

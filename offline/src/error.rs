@@ -14,8 +14,9 @@ pub enum DirectoryError {
     #[error("{path:?} belongs to node {made}; give --node-id {made}, or an empty --data-dir")]
     OtherNode { path: PathBuf, made: u64 },
     #[error(
-        "by the wall clock, {days} days have passed since {path:?} was last in use, and stored messages would expire; \
-         nothing was changed, so set the clock, or start once with --accept-clock if it is right"
+        "by the wall clock, {days} days have passed since {path:?} was last in use, and messages would expire \
+         or outlive their retention; nothing was changed, \
+         so set the clock, or start once with --accept-clock if it is right"
     )]
     ClockAhead { path: PathBuf, days: u64 },
     #[error(

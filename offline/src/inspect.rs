@@ -6,10 +6,11 @@ use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use tickspool_core::offline::{CatalogSummary, QueueSummary, StoredMessage};
 use tickspool_core::{BatchAddress, PartitionId, Timestamp};
 use tickspool_journal::{Damage, FileName, JournalError, Location, MemberFile, Position, Scan, ScanEvent, SegmentKind};
-use tickspool_shard::PartitionError;
+use tickspool_shard::{PartitionError, entries_at};
 use tickspool_wire::Guid;
 
 use crate::directory::{Access, check_not_mid_salvage, lock_stopped};
@@ -50,8 +51,10 @@ pub struct PartitionSummary {
     pub id: PartitionId,
     /// The space that its files take.
     pub disk_bytes: u64,
-    /// The space that its stored messages need.
+    /// The space that its pending messages need.
     pub live_bytes: u64,
+    /// The space that its retained messages take.
+    pub retained_bytes: u64,
     /// Its log segments, including the one that is prepared.
     pub log_segments: u32,
     /// Its cold segments.
@@ -130,10 +133,14 @@ impl Inspector {
                     summary.live_bytes = recovered.store.live_bytes();
                     summary.queues = recovered.store.summaries();
                     let is_known = |address| recovered.lies_in(address, &damaged_ranges);
-                    for (address, _) in summary.queues.iter().flat_map(|queue| recovered.store.batches_of(queue.id)) {
-                        inspection
-                            .damage
-                            .extend(recovered.read(&files, address, |_| {}).err().filter(|_| !is_known(address)));
+                    summary.retained_bytes = recovered.store.retained_bytes();
+                    for queue in &summary.queues {
+                        let pending = recovered.store.batches_of(queue.id).map(|(address, _)| address);
+                        for address in pending.chain(recovered.store.retained_of(queue.id).map(|(address, _)| address))
+                        {
+                            let finding = recovered.read(&files, address, |_| {}).err();
+                            inspection.damage.extend(finding.filter(|_| !is_known(address)));
+                        }
                     }
                 }
                 Err(finding) => inspection.damage.extend(damaged_ranges.is_empty().then_some(finding)),
@@ -146,7 +153,7 @@ impl Inspector {
     /// Gives `visit` each stored message that passes `filter`: a partition, and in it a queue, at a time, in order.
     /// It stops when `visit` returns false. Returns the damage that kept it from any.
     ///
-    /// Memory holds one partition's index and one batch.
+    /// Memory holds one partition's index and last values, and one batch.
     ///
     /// # Errors
     /// As for [`verify`](Self::verify), or the filter names a queue that does not exist, or a partition is
@@ -156,7 +163,7 @@ impl Inspector {
         filter: &Filter,
         mut visit: impl FnMut(&QueueSummary, &StoredMessage<'_>) -> bool,
     ) -> Result<Vec<Finding>, DirectoryError> {
-        let (mut damage, mut has_queue, mut goes_on) = (Vec::new(), false, true);
+        let (mut damage, mut has_queue) = (Vec::new(), false);
         let mut without_data = None;
         for files in self.partitions() {
             let Ok(recovered) = self.recover(&files)?.map_err(|finding| damage.push(finding)) else { continue };
@@ -164,16 +171,8 @@ impl Inspector {
             let is_chosen = |queue: &QueueSummary| filter.queue.as_ref().is_none_or(|uri| *uri == queue.uri);
             for queue in recovered.store.summaries().into_iter().filter(is_chosen) {
                 has_queue = true;
-                for (address, _) in recovered.store.batches_of(queue.id).filter(|(_, at)| filter.arrival.contains(at)) {
-                    let read = recovered.read(&files, address, |stored| {
-                        if goes_on && filter.guid.is_none_or(|guid| guid == stored.message.guid) {
-                            goes_on = visit(&queue, &stored);
-                        }
-                    });
-                    damage.extend(read.err());
-                    if !goes_on {
-                        return Ok(damage);
-                    }
+                if !recovered.list(&files, &queue, filter, &mut damage, |stored| visit(&queue, stored)) {
+                    return Ok(damage);
                 }
             }
         }
@@ -254,12 +253,58 @@ impl Recovered {
         })
     }
 
+    /// Gives `visit` each message of a queue once, whatever it is kept for. Returns false as soon as `visit` does.
+    fn list(
+        &self,
+        files: &Files,
+        queue: &QueueSummary,
+        filter: &Filter,
+        damage: &mut Vec<Finding>,
+        mut visit: impl FnMut(&StoredMessage<'_>) -> bool,
+    ) -> bool {
+        let mut offer = |stored: &StoredMessage<'_>| {
+            let passes =
+                filter.arrival.contains(&stored.arrival) && filter.guid.is_none_or(|it| it == stored.message.guid);
+            !passes || visit(stored)
+        };
+        let floor = queue.retained.map_or(u64::MAX, |retained| retained.oldest);
+        let pending =
+            self.store.batches_of(queue.id).filter(|(it, at)| it.first.0 < floor && filter.arrival.contains(at));
+        let retained = self.store.retained_of(queue.id);
+        let retained = retained.filter(|(_, at)| filter.arrival.start <= *at.end() && *at.start() < filter.arrival.end);
+        let (mut values, mut goes_on) = (self.store.last_values_of(queue.id).into_iter().peekable(), true);
+        for address in pending.map(|(address, _)| address).chain(retained.map(|(address, _)| address)) {
+            let read = self.read(files, address, |mut stored| {
+                // A pending message that is retained too comes with the retained ones.
+                if stored.is_retained == address.extent.is_some() {
+                    while let Some(value) = values.next_if(|value| value.sequence < stored.sequence) {
+                        goes_on = goes_on && offer(&value);
+                    }
+                    let is_same = |it: &StoredMessage<'_>| (it.sequence, it.epoch) == (stored.sequence, stored.epoch);
+                    stored.is_last_value = values.next_if(is_same).is_some();
+                    goes_on = goes_on && offer(&stored);
+                }
+            });
+            damage.extend(read.err());
+            if !goes_on {
+                return false;
+            }
+        }
+        values.all(|value| offer(&value))
+    }
+
     fn read(&self, files: &Files, address: BatchAddress, visit: impl FnMut(StoredMessage<'_>)) -> Result<(), Finding> {
         let unlisted = Location { file: FileName::ManifestA, offset: 0 };
         let location = self.locate(address);
         let location = location.ok_or_else(|| files.finding(unlisted, "it lacks a segment that holds messages"))?;
         let bytes = files.read(location.file, location.offset, address.length as usize);
-        let bytes = bytes.map_err(|cause| files.finding(location, cause))?;
+        let mut bytes = Bytes::from(bytes.map_err(|cause| files.finding(location, cause))?);
+        if let Some((position, entries)) = Position::from_bits(address.place.0).zip(entries_at(address)) {
+            let records = self.journal.join_entries(position, bytes, entries);
+            let records =
+                records.ok_or_else(|| files.finding(location, "a header among retained messages is damaged"))?;
+            bytes = address.extract(&records).map_err(|cause| files.finding(location, cause))?;
+        }
         self.store.messages_in(address, &bytes).map_err(|cause| files.finding(location, cause))?.for_each(visit);
         Ok(())
     }

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use tickspool_core::PartitionId;
 use tickspool_core::offline::{KnownNames, QueueOutcome, Rebuild, SurvivingRecords, plan_salvage};
-use tickspool_core::{PartitionId, Place};
-use tickspool_journal::Position;
 
 use crate::directory::{Access, check_not_mid_salvage, lock_stopped, new_lone_member};
 use crate::error::{About, DirectoryError};
@@ -101,7 +100,13 @@ impl Plan {
             // The cluster's log may have gone on without it, so the sequence numbers that follow may have been used.
             records.iter_mut().for_each(SurvivingRecords::note_hole);
         }
-        let (rebuilds, queues) = plan_salvage(&known, records);
+        let folders = Vec::from_iter((0..first_passes.len()).map(files));
+        let read = |PartitionId(id), place, length| {
+            first_passes[usize::from(id)].read(&folders[usize::from(id)], place, length)
+        };
+        let (rebuilds, queues) = plan_salvage(&known, records, read).map_err(|(PartitionId(id), cause)| {
+            DirectoryError::ChangedWhileRead { directory: folders[usize::from(id)].path().to_owned(), cause }
+        })?;
         let partitions = first_passes.into_iter().zip(rebuilds).collect();
         Ok(Self { damage, queues, lacking_records, is_member_deduced, is_replica, without_data, inspector, partitions })
     }
@@ -124,10 +129,7 @@ impl Plan {
         for (partition, (first_pass, mut rebuild)) in (0..).map(PartitionId).zip(self.partitions) {
             let (from, to) = (Files::new(path, partition), Files::new(&draft.new_directory(), partition));
             let mut writer = JournalWriter::new(to, &member, first_pass.term + 1, rebuild.time().0)?;
-            let read = |place: Place, length| {
-                let position = Position::from_bits(place.0).expect("a batch that was found has a place");
-                from.read_around_faults(first_pass.segments[&position.segment()].0, position.offset().into(), length)
-            };
+            let read = |place, length| first_pass.read(&from, place, length);
             let changed = |cause| DirectoryError::ChangedWhileRead { directory: from.path().to_owned(), cause };
             while let Some(entry) = rebuild.next_entry(read).map_err(changed)? {
                 rebuild.appended(&entry, writer.append(entry.clone())?);

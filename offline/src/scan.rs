@@ -13,11 +13,11 @@ use crate::error::DirectoryError;
 use crate::files::Files;
 
 /// Which file holds each segment, and what kind that is.
-pub(crate) type Segments = BTreeMap<SegmentId, (FileName, SegmentKind)>;
+type Segments = BTreeMap<SegmentId, (FileName, SegmentKind)>;
 
 /// What the first pass finds out about a partition.
 pub(crate) struct FirstPass {
-    pub(crate) segments: Segments,
+    segments: Segments,
     pub(crate) term: u64,
     /// Whether anything in it shows that it has had peers.
     pub(crate) names_peers: bool,
@@ -104,6 +104,12 @@ fn note_repaired_slice(files: &Files, damage: &Damage, known: &mut KnownNames) {
 }
 
 impl FirstPass {
+    /// The bytes at a place where a batch was found.
+    pub(crate) fn read(&self, files: &Files, place: Place, length: usize) -> Vec<u8> {
+        let position = Position::from_bits(place.0).expect("a batch that was found has a place");
+        files.read_around_faults(self.segments[&position.segment()].0, position.offset().into(), length)
+    }
+
     fn consider(&mut self, checkpoint: Option<PartialCheckpoint>) {
         let rank = |checkpoint: &PartialCheckpoint| (checkpoint.is_whole(), checkpoint.index());
         if let Some(better) =

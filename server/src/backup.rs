@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use tickspool_client::admin::{AdminClient, AdminError, Answer, Command, CommandError, PartitionId};
 use tickspool_offline::BackupWriter;
 
+use crate::backup_contents;
 use crate::broker_address::BrokerAddress;
 use crate::terminal::{print, warn};
 
@@ -47,7 +48,10 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         std::thread::sleep(RETRY_DELAY);
     };
     let bytes = ByteSize(writer.finish()?);
-    print(&format!("wrote a backup of {bytes} to {:?}", args.folder))
+    // Only its files show how many retained messages gave way meanwhile.
+    let summary =
+        tickspool_offline::restore(&args.folder, None).context("the backup is written, but cannot be read back")?;
+    print(&format!("wrote a backup of {bytes} to {:?}\n{}", args.folder, backup_contents::totals(&summary)))
 }
 
 fn download(admin: &mut AdminClient, id: u64, folder: &Path) -> anyhow::Result<BackupWriter> {

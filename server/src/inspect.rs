@@ -12,6 +12,7 @@ use serde_json::{Map, Value as Json, json};
 use tickspool_core::offline::{CatalogSummary, QueueSummary, StoredMessage};
 use tickspool_core::{Binding, PartitionId, Timestamp};
 use tickspool_offline::{Filter, Finding, Inspection, Inspector, PartitionSummary};
+use tickspool_wire::admin::Retained;
 use tickspool_wire::{Guid, Properties, Transcoder, Uri, Value, printable};
 
 use crate::exact_json::ExactJson;
@@ -81,12 +82,15 @@ fn write_inspection(out: &mut impl Write, inspection: &Inspection) -> io::Result
         let PartitionSummary { id, log_segments, cold_segments, checkpoint_segments, .. } = partition;
         let [disk, live, segment] =
             [partition.disk_bytes, partition.live_bytes, inspection.segment_bytes.into()].map(ByteSize);
+        let retained = Some(partition.retained_bytes).filter(|&bytes| bytes > 0);
+        let retained = retained.map(|bytes| format!(", {} retained", ByteSize(bytes))).unwrap_or_default();
         let checkpoint =
             partition.checkpoint_index.map_or("no checkpoint".into(), |it| format!("a checkpoint at {it}"));
         match partition.last_index {
-            Some(last) => {
-                writeln!(out, "partition {id}: {disk} on disk, {live} live; {last} log entries, {checkpoint}")?
-            }
+            Some(last) => writeln!(
+                out,
+                "partition {id}: {disk} on disk, {live} live{retained}; {last} log entries, {checkpoint}"
+            )?,
             None => writeln!(out, "partition {id}: {disk} on disk; too damaged to show its queues")?,
         }
         writeln!(
@@ -122,16 +126,32 @@ fn catalog_lists(catalog: &CatalogSummary) -> [(&'static str, Vec<String>); 4] {
 
 fn write_queue(out: &mut impl Write, queue: &QueueSummary) -> io::Result<()> {
     let (uri, usage) = (&queue.uri, queue.usage);
-    let Some((sequence, arrival)) = queue.oldest else {
-        return writeln!(out, "  {uri}: {}", if queue.is_journaled { "empty" } else { "keeps nothing on disk" });
-    };
-    let (messages, bytes, arrival) = (usage.messages, ByteSize(usage.bytes), time(arrival));
-    writeln!(out, "  {uri}: {messages} messages, {bytes}; the oldest is {sequence}, from {arrival}")?;
-    queue.pending.iter().try_for_each(|(app, count)| writeln!(out, "    pending for {app:?}: {count}"))?;
+    let retained = queue.retained.filter(|retained| retained.usage.messages > 0);
+    let values = queue.last_values.filter(|values| values.messages > 0);
+    match queue.oldest {
+        Some((sequence, arrival)) => {
+            let (messages, bytes, arrival) = (usage.messages, ByteSize(usage.bytes), time(arrival));
+            writeln!(out, "  {uri}: {messages} messages, {bytes}; the oldest is {sequence}, from {arrival}")?;
+            queue.pending.iter().try_for_each(|(app, count)| writeln!(out, "    pending for {app:?}: {count}"))?;
+        }
+        None if retained.is_some() || values.is_some() => writeln!(out, "  {uri}: nothing pending")?,
+        None => writeln!(out, "  {uri}: {}", if queue.is_journaled { "empty" } else { "keeps nothing on disk" })?,
+    }
+    if let Some(Retained { oldest, oldest_arrival_ns, usage }) = retained {
+        let (bytes, arrival) = (ByteSize(usage.bytes), time(Timestamp(oldest_arrival_ns.unwrap_or(0))));
+        writeln!(out, "    retained: {} messages, {bytes}; the oldest is {oldest}, from {arrival}", usage.messages)?;
+    }
+    if let Some(values) = values {
+        writeln!(out, "    last values: {} keys, {}", values.messages, ByteSize(values.bytes))?;
+    }
     if queue.dead_letters > 0 { writeln!(out, "    dead letters to send: {}", queue.dead_letters) } else { Ok(()) }
 }
 
 fn inspection_json(inspection: &Inspection) -> Json {
+    let retained = |it: Retained| {
+        let oldest = it.oldest_arrival_ns.map(|at| json!({ "sequence": it.oldest, "arrival": time(Timestamp(at)) }));
+        json!({ "messages": it.usage.messages, "bytes": it.usage.bytes, "oldest": oldest })
+    };
     let queue = |queue: &QueueSummary| {
         json!({
             "uri": queue.uri,
@@ -143,6 +163,8 @@ fn inspection_json(inspection: &Inspection) -> Json {
             "next_sequence": queue.next.0,
             "pending": Map::from_iter(queue.pending.iter().map(|(app, count)| (app.clone(), json!(count)))),
             "dead_letters": queue.dead_letters,
+            "retained": queue.retained.map(retained),
+            "last_values": queue.last_values,
         })
     };
     let partition = |partition: &PartitionSummary| {
@@ -150,6 +172,7 @@ fn inspection_json(inspection: &Inspection) -> Json {
             "partition": partition.id.0,
             "disk_bytes": partition.disk_bytes,
             "live_bytes": partition.live_bytes,
+            "retained_bytes": partition.retained_bytes,
             "log_segments": partition.log_segments,
             "cold_segments": partition.cold_segments,
             "checkpoint_segments": partition.checkpoint_segments,
@@ -212,7 +235,8 @@ fn write_message(
             write!(out, " after {attempts} failed deliveries")?;
         }
     }
-    writeln!(out)?;
+    let uses = [(stored.is_retained, ", retained"), (stored.is_last_value, ", last value")];
+    writeln!(out, "{}", String::from_iter(uses.iter().filter(|it| it.0).map(|it| it.1)))?;
     let Some(contents) = contents else { return Ok(()) };
     for (name, value) in contents.properties {
         write!(out, "  {} = ", escaped(name))?;
@@ -247,6 +271,8 @@ fn write_message_json(
         "bytes": stored.message.data.len(),
         "compression": format!("{:?}", stored.message.format.compression).to_lowercase(),
         "pending": Vec::from_iter(stored.pending().map(|(app, attempts)| json!({ "app": app, "attempts": attempts }))),
+        "retained": stored.is_retained,
+        "last_value": stored.is_last_value,
     });
     if let Some(contents) = contents {
         let property = |(name, value)| (String::from_utf8_lossy(name).into_owned(), property_json(value));

@@ -4,6 +4,7 @@ mod admin;
 #[cfg(target_env = "gnu")]
 mod allocator;
 mod backup;
+mod backup_contents;
 mod broker_address;
 mod check;
 mod commands;

@@ -3,9 +3,9 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use bytesize::ByteSize;
 use tickspool_offline::BackupSummary;
 
+use crate::backup_contents;
 use crate::terminal::unless_reader_left;
 
 /// Make a new data directory from a backup, for a lone broker that a cluster can grow from
@@ -34,9 +34,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn write_summary(out: &mut impl Write, summary: &BackupSummary, data_directory: Option<&Path>) -> io::Result<()> {
-    for queue in summary.queues.iter().filter(|queue| queue.is_journaled) {
-        writeln!(out, "{}: {} messages, {}", queue.uri, queue.usage.messages, ByteSize(queue.usage.bytes))?;
-    }
+    write!(out, "{}{}", backup_contents::each_queue(summary), backup_contents::totals(summary))?;
     let BackupSummary { time, partition_count, journal_bytes_min, .. } = summary;
     writeln!(out, "the backup of {time} is whole, and has {partition_count} partition(s)")?;
     let Some(path) = data_directory else { return writeln!(out, "this was a dry run; nothing was written") };

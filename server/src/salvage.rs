@@ -6,16 +6,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use serde_json::{Value as Json, json};
-use tickspool_core::offline::QueueOutcome;
+use tickspool_core::offline::{QueueOutcome, RetainedOutcome, ValuesOutcome};
 use tickspool_core::{PartitionId, Sequence};
 use tickspool_offline::{Plan, Salvage};
+use tickspool_wire::printable;
 
 use crate::inspect::{findings_json, no_data_note};
 use crate::terminal::print;
 
 const TEXT_REPORT: &str = "report.txt";
 const JSON_REPORT: &str = "report.json";
-/// The text shows this many ranges and GUIDs for each queue. The JSON has them all.
+/// The text shows this many ranges, GUIDs and keys for each queue. The JSON has them all.
 const SHOWN_MAX: usize = 20;
 
 /// Rebuild a damaged data directory from all that is intact, and say what was lost
@@ -89,6 +90,7 @@ impl Display for Report<'_> {
         let is_open = queues.iter().any(|queue| queue.unknown_from.is_some() || !queue.unaccounted.is_empty());
         let more = if is_open { ", and perhaps more as noted above" } else { "" };
         writeln!(f, "in all: {kept} messages kept, {lost} lost{more}")?;
+        write_feed_totals(f, queues)?;
         match self.original {
             Some(folder) => writeln!(
                 f,
@@ -115,10 +117,67 @@ fn write_queue(f: &mut Formatter<'_>, queue: &QueueOutcome) -> fmt::Result {
     if !queue.unaccounted.is_empty() {
         writeln!(f, "  either confirmed long ago or lost: {}", shown(queue.unaccounted.iter().map(range_text)))?;
     }
+    queue.retained.iter().try_for_each(|retained| write_retained(f, retained))?;
+    queue.last_values.iter().try_for_each(|values| write_values(f, values))?;
     if let Some(sequence) = queue.unknown_from {
         writeln!(f, "  if it had messages from sequence {sequence} on, those are lost without trace")?;
     }
     if queue.has_new_epoch { writeln!(f, "  its next message starts a new epoch") } else { Ok(()) }
+}
+
+fn write_retained(f: &mut Formatter<'_>, retained: &RetainedOutcome) -> fmt::Result {
+    let range = if retained.kept.is_empty() { String::new() } else { format!(" ({})", range_text(&retained.kept)) };
+    writeln!(
+        f,
+        "  retained: {} kept{range}, {} lost",
+        retained.kept_count(),
+        retained.lost_count() + retained.cut_off
+    )?;
+    if !retained.lost.is_empty() {
+        writeln!(f, "    damaged or gone: {}", shown(retained.lost.iter().map(range_text)))?;
+    }
+    if retained.cut_off > 0 {
+        writeln!(f, "    intact, but dropped because a replay can have no gap: {} older ones", retained.cut_off)?;
+    }
+    if retained.is_start_unknown {
+        writeln!(f, "    the record of where they began is lost, so older ones may be missing, or purged ones back")?;
+    }
+    Ok(())
+}
+
+fn write_values(f: &mut Formatter<'_>, values: &ValuesOutcome) -> fmt::Result {
+    let ValuesOutcome { kept, doubtful, dropped, is_incomplete } = values;
+    writeln!(f, "  last values: {kept} kept, of which {} may be stale; {} lost", doubtful.len(), dropped.len())?;
+    if !dropped.is_empty() {
+        writeln!(f, "    dropped, since their newest message is damaged: {}", shown(dropped.iter().map(printable)))?;
+    }
+    if !doubtful.is_empty() {
+        let keys = shown(doubtful.iter().map(printable));
+        writeln!(f, "    a lost record may have replaced, deleted or purged: {keys}")?;
+    }
+    if *is_incomplete {
+        writeln!(f, "    other keys may be missing, if only a lost record had them")?;
+    }
+    Ok(())
+}
+
+fn write_feed_totals(f: &mut Formatter<'_>, queues: &[QueueOutcome]) -> fmt::Result {
+    let retained = Vec::from_iter(queues.iter().filter_map(|queue| queue.retained.as_ref()));
+    if !retained.is_empty() {
+        let kept = retained.iter().map(|it| it.kept_count()).sum::<u64>();
+        let lost = retained.iter().map(|it| it.lost_count() + it.cut_off).sum::<u64>();
+        let more = if retained.iter().any(|it| it.is_start_unknown) { ", and perhaps more" } else { "" };
+        writeln!(f, "in all: {kept} retained messages kept, {lost} lost{more}")?;
+    }
+    let values = Vec::from_iter(queues.iter().filter_map(|queue| queue.last_values.as_ref()));
+    if !values.is_empty() {
+        let kept = values.iter().map(|it| it.kept).sum::<u64>();
+        let doubtful = values.iter().map(|it| it.doubtful.len()).sum::<usize>();
+        let lost = values.iter().map(|it| it.dropped.len()).sum::<usize>();
+        let more = if values.iter().any(|it| it.is_incomplete) { ", and perhaps more" } else { "" };
+        writeln!(f, "in all: {kept} last values kept, of which {doubtful} may be stale; {lost} lost{more}")?;
+    }
+    Ok(())
 }
 
 /// What cannot be known, and what follows from that.
@@ -136,7 +195,7 @@ fn caveats(plan: &Plan) -> Vec<String> {
         caveats.push(format!(
             "partition {partition} may have lost records other than messages. Messages whose confirm is lost are \
              delivered again, or counted as lost if they are gone; counts of attempts may be too low, a dead letter may \
-             arrive twice, and a queue of which no record is left is not listed"
+             arrive twice, a purge may be undone, and a queue of which no record is left is not listed"
         ));
     }
     if plan.lacking_records.contains(&PartitionId::CATALOG) {
@@ -155,6 +214,17 @@ fn caveats(plan: &Plan) -> Vec<String> {
 fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -> Json {
     let ranges =
         |ranges: &[Range<Sequence>]| Json::from_iter(ranges.iter().map(|it| json!([it.start.0, it.end.0 - 1])));
+    let retained = |it: &RetainedOutcome| {
+        json!({
+            "kept": it.kept_count(),
+            "oldest": (!it.kept.is_empty()).then_some(it.kept.start.0),
+            "lost": it.lost_count() + it.cut_off,
+            "lost_ranges": ranges(&it.lost),
+            "cut_off": it.cut_off,
+            "start_unknown": it.is_start_unknown,
+        })
+    };
+    let values = |it: &ValuesOutcome| json!({ "kept": it.kept, "doubtful": it.doubtful, "dropped": it.dropped, "incomplete": it.is_incomplete });
     let queue = |queue: &QueueOutcome| {
         let guids = queue.lost_guids.iter().map(|(at, guid)| json!({ "sequence": at.0, "guid": guid.to_string() }));
         json!({
@@ -168,6 +238,8 @@ fn report_json(plan: Option<&Plan>, notes: &[String], original: Option<&Path>) -
             "unaccounted_ranges": ranges(&queue.unaccounted),
             "unknown_from": queue.unknown_from.map(|sequence| sequence.0),
             "new_epoch": queue.has_new_epoch,
+            "retained": queue.retained.as_ref().map(retained),
+            "last_values": queue.last_values.as_ref().map(values),
         })
     };
     json!({

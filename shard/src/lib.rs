@@ -27,7 +27,8 @@ pub use link::{Link, link};
 pub use message::{FromNode, ShardQuery, ToNode};
 pub use network::Network;
 pub use partition::{
-    NodeReport, PartitionError, PartitionPlan, Report, Standing, clock_in_notes, names_peers, records_in, replay,
+    NodeReport, PartitionError, PartitionPlan, Report, Standing, clock_in_notes, entries_at, names_peers, records_in,
+    replay,
 };
 pub use peer::message::{Concern, Lane, NodeId, PEER_PROTOCOL_VERSION};
 pub use peer::{Channel, echo_peer_messages};

@@ -8,7 +8,7 @@
 use crc32c::{crc32c, crc32c_append, crc32c_combine};
 
 use crate::record::batch::{Batch, HEADER_BYTES, Message, message_at};
-use crate::record::codec::frames;
+use crate::record::codec::{Malformed, frames};
 
 /// A batch's checksum covers what follows its kind, its length and the checksum itself.
 const CHECKED_FROM: usize = 12;
@@ -16,6 +16,8 @@ const CHECKED_FROM: usize = 12;
 const NUMBER_MAX: u64 = 1 << 62;
 /// CRC-32C, reflected.
 const POLYNOMIAL: u32 = 0x82f6_3b78;
+
+pub(super) const CHANGED: Malformed = Malformed("a batch that was intact when it was last read, and is not now");
 
 pub(super) fn is_intact(message: &Message<'_>) -> bool {
     crc32c(message.data) == message.crc
@@ -60,6 +62,11 @@ impl<'a> Candidate<'a> {
         let stamp = batch.stamp();
         let is_possible = [stamp.queue.0, stamp.first.0].iter().all(|number| (1..NUMBER_MAX).contains(number));
         (is_possible && !batch.sequences().is_empty()).then_some(Self { batch, bytes })
+    }
+
+    /// The batch in `bytes`, which was proven when they were first read.
+    pub(super) fn reread(bytes: &'a [u8]) -> Result<Batch<'a>, Malformed> {
+        Ok(Self::at(bytes).filter(Self::is_proven).ok_or(CHANGED)?.batch)
     }
 
     /// Whether all of it is as it was written, except the data of messages that fail their own CRC.

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::partial_checkpoint::restore_what_fits;
 use super::settings::NewestSettings;
 use crate::catalog::CatalogRecord;
 use crate::domain::Domain;
 use crate::id::{DomainId, PartitionId, QueueId};
-use crate::record::codec::Malformed;
+use crate::record::codec::{Malformed, frames};
 use crate::record::{self, QueueAddress, Record, Structure};
 use crate::store::Store;
+use crate::store::last_values::VALUES;
 
 /// Every domain and queue that any surviving record names.
 #[derive(Debug, Default)]
@@ -54,7 +54,10 @@ impl KnownNames {
             store.restructure(Structure::Settings(Arc::clone(domain)));
             store.restructure(Structure::Catalog(CatalogRecord::Define(Arc::clone(domain))));
         }
-        restore_what_fits(&mut store, slice);
+        // A frame fails if it belongs to a domain or queue in another slice. Last values name nothing.
+        for (span, ..) in frames(slice).flatten().filter(|&(_, kind, _)| kind != VALUES) {
+            let _ = store.restore(&slice[span]);
+        }
         store.catalog.settings().for_each(|setting| self.settings.note(setting));
         store.domains.values().for_each(|share| self.note_domain(&share.domain));
         for (&id, listing) in &store.catalog.domains {

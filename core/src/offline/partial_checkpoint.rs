@@ -2,16 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use super::partial_feeds::PartialFeeds;
 use crate::id::QueueId;
 use crate::record::codec::{Malformed, frames};
 use crate::store::{Store, StoreLimits};
-
-/// Restores every frame of a slice, except those that belong to a domain or queue in a missing slice.
-pub(super) fn restore_what_fits(store: &mut Store, slice: &[u8]) {
-    for (span, ..) in frames(slice).flatten() {
-        let _ = store.restore(&slice[span]);
-    }
-}
 
 /// One checkpoint, of which slices may be missing.
 #[derive(Debug)]
@@ -20,6 +14,7 @@ pub struct PartialCheckpoint {
     pub(super) index: u64,
     /// Queues whose lists of pending messages may have run on into a missing slice.
     pub(super) cut_short: BTreeSet<QueueId>,
+    pub(super) feeds: PartialFeeds,
     next_slice: u64,
     has_gap: bool,
     has_ended: bool,
@@ -29,7 +24,15 @@ impl PartialCheckpoint {
     /// The checkpoint of the log up to `index`, with none of its slices yet.
     pub fn new(index: u64, limits: StoreLimits) -> Self {
         let (store, cut_short) = (Store::new(limits), BTreeSet::new());
-        Self { store, index, cut_short, next_slice: 0, has_gap: false, has_ended: false }
+        Self {
+            store,
+            index,
+            cut_short,
+            feeds: PartialFeeds::default(),
+            next_slice: 0,
+            has_gap: false,
+            has_ended: false,
+        }
     }
 
     /// The last log entry that it includes.
@@ -49,10 +52,14 @@ impl PartialCheckpoint {
     pub fn add(&mut self, number: u64, slice: &[u8]) -> Result<(), Malformed> {
         self.skip_to(number);
         self.next_slice += 1;
-        if !self.has_gap {
-            return self.store.restore(slice);
+        for frame in frames(slice) {
+            let outcome = frame.and_then(|(span, kind, body)| match self.feeds.take(kind, body)? {
+                true => Ok(()),
+                false => self.store.restore(&slice[span]),
+            });
+            // After a gap, a frame may belong to a domain or queue in a missing slice.
+            outcome.or_else(|cause| if self.has_gap { Ok(()) } else { Err(cause) })?;
         }
-        restore_what_fits(&mut self.store, slice);
         Ok(())
     }
 
@@ -73,8 +80,16 @@ impl PartialCheckpoint {
         }
     }
 
-    pub(super) fn note_gap(&mut self) {
+    /// No more slices are coming.
+    pub(super) fn close(&mut self) {
+        if !self.has_ended {
+            self.note_gap();
+        }
+    }
+
+    fn note_gap(&mut self) {
         self.has_gap = true;
+        self.feeds.note_gap();
         // A queue's runs come after all else about it, so one run shows that the rest is there.
         let unfinished = self.store.queues.values().filter(|queue| queue.usage.messages > 0 && queue.runs.is_empty());
         self.cut_short.extend(unfinished.map(|queue| queue.id));

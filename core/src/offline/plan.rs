@@ -8,14 +8,16 @@ use std::sync::Arc;
 
 use tickspool_wire::Guid;
 
+use super::feed_plan::{RetainedOutcome, ValuesOutcome, recover_values};
 use super::names::KnownNames;
-use super::rebuild::Rebuild;
+use super::rebuild::{KeptQueue, Rebuild};
 use super::records::{QueueFacts, SurvivingRecords};
 use super::settings::{bind, is_hidden};
 use crate::catalog::Catalog;
-use crate::domain::{Domain, Settings, built_in_domain};
-use crate::id::{QueueId, Sequence};
+use crate::domain::{Domain, Mode, Settings, built_in_domain};
+use crate::id::{PartitionId, Place, QueueId, Sequence};
 use crate::record::QueueAddress;
+use crate::record::codec::Malformed;
 use crate::store::history::History;
 use crate::store::queue::{Sequences, clip, count_of, only};
 
@@ -31,7 +33,7 @@ pub struct QueueOutcome {
     pub uri: String,
     /// Whether that URI is in the domain `salvaged`, because its own is lost or leads elsewhere.
     pub is_renamed: bool,
-    /// How many messages it keeps.
+    /// How many pending messages it keeps.
     pub kept: u64,
     /// The messages that are gone, though no surviving record shows that every app was done with them.
     pub lost: Vec<Range<Sequence>>,
@@ -43,6 +45,10 @@ pub struct QueueOutcome {
     pub unknown_from: Option<Sequence>,
     /// Whether its next message starts a new epoch, because that message's sequence may have been used before.
     pub has_new_epoch: bool,
+    /// If its domain has retention.
+    pub retained: Option<RetainedOutcome>,
+    /// If it keeps last values on disk, or did under a name that is lost.
+    pub last_values: Option<ValuesOutcome>,
 }
 
 impl QueueOutcome {
@@ -53,7 +59,15 @@ impl QueueOutcome {
 }
 
 /// Takes the records of every partition, in order. Gives what to write for each, and the outcome of every queue by URI.
-pub fn plan_salvage(known: &KnownNames, mut partitions: Vec<SurvivingRecords>) -> (Vec<Rebuild>, Vec<QueueOutcome>) {
+/// `read` gives so many bytes from a place in a partition's damaged journal.
+///
+/// # Errors
+/// A batch of this partition does not read as it did before. The disk is still failing.
+pub fn plan_salvage(
+    known: &KnownNames,
+    mut partitions: Vec<SurvivingRecords>,
+    mut read: impl FnMut(PartitionId, Place, usize) -> Vec<u8>,
+) -> Result<(Vec<Rebuild>, Vec<QueueOutcome>), (PartitionId, Malformed)> {
     let mut catalog = Catalog::default();
     known.domains().for_each(|domain| catalog.define(Arc::clone(domain)));
     let mut settings = known.settings.clone();
@@ -85,9 +99,26 @@ pub fn plan_salvage(known: &KnownNames, mut partitions: Vec<SurvivingRecords>) -
             });
             let wanted = wanted(&facts, &domain.settings);
             let uri = format!("bmq://{}/{name}", domain.name);
-            let outcome =
+            let mut outcome =
                 QueueOutcome { is_renamed, ..outcome(address, uri, &facts, &wanted, &records, &domain.settings) };
-            let has_losses = !outcome.lost.is_empty() || !outcome.unaccounted.is_empty();
+            let mut values = None;
+            if let Some(key) = domain.settings.last_value_key().filter(|_| domain.settings.is_journaled()) {
+                let mut read = |place, length| read(records.partition, place, length);
+                let ends_in_hole = facts.holes_passed < records.holes;
+                let recovered = recover_values(&mut facts, key, ends_in_hole, &mut read);
+                (values, outcome.last_values) = Some(recovered.map_err(|cause| (records.partition, cause))?).unzip();
+            } else if is_renamed && (facts.feed.has_orphaned_values || facts.feed.values.is_some()) {
+                outcome.last_values = Some(ValuesOutcome { is_incomplete: true, ..ValuesOutcome::default() });
+            }
+            let retained = outcome.retained.as_ref().map(|retained| retained.kept.clone());
+            // What is retained must reach the queue's end. So the end moves back, as it does when the log's end is lost.
+            if let Some(end) = retained.as_ref().map(|kept| kept.end).filter(|&end| end <= facts.last) {
+                (facts.last, outcome.has_new_epoch) = (Sequence(end.0 - 1), true);
+            }
+            let has_losses = !outcome.lost.is_empty()
+                || !outcome.unaccounted.is_empty()
+                || outcome.retained.as_ref().is_some_and(|retained| !retained.lost.is_empty())
+                || outcome.last_values.as_ref().is_some_and(ValuesOutcome::has_losses);
             // A lost message that its producer posts again must not be taken for a duplicate.
             if has_losses || outcome.unknown_from.is_some() {
                 facts.history = History::default();
@@ -100,7 +131,8 @@ pub fn plan_salvage(known: &KnownNames, mut partitions: Vec<SurvivingRecords>) -
                     bind(&mut catalog, &domain.name);
                 }
                 catalog.assign(domain.id, name.clone(), address);
-                rebuild.add_queue(queue, domain, name, facts, &wanted, outcome.has_new_epoch);
+                let has_new_epoch = outcome.has_new_epoch;
+                rebuild.add_queue(queue, domain, name, KeptQueue { facts, wanted, retained, values, has_new_epoch });
             }
             outcomes.extend((stays || has_losses).then_some(outcome));
         }
@@ -109,7 +141,7 @@ pub fn plan_salvage(known: &KnownNames, mut partitions: Vec<SurvivingRecords>) -
     let catalog = Rc::new(catalog);
     rebuilds.iter_mut().for_each(|rebuild| rebuild.agree_with(&catalog));
     outcomes.sort_by(|a, b| a.uri.cmp(&b.uri));
-    (rebuilds, outcomes)
+    Ok((rebuilds, outcomes))
 }
 
 /// The domain and name of each queue that keeps its own.
@@ -155,7 +187,7 @@ fn salvaged_domain(catalog: &Catalog) -> Arc<Domain> {
 fn wanted(facts: &QueueFacts, settings: &Settings) -> Sequences {
     let unexpired = facts.expired_below.max(Sequence::FIRST)..facts.last + 1;
     let mut wanted: Sequences = facts.outbox.iter().map(|letter| only(letter.sequence)).collect();
-    for app in settings.apps.iter().filter(|_| !unexpired.is_empty()) {
+    for app in settings.apps.iter().filter(|_| !unexpired.is_empty() && settings.mode != Mode::Broadcast) {
         match facts.apps.get(&app.name) {
             Some(app) => wanted.extend(app.done.gaps(&unexpired)),
             None => wanted.insert(unexpired.clone()),
@@ -199,5 +231,7 @@ fn outcome(
         unaccounted: unaccounted.into_iter().collect(),
         unknown_from: (settings.is_journaled() && may_go_on).then_some(next),
         has_new_epoch: settings.is_journaled() && (ends_in_hole || is_unlisted),
+        retained: settings.retention.map(|retention| RetainedOutcome::of(facts, retention)),
+        last_values: None,
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 
-use super::checksums::{Candidate, is_intact};
+use super::checksums::{CHANGED, Candidate, is_intact};
 use super::records::{QueueFacts, Source};
 use crate::catalog::Catalog;
 use crate::domain::Domain;
@@ -16,11 +16,12 @@ use crate::record::batch::{BatchWriter, Stamp};
 use crate::record::codec::Malformed;
 use crate::record::{Change, Structure};
 use crate::store::Store;
+use crate::store::archive::Archive;
+use crate::store::last_values::LastValues;
 use crate::store::queue::{Sequences, clip};
 
 /// Small enough to leave little unused at the end of the smallest segment.
 const ENTRY_BYTES_TARGET: usize = 64 << 10;
-const CHANGED: Malformed = Malformed("a batch that was intact when it was last read, and is not now");
 
 /// The new contents of one partition.
 ///
@@ -30,9 +31,21 @@ const CHANGED: Malformed = Malformed("a batch that was intact when it was last r
 pub struct Rebuild {
     partition: PartitionId,
     store: Store,
-    /// Each queue, and whether its next message starts a new epoch.
-    queues: Vec<(QueueId, QueueFacts, bool)>,
+    queues: Vec<(QueueId, KeptQueue)>,
     uncopied: VecDeque<(Source, Range<Sequence>)>,
+}
+
+/// What is kept of one queue.
+#[derive(Debug)]
+pub(super) struct KeptQueue {
+    pub(super) facts: QueueFacts,
+    /// The sequences that an app or the outbox may still want.
+    pub(super) wanted: Sequences,
+    /// The messages that it retains, which are its newest, if its domain has retention.
+    pub(super) retained: Option<Range<Sequence>>,
+    pub(super) values: Option<LastValues>,
+    /// Whether its next message starts a new epoch.
+    pub(super) has_new_epoch: bool,
 }
 
 impl Rebuild {
@@ -45,24 +58,28 @@ impl Rebuild {
         }
     }
 
-    pub(super) fn add_queue(
-        &mut self,
-        queue: QueueId,
-        domain: Arc<Domain>,
-        name: String,
-        facts: QueueFacts,
-        wanted: &Sequences,
-        has_new_epoch: bool,
-    ) {
+    pub(super) fn add_queue(&mut self, queue: QueueId, domain: Arc<Domain>, name: String, mut kept: KeptQueue) {
         let id = domain.id;
         if !self.store.domains.contains_key(&id) {
             self.store.restructure(Structure::Settings(domain));
         }
         self.store.restructure(Structure::Create { queue, domain: id, name });
-        for (range, &source) in facts.sources.iter() {
-            self.uncopied.extend(wanted.overlapping(range).map(|part| (source, clip(part, range))));
+        // The copies must not become last values, since those have been worked out already.
+        self.store.last_values.remove(&queue);
+        let mut copied = std::mem::take(&mut kept.wanted);
+        if let Some(retained) = &kept.retained {
+            // The checkpoint's archive knows the time from which nothing has been dropped.
+            let is_usable =
+                |it: &Archive| it.floor() == retained.start || (it.floor() < retained.start && !retained.is_empty());
+            let start = if retained.is_empty() { retained.start } else { Sequence::FIRST };
+            let new = kept.facts.feed.archive.take().filter(is_usable).unwrap_or(Archive::new(start, self.store.time));
+            self.store.update_archive(queue, |archive, _| *archive = new);
+            copied.extend((!retained.is_empty()).then(|| retained.clone()));
         }
-        self.queues.push((queue, facts, has_new_epoch));
+        for (range, &source) in kept.facts.sources.iter() {
+            self.uncopied.extend(copied.overlapping(range).map(|part| (source, clip(part, range))));
+        }
+        self.queues.push((queue, kept));
     }
 
     pub(super) fn agree_with(&mut self, catalog: &Rc<Catalog>) {
@@ -93,7 +110,7 @@ impl Rebuild {
         let fits = |out: &BytesMut, length| out.is_empty() || out.len() + length <= ENTRY_BYTES_TARGET;
         while let Some(&(source, _)) = self.uncopied.front().filter(|(source, _)| fits(&out, source.length as usize)) {
             let bytes = read(source.place, source.length as usize);
-            let batch = Candidate::at(&bytes).filter(Candidate::is_proven).ok_or(CHANGED)?.batch;
+            let batch = Candidate::reread(&bytes)?;
             while let Some((_, part)) = self.uncopied.pop_front_if(|(next, _)| *next == source) {
                 let mut writer = BatchWriter::new(&mut out);
                 let messages = (batch.stamp().first.0..).map(Sequence).zip(batch.messages());
@@ -120,7 +137,9 @@ impl Rebuild {
     /// The store, once every entry has been appended.
     pub fn finish(self) -> Store {
         let mut store = self.store;
-        for (id, facts, has_new_epoch) in self.queues {
+        for (id, KeptQueue { facts, retained, values, has_new_epoch, .. }) in self.queues {
+            store.last_values.extend(values.map(|values| (id, values)));
+            store.update_last_values(id, |_, _| {});
             store.update(id, |queue, _| (queue.history, queue.is_kept) = (facts.history, facts.is_kept));
             let queue = Rc::make_mut(store.queues.get_mut(&id).expect("it was created"));
             // The letters go first, or the confirms would free their messages.
@@ -135,6 +154,7 @@ impl Rebuild {
                 queue.epochs.push_back((queue.next, epoch));
             }
             let mut changes = vec![Change::Expire(facts.expired_below.max(Sequence::FIRST))];
+            changes.extend(retained.map(|retained| Change::Trim(retained.start)));
             for (name, app) in facts.apps {
                 let Some(slot) = queue.slot_of(&name) else { continue };
                 let state = &mut queue.apps[usize::from(slot)];

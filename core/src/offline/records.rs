@@ -12,6 +12,7 @@ use rangemap::RangeMap;
 use tickspool_wire::Guid;
 
 use super::checksums::{Candidate, is_intact};
+use super::feed_facts::FeedFacts;
 use super::names::KnownNames;
 use super::partial_checkpoint::PartialCheckpoint;
 use super::settings::NewestSettings;
@@ -29,6 +30,8 @@ use crate::store::queue::{Letter, Queue, Sequences, clip, only};
 pub(super) struct Source {
     pub(super) place: Place,
     pub(super) length: u32,
+    /// The mean size of its messages.
+    pub(super) message_bytes: u32,
 }
 
 /// What is known of one queue.
@@ -44,6 +47,9 @@ pub(super) struct QueueFacts {
     pub(super) sources: RangeMap<Sequence, Source>,
     /// The GUIDs of those that are not, as far as they can be read.
     pub(super) damaged_guids: BTreeMap<Sequence, Guid>,
+    /// Where those lie whose data alone is damaged.
+    pub(super) damaged_sources: BTreeMap<Sequence, Source>,
+    pub(super) feed: FeedFacts,
     pub(super) outbox: VecDeque<Letter>,
     pub(super) last_letter: u64,
     pub(super) letters_received: BTreeMap<QueueAddress, u64>,
@@ -90,14 +96,12 @@ impl SurvivingRecords {
     /// Starts from what is left of the partition's checkpoint.
     pub fn new(partition: PartitionId, mut checkpoint: PartialCheckpoint, known: &KnownNames) -> Self {
         let is_base_whole = checkpoint.is_whole();
-        if !is_base_whole {
-            checkpoint.note_gap();
-        }
-        let PartialCheckpoint { store: mut base, index, cut_short, .. } = checkpoint;
-        let stored = std::mem::take(&mut base.queues).into_iter();
+        checkpoint.close();
+        let PartialCheckpoint { store: mut base, index, cut_short, feeds, .. } = checkpoint;
+        let stored = std::mem::take(&mut base.queues);
         let mut records = Self {
             partition,
-            queues: stored.map(|(id, queue)| (id, QueueFacts::of(&queue, !cut_short.contains(&id)))).collect(),
+            queues: stored.iter().map(|(&id, queue)| (id, QueueFacts::of(queue, !cut_short.contains(&id)))).collect(),
             is_base_whole,
             base_index: index,
             last_index: index,
@@ -110,6 +114,12 @@ impl SurvivingRecords {
         };
         for address in known.queues.keys().filter(|address| address.partition == partition) {
             records.facts(address.queue);
+        }
+        for (id, part) in feeds.queues {
+            let named = || known.latest(known.queues.get(&QueueAddress { partition, queue: id })?.0);
+            let domain = stored.get(&id).map(|queue| &queue.domain).or_else(named);
+            let key = domain.and_then(|domain| domain.settings.last_value_key());
+            records.facts(id).take_feed(FeedFacts::of(part, stored.get(&id).map(|queue| queue.next), key));
         }
         records
     }
@@ -146,6 +156,7 @@ impl SurvivingRecords {
                     self.add_batch(Candidate { batch, bytes: &entry[span] }, place, true);
                     let (holes, facts) = (self.holes, self.facts(batch.stamp().queue));
                     if is_recent {
+                        facts.feed.note_batch(batch.stamp().first, facts.holes_passed < holes);
                         facts.holes_passed = holes;
                         facts.known_from.get_or_insert(batch.stamp().first);
                     }
@@ -185,13 +196,19 @@ impl SurvivingRecords {
     }
 
     fn facts(&mut self, queue: QueueId) -> &mut QueueFacts {
-        let known_from = self.is_base_whole.then_some(Sequence::FIRST);
-        self.queues.entry(queue).or_insert_with(|| QueueFacts { known_from, ..QueueFacts::default() })
+        self.queues.entry(queue).or_insert_with(|| match self.is_base_whole {
+            true => {
+                QueueFacts { known_from: Some(Sequence::FIRST), feed: FeedFacts::new_queue(), ..QueueFacts::default() }
+            }
+            false => QueueFacts::default(),
+        })
     }
 
     /// `is_framed` is false for a batch that a search found, which must not displace one that the journal vouches for.
     fn add_batch(&mut self, Candidate { batch, bytes }: Candidate<'_>, place: Place, is_framed: bool) {
-        let (stamp, source) = (batch.stamp(), Source { place, length: bytes.len() as u32 });
+        let (stamp, count) = (batch.stamp(), batch.sequences().end - batch.sequences().start);
+        let message_bytes = (batch.data_bytes() as u64 / count.max(1)) as u32;
+        let source = Source { place, length: bytes.len() as u32, message_bytes };
         self.time = self.time.max(stamp.arrival);
         let is_remembered =
             stamp.remembered_ms > 0 && stamp.arrival.millis() + u64::from(stamp.remembered_ms) >= self.time.millis();
@@ -211,6 +228,7 @@ impl SurvivingRecords {
         }
         facts.note_end(batch.sequences().end);
         facts.last_arrival = facts.last_arrival.max(stamp.arrival);
+        facts.damaged_sources.extend(damaged.iter().map(|&(sequence, _)| (sequence, source)));
         facts.damaged_guids.extend(damaged);
         for range in intact {
             let parts = if is_framed { vec![range] } else { facts.sources.gaps(&range).collect() };
@@ -273,7 +291,11 @@ impl SurvivingRecords {
             Change::RedriveBegun(_) | Change::RedriveEnded | Change::RedriveReceived { .. } => {}
             // No consumer outlasts a salvage or a restore.
             Change::KeyOwner(..) => {}
-            Change::Trim(_) | Change::DropValues => {}
+            Change::Trim(floor) => {
+                facts.note_end(floor);
+                facts.feed.trim(floor, is_recent);
+            }
+            Change::DropValues => facts.feed.drop_values(is_recent),
             Change::Keep => facts.is_kept = true,
             _ if !is_recent => {}
             Change::Progress { producer, progress } => facts.history.set_progress(producer, progress),
@@ -312,15 +334,19 @@ impl SurvivingRecords {
     /// Applies a domain's new settings. An app that is certainly new starts with no messages.
     pub(super) fn follow(&mut self, known: &KnownNames, domain: Arc<Domain>) {
         let before = self.settings.insert(domain.id, (Arc::clone(&domain), self.holes));
-        let Some((before, _)) = before.filter(|(_, holes)| *holes == self.holes) else { return };
-        let is_new = |name: &String| before.settings.apps.iter().all(|app| app.name != *name);
-        for name in domain.settings.apps.iter().map(|app| &app.name).filter(|name| is_new(name)) {
-            for (&queue, facts) in &mut self.queues {
-                let named = known.queues.get(&QueueAddress { partition: self.partition, queue });
-                if named.is_some_and(|&(id, _)| id == domain.id) {
-                    let done = Sequences::from([Sequence(0)..facts.last + 1]);
-                    facts.apps.insert(name.clone(), AppFacts { done, attempts: RangeMap::new() });
-                }
+        let Some((before, holes)) = before else { return };
+        let is_new = |name: &&String| before.settings.apps.iter().all(|app| app.name != **name);
+        let new_apps = domain.settings.apps.iter().map(|app| &app.name).filter(is_new).filter(|_| holes == self.holes);
+        let new_apps = Vec::from_iter(new_apps);
+        for (&queue, facts) in &mut self.queues {
+            let named = known.queues.get(&QueueAddress { partition: self.partition, queue });
+            if named.is_none_or(|&(id, _)| id != domain.id) {
+                continue;
+            }
+            facts.feed.follow(&before.settings, &domain.settings, facts.last + 1, holes == self.holes);
+            for &name in &new_apps {
+                let done = Sequences::from([Sequence(0)..facts.last + 1]);
+                facts.apps.insert(name.clone(), AppFacts { done, attempts: RangeMap::new() });
             }
         }
     }
@@ -346,6 +372,16 @@ impl QueueFacts {
             known_from: is_whole.then_some(Sequence::FIRST),
             ..Self::default()
         }
+    }
+
+    /// The floor and the last values show how far the queue had come, even if the part that says so is lost.
+    fn take_feed(&mut self, feed: FeedFacts) {
+        let newest = feed.values.iter().flat_map(|values| values.iter()).map(|it| (it.sequence, it.epoch)).max();
+        if let Some((sequence, epoch)) = newest.filter(|&(sequence, _)| sequence > self.last) {
+            (self.last, self.epoch) = (sequence, Some(epoch));
+        }
+        self.note_end(feed.floor.max(feed.values_since));
+        self.feed = feed;
     }
 
     /// The sequences below `end` were given out.

@@ -1,6 +1,7 @@
 //! Turns the partitions of a backup into the stores of a new broker.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -41,12 +42,17 @@ pub struct Restore {
     input: BytesMut,
     /// The batches that have yet to come, or `None` while the checkpoint is being read.
     awaited: Option<BTreeMap<(QueueId, Sequence), BatchAddress>>,
+    /// Where the retained messages of each queue began when it was frozen.
+    floors: BTreeMap<QueueId, Sequence>,
+    /// The newest unbroken run of them that has come.
+    runs: BTreeMap<QueueId, Range<Sequence>>,
 }
 
 impl Restore {
     /// `time_ns` must be later than the backup, and differ from one restore to the next. The epoch is made from it.
     pub fn new(time_ns: u64) -> Self {
-        Self { store: Store::without_cache(), epoch: Epoch(time_ns & !1), input: BytesMut::new(), awaited: None }
+        let (input, awaited, floors, runs) = Default::default();
+        Self { store: Store::without_cache(), epoch: Epoch(time_ns & !1), input, awaited, floors, runs }
     }
 
     /// Adds the backup's next bytes.
@@ -83,6 +89,16 @@ impl Restore {
         self.store.adopt(address, batch, place);
     }
 
+    /// How many retained messages the backup lacks because they gave way while it was taken, once all has been read.
+    pub fn retained_missing(&mut self) -> u64 {
+        self.awaited();
+        let missing = self.floors.iter().map(|(id, floor)| {
+            let next = self.store.queues[id].next;
+            self.runs.get(id).filter(|run| run.end == next).map_or(next, |run| run.start).0.saturating_sub(floor.0)
+        });
+        missing.sum()
+    }
+
     /// The store, once all the bytes have been read.
     ///
     /// # Errors
@@ -110,7 +126,10 @@ impl Restore {
         let ends = record::batches(&bytes).next().zip(record::batches(&bytes).last());
         let ((_, first), (_, last)) = ends.ok_or(Malformed("retained batches that are not batches"))?;
         let (Stamp { queue, first, .. }, length) = (first.stamp(), bytes.len() as u32);
-        let extent = Some(ExtentBounds { end: last.sequences().end, first_entry_bytes: length });
+        let end = last.sequences().end;
+        let start = self.runs.get(&queue).filter(|run| run.end == first).map_or(first, |run| run.start);
+        self.runs.insert(queue, start..end);
+        let extent = Some(ExtentBounds { end, first_entry_bytes: length });
         let address = BatchAddress { queue, first, place: Place(0), length, extent };
         let mut restamped = BytesMut::with_capacity(bytes.len());
         record::batches(&address.extract(&bytes)?).for_each(|(_, batch)| self.restamp(&batch, &mut restamped));
@@ -124,6 +143,8 @@ impl Restore {
 
     fn awaited(&mut self) -> &mut BTreeMap<(QueueId, Sequence), BatchAddress> {
         self.awaited.get_or_insert_with(|| {
+            let floors = self.store.queues.values().filter_map(|it| Some((it.id, it.archive.as_ref()?.floor())));
+            self.floors = floors.collect();
             self.store.expect_retained();
             self.store.census().map(|(it, _)| ((it.queue, it.first), it)).collect()
         })

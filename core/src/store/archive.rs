@@ -15,8 +15,8 @@ use crate::record::codec::{Decoder, Malformed, framed};
 use crate::request::{BatchAddress, ExtentBounds};
 use tickspool_wire::admin::{Retained, Usage};
 
-pub(super) const ARCHIVE: u32 = 124;
-pub(super) const EXTENTS: u32 = 125;
+pub(crate) const ARCHIVE: u32 = 124;
+pub(crate) const EXTENTS: u32 = 125;
 
 /// An extent takes no batch that would make it longer than this. It bounds what is read to find one message.
 const EXTENT_BYTES_MAX: u64 = 128 << 10;
@@ -32,7 +32,7 @@ pub(crate) struct Extent {
     /// Where the first batch begins.
     place: Place,
     pub(crate) first_arrival: Timestamp,
-    last_arrival: Timestamp,
+    pub(crate) last_arrival: Timestamp,
     /// From `place` to the end of the last batch.
     length: u32,
     /// From `place` to the end of the entry that it is in.
@@ -246,7 +246,7 @@ impl Archive {
         std::iter::once(head).chain(extents)
     }
 
-    pub(super) fn restore(&mut self, kind: u32, from: &mut Decoder<'_>) -> Result<(), Malformed> {
+    pub(crate) fn restore(&mut self, kind: u32, from: &mut Decoder<'_>) -> Result<(), Malformed> {
         if kind == ARCHIVE {
             (self.floor, self.dropped_through) = (Sequence(from.u64()?), Timestamp(from.u64()?));
             return Ok(());

@@ -17,8 +17,8 @@ use crate::key::{KEY_BYTES_MAX, Key};
 use crate::record::batch::{Batch, Message};
 use crate::record::codec::{Decoder, Malformed, framed};
 
-pub(super) const VALUES_SINCE: u32 = 126;
-pub(super) const VALUES: u32 = 127;
+pub(crate) const VALUES_SINCE: u32 = 126;
+pub(crate) const VALUES: u32 = 127;
 
 /// The most keys that have a last value in one queue.
 pub const LAST_VALUES_MAX: u64 = 1 << 22;
@@ -29,7 +29,7 @@ const CHUNK_SLOTS: usize = 64;
 /// The index is this many tables, so that growing one is a short pause even among millions of keys.
 const TABLES: usize = 128;
 /// A checkpoint cuts the values into frames of this size, since one value may be almost as large as a slice may be.
-const FRAME_BYTES: usize = 16 << 10;
+pub(crate) const FRAME_BYTES: usize = 16 << 10;
 
 type Chunk = Rc<Vec<Option<LastValue>>>;
 
@@ -108,6 +108,10 @@ impl LastValues {
         value_in(&self.chunks, self.slot_of(key)?).map(|value| value.data_bytes.into())
     }
 
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &LastValue> {
+        self.chunks.iter().flat_map(|chunk| chunk.iter().flatten())
+    }
+
     pub(crate) fn freeze(&self) -> FrozenValues {
         FrozenValues { since: self.since, chunks: self.chunks.clone() }
     }
@@ -168,7 +172,7 @@ impl LastValues {
         self.tables.get(table)?.find(spread(hash), is_key(&self.chunks, hash, key)).map(|&(_, slot)| slot)
     }
 
-    fn remove(&mut self, key: &Key<'_>) {
+    pub(crate) fn remove(&mut self, key: &Key<'_>) {
         let (table, hash) = locate(key);
         let Some(table) = self.tables.get_mut(table) else { return };
         let Ok(entry) = table.find_entry(spread(hash), is_key(&self.chunks, hash, key)) else { return };
@@ -198,7 +202,7 @@ impl LastValues {
     }
 
     /// Adds a part of a checkpoint, in a domain whose key is the property `name`.
-    pub(super) fn restore(&mut self, kind: u32, from: &mut Decoder<'_>, name: &str) -> Result<(), Malformed> {
+    pub(crate) fn restore(&mut self, kind: u32, from: &mut Decoder<'_>, name: &str) -> Result<(), Malformed> {
         if kind == VALUES_SINCE {
             self.since = Sequence(from.u64()?);
             return Ok(());
@@ -206,19 +210,19 @@ impl LastValues {
         let mut bytes = std::mem::take(&mut self.unrestored);
         bytes.extend_from_slice(from.rest());
         let mut rest = &bytes[..];
-        while let Some((length, after)) = rest.split_first_chunk()
-            && let Some((value, after)) = after.split_at_checked(u32::from_le_bytes(*length) as usize)
-        {
-            let mut from = Decoder::new(value);
-            let place = (Sequence(from.u64()?), Epoch(from.u64()?), Timestamp(from.u64()?));
-            let (guid, crc) = (Guid(from.array()?), from.u32()?);
-            let format = Format::from_byte(from.u8()?).ok_or(Malformed("a last value in an unknown format"))?;
-            self.set(&Message { guid, format, crc, data: from.rest() }, place, name);
+        while let Some((value, after)) = split_value(rest) {
+            let (message, place) = decode_value(value)?;
+            self.set(&message, place, name);
             rest = after;
         }
         bytes.drain(..bytes.len() - rest.len());
         self.unrestored = if bytes.is_empty() { Vec::new() } else { bytes };
         Ok(())
+    }
+
+    /// Gives up on a value whose rest is in a frame that is lost.
+    pub(crate) fn drop_unrestored(&mut self) {
+        self.unrestored = Vec::new();
     }
 }
 
@@ -244,6 +248,25 @@ impl FrozenValues {
         });
         std::iter::once(head).chain(values)
     }
+}
+
+/// Whether a checkpoint's frame of values begins with a whole, intact value, and so not with the rest of an earlier one.
+pub(crate) fn begins_with_value(piece: &[u8]) -> bool {
+    let first = split_value(piece).and_then(|(value, _)| decode_value(value).ok());
+    first.is_some_and(|(message, _)| !message.data.is_empty() && crc32c::crc32c(message.data) == message.crc)
+}
+
+fn split_value(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (length, rest) = bytes.split_first_chunk()?;
+    rest.split_at_checked(u32::from_le_bytes(*length) as usize)
+}
+
+fn decode_value(value: &[u8]) -> Result<(Message<'_>, (Sequence, Epoch, Timestamp)), Malformed> {
+    let mut from = Decoder::new(value);
+    let place = (Sequence(from.u64()?), Epoch(from.u64()?), Timestamp(from.u64()?));
+    let (guid, crc) = (Guid(from.array()?), from.u32()?);
+    let format = Format::from_byte(from.u8()?).ok_or(Malformed("a last value in an unknown format"))?;
+    Ok((Message { guid, format, crc, data: from.rest() }, place))
 }
 
 fn put_values<'a>(out: &mut BytesMut, queue: QueueId, values: impl Iterator<Item = &'a LastValue>) {

@@ -122,7 +122,7 @@ impl Store {
         self.update_archive(batch.stamp().queue, |archive, retention| archive.push(extent, retention));
     }
 
-    pub(super) fn update_archive(&mut self, id: QueueId, change: impl FnOnce(&mut Archive, Retention)) {
+    pub(crate) fn update_archive(&mut self, id: QueueId, change: impl FnOnce(&mut Archive, Retention)) {
         self.update(id, |queue, _| {
             if let (Some(retention), Some(archive)) = (queue.settings().retention, &mut queue.archive) {
                 change(archive, retention);

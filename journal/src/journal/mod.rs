@@ -603,6 +603,13 @@ impl Journal {
         Some(Location { file: file.name(), offset: position.offset().into() })
     }
 
+    /// Does for `bytes`, which were read from `position` by other means, what [`Self::read_entries`] does. `None` means
+    /// that a header among them is damaged.
+    pub fn join_entries(&self, position: Position, bytes: Bytes, entries: Entries) -> Option<Bytes> {
+        let salt = self.segments.get(position.segment())?.key.salt;
+        crate::format::frame::join_entries(bytes, salt, position.offset(), entries.first_bytes, entries.kind).ok()
+    }
+
     /// The bytes of ordinary entries that can be appended before only the reserve is left.
     ///
     /// Any one entry within this and [`Self::entry_bytes_max`] has its space allocated already, and cannot fail for

@@ -34,6 +34,8 @@ pub struct BackupSummary {
     pub journal_bytes_min: u64,
     /// Its queues, in order of URI.
     pub queues: Vec<QueueSummary>,
+    /// The retained messages that it lacks, because they gave way to new ones while it was taken.
+    pub retained_missing: u64,
 }
 
 /// Checks the backup in `folder`, and makes `data_directory` from it unless that is `None`.
@@ -43,7 +45,7 @@ pub struct BackupSummary {
 /// failing, and no broker starts on the directory until a restore into it has finished.
 pub fn restore(folder: &Path, data_directory: Option<&Path>) -> Result<BackupSummary, BackupError> {
     let _lock = lock(folder, Access::Shared)?.ok_or_else(|| BackupError::InUse(folder.to_owned()))?;
-    let backup = Backup::open(folder)?;
+    let mut backup = Backup::open(folder)?;
     // Reading a large backup takes long, so a directory that would be refused afterwards is refused now.
     data_directory.filter(|path| path.exists()).map_or(Ok(()), check_unused)?;
     backup.partitions().try_for_each(|partition| backup.read_file(partition, |_| Ok(())))?;
@@ -54,7 +56,8 @@ pub fn restore(folder: &Path, data_directory: Option<&Path>) -> Result<BackupSum
     let mut queues = Vec::from_iter(stores.iter().flat_map(Store::summaries));
     queues.sort_by(|a, b| a.uri.cmp(&b.uri));
     let journal_bytes_min = budget_bytes_min(backup.manifest.segment_bytes) * stores.len() as u64;
-    Ok(BackupSummary { time: backup.manifest.time, partition_count: stores.len(), journal_bytes_min, queues })
+    let (time, retained_missing) = (backup.manifest.time, backup.retained_missing);
+    Ok(BackupSummary { time, partition_count: stores.len(), journal_bytes_min, queues, retained_missing })
 }
 
 struct Backup {
@@ -63,6 +66,8 @@ struct Backup {
     taken_at: Timestamp,
     /// What the new epoch is made from.
     restored_at: u64,
+    /// In the partitions that have been read.
+    retained_missing: u64,
 }
 
 impl Backup {
@@ -72,7 +77,7 @@ impl Backup {
         let taken_at = Timestamp(0) + time.duration_since(UNIX_EPOCH).unwrap_or_default();
         // The random part keeps two restores apart even if the clock is behind the backup.
         let restored_at = runtime::now().wall.max(taken_at.0).saturating_add(random()? as u64 % 1_000_000);
-        Ok(Self { folder: folder.to_owned(), manifest, taken_at, restored_at })
+        Ok(Self { folder: folder.to_owned(), manifest, taken_at, restored_at, retained_missing: 0 })
     }
 
     fn partitions(&self) -> impl Iterator<Item = PartitionId> + use<> {
@@ -111,11 +116,12 @@ impl Backup {
 
     /// Gives `append` each batch of a partition, and returns the store that indexes them at the places that it gives.
     fn read_store(
-        &self,
+        &mut self,
         partition: PartitionId,
         mut append: impl FnMut(Bytes) -> Result<Place, DirectoryError>,
     ) -> Result<Store, BackupError> {
-        let malformed = |cause| BackupError::damaged(self.path_of(partition), cause);
+        let path = self.path_of(partition);
+        let malformed = |cause| BackupError::damaged(&path, cause);
         let mut restore = Restore::new(self.restored_at);
         self.read_file(partition, |bytes| {
             restore.feed(bytes);
@@ -124,11 +130,12 @@ impl Backup {
             }
             Ok(())
         })?;
+        self.retained_missing += restore.retained_missing();
         restore.finish().map_err(malformed)
     }
 
     /// The stores as a restore would make them, but with no journal behind their places.
-    fn read_stores(&self) -> Result<Vec<Store>, BackupError> {
+    fn read_stores(&mut self) -> Result<Vec<Store>, BackupError> {
         let stores = self.partitions().map(|partition| self.read_store(partition, |_| Ok(Place(1))));
         let mut stores = stores.collect::<Result<Vec<_>, _>>()?;
         reconcile(&mut stores);
@@ -136,7 +143,7 @@ impl Backup {
     }
 
     /// The marker is durable before any data is written, and goes only once all the data is durable.
-    fn write_directory(&self, path: &Path) -> Result<Vec<Store>, BackupError> {
+    fn write_directory(&mut self, path: &Path) -> Result<Vec<Store>, BackupError> {
         make_folder(path).about(path)?;
         let _lock = lock(path, Access::Sole)?.ok_or_else(|| DirectoryError::NotStopped(path.to_owned()))?;
         check_unused(path)?;
@@ -150,7 +157,7 @@ impl Backup {
         Ok(stores)
     }
 
-    fn write_data(&self, path: &Path) -> Result<Vec<Store>, BackupError> {
+    fn write_data(&mut self, path: &Path) -> Result<Vec<Store>, BackupError> {
         let member = new_lone_member(self.manifest.partitions.len() as u32, self.manifest.segment_bytes)?;
         let (mut writers, mut stores) = (Vec::new(), Vec::new());
         for partition in self.partitions() {

@@ -34,6 +34,7 @@ use self::context::PartitionContext;
 pub use self::error::PartitionError;
 pub use self::notes::clock_in_notes;
 pub use self::plan::PartitionPlan;
+pub use self::read::entries_at;
 use self::recovery::Recovering;
 pub use self::recovery::{names_peers, records_in, replay};
 use self::relay::{Relay, Relayed};

@@ -8,7 +8,10 @@ use super::place::position_of;
 
 /// Starts to read the records at `address`.
 pub(super) fn start_read(journal: &mut Journal, address: BatchAddress, token: u64) -> Result<(), Unreadable> {
-    let entries =
-        address.extent.map(|extent| Entries { first_bytes: extent.first_entry_bytes as usize, kind: RECORDS });
-    journal.read_entries(position_of(address.place), address.length as usize, entries, token)
+    journal.read_entries(position_of(address.place), address.length as usize, entries_at(address), token)
+}
+
+/// How to join the records in what is read from `address`, if that runs across entries.
+pub fn entries_at(address: BatchAddress) -> Option<Entries> {
+    address.extent.map(|extent| Entries { first_bytes: extent.first_entry_bytes as usize, kind: RECORDS })
 }
