@@ -4,7 +4,7 @@ use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use tickspool_wire::admin::{
     AppSummary, ClusterStatus, DeduplicationUsage, Histogram, LeaderSample, PartitionSample, PartitionStatus,
-    QueueSummary, ShardSample,
+    QueueSummary, Retained, ShardSample, Usage,
 };
 
 /// Something that has figures, with its labels.
@@ -13,7 +13,7 @@ type Subject<'a, T> = (Vec<LabelPair>, &'a T);
 type Family<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
 #[rustfmt::skip]
-const QUEUES: [Family<QueueSummary, f64>; 16] = [
+const QUEUES: [Family<QueueSummary, f64>; 17] = [
     ("queue_put_messages_total", "PUTs received.", |it| it.counters.puts as f64),
     ("queue_put_bytes_total", "Their properties and payloads, as sent.", |it| it.counters.put_bytes as f64),
     ("queue_ack_messages_total", "PUTs accepted.", |it| it.counters.acks as f64),
@@ -23,11 +23,12 @@ const QUEUES: [Family<QueueSummary, f64>; 16] = [
     ("queue_confirm_messages_total", "Deliveries confirmed by their holders.", |it| it.counters.confirms as f64),
     ("queue_poison_messages_total", "Messages given up on.", |it| it.counters.poisoned as f64),
     ("queue_expired_messages_total", "Messages that outlived their TTL.", |it| it.counters.expired as f64),
-    ("queue_messages", "Messages stored.", |it| it.stored.messages as f64),
+    ("queue_keyless_messages_total", "Messages posted without their domain's key.", |it| it.counters.keyless as f64),
+    ("queue_messages", "Messages pending.", |it| it.stored.messages as f64),
     ("queue_bytes", "Their size against the quota.", |it| it.stored.bytes as f64),
     ("queue_limit_messages", "The quota in messages.", |it| it.limit.messages as f64),
     ("queue_limit_bytes", "The quota in bytes.", |it| it.limit.bytes as f64),
-    ("queue_oldest_message_age_seconds", "The age of the oldest stored message.", |it| it.oldest_age_ms.unwrap_or(0) as f64 / 1e3),
+    ("queue_oldest_message_age_seconds", "The age of the oldest pending message.", |it| it.oldest_age_ms.unwrap_or(0) as f64 / 1e3),
     ("queue_producers", "Writers attached.", |it| it.producers.into()),
     ("queue_consumers", "Readers attached.", |it| it.consumers.into()),
 ];
@@ -37,6 +38,22 @@ const QUEUE_TIMES: [Family<QueueSummary, (f64, u64)>; 3] = [
     ("queue_wait_time_seconds", "From arrival to a PUSH.", |it| (it.counters.queue_seconds, it.counters.pushes)),
     ("queue_confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| (it.counters.confirm_seconds, it.counters.confirms)),
 ];
+#[rustfmt::skip]
+const RETAINED: [Family<Retained, f64>; 3] = [
+    ("queue_retained_messages", "Messages that a replay can read.", |it| it.usage.messages as f64),
+    ("queue_retained_bytes", "Their properties and payloads.", |it| it.usage.bytes as f64),
+    ("queue_retained_oldest_sequence", "The first of them, or the next to be posted if there is none.", |it| it.oldest as f64),
+];
+const RETAINED_SINCE: [Family<u64, f64>; 1] =
+    [("queue_retained_oldest_timestamp_seconds", "When the oldest retained message arrived.", |&nanos| {
+        nanos as f64 / 1e9
+    })];
+const LAST_VALUES: [Family<Usage, f64>; 2] = [
+    ("queue_last_value_keys", "Keys that have a last value. They count against the quota.", |it| it.messages as f64),
+    ("queue_last_value_bytes", "The size of those values against the quota.", |it| it.bytes as f64),
+];
+const READER_LAG: [Family<u64, f64>; 1] =
+    [("queue_reader_lag_messages", "How far the slowest listener or replay is behind.", |&lag| lag as f64)];
 const APPS: [Family<AppSummary, f64>; 3] = [
     ("app_backlog_messages", "Messages that the app has yet to confirm.", |it| it.backlog as f64),
     ("app_unconfirmed_messages", "Those that its consumers hold.", |it| it.unconfirmed as f64),
@@ -55,12 +72,13 @@ const SHARDS: [Family<ShardSample, f64>; 3] = [
     ("shard_longest_turn_seconds", "The longest turn in the last 30 to 60 s.", |it| it.longest_turn_seconds),
 ];
 #[rustfmt::skip]
-const PARTITIONS: [Family<PartitionSample, f64>; 9] = [
+const PARTITIONS: [Family<PartitionSample, f64>; 10] = [
     ("partition_is_leader", "1 if this replica leads.", |it| u8::from(it.leader.is_some()).into()),
     ("partition_no_quorum_nacks_total", "PUTs answered UNKNOWN for want of a leader.", |it| it.no_quorum_nacks as f64),
     ("journal_budget_bytes", "What the journal may take.", |it| it.budget_bytes as f64),
     ("journal_allocated_bytes", "What its files take.", |it| it.allocated_bytes as f64),
-    ("journal_live_bytes", "What its messages need.", |it| it.live_bytes as f64),
+    ("journal_live_bytes", "What its pending messages need.", |it| it.live_bytes as f64),
+    ("journal_retained_bytes", "What its retained messages take, which give way to PUTs.", |it| it.retained_bytes as f64),
     ("journal_writes_total", "Synced writes of the log.", |it| it.writes as f64),
     ("journal_written_bytes_total", "Their size.", |it| it.written_bytes as f64),
     ("journal_padding_bytes_total", "The part of that which only fills a block.", |it| it.padding_bytes as f64),
@@ -155,6 +173,10 @@ pub(crate) fn page(status: &ClusterStatus, samples: &[ShardSample], silent: usiz
         Vec::from_iter(queues.iter().map(|it| (vec![label("domain", &it.domain), label("queue", &it.name)], it)));
     page.add(&QUEUES, &queues);
     page.add(&QUEUE_TIMES, &queues);
+    page.add(&RETAINED, &parts(&queues, |it| it.retained.as_ref()));
+    page.add(&RETAINED_SINCE, &parts(&queues, |it| it.retained.as_ref()?.oldest_arrival_ns.as_ref()));
+    page.add(&LAST_VALUES, &parts(&queues, |it| it.last_values.as_ref()));
+    page.add(&READER_LAG, &parts(&queues, |it| it.reader_lag_max.as_ref()));
     page.add(
         &APPS,
         &Vec::from_iter(
@@ -162,6 +184,11 @@ pub(crate) fn page(status: &ClusterStatus, samples: &[ShardSample], silent: usiz
         ),
     );
     page.0
+}
+
+/// A part of each subject that has it, under the subject's labels.
+fn parts<'a, T, P>(subjects: &[Subject<'a, T>], part: fn(&T) -> Option<&P>) -> Vec<Subject<'a, P>> {
+    subjects.iter().filter_map(|(labels, subject)| part(subject).map(|part| (labels.clone(), part))).collect()
 }
 
 fn label(name: &str, value: impl ToString) -> LabelPair {

@@ -183,8 +183,12 @@ pub(super) async fn finalize_removal(
 fn summarise(domain: &Domain, names: &[NameInfo], queues: &[QueueSummary]) -> DomainInfo {
     let Domain { name, revision, settings, .. } = domain;
     let own = &queues[queues.partition_point(|it| it.domain < *name)..queues.partition_point(|it| it.domain <= *name)];
-    let mut stored = Usage::default();
-    own.iter().for_each(|queue| stored += queue.stored);
+    let [mut stored, mut retained, mut last_values] = [Usage::default(); 3];
+    for queue in own {
+        stored += queue.stored;
+        retained += queue.retained.map(|it| it.usage).unwrap_or_default();
+        last_values += queue.last_values.unwrap_or_default();
+    }
     let is_alias = |info: &&NameInfo| matches!(&info.binding, Some(Binding::Alias(target)) if target == name);
     DomainInfo {
         name: name.clone(),
@@ -195,6 +199,8 @@ fn summarise(domain: &Domain, names: &[NameInfo], queues: &[QueueSummary]) -> Do
         durability: settings.durability,
         settings: json!(settings),
         stored,
+        retained,
+        last_values,
         limit: Usage { messages: settings.domain_limits.messages, bytes: settings.domain_limits.bytes },
         queue_count: own.len(),
     }

@@ -1,6 +1,6 @@
 //! Turns answers into tables for people and JSON for scripts. Control characters from clients are escaped.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use bytesize::ByteSize;
 use serde::Serialize;
@@ -71,6 +71,10 @@ pub fn render(answer: &Answer, view: View) -> Output {
             clients(&format!("Disconnected {} client(s)\n\n", all.len()), all, unreached)
         }
     }
+}
+
+fn or_dash(cell: Option<impl ToString>) -> String {
+    cell.map_or("-".to_owned(), |cell| cell.to_string())
 }
 
 fn age(millis: Option<u64>) -> String {
@@ -207,15 +211,19 @@ fn storage(samples: &[ShardSample]) -> Output {
             node,
             it.partition,
             ByteSize(it.live_bytes),
+            ByteSize(it.retained_bytes),
             ByteSize(it.allocated_bytes),
             ByteSize(it.budget_bytes),
             padding
         ]
     });
     let json = partitions().map(|(node, it)| {
-        json!({ "node": node, "partition": it.partition, "live_bytes": it.live_bytes, "allocated_bytes": it.allocated_bytes, "budget_bytes": it.budget_bytes })
+        json!({ "node": node, "partition": it.partition, "live_bytes": it.live_bytes, "retained_bytes": it.retained_bytes, "allocated_bytes": it.allocated_bytes, "budget_bytes": it.budget_bytes })
     });
-    Output::new(table(["NODE", "PARTITION", "LIVE", "ON DISK", "BUDGET", "PADDING"], rows), &Vec::from_iter(json))
+    Output::new(
+        table(["NODE", "PARTITION", "LIVE", "RETAINED", "ON DISK", "BUDGET", "PADDING"], rows),
+        &Vec::from_iter(json),
+    )
 }
 
 fn domains(domains: &[DomainInfo]) -> Output {
@@ -228,17 +236,29 @@ fn domains(domains: &[DomainInfo]) -> Output {
             it.queue_count,
             it.stored.messages,
             ByteSize(it.stored.bytes),
+            it.retained.messages,
+            it.last_values.messages,
             it.aliases.join(",")
         ]
     });
-    Output::new(table(["DOMAIN", "MODE", "DURABILITY", "QUEUES", "MESSAGES", "BYTES", "ALIASES"], rows), &domains)
+    Output::new(
+        table(["DOMAIN", "MODE", "DURABILITY", "QUEUES", "MESSAGES", "BYTES", "RETAINED", "KEYS", "ALIASES"], rows),
+        &domains,
+    )
 }
 
 fn domain(domain: &DomainInfo, its_queues: &[QueueSummary]) -> Output {
-    let DomainInfo { name, stored, limit, .. } = domain;
-    let (bytes, bytes_max) = (ByteSize(stored.bytes), ByteSize(limit.bytes));
-    let usage =
-        format!("{name} holds {} of {} messages, and {bytes} of {bytes_max}\n", stored.messages, limit.messages);
+    let DomainInfo { name, stored, retained, last_values, limit, .. } = domain;
+    let (bytes, bytes_max) = (ByteSize(stored.bytes + last_values.bytes), ByteSize(limit.bytes));
+    let messages = stored.messages + last_values.messages;
+    let mut usage = format!("{name} holds {messages} of {} messages, and {bytes} of {bytes_max}\n", limit.messages);
+    if last_values.messages > 0 {
+        usage += &format!("{} of those are last values, of {}\n", last_values.messages, ByteSize(last_values.bytes));
+    }
+    if retained.messages > 0 {
+        usage +=
+            &format!("outside its quota it retains {} messages, of {}\n", retained.messages, ByteSize(retained.bytes));
+    }
     let mut output = Output::new([usage, settings(&domain.settings), queues(its_queues).text].join("\n"), domain);
     output.json["queues"] = json!(its_queues);
     output
@@ -259,7 +279,26 @@ fn queues(queues: &[QueueSummary]) -> Output {
         ]
     });
     let headings = ["QUEUE", "PARTITION", "MESSAGES", "BYTES", "UNCONFIRMED", "OLDEST", "PRODUCERS", "CONSUMERS"];
-    Output::new(table(headings, rows), &queues)
+    Output::new(table(headings, rows) + &feeds(queues), &queues)
+}
+
+/// A second table, for the queues that have a feed's figures.
+fn feeds(queues: &[QueueSummary]) -> String {
+    let date = |nanos| humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_nanos(nanos));
+    let rows = Vec::from_iter(queues.iter().filter(|it| it.is_feed()).map(|it| {
+        [
+            it.uri(),
+            or_dash(it.retained.map(|it| it.usage.messages)),
+            or_dash(it.retained.map(|it| ByteSize(it.usage.bytes))),
+            or_dash(it.retained.filter(|it| it.usage.messages > 0).map(|it| it.oldest)),
+            or_dash(it.retained.and_then(|it| it.oldest_arrival_ns).map(date)),
+            or_dash(it.last_values.map(|it| it.messages)),
+            or_dash(it.last_values.map(|it| ByteSize(it.bytes))),
+            or_dash(it.reader_lag_max),
+        ]
+    }));
+    let headings = ["FEED", "RETAINED", "BYTES", "FIRST", "SINCE", "KEYS", "VALUE BYTES", "LAG"];
+    if rows.is_empty() { String::new() } else { "\n".to_owned() + &table(headings, rows) }
 }
 
 fn queue(detail: &QueueDetail) -> Output {
@@ -277,15 +316,18 @@ fn queue(detail: &QueueDetail) -> Output {
         });
         let none = consumer.subscriptions.is_empty().then(|| row!["-", "-", "not configured", ""]);
         windows.chain(none).map(move |[priority, window, state, text]| {
-            row![consumer.app, address, consumer.pid, priority, window, state, text]
+            let app = or_dash(Some(&consumer.app).filter(|app| !app.is_empty()));
+            row![app, address, consumer.pid, priority, window, state, or_dash(consumer.lag), text]
         })
     });
-    let headings = ["APP", "CONSUMER", "PID", "PRIORITY", "WINDOW", "STATE", "SUBSCRIPTION"];
+    let headings = ["APP", "CONSUMER", "PID", "PRIORITY", "WINDOW", "STATE", "LAG", "SUBSCRIPTION"];
     parts.extend((!detail.consumers.is_empty()).then(|| table(headings, windows)));
     let mut notes = String::new();
     let letters = (detail.dead_letters > 0)
         .then(|| format!("{} poison messages wait for their destination", detail.dead_letters));
-    notes.extend(detail.findings.iter().chain(&letters).map(|finding| format!("! {finding}\n")));
+    let keyless = Some(detail.summary.counters.keyless).filter(|&count| count > 0);
+    let keyless = keyless.map(|count| format!("{count} messages were posted without the domain's key"));
+    notes.extend(detail.findings.iter().chain(&letters).chain(&keyless).map(|finding| format!("! {finding}\n")));
     parts.extend((!notes.is_empty()).then_some(notes));
     Output::new(parts.join("\n"), detail)
 }

@@ -8,7 +8,7 @@ use tickspool_node::text::describe_message;
 use tickspool_wire::{Transcoder, Uri};
 
 use crate::message_json::with_contents;
-use crate::terminal::unless_reader_left;
+use crate::terminal::{unless_reader_left, warn};
 
 pub(super) fn run(
     admin: &mut AdminClient,
@@ -25,6 +25,7 @@ pub(super) fn run(
     };
     // Later pages start at a sequence, so that messages which are confirmed meanwhile shift nothing.
     let mut next = Some(PeekStart::Offset(offset));
+    let mut is_empty = true;
     while let Some(start) = next {
         let (domain, queue, app) = (uri.domain().to_owned(), uri.queue().to_owned(), uri.app_id().map(str::to_owned));
         let Answer::Messages(page) = admin.run(&Command::Peek { domain, queue, app, start, count, with_data: true })?
@@ -34,6 +35,26 @@ pub(super) fn run(
         (next, count) = (page.next.map(PeekStart::Sequence), count.saturating_sub(page.messages.len() as u64));
         if let Err(error) = printer.print_page(&page.messages) {
             return unless_reader_left(error);
+        }
+        is_empty &= page.messages.is_empty();
+    }
+    if is_empty {
+        point_to_feed(admin, uri)?;
+    }
+    Ok(())
+}
+
+/// A peek shows only pending messages, and a feed that has none must not pass for an empty queue.
+fn point_to_feed(admin: &mut AdminClient, uri: &Uri) -> anyhow::Result<()> {
+    let (domain, queue) = (uri.domain().to_owned(), uri.queue().to_owned());
+    let Answer::Queue(detail) = admin.run(&Command::DescribeQueue { domain, queue })? else { return Ok(()) };
+    let retained = (detail.summary.retained.map(|it| it.usage), "retained message(s)", "start");
+    for (usage, what, start) in [retained, (detail.summary.last_values, "last value(s)", "last-values")] {
+        if let Some(count @ 1..) = usage.map(|usage| usage.messages) {
+            let uri = uri.canonical();
+            warn(format_args!(
+                "a peek leaves out {count} {what}; `tickspool consume {uri} --from {start} --until now` shows them"
+            ));
         }
     }
     Ok(())

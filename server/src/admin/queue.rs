@@ -19,7 +19,7 @@ pub(crate) struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// List the queues, with their depths and oldest messages
+    /// List the queues, with their depths and oldest messages, and what feeds retain
     #[command(after_help = "Example:\n  tickspool queue list local.priority")]
     List {
         /// List only this domain's queues
@@ -33,7 +33,7 @@ enum Action {
         #[arg(value_parser = Uri::parse)]
         uri: Uri,
     },
-    /// Show stored messages without consuming them. With --json each is a line that `post --json` takes
+    /// Show pending messages without consuming them. With --json each is a line that `post --json` takes
     #[command(after_help = "Example:\n  tickspool queue peek bmq://local.priority/trades --offset -5")]
     Peek {
         /// The queue. With ?id=APP, only what that app has yet to confirm
@@ -46,7 +46,7 @@ enum Action {
         #[arg(long, default_value_t = 10)]
         count: u64,
     },
-    /// Drop a queue's messages. Its clients stay attached
+    /// Drop a queue's messages, with those that it retains and its last values. Its clients stay attached
     #[command(after_help = "Example:\n  tickspool queue purge 'bmq://local.fanout/trades?id=a'")]
     Purge {
         /// The queue. With ?id=APP, only for that app

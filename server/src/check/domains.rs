@@ -1,7 +1,9 @@
 //! Checks domain files, and what they say of each other, as a broker with an empty catalog would find them.
 
 use std::path::Path;
+use std::time::Duration;
 
+use bytesize::ByteSize;
 use tickspool_core::{DomainFile, Limits, Mode, Settings, dead_letter_origin, parse_domain_file};
 use tickspool_node::runtime::Folder;
 use tickspool_wire::{Uri, is_valid_domain};
@@ -114,11 +116,12 @@ fn takes_nothing(settings: &Settings) -> Option<&'static str> {
     let is_zero = |limits: &Limits| limits.messages == 0 || limits.bytes == 0;
     if settings.apps.is_empty() {
         Some("has no app in `appIDs`, and so keeps no message")
-    } else if settings.mode != Mode::Broadcast && (is_zero(&settings.queue_limits) || is_zero(&settings.domain_limits))
-    {
+    } else if !is_zero(&settings.queue_limits) && !is_zero(&settings.domain_limits) {
+        None
+    } else if settings.mode != Mode::Broadcast {
         Some("has a quota of 0, and so refuses every message")
     } else {
-        None
+        settings.keeps_last_values.then_some("has a quota of 0, and so refuses every message that has its key")
     }
 }
 
@@ -131,10 +134,22 @@ fn summary(settings: &Settings) -> String {
     let level = settings.durability.map_or("not on disk".to_owned(), |level| format!("at {level:?}").to_lowercase());
     let ttl = match settings.ttl_seconds {
         0 => "no TTL".to_owned(),
-        seconds => format!("TTL {}", humantime::format_duration(std::time::Duration::from_secs(seconds))),
+        seconds => format!("TTL {}", humantime::format_duration(Duration::from_secs(seconds))),
     };
-    let (messages, bytes) = (settings.queue_limits.messages, bytesize::ByteSize(settings.queue_limits.bytes));
-    format!("{mode}, {level}, {ttl}, up to {messages} messages and {bytes} a queue")
+    let (messages, bytes) = (settings.queue_limits.messages, ByteSize(settings.queue_limits.bytes));
+    let mut text = format!("{mode}, {level}, {ttl}, up to {messages} messages and {bytes} a queue");
+    if let Some(retention) = settings.retention {
+        let time = retention.seconds.map(|it| humantime::format_duration(Duration::from_secs(it)).to_string());
+        let bounds = Vec::from_iter(time.into_iter().chain(retention.bytes.map(|it| ByteSize(it).to_string())));
+        text += &match bounds.is_empty() {
+            true => ", retains as much as fits".to_owned(),
+            false => format!(", retains up to {}", bounds.join(" and ")),
+        };
+    }
+    text.extend(settings.key.iter().map(|key| format!(", key {key:?}")));
+    text.extend(settings.keeps_last_values.then_some(", last values"));
+    text.extend(settings.orders_by_key.then_some(", order by key"));
+    text
 }
 
 fn file_name(path: &Path) -> std::borrow::Cow<'_, str> {

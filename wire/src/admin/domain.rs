@@ -47,9 +47,13 @@ pub struct DomainInfo {
     pub durability: Option<Durability>,
     /// Every setting, with its default filled in.
     pub settings: serde_json::Value,
-    /// What its queues hold together.
+    /// What its queues have pending together.
     pub stored: Usage,
-    /// The most that they may hold.
+    /// What they retain.
+    pub retained: Usage,
+    /// Their keys that have a last value, and its bytes.
+    pub last_values: Usage,
+    /// The most that `stored` and `last_values` may come to.
     pub limit: Usage,
     /// How many queues it has.
     pub queue_count: usize,

@@ -40,7 +40,9 @@ pub enum CommandError {
     NoSuchApp { uri: String, app: String },
     #[error("{uri} is open; stop its clients first")]
     QueueOpen { uri: String },
-    #[error("{uri} holds {messages} message(s); consume or purge them first")]
+    #[error(
+        "{uri} holds {messages} message(s); consume or purge them first. Only a purge drops retained messages and last values"
+    )]
     QueueNotEmpty { uri: String, messages: u64 },
     #[error("there is no user {0:?}")]
     NoSuchUser(String),

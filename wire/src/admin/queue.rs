@@ -56,6 +56,11 @@ impl QueueSummary {
     pub fn uri(&self) -> String {
         format!("bmq://{}/{}", self.domain, self.name)
     }
+
+    /// Whether it has any of a feed's figures: retained messages, last values or a reader's lag.
+    pub fn is_feed(&self) -> bool {
+        self.retained.is_some() || self.last_values.is_some() || self.reader_lag_max.is_some()
+    }
 }
 
 /// The messages that a queue retains.

@@ -96,8 +96,10 @@ pub struct PartitionSample {
     pub budget_bytes: u64,
     /// What its files do take.
     pub allocated_bytes: u64,
-    /// What its messages need.
+    /// What its pending messages need.
     pub live_bytes: u64,
+    /// What its retained messages take. They give way when room is short.
+    pub retained_bytes: u64,
     /// Synced writes of its log.
     pub writes: u64,
     /// Their size.

@@ -11,6 +11,7 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
 use ratatui::widgets::{Block, RenderDirection, Row, Sparkline, Table};
+use tickspool_client::admin::QueueSummary;
 
 use super::figures::{Figures, LATENCIES, QueueRow, Sample, percentile};
 use tickspool_wire::printable;
@@ -78,13 +79,18 @@ impl Screen {
         // Many shards get up to a third of the screen.
         let rows = self.figures.shards.len().min(usize::from(frame.area().height) / 3).max(LATENCIES.len());
         let heights = [Length(1), Length(5), Length(rows as u16 + 3), Fill(1)];
-        let [header, charts, middle, queues] = Layout::vertical(heights).areas(frame.area());
+        let [header, charts, middle, lists] = Layout::vertical(heights).areas(frame.area());
         let [latency, shards] = Layout::horizontal([Length(33), Fill(1)]).areas(middle);
         frame.render_widget(self.header(now), header);
         self.draw_charts(frame, charts);
         frame.render_widget(self.latency_table(), latency);
         frame.render_widget(self.shard_table(), shards);
+        // Feeds get up to half of what is left.
+        let feed_count = self.figures.queues.iter().filter(|row| row.summary.is_feed()).count();
+        let feed_rows = if feed_count == 0 { 0 } else { (feed_count + 3).min(usize::from(lists.height) / 2) };
+        let [queues, feeds] = Layout::vertical([Fill(1), Length(feed_rows as u16)]).areas(lists);
         self.draw_queues(frame, queues);
+        self.draw_feeds(frame, feeds);
     }
 
     fn sort(&mut self) {
@@ -147,6 +153,16 @@ impl Screen {
         table(columns, rows).block(panel(format!(" Shards: {} ", self.figures.shards.len())))
     }
 
+    /// They scroll with the queues.
+    fn draw_feeds(&self, frame: &mut Frame<'_>, area: Rect) {
+        let feeds = Vec::from_iter(self.figures.queues.iter().map(|row| &row.summary).filter(|it| it.is_feed()));
+        let room = usize::from(area.height.saturating_sub(3));
+        let shown = feeds.iter().skip(self.first_row.min(feeds.len().saturating_sub(room))).take(room);
+        let columns =
+            [("QUEUE", 0), ("RETAINED", 8), ("BYTES", 6), ("FIRST", 11), ("SINCE", 12), ("KEYS", 6), ("LAG", 6)];
+        frame.render_widget(table(columns, shown.map(|it| feed_cells(it))).block(panel(" Feeds ".to_owned())), area);
+    }
+
     fn draw_queues(&mut self, frame: &mut Frame<'_>, area: Rect) {
         let room = usize::from(area.height.saturating_sub(3));
         self.first_row = self.first_row.min(self.figures.queues.len().saturating_sub(room));
@@ -176,7 +192,9 @@ impl Screen {
 fn queue_cells(QueueRow { summary, puts, pushes, nacks }: &QueueRow) -> Row<'static> {
     let share = |used: u64, limit: u64| used as f64 / limit.max(1) as f64;
     let (stored, limit) = (summary.stored, summary.limit);
-    let quota = share(stored.messages, limit.messages).max(share(stored.bytes, limit.bytes));
+    let mut charged = stored;
+    charged += summary.last_values.unwrap_or_default();
+    let quota = share(charged.messages, limit.messages).max(share(charged.bytes, limit.bytes));
     let cells = row([
         printable(format!("{}/{}", summary.domain, summary.name)),
         count(*puts),
@@ -193,6 +211,20 @@ fn queue_cells(QueueRow { summary, puts, pushes, nacks }: &QueueRow) -> Row<'sta
         (false, true) => cells.yellow(),
         (false, false) => cells,
     }
+}
+
+fn feed_cells(summary: &QueueSummary) -> Row<'static> {
+    let (retained, or_dash) = (summary.retained, |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned()));
+    let arrival = retained.and_then(|it| jiff::Timestamp::from_nanosecond(it.oldest_arrival_ns?.into()).ok());
+    row([
+        printable(format!("{}/{}", summary.domain, summary.name)),
+        or_dash(retained.map(|it| count(it.usage.messages as f64))),
+        or_dash(retained.map(|it| ByteSize(it.usage.bytes).display().iec_short().to_string())),
+        or_dash(retained.filter(|it| it.usage.messages > 0).map(|it| it.oldest.to_string())),
+        or_dash(arrival.map(|time| time.strftime("%m-%d %H:%MZ").to_string())),
+        or_dash(summary.last_values.map(|it| count(it.messages as f64))),
+        or_dash(summary.reader_lag_max.map(|lag| count(lag as f64))),
+    ])
 }
 
 fn panel(title: String) -> Block<'static> {

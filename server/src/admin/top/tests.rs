@@ -7,6 +7,7 @@ use ratatui::backend::TestBackend;
 use ratatui::crossterm::event::KeyCode;
 use serde_json::{from_value, json};
 use tickspool_client::admin::{Histogram, Latencies, LeaderSample, QueueCounters, QueueSummary, Stages};
+use tickspool_wire::admin::{Retained, Usage};
 
 use super::figures::Sample;
 use super::screen::Screen;
@@ -29,7 +30,8 @@ fn sample(at: Instant, busy_seconds: f64, acks: &[(u64, u64)], queues: Vec<Queue
         "node": 1, "shard": 0, "connections": 7, "sessions": {}, "hops": 0, "longest_turn_seconds": 0.0004,
         "turns": Histogram { sum_seconds: busy_seconds, ..Histogram::default() },
         "partitions": [{
-            "partition": 0, "budget_bytes": 100, "allocated_bytes": 50, "live_bytes": 10, "writes": 0, "leader": leader,
+            "partition": 0, "budget_bytes": 100, "allocated_bytes": 50, "live_bytes": 10,
+            "retained_bytes": 40, "writes": 0, "leader": leader,
             "written_bytes": 0, "padding_bytes": 0, "checkpoints": 0, "no_quorum_nacks": 0, "deduplication": [],
         }],
     });
@@ -75,6 +77,23 @@ fn a_small_terminal_shows_what_happened_since_the_sample_before() {
         "trades/fx 12.0k 6.0k 0 3 3.0K",
         "trades/a\\u{1b}[2J",
     ];
+    assert_in_order(&drawn(&mut screen, now, 80, 24), &expected);
+}
+
+#[test]
+fn a_feed_shows_what_it_retains_and_its_last_values_count_against_its_quota() {
+    let (mut screen, now) = busy_screen();
+    assert!(!drawn(&mut screen, now, 80, 24).contains("Feeds"));
+    let usage = Usage { messages: 2_500_000, bytes: 3 << 30 };
+    let feed = QueueSummary {
+        retained: Some(Retained { oldest: 1_234_567, oldest_arrival_ns: Some(1_772_443_800_000_000_000), usage }),
+        last_values: Some(Usage { messages: 500, bytes: 1 << 20 }),
+        reader_lag_max: Some(42),
+        ..queue("quotes", 0, 0)
+    };
+    screen.update(Ok(sample(now, 10.5, &[], vec![feed])));
+    let expected =
+        ["1/0 7 0% 400µs 10%", "trades/quotes", "50%", "Feeds", "trades/quotes 2.5M 3.0G 1234567 03-02 09:30Z 500 42"];
     assert_in_order(&drawn(&mut screen, now, 80, 24), &expected);
 }
 

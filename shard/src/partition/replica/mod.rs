@@ -173,6 +173,7 @@ impl Replica {
             budget_bytes: self.plan.journal.budget_bytes,
             allocated_bytes: self.storage.journal.allocated_bytes(),
             live_bytes: self.role.store().live_bytes(),
+            retained_bytes: self.role.store().retained_bytes(),
             writes: counters.frames,
             written_bytes: counters.bytes,
             padding_bytes: counters.padding_bytes,
