@@ -34,7 +34,7 @@ pub(crate) fn on(broker: &Broker, arguments: &str) -> Report {
 }
 
 #[track_caller]
-fn backup(broker: &Broker) -> Data {
+pub(crate) fn backup(broker: &Broker) -> Data {
     on(broker, "backup backup").success();
     Data(broker.path("backup"))
 }
@@ -46,7 +46,7 @@ fn restore_command(backup: &Data, new: &Path) -> Process {
 }
 
 #[track_caller]
-fn restore(backup: &Data, new: &Path) -> Report {
+pub(crate) fn restore(backup: &Data, new: &Path) -> Report {
     Report::of(run(&mut restore_command(backup, new), b""))
 }
 
@@ -81,10 +81,10 @@ fn limit_file_size(command: &mut Process, bytes: u64, is_fatal: bool) -> &mut Pr
 }
 
 /// A backup that a test takes one step at a time.
-struct Stepwise(AdminClient, u64);
+pub(crate) struct Stepwise(AdminClient, u64);
 
 impl Stepwise {
-    fn new(broker: &Broker, id: u64) -> Self {
+    pub(crate) fn new(broker: &Broker, id: u64) -> Self {
         Self(AdminClient::connect(&broker.config()).unwrap(), id)
     }
 
@@ -94,7 +94,7 @@ impl Stepwise {
             .map_err(|error| if let AdminError::Command(error) = error { error } else { panic!("{error}") })
     }
 
-    fn begin(&mut self) -> Result<Vec<FrozenPartition>, CommandError> {
+    pub(crate) fn begin(&mut self) -> Result<Vec<FrozenPartition>, CommandError> {
         let Answer::BackupBegun(frozen) = self.ask(Command::BeginBackup { id: self.1 })? else {
             panic!("another answer")
         };
@@ -108,7 +108,7 @@ impl Stepwise {
     }
 
     /// Writes out the only partition.
-    fn finish(&mut self, folder: &Path, frozen: &[FrozenPartition]) -> Result<Data, CommandError> {
+    pub(crate) fn finish(&mut self, folder: &Path, frozen: &[FrozenPartition]) -> Result<Data, CommandError> {
         let mut writer = BackupWriter::create(folder, self.1, frozen).unwrap();
         loop {
             let chunk = self.read(writer.offset(PartitionId(0)))?;
@@ -244,7 +244,7 @@ fn a_cluster_under_load_is_backed_up_through_any_node_and_grows_again_from_the_r
     }
 }
 
-fn large(number: u32) -> String {
+pub(crate) fn large(number: u32) -> String {
     text(number) + &".".repeat(100 << 10)
 }
 

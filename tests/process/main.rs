@@ -22,6 +22,7 @@ mod exhaustion;
 mod expiry;
 mod failover;
 mod fanout;
+mod feed_tools;
 mod feeds;
 mod flow_control;
 mod golden;

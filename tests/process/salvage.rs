@@ -12,7 +12,7 @@ use crate::damage::{stopped_with_messages, text};
 use crate::sample::{self, FEED, ORDERS, READERS, SEQUENCES};
 use crate::{assert_mentions, golden};
 
-fn spoil(data: &Data, text: &str) {
+pub(crate) fn spoil(data: &Data, text: &str) {
     data.find(text).iter().for_each(|(file, offset)| data.flip(file, *offset));
 }
 
@@ -195,7 +195,7 @@ fn a_salvage_that_was_cut_short_at_any_step_is_finished_by_the_next() {
 }
 
 /// Damages a file near bytes that mean something, and says how.
-fn damage_at_random(data: &Data, random: &mut fastrand::Rng) -> String {
+pub(crate) fn damage_at_random(data: &Data, random: &mut fastrand::Rng) -> String {
     let names = data.names();
     let name = &names[random.usize(..names.len())];
     let bytes = data.read(name);
