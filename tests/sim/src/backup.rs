@@ -1,14 +1,15 @@
 //! An operator who takes backups during the storm, restores each that completes, and has the ledger check it.
 
-use tickspool_core::offline::{Restore, reconcile};
-use tickspool_core::{PartitionId, Place, Store};
+use tickspool_core::offline::{Restore, StoredMessage, reconcile};
+use tickspool_core::{BatchAddress, PartitionId, Place, Store};
 use tickspool_wire::Transcoder;
 use tickspool_wire::admin::{Answer, Command};
 
+use crate::checks::feed::{FeedLedger, RestoredFeed};
 use crate::checks::{BackedUp, Ledger};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::member::{CommandState, Member};
-use crate::plan::{Plan, uri};
+use crate::plan::{Plan, feed_uri, uri};
 use crate::tally::Count;
 
 const POLL_NANOS: u64 = 2 * MILLISECOND;
@@ -43,7 +44,13 @@ impl BackupOperator {
         self.due
     }
 
-    pub(crate) fn step(&mut self, plan: &Plan, env: &mut Env, members: &mut [Member], ledger: &Ledger) {
+    pub(crate) fn step(
+        &mut self,
+        plan: &Plan,
+        env: &mut Env,
+        members: &mut [Member],
+        (ledger, feeds): (&Ledger, Option<&mut FeedLedger>),
+    ) {
         let Some(attempt) = &mut self.attempt else { return self.begin(env, members) };
         let member = &mut members[attempt.member];
         // Now and then it is slow, so that checkpoints, compaction and faults overtake it.
@@ -59,9 +66,13 @@ impl BackupOperator {
         env.say(format_args!("backup {} is {}", self.last_id, if is_complete { "complete" } else { "given up" }));
         env.tally.note(if is_complete { Count::Backups } else { Count::FailedBackups });
         if is_complete {
-            let messages = restore(&attempt.files, plan);
+            let partitions = restore(&attempt.files);
+            let messages = pending_in(&partitions, plan);
             env.tally.add(Count::BackedUpMessages, messages.len() as u64);
             ledger.check_backup(attempt.began_at, &messages);
+            if let Some(feeds) = feeds {
+                feeds_in(&partitions, plan).into_iter().for_each(|feed| feeds.restored(attempt.began_at, feed, env));
+            }
         }
         member.submit(Command::EndBackup { id: self.last_id }, env);
         (self.attempt, self.due) = (None, env.within(self.pause_max));
@@ -110,8 +121,8 @@ impl Attempt {
     }
 }
 
-/// What a broker would hold in the plan's queues, if it were restored from these files.
-fn restore(files: &[Vec<u8>], plan: &Plan) -> Vec<BackedUp> {
+/// The store and the journal of each partition of a broker that is restored from these files.
+fn restore(files: &[Vec<u8>]) -> Vec<(Store, Vec<u8>)> {
     let restore_partition = |file: &Vec<u8>| {
         // No batch may lie at place 0.
         let (mut restore, mut journal) = (Restore::new(u64::MAX), vec![0]);
@@ -124,21 +135,48 @@ fn restore(files: &[Vec<u8>], plan: &Plan) -> Vec<BackedUp> {
     };
     let (mut stores, journals): (Vec<Store>, Vec<_>) = files.iter().map(restore_partition).unzip();
     reconcile(&mut stores);
-    let (mut messages, mut transcoder) = (Vec::new(), Transcoder::new());
-    for (store, journal) in stores.iter().zip(&journals) {
+    stores.into_iter().zip(journals).collect()
+}
+
+fn read(journal: &[u8], address: BatchAddress) -> &[u8] {
+    &journal[address.place.0 as usize..][..address.length as usize]
+}
+
+fn payload_of(stored: &StoredMessage<'_>) -> Vec<u8> {
+    let mut transcoder = Transcoder::new();
+    let (format, data) = transcoder.expand(stored.message.format, stored.message.data).expect("it expands");
+    data[tickspool_wire::Properties::parse(data, format.style).expect("they were checked").area_len()..].to_vec()
+}
+
+fn feeds_in(partitions: &[(Store, Vec<u8>)], plan: &Plan) -> Vec<RestoredFeed> {
+    let (mut feeds, contents) = (Vec::new(), |stored: StoredMessage<'_>| (stored.sequence.0, payload_of(&stored)));
+    for (store, journal) in partitions {
+        for summary in store.summaries().into_iter().filter(|summary| summary.is_journaled) {
+            let Some(feed) = (0..plan.feeds.len()).find(|&feed| feed_uri(feed) == summary.uri) else { continue };
+            let mut retained = Vec::new();
+            for (address, _) in store.retained_of(summary.id) {
+                let batches = address.extract(&read(journal, address).to_vec().into()).expect("none is missing");
+                retained.extend(store.messages_in(address, &batches).expect("they are intact").map(contents));
+            }
+            let values = store.last_values_of(summary.id).into_iter().map(contents).collect();
+            feeds.push(RestoredFeed { feed, next: summary.next.0, retained, values });
+        }
+    }
+    feeds
+}
+
+fn pending_in(partitions: &[(Store, Vec<u8>)], plan: &Plan) -> Vec<BackedUp> {
+    let mut messages = Vec::new();
+    for (store, journal) in partitions {
         for summary in store.summaries() {
             assert!(!summary.uri.contains("/partition-"), "the catalog of a backup lacks {}", summary.uri);
             let Some(queue) = (0..plan.queues.len()).find(|&queue| uri(queue) == summary.uri) else { continue };
             let apps = plan.queues[queue].settings().apps;
             for (address, _) in store.batches_of(summary.id) {
-                let batch = &journal[address.place.0 as usize..][..address.length as usize];
-                for stored in store.messages_in(address, batch).expect("a restored batch is intact") {
-                    let (format, data) =
-                        transcoder.expand(stored.message.format, stored.message.data).expect("it expands");
-                    let properties = tickspool_wire::Properties::parse(data, format.style).expect("they were checked");
+                for stored in store.messages_in(address, read(journal, address)).expect("a restored batch is intact") {
                     let slots = stored.pending().filter_map(|(name, _)| apps.iter().position(|app| app.name == name));
                     let pending_for = slots.map(|slot| 1 << slot).sum();
-                    messages.push(BackedUp { queue, payload: data[properties.area_len()..].to_vec(), pending_for });
+                    messages.push(BackedUp { queue, payload: payload_of(&stored), pending_for });
                 }
             }
         }

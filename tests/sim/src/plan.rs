@@ -3,10 +3,10 @@
 //! Each seed leaves some features and faults out altogether. With all of them on, the loud ones would hide the rest.
 
 use fastrand::Rng;
-use tickspool_core::{Durability, Expression, Mode, Settings, built_in_domain};
+use tickspool_core::{Durability, Expression, Mode, Retention, Settings, built_in_domain};
 
 use crate::env::{MICROSECOND, MILLISECOND, SECOND};
-use crate::faults::{self, Fault};
+use crate::faults::{self, ClusterFault, Fault};
 use crate::network::NetworkPlan;
 
 pub(crate) const PAYLOAD_BYTES_MIN: usize = 8;
@@ -23,6 +23,7 @@ pub(crate) struct Plan {
     pub(crate) member: MemberPlan,
     pub(crate) network: NetworkPlan,
     pub(crate) queues: Vec<QueuePlan>,
+    pub(crate) feeds: Vec<FeedPlan>,
     pub(crate) load: LoadPlan,
     pub(crate) has_named_producer: bool,
     pub(crate) has_operator: bool,
@@ -154,6 +155,41 @@ pub(crate) fn uri(queue: usize) -> String {
     format!("bmq://{}/q", domain_name(queue))
 }
 
+/// One feed, in a domain of its own whose key is `sym`, and the load on it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct FeedPlan {
+    pub(crate) mode: Mode,
+    pub(crate) durability: Option<Durability>,
+    pub(crate) retention: Option<Retention>,
+    pub(crate) keeps_last_values: bool,
+    pub(crate) keys: u8,
+    pub(crate) pause_max: u64,
+    pub(crate) burst_max: usize,
+    pub(crate) payload_bytes_max: usize,
+}
+
+impl FeedPlan {
+    pub(crate) fn settings(&self) -> Settings {
+        let mut settings = QueuePlan::new(self.mode, self.durability, Pace::Prompt).settings();
+        settings.apps.iter_mut().for_each(|app| app.subscriptions.clear());
+        let (retention, keeps_last_values) = (self.retention, self.keeps_last_values);
+        Settings { retention, key: Some("sym".to_owned()), keeps_last_values, ..settings }
+    }
+
+    /// Whether no fault can take back a message that was ACKed or read.
+    pub(crate) fn is_lossless(&self, members: usize) -> bool {
+        self.durability == Some(Durability::Quorum) || (self.durability == Some(Durability::Disk) && members == 1)
+    }
+}
+
+pub(crate) fn feed_domain_name(feed: usize) -> String {
+    format!("sim.f{feed}")
+}
+
+pub(crate) fn feed_uri(feed: usize) -> String {
+    format!("bmq://{}/q", feed_domain_name(feed))
+}
+
 pub(crate) fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
@@ -192,6 +228,7 @@ impl Plan {
             member,
             network,
             queues,
+            feeds: Vec::new(),
             load,
             has_named_producer,
             has_operator: false,
@@ -208,6 +245,27 @@ impl Plan {
         let has_named_producer = self.queues[0].durability == Some(Durability::Quorum);
         let (is_history_cramped, has_operator, has_keyed_clients) = (rng.u8(..4) == 0, rng.u8(..4) > 0, rng.bool());
         Self { has_named_producer, is_history_cramped, has_operator, has_keyed_clients, ..self }
+    }
+
+    /// Adds feeds, and keeps only the busiest queue. In most seeds that has little load, so that a journal is full only
+    /// if retained messages fail to give way.
+    pub(crate) fn with_feeds(mut self) -> Self {
+        let rng = &mut Rng::with_seed(self.seed.rotate_left(32) ^ 0xfeed);
+        self.queues.truncate(1);
+        if rng.u8(..4) > 0 {
+            self.load = LoadPlan { burst_max: 1, payload_bytes_max: 200, ..self.load };
+        }
+        let count = rng.usize(1..=3);
+        let bytes_each = pick(rng, &[256 << 10, 3 << 20, 10 << 20, 16 << 20]) / count;
+        self.feeds = (0..count).map(|_| draw_feed(rng, bytes_each, self.storm_length)).collect();
+        self.network.buffer_bytes = self.network.buffer_bytes.max(bytes_each / 128);
+        self
+    }
+
+    pub(crate) fn has_wrong_clock(&self) -> bool {
+        self.faults
+            .iter()
+            .any(|it| matches!(it.1, Fault::ClockStep(_) | Fault::Cluster(ClusterFault::StartWithClock(_))))
     }
 
     /// The room that a member proposes for each domain. Cramped members disagree, which the log has to settle.
@@ -237,6 +295,29 @@ fn draw_member(rng: &mut Rng) -> MemberPlan {
         heartbeat_interval: pick(rng, &[250 * MILLISECOND, 3 * SECOND]),
         turn_nanos_max: pick(rng, &[10 * MICROSECOND, 200 * MICROSECOND]),
         disk_nanos_max: pick(rng, &[100 * MICROSECOND, MILLISECOND, 4 * MILLISECOND]),
+    }
+}
+
+fn draw_feed(rng: &mut Rng, total_bytes: usize, storm_length: u64) -> FeedPlan {
+    use Durability::{Disk, Memory, Quorum};
+    let durability = pick(rng, &[Some(Quorum), Some(Quorum), Some(Quorum), Some(Disk), Some(Memory), None]);
+    let modes = [Mode::Broadcast, Mode::Broadcast, Mode::Priority, Mode::Fanout];
+    let mode = if durability.is_some() { pick(rng, &modes) } else { Mode::Broadcast };
+    let bytes = pick(rng, &[None, None, None, Some(32 << 10), Some(600 << 10)]);
+    let seconds = pick(rng, &[None, None, None, Some(1), Some(3600)]);
+    let is_retained = durability.is_some() && (mode != Mode::Broadcast || rng.u8(..6) > 0);
+    let (bursts, burst_max) = (pick(rng, &[40, 120]), pick(rng, &[4, 12]));
+    let payload_bytes_max = (4 * total_bytes / bursts / burst_max).min(PAYLOAD_BYTES_MAX);
+    FeedPlan {
+        mode,
+        durability,
+        retention: is_retained.then_some(Retention { seconds, bytes }),
+        keeps_last_values: rng.u8(..4) > 0 || (durability.is_some() && !is_retained),
+        // The last values of three feeds must fit in an eighth of a journal.
+        keys: ((150 << 10) / (payload_bytes_max + 200)).clamp(3, 150) as u8,
+        pause_max: 2 * storm_length / bursts as u64,
+        burst_max,
+        payload_bytes_max,
     }
 }
 

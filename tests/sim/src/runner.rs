@@ -24,6 +24,8 @@ pub struct Scenario {
     pub seed: u64,
     /// 1 for a lone broker, or the size of the cluster.
     pub members: usize,
+    /// Whether the load is mostly on feeds, and not on queues.
+    pub has_feeds: bool,
 }
 
 /// What a seed that passed did.
@@ -61,8 +63,9 @@ pub struct Summary {
     pub failures: Vec<Failure>,
 }
 
-fn how_to_replay(Scenario { seed, members }: Scenario) -> String {
-    format!("replay with: cargo run --example simulate -- --members {members} --replay {seed}")
+fn how_to_replay(Scenario { seed, members, has_feeds }: Scenario) -> String {
+    let feeds = if has_feeds { " --feeds" } else { "" };
+    format!("replay with: cargo run --example simulate -- --members {members}{feeds} --replay {seed}")
 }
 
 /// Runs one seed. With `narrate`, it prints its plan and all that happens.
@@ -81,7 +84,8 @@ pub fn run_seed(scenario: Scenario, narrate: bool) -> Result<Report, Failure> {
     });
     RUNNING.set(Some(scenario));
     let outcome = std::panic::catch_unwind(|| {
-        World::new(Plan::from_seed(scenario.seed, scenario.members).with_extras(), narrate).play()
+        let plan = Plan::from_seed(scenario.seed, scenario.members);
+        World::new(if scenario.has_feeds { plan.with_feeds() } else { plan.with_extras() }, narrate).play()
     });
     RUNNING.set(None);
     outcome.map_err(|panic| {
@@ -91,12 +95,12 @@ pub fn run_seed(scenario: Scenario, narrate: bool) -> Result<Report, Failure> {
 }
 
 /// Runs each seed on one of `threads`. It stops early once twenty have failed.
-pub fn run_seeds(seeds: Range<u64>, members: usize, threads: usize) -> Summary {
+pub fn run_seeds(seeds: Range<u64>, members: usize, has_feeds: bool, threads: usize) -> Summary {
     const UNPOISONED: &str = "a seed's panic is caught outside the lock";
     let (next, summary) = (AtomicU64::new(seeds.start), Mutex::new(Summary::default()));
     let work = || {
         while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| seeds.contains(seed)) {
-            let outcome = run_seed(Scenario { seed, members }, false);
+            let outcome = run_seed(Scenario { seed, members, has_feeds }, false);
             let mut summary = summary.lock().expect(UNPOISONED);
             match outcome {
                 Ok(report) => {

@@ -3,7 +3,7 @@
 use tickspool_shard::{NodeReport, Report as Group, Standing};
 
 use crate::checks::quota;
-use crate::clients::{Consumer, KeyedClients, Producer};
+use crate::clients::{Consumer, FeedClients, KeyedClients, Producer};
 use crate::env::{MILLISECOND, NEVER, SECOND};
 use crate::faults::{ClusterFault, Fault, UNNOTICED_MAX};
 use crate::member::{Crash, Member, node_of};
@@ -38,6 +38,7 @@ impl World {
         self.operator.iter_mut().for_each(|operator| operator.set_working(true));
         self.keyed.iter_mut().for_each(KeyedClients::begin_storm);
         self.set_posting(true);
+        self.feeds.iter_mut().for_each(|feeds| feeds.begin_storm(&self.plan, &mut self.env));
         for (at, fault) in self.plan.faults.clone() {
             self.run_for(began + at - self.env.now);
             self.inject(fault);
@@ -86,10 +87,29 @@ impl World {
         self.probe();
         self.drain();
         self.ledger.check_order(&self.env.tally);
+        self.finish_feeds();
         self.members.iter_mut().for_each(|member| member.stop(&mut self.env));
         self.members.iter_mut().for_each(|member| member.stays_down_until = NEVER);
         self.wait_for("a clean stop", |world| world.members.iter().all(Member::is_down));
         Report { trace_hash: self.env.trace_hash, tally: self.env.tally }
+    }
+
+    /// Each reader must come to rest with all that it wants, and still be served after that. Then all are judged.
+    fn finish_feeds(&mut self) {
+        let Some(feeds) = &mut self.feeds else { return };
+        feeds.add_late_readers(&self.plan, &mut self.env);
+        let is_settled = |world: &Self| world.feeds.as_ref().is_some_and(|feeds| feeds.is_settled(&world.env));
+        self.wait_for("the feeds' clients to settle", is_settled);
+        self.run_for(UNNOTICED_MAX + SECOND);
+        self.wait_for("the feeds' clients to settle", is_settled);
+        for feeds in self.feeds.iter_mut() {
+            feeds.ledger.note_quiet(&self.env);
+            feeds.post_last_messages(&self.plan, &self.env);
+        }
+        self.run_for(SECOND);
+        let Some(FeedClients { mut ledger, .. }) = self.feeds.take() else { return };
+        ledger.judge(&self.ledger, &mut self.env);
+        assert_eq!(ledger.unfinished(), None, "a reading never gets its feed's last message");
     }
 
     /// Ends the load and the faults, and has the consumers empty every queue.
@@ -99,6 +119,7 @@ impl World {
         self.operator.iter_mut().for_each(|operator| operator.set_working(false));
         self.set_posting(false);
         self.members.iter_mut().for_each(Member::heal);
+        self.feeds.iter_mut().for_each(FeedClients::end_storm);
         self.consumers.iter_mut().for_each(Consumer::take_everything);
         let healed_at = self.members.iter().map(Member::healed_at).fold(self.fabric.healed_at(), u64::max);
         self.run_for(healed_at.saturating_sub(self.env.now));
@@ -172,11 +193,13 @@ impl World {
     /// Waits until every member votes, has the whole log, and leads the partitions that it should.
     pub(crate) fn wait_until_healthy(&mut self) {
         let (count, began) = (self.members.len(), self.env.now);
+        // A leader that holds last values in memory alone is not moved for balance.
+        let may_stay = self.plan.feeds.iter().any(|feed| feed.durability.is_none() && feed.keeps_last_values);
         let is_well = |(partition, report): (usize, &Group)| {
             let has_all = |it: &NodeReport| {
                 it.standing == Standing::Voter && it.concern.is_none() && it.last_entry == Some(report.committed)
             };
-            report.leader == Some(node_of(partition % count))
+            (report.leader == Some(node_of(partition % count)) || (may_stay && report.leader.is_some()))
                 && report.nodes.len() == count
                 && report.nodes.iter().all(has_all)
         };

@@ -83,6 +83,32 @@ pub(crate) enum Count {
     /// A worker was sent again what it still held.
     KeysKeptUnderNewLeader,
     FiltersRefused,
+    FeedDeliveries,
+    /// Open readers of feeds that lost a connection.
+    ReadersResumed,
+    /// A reader was given a message of a new epoch right after one of an older.
+    ReadsAcrossEpochs,
+    ReplaysEnded,
+    StartsNotKept,
+    /// Starts at a message that the feed had lost in a crash.
+    StartsUnknown,
+    LossesTold,
+    Rewinds,
+    /// A reader missed retained messages, and this was the first cause that could explain it.
+    DroppedForBytes,
+    DroppedForAge,
+    DroppedForRoom,
+    /// Snapshots, and readers' views at the end, that were held against a log which was known in full.
+    SnapshotsChecked,
+    ViewsChecked,
+    SnapshotsRepeated,
+    KeysLeft,
+    KeysDeleted,
+    /// Messages that a conflating reader was spared for a newer one.
+    ValuesConflated,
+    FeedPurges,
+    RetainedInBackups,
+    ValuesInBackups,
     Checkpoints,
     CompactionWrites,
     RecycledSegments,

@@ -2,7 +2,7 @@
 
 use crate::backup::BackupOperator;
 use crate::checks::Ledger;
-use crate::clients::{Consumer, KeyedClients, NamedProducer, Operator, Producer};
+use crate::clients::{Consumer, FeedClients, KeyedClients, NamedProducer, Operator, Producer};
 use crate::env::{Env, MILLISECOND, NEVER, SECOND};
 use crate::fabric::Fabric;
 use crate::member::{Ending, Member, index_of};
@@ -24,6 +24,7 @@ pub(crate) struct World {
     pub(crate) operator: Option<Operator>,
     pub(crate) consumers: Vec<Consumer>,
     pub(crate) keyed: Option<KeyedClients>,
+    pub(crate) feeds: Option<FeedClients>,
     backups: BackupOperator,
     pub(crate) ledger: Ledger,
 }
@@ -37,6 +38,7 @@ enum Actor {
     Operator,
     Consumer(usize),
     Keyed,
+    Feeds,
     Backups,
 }
 
@@ -45,6 +47,7 @@ impl World {
         let mut env = Env::new(plan.seed, narrates);
         env.say(format_args!("{:?}\n{:?}\n{:?}", plan.member, plan.network, plan.load));
         plan.queues.iter().enumerate().for_each(|(number, queue)| env.say(format_args!("queue {number}: {queue:?}")));
+        plan.feeds.iter().enumerate().for_each(|(number, feed)| env.say(format_args!("feed {number}: {feed:?}")));
         let members = Vec::from_iter((0..plan.members).map(|index| Member::new(index, &plan, &mut env)));
         let producers = (0..plan.load.producers).map(|_| Producer::new(&plan, members.len(), &mut env)).collect();
         let mut consumers = Vec::new();
@@ -59,6 +62,7 @@ impl World {
         let (ledger, fabric) = (Ledger::new(&plan), Fabric::default());
         Self {
             ledger,
+            feeds: (!plan.feeds.is_empty()).then(|| FeedClients::new(&plan, &mut env)),
             backups: BackupOperator::new(&plan),
             plan,
             env,
@@ -105,6 +109,7 @@ impl World {
         self.operator.iter().for_each(|it| consider(it.due(), Actor::Operator));
         self.consumers.iter().enumerate().for_each(|(index, it)| consider(it.due(), Actor::Consumer(index)));
         self.keyed.iter().for_each(|it| consider(it.due(), Actor::Keyed));
+        self.feeds.iter().for_each(|it| consider(it.due(), Actor::Feeds));
         consider(self.backups.due(), Actor::Backups);
 
         let (env, ledger) = (&mut self.env, &mut self.ledger);
@@ -135,7 +140,11 @@ impl World {
                 self.named_producer.iter_mut().for_each(|it| it.step(env, &mut self.members, ledger))
             }
             Actor::Keyed => self.keyed.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members)),
-            Actor::Backups => self.backups.step(&self.plan, env, &mut self.members, ledger),
+            Actor::Feeds => self.feeds.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members, ledger)),
+            Actor::Backups => {
+                let feeds = self.feeds.as_mut().map(|it| &mut it.ledger);
+                self.backups.step(&self.plan, env, &mut self.members, (ledger, feeds));
+            }
             Actor::Operator => self.operator.iter_mut().for_each(|it| it.step(&self.plan, env, &mut self.members)),
             Actor::Consumer(index) => self.consumers[index].step(env, &mut self.members, ledger),
         }

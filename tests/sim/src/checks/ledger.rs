@@ -241,6 +241,15 @@ impl Ledger {
         self.accounts.refused(&posting, status, self.disk_has_filled, &mut env.tally);
     }
 
+    pub(crate) fn may_be_full(&self) -> bool {
+        self.accounts.may_be_full(self.disk_has_filled)
+    }
+
+    /// The most of a journal that these queues may have taken. A full file system counts as all of it.
+    pub(crate) fn pending_bytes_max(&self) -> u64 {
+        self.accounts.pending_bytes_max(self.disk_has_filled)
+    }
+
     pub(crate) fn leaders_may_change(&self) -> bool {
         self.is_replicated && !self.is_calm
     }

@@ -2,6 +2,7 @@
 
 pub(crate) mod bounds;
 pub(crate) mod damage;
+pub(crate) mod feed;
 pub(crate) mod keys;
 mod ledger;
 pub(crate) mod order;

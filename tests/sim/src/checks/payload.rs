@@ -21,7 +21,7 @@ pub(crate) fn make(id: MessageId, bytes: usize) -> Vec<u8> {
     [&(id as u64).to_le_bytes(), filling(id, bytes)].concat()
 }
 
-pub(super) fn id_of(payload: &[u8]) -> Option<MessageId> {
+pub(crate) fn id_of(payload: &[u8]) -> Option<MessageId> {
     payload.first_chunk().map(|&id| u64::from_le_bytes(id) as MessageId)
 }
 

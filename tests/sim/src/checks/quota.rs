@@ -54,6 +54,18 @@ impl Accounts {
         *held = (held.0 - 1, held.1 - bytes as u64);
     }
 
+    pub(super) fn pending_bytes_max(&self, disk_has_filled: bool) -> u64 {
+        if disk_has_filled { self.budget_bytes } else { self.offered_bytes_max }
+    }
+
+    pub(super) fn may_be_full(&self, disk_has_filled: bool) -> bool {
+        disk_has_filled || self.live_percent_max() >= FULL_PERCENT_MIN
+    }
+
+    fn live_percent_max(&self) -> u64 {
+        self.offered_bytes_max * 100 / self.budget_bytes
+    }
+
     pub(super) fn refused(&mut self, posting: &Posting, status: AckStatus, disk_has_filled: bool, tally: &mut Tally) {
         self.finished(posting);
         let queue = &self.queues[posting.queue];
@@ -62,8 +74,7 @@ impl Accounts {
                 tally.note(Count::NacksForQuota);
             }
             AckStatus::StorageFailure if queue.durability.is_some() => {
-                let percent = self.offered_bytes_max * 100 / self.budget_bytes;
-                let has_cause = disk_has_filled || percent >= FULL_PERCENT_MIN;
+                let (percent, has_cause) = (self.live_percent_max(), self.may_be_full(disk_has_filled));
                 assert!(has_cause, "a journal is full, though no more than {percent}% of its budget was ever live");
                 tally.note(Count::NacksForSpace);
             }

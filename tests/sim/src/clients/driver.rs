@@ -65,9 +65,8 @@ impl Driver {
         let config = name.into_iter().fold(config, Config::producer);
         let config = login.into_iter().fold(config, |config, (user, password)| config.credentials(user, password));
         let id = env.rng.u64(..1 << 48);
-        let identity = Identity::new(std::array::from_fn(|index| id.to_le_bytes()[index]), env.rng.u64(..));
         Self {
-            protocol: Protocol::new(config, identity).expect("the settings are valid"),
+            protocol: new_protocol(config, id, env),
             id,
             name,
             network,
@@ -80,6 +79,11 @@ impl Driver {
             wake_at: env.now,
             connected_at: env.now,
         }
+    }
+
+    /// Has a client that has done nothing yet pause its feeds when this much waits for the application.
+    pub(super) fn pause_feeds_at(&mut self, bytes: usize, env: &mut Env) {
+        self.protocol = new_protocol(self.protocol.config().clone().broadcast_bytes_max(bytes), self.id, env);
     }
 
     /// The process dies, and another takes its place.
@@ -180,6 +184,11 @@ impl Driver {
         let deadline = self.protocol.deadline().map_or(NEVER, |it| self.started_at + it.as_nanos() as u64);
         self.wake_at = self.wake_at.min(deadline);
     }
+}
+
+fn new_protocol(config: Config, id: u64, env: &mut Env) -> Protocol {
+    let identity = Identity::new(std::array::from_fn(|index| id.to_le_bytes()[index]), env.rng.u64(..));
+    Protocol::new(config, identity).expect("the settings are valid")
 }
 
 /// Whether an open was refused only because its node has begun a graceful stop, so that an application would try again.

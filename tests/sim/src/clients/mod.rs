@@ -2,6 +2,7 @@
 
 mod consumer;
 mod driver;
+mod feed;
 mod keyed;
 #[cfg(test)]
 mod modes;
@@ -11,6 +12,7 @@ mod producer;
 mod user;
 
 pub(crate) use consumer::Consumer;
+pub(crate) use feed::FeedClients;
 #[cfg(test)]
 pub(crate) use keyed::Habits;
 pub(crate) use keyed::KeyedClients;

@@ -20,7 +20,7 @@ use self::system::Files;
 use crate::checks::{bounds, damage};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::network::Socket;
-use crate::plan::{Plan, domain_name};
+use crate::plan::{Plan, domain_name, feed_domain_name};
 use crate::tally::Count;
 
 /// A write this old has been vouched for. Damage to a newer one cannot be told from a torn tail.
@@ -109,6 +109,9 @@ impl Member {
         let files = Files::default();
         for (number, queue) in plan.queues.iter().enumerate() {
             files.write(&domain_name(number), &DomainFile::Definition(Box::new(queue.settings())));
+        }
+        for (number, feed) in plan.feeds.iter().enumerate() {
+            files.write(&feed_domain_name(number), &DomainFile::Definition(Box::new(feed.settings())));
         }
         let mut clock = Clock::default();
         clock.has_peers = plan.members > 1;

@@ -29,8 +29,33 @@ const KEYED_CASES: [Count; 5] = [
     Count::PostsBehindReject,
 ];
 
+/// What the readers of feeds must meet, on one node and on three.
+const FEED_CASES: [Count; 17] = [
+    Count::ReadersResumed,
+    Count::ReadsAcrossEpochs,
+    Count::ReplaysEnded,
+    Count::StartsNotKept,
+    Count::LossesTold,
+    Count::DroppedForBytes,
+    Count::DroppedForAge,
+    Count::DroppedForRoom,
+    Count::SnapshotsChecked,
+    Count::ViewsChecked,
+    Count::SnapshotsRepeated,
+    Count::KeysLeft,
+    Count::KeysDeleted,
+    Count::ValuesConflated,
+    Count::FeedPurges,
+    Count::RetainedInBackups,
+    Count::ValuesInBackups,
+];
+
 fn check_seeds(seeds: u64, members: usize, hard_cases: &[Count]) {
-    let summary = run_seeds(0..seeds, members, std::thread::available_parallelism().map_or(1, usize::from));
+    check_scenarios(seeds, members, false, hard_cases);
+}
+
+fn check_scenarios(seeds: u64, members: usize, has_feeds: bool, hard_cases: &[Count]) {
+    let summary = run_seeds(0..seeds, members, has_feeds, std::thread::available_parallelism().map_or(1, usize::from));
     let failures: Vec<_> = summary.failures.iter().map(ToString::to_string).collect();
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     assert_eq!(summary.passed, seeds);
@@ -88,8 +113,20 @@ fn five_members_keep_every_promise() {
 }
 
 #[test]
+fn a_lone_member_keeps_every_promise_of_its_feeds() {
+    let cases = [Count::Rewinds, Count::CutsInCheckpoint, Count::CompactionWrites, Count::Notice(Code::RetentionCut)];
+    check_scenarios(80, 1, true, &[&cases[..], &FEED_CASES].concat());
+}
+
+#[test]
+fn three_members_keep_every_promise_of_their_feeds() {
+    let cases = [Count::Wipes, Count::Notice(Code::LeadLost), Count::Notice(Code::SnapshotSent)];
+    check_scenarios(40, 3, true, &[&cases[..], &FEED_CASES].concat());
+}
+
+#[test]
 fn a_seed_replays_exactly() {
-    let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4] };
+    let scenario = |seed| Scenario { seed, members: [1, 1, 3, 5][seed as usize % 4], has_feeds: seed >= 9 };
     let run = move |seeds: Vec<u64>| {
         seeds.into_iter().map(|seed| run_seed(scenario(seed), false).unwrap()).collect::<Vec<_>>()
     };

@@ -3,12 +3,12 @@
 //! Any change to the broker shifts what a seed does, so no seed is pinned. Each test plays seeds whose load and faults
 //! favour its situation until one has reached it. Every one of those seeds must pass.
 
-use tickspool_core::{Code, Durability, Mode};
+use tickspool_core::{Code, Durability, Mode, Retention};
 
 use crate::env::{MILLISECOND, SECOND};
 use crate::faults::{ClusterFault, Fault};
 use crate::member::{Crash, Harm};
-use crate::plan::{LoadPlan, PAYLOAD_BYTES_MAX, Pace, Plan, QueuePlan};
+use crate::plan::{FeedPlan, LoadPlan, PAYLOAD_BYTES_MAX, Pace, Plan, QueuePlan};
 use crate::tally::Count;
 use crate::world::World;
 
@@ -89,4 +89,26 @@ fn a_message_that_was_delivered_and_then_lost_with_its_leader_is_stored_anew() {
 fn a_member_is_rebuilt_for_damage_while_the_cluster_is_full() {
     let faults = [(2500, Fault::HarmAtRest(Harm::CutFile))];
     reach(&[Count::RebuildsForDamage, Count::NacksForSpace], |seed| crowded(seed, 3, Pace::Absent, &faults));
+}
+
+/// The queue's load brings the journal round, and puts other records between the feed's batches. The feed is so small
+/// that it must stay whole, and the wiped member leads again at the end.
+#[test]
+fn a_wiped_member_gets_all_that_a_feed_retains_in_a_snapshot() {
+    let faults = [(2500, Fault::Cluster(ClusterFault::Wipe))];
+    let feed = FeedPlan {
+        mode: Mode::Broadcast,
+        durability: Some(Durability::Quorum),
+        retention: Some(Retention::default()),
+        keeps_last_values: true,
+        keys: 20,
+        pause_max: 20 * MILLISECOND,
+        burst_max: 2,
+        payload_bytes_max: 100,
+    };
+    reach(&[Count::Wipes, Count::Notice(Code::SnapshotSent)], |seed| {
+        let mut plan = Plan { unlucky: vec![0], feeds: vec![feed], ..crowded(seed, 3, Pace::Prompt, &faults) };
+        plan.load = LoadPlan { pause_max: 8 * MILLISECOND, payload_bytes_max: 8 << 10, ..plan.load };
+        plan
+    });
 }
