@@ -269,6 +269,8 @@ pub struct ReaderPosition {
     pub sub_id: u32,
     /// `None` while it is being sent a snapshot.
     pub after: Option<Position>,
+    /// See [`FeedRequest::newest_conflated`].
+    pub newest_conflated: Option<Position>,
 }
 
 /// Lets a consumer keep its keys under a leader that has not seen what it was sent.

@@ -60,6 +60,9 @@ pub struct FeedRequest {
     /// How far it had come on an earlier connection. A resumption is never refused for its position: the reader is
     /// told of a [loss](MarkKind::Lost) or a [rewind](MarkKind::Rewound) instead.
     pub resumes_after: Option<Position>,
+    /// In a resumption, the newest conflated message that it was given. That may lie beyond its position, and the reader
+    /// is told of a rewind if the queue has lost it.
+    pub newest_conflated: Option<Position>,
 }
 
 /// Why a message is pushed to a reader of a feed.
@@ -230,7 +233,8 @@ impl From<FeedRequest> for FeedParameters {
             Some(Until::Time(time)) => (FeedUntil::Time, time),
         };
         let (conflates, resumes_after) = (request.conflates, request.resumes_after.map(Into::into));
-        Self { start, start_at, start_epoch, until, until_at, conflates, resumes_after }
+        let newest_conflated = request.newest_conflated.map(Into::into);
+        Self { start, start_at, start_epoch, until, until_at, conflates, resumes_after, newest_conflated }
     }
 }
 
@@ -251,6 +255,8 @@ impl From<&FeedParameters> for FeedRequest {
             FeedUntil::Sequence => Some(Until::Sequence(until_at)),
             FeedUntil::Time => Some(Until::Time(until_at)),
         };
-        Self { start, until, conflates, resumes_after: parameters.resumes_after.as_ref().map(Into::into) }
+        let [resumes_after, newest_conflated] =
+            [&parameters.resumes_after, &parameters.newest_conflated].map(|position| position.as_ref().map(Into::into));
+        Self { start, until, conflates, resumes_after, newest_conflated }
     }
 }

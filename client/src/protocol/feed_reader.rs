@@ -15,13 +15,21 @@ pub(super) struct FeedReader {
     /// Whether the queue is stored. Only then does a position outlast the connection.
     is_stored: bool,
     position: Option<Position>,
+    newest_conflated: Option<Position>,
     has_caught_up: bool,
     has_ended: bool,
 }
 
 impl FeedReader {
     pub(super) fn new(request: FeedRequest) -> Self {
-        Self { request, is_stored: false, position: None, has_caught_up: false, has_ended: false }
+        Self {
+            request,
+            is_stored: false,
+            position: None,
+            newest_conflated: None,
+            has_caught_up: false,
+            has_ended: false,
+        }
     }
 
     /// Whether it is a plain listener of a queue that is not stored, whose messages may be dropped and counted.
@@ -44,7 +52,9 @@ impl FeedReader {
 
     /// What to ask for on a new connection.
     pub(super) fn resumption(&self) -> FeedRequest {
-        FeedRequest { resumes_after: self.position.filter(|_| self.is_stored), ..self.request }
+        let resumes_after = self.position.filter(|_| self.is_stored);
+        let is_ahead = |newest: &Position| resumes_after.is_some_and(|after| after.sequence < newest.sequence);
+        FeedRequest { resumes_after, newest_conflated: self.newest_conflated.filter(is_ahead), ..self.request }
     }
 
     pub(super) fn opened(&mut self, answer: &FeedOpened, is_stored: bool) {
@@ -60,6 +70,8 @@ impl FeedReader {
     pub(super) fn note_message(&mut self, stamp: &Stamp) {
         if stamp.feed.is_in_sequence() {
             self.position = Some(stamp.position());
+        } else if stamp.feed.is_conflated && self.newest_conflated.is_none_or(|it| it.sequence < stamp.sequence) {
+            self.newest_conflated = Some(stamp.position());
         }
     }
 
@@ -67,7 +79,8 @@ impl FeedReader {
     pub(super) fn note_mark(&mut self, &Mark { kind, position, .. }: &Mark) -> Option<FeedEvent> {
         match kind {
             MarkKind::Echo => {}
-            MarkKind::SnapshotBegin => self.position = None,
+            MarkKind::SnapshotBegin => (self.position, self.newest_conflated) = (None, None),
+            MarkKind::Rewound => (self.position, self.newest_conflated) = (Some(position), None),
             _ => self.position = Some(position),
         }
         match kind {

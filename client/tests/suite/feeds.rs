@@ -128,9 +128,9 @@ fn a_reader_resumes_after_the_last_thing_that_was_in_sequence_and_keeps_what_it_
     pair.push_next(11);
     pair.push_flagged(30, CONFLATED, b"x");
     pair.mark(MarkKind::Echo, 77);
-    assert_eq!(pair.resume(), Some(at(11)));
+    assert_eq!((pair.resume(), pair.asked().unwrap().newest_conflated), (Some(at(11)), Some(at(30))));
     pair.mark(MarkKind::Progress, 31);
-    assert_eq!(pair.resume(), Some(at(31)));
+    assert_eq!((pair.resume(), pair.asked().unwrap().newest_conflated), (Some(at(31)), None));
     assert_eq!(pair.updates(), [Seen::Message(11), Seen::Message(30)]);
     assert!(pair.echoes().is_empty(), "an echo belongs to its connection");
 }

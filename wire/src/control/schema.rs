@@ -189,6 +189,7 @@ sequences! {
         4 "untilAt" until_at: u64,
         5 "conflates" conflates: bool,
         6 "resumesAfter" resumes_after: Option<QueuePosition>,
+        7 "newestConflated" newest_conflated: Option<QueuePosition>,
     }
 
     /// Where a reader of a feed has been put. `after` is absent if it has no position to resume from: the queue is not

@@ -5,6 +5,7 @@
 use std::collections::VecDeque;
 
 use hashbrown::HashTable;
+use tickspool_wire::FeedFlags;
 
 use super::output::Posted;
 use crate::id::Sequence;
@@ -83,8 +84,9 @@ impl Line {
         self.bytes += waiting.buffer.capacity();
     }
 
-    /// Hands the first in line to `take`, with whether its key has left the reader's filter.
-    pub(super) fn pop(&mut self, take: impl FnOnce(&Posted<'_>, bool)) {
+    /// Hands the first in line to `take`. A message without a key stands for no other, so it is in sequence, and a
+    /// reader that resumes after it does not get it again.
+    pub(super) fn pop(&mut self, take: impl FnOnce(&Posted<'_>, FeedFlags)) {
         let Some(Waiting { key, posted, has_left, buffer, .. }) = self.waiting.pop_front() else { return };
         if let Some((hash, _)) = key
             && let Ok(entry) = self.tickets.find_entry(hash, |&(_, ticket)| ticket == self.served)
@@ -94,7 +96,8 @@ impl Line {
         self.served += 1;
         self.bytes -= size_of::<Waiting>() + buffer.capacity();
         let data = &buffer[key.map_or(0, |(_, length)| length)..];
-        take(&Posted { message: Message { data, ..posted.message }, ..posted }, has_left);
+        let flags = FeedFlags { is_snapshot: false, is_conflated: key.is_some(), has_left };
+        take(&Posted { message: Message { data, ..posted.message }, ..posted }, flags);
         self.spare_buffers.extend(Some(buffer).filter(|buffer| buffer.capacity() <= SPARE_BYTES_MAX));
     }
 

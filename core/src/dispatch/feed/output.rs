@@ -41,6 +41,8 @@ pub(super) struct ReaderOutput {
     pub(super) unreported: u64,
     /// The sequence of the last position that it was given.
     pub(super) told: Option<u64>,
+    /// The newest message that it was given out of its line, by this leader or an earlier one.
+    pub(super) newest_conflated: Option<Position>,
 }
 
 /// Counts of bytes since the reader attached.
@@ -63,7 +65,17 @@ impl ReaderOutput {
         echo_token: Option<u64>,
     ) -> Self {
         let echoes = echo_token.map(|token| Echoes { token, ..Echoes::default() });
-        Self { target, sub_id, takes_marks, tells_relay, echoes, lost: 0, unreported: 0, told: None }
+        Self {
+            target,
+            sub_id,
+            takes_marks,
+            tells_relay,
+            echoes,
+            lost: 0,
+            unreported: 0,
+            told: None,
+            newest_conflated: None,
+        }
     }
 
     #[inline]
@@ -114,6 +126,9 @@ impl ReaderOutput {
 
     /// Tells the client, if it takes marks, and its relay in any case.
     pub(super) fn mark(&mut self, kind: MarkKind, position: Option<Position>, clients: &mut Clients) {
+        if matches!(kind, MarkKind::Rewound | MarkKind::SnapshotBegin) {
+            self.newest_conflated = None;
+        }
         self.advance(position, clients);
         if self.takes_marks {
             self.write_mark(kind, position.unwrap_or_default(), clients);
@@ -124,9 +139,22 @@ impl ReaderOutput {
     #[inline]
     pub(super) fn advance(&mut self, after: Option<Position>, clients: &mut Clients) {
         self.told = after.map(|position| position.sequence);
+        self.tell_relay(after, clients);
+    }
+
+    /// What is written next is the conflated message at `position`, and the reader has all that it wants up to `after`.
+    pub(super) fn run_ahead(&mut self, position: Position, after: Position, clients: &mut Clients) {
+        if self.newest_conflated.is_none_or(|newest| newest.sequence < position.sequence) {
+            self.newest_conflated = Some(position);
+            self.tell_relay(Some(after), clients);
+        }
+    }
+
+    #[inline]
+    fn tell_relay(&self, after: Option<Position>, clients: &mut Clients) {
         if self.tells_relay {
-            clients
-                .note_position(self.target, ReaderPosition { handle: self.target.handle, sub_id: self.sub_id, after });
+            let Self { target, sub_id, newest_conflated, .. } = *self;
+            clients.note_position(target, ReaderPosition { handle: target.handle, sub_id, after, newest_conflated });
         }
     }
 

@@ -46,7 +46,7 @@ impl Placement {
             |(code, reason)| Status::new(StatusCategory::InvalidArgument, code, format!("{} {reason}", queue.uri()));
         check_domain(&request, queue).map_err(|reason| refuse((INVALID, reason.to_owned())))?;
         let (next, is_rewound) = match request.resumes_after {
-            Some(position) => resume(position, queue),
+            Some(position) => resume(position, request.newest_conflated, queue),
             None => (begin(request.start, queue).map_err(refuse)?, false),
         };
         let until = match request.until {
@@ -144,9 +144,9 @@ fn oldest(archive: &Archive, queue: &Queue) -> String {
 }
 
 /// Where a reader goes on, and whether that is because the queue no longer has what the reader had.
-fn resume(position: Position, queue: &Queue) -> (Sequence, bool) {
+fn resume(position: Position, newest_conflated: Option<Position>, queue: &Queue) -> (Sequence, bool) {
     if !is_foreign(position, queue) {
-        return (Sequence(position.sequence + 1), false);
+        return (Sequence(position.sequence + 1), newest_conflated.is_some_and(|newest| is_foreign(newest, queue)));
     }
     // Epochs rise with time. The reader may have had all that is in its own and earlier ones, and nothing in a later one.
     let later = queue.epochs.iter().find(|&&(_, epoch)| epoch > Epoch(position.epoch));

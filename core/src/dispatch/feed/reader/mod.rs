@@ -63,8 +63,9 @@ enum CatchingUp {
 }
 
 impl Reader {
-    pub(super) fn new(placement: &Placement, output: ReaderOutput, queue: &Queue) -> Self {
+    pub(super) fn new(placement: &Placement, mut output: ReaderOutput, queue: &Queue) -> Self {
         let &Placement { request, next, until, wants_values, has_values, is_rewound, .. } = placement;
+        output.newest_conflated = request.newest_conflated;
         let from = if let Start::Time(time) = request.start { time } else { 0 };
         let to = if let Some(Until::Time(time)) = request.until { time } else { u64::MAX };
         let values = match (wants_values, has_values || !queue.settings().keeps_last_values) {
@@ -290,7 +291,10 @@ impl Reader {
             return self.restart_values(round.queue);
         }
         if self.sink.output.takes_marks && round.queue.settings().is_journaled() {
-            self.lost_from.get_or_insert(next);
+            // An earlier connection may have given it newer values than those that wait, and the loss may hide that.
+            let is_stale = self.sink.output.newest_conflated.is_some_and(|newest| newest.sequence >= next.0);
+            let waiting = is_stale.then(|| std::mem::take(&mut self.sink.line).oldest()).flatten();
+            self.lost_from.get_or_insert(waiting.unwrap_or(next));
             self.sink.output.unreported += if self.is_listener { kept - next } else { 0 };
         } else if !self.served().is_empty() || self.is_holding {
             self.sink.output.count_lost(kept - next);

@@ -1,11 +1,12 @@
 //! Takes the messages that a reader passes, and pushes those that it wants, at once or by way of its line.
 
-use tickspool_wire::FeedFlags;
+use tickspool_wire::{FeedFlags, Position};
 
 use crate::dispatch::clients::Clients;
 use crate::dispatch::feed::line::Line;
 use crate::dispatch::feed::output::{Posted, ReaderOutput};
 use crate::dispatch::feed::selection::{Choice, Selection};
+use crate::dispatch::feed::start::position_before;
 use crate::dispatch::round::Round;
 use crate::key::Key;
 
@@ -48,16 +49,15 @@ impl Sink {
     /// Pushes from the line while the reader can take it. Returns whether any left the line.
     pub(super) fn drain(&mut self, round: &mut Round<'_>) -> bool {
         let steps_before = round.steps;
-        while !self.line.is_empty() && self.output.is_open(round.clients) {
+        while let Some(oldest) = self.line.oldest().filter(|_| self.output.is_open(round.clients)) {
             round.steps += 1;
-            self.line.pop(|posted, has_left| {
+            self.line.pop(|posted, flags| {
                 let Some(subscription) = self.selection.choose_again(&posted.message) else { return };
-                self.output.push(
-                    posted,
-                    subscription,
-                    FeedFlags { is_snapshot: false, is_conflated: true, has_left },
-                    round,
-                );
+                if flags.is_conflated {
+                    let position = Position { epoch: posted.epoch.0, sequence: posted.sequence.0 };
+                    self.output.run_ahead(position, position_before(oldest, round.queue), round.clients);
+                }
+                self.output.push(posted, subscription, flags, round);
                 round.meter.replayed(1, posted.message.data.len());
             });
         }
