@@ -449,7 +449,12 @@ impl Reclaimer {
     fn shed(&self, shedding: &mut Shedding, survey: &mut Survey, journal: &Journal, store: &mut Store) -> bool {
         // Half as much again, so that the next cycle is not due at once.
         let room_wanted = self.room_before_retention(journal, store) * 3 / 2;
-        if journal.room() + self.choose_victims(survey, journal, store).gain >= room_wanted {
+        // If the last cycle found no space for its copies and freed nothing, this one would repeat it for ever.
+        let gain = match self.copies_overflowed && !self.freed_space {
+            true => survey.choose_victims(true, 0, journal).gain,
+            false => self.choose_victims(survey, journal, store).gain,
+        };
+        if journal.room() + gain >= room_wanted {
             return true;
         }
         let mut bytes_left = u64::from(journal.segment_bytes()) / 4;
