@@ -92,14 +92,22 @@ impl Store {
         archive.zip(address.extent).is_some_and(|(archive, extent)| extent.end <= archive.end())
     }
 
+    /// Where the retained batches that were once at `address` are now, perhaps with others around them.
+    pub fn find_retained(&self, address: BatchAddress) -> Option<BatchAddress> {
+        let (archive, end) = (self.queues.get(&address.queue)?.archive.as_ref()?, address.extent?.end);
+        archive.extents_from(address.first).next().filter(|it| it.first < end).map(|it| it.address(address.queue))
+    }
+
     /// The batches that the other journal had at `address` are the whole of an entry of this one, at `place`.
     pub fn adopt(&mut self, address: BatchAddress, batches: &[u8], place: Place) {
         if address.extent.is_none() {
             return self.relocate(address, batches, place);
         }
         for (span, batch) in record::batches(batches) {
+            let Some(queue) = self.queues.get(&address.queue) else { return };
+            // A stretch that was moved after the checkpoint may have taken in its neighbours, even newer ones.
             let is_next = |archive: &Archive| batch.sequences().start >= archive.end() || archive.is_empty();
-            if self.queues.get(&address.queue).and_then(|queue| queue.archive.as_deref()).is_some_and(is_next) {
+            if queue.archive.as_deref().is_some_and(is_next) && batch.sequences().end <= queue.next {
                 self.retain(&batch, Place(place.0 + span.start as u64), batches.len() - span.start);
             }
         }

@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 use bytes::BytesMut;
 use tickspool_core::offline::write_for_restore;
 use tickspool_core::query::{QueryAnswer, QueryResult};
-use tickspool_core::{BatchAddress, CatalogRequest, ClientId, Generation, PartitionId, PartitionRequest, Request};
+use tickspool_core::{
+    BatchAddress, CatalogRequest, ClientId, Generation, PartitionId, PartitionRequest, Request, Store,
+};
 use tickspool_wire::admin::{BackupChunk, CommandError, FrozenPartition, StoredData};
 
 use super::frozen::{FrozenStore, Piece};
@@ -133,6 +135,7 @@ impl Backups {
     pub(super) fn advance(
         &mut self,
         partition: PartitionId,
+        store: &Store,
         storage: &mut Storage,
         now: u64,
     ) -> Vec<(ClientId, QueryResult)> {
@@ -140,7 +143,7 @@ impl Backups {
         self.prepared.retain(|_, expires_at| now < *expires_at);
         self.frozen.retain(|_, stream| now < stream.expires_at);
         for stream in self.frozen.values_mut() {
-            stream.read_ahead(storage);
+            stream.read_ahead(store, storage);
             if let Some((asker, offset)) = stream.request
                 && let Some(result) = stream.answer(offset, partition)
             {
@@ -169,10 +172,10 @@ impl Stream {
         self.is_committed && self.reading == Reading::Unfinished && has_room && self.store.is_ready()
     }
 
-    fn read_ahead(&mut self, storage: &mut Storage) {
+    fn read_ahead(&mut self, store: &Store, storage: &mut Storage) {
         self.is_committed = storage.consensus.committed().min(storage.journal.durable().index) >= self.store.index;
         while self.may_read() {
-            match self.store.next_piece(storage) {
+            match self.store.next_piece(store, storage) {
                 // One slice is enough work for a turn.
                 Ok(Piece::Slice(slice)) => return self.unsent.extend_from_slice(&slice),
                 Ok(Piece::Reading(bytes)) => self.reading_bytes += bytes as usize,

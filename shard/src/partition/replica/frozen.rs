@@ -49,9 +49,11 @@ impl FrozenStore {
         self.reads < if self.batches.is_some() { READS_MAX } else { 1 }
     }
 
+    /// `current` is the store as it is now.
+    ///
     /// # Errors
     /// The journal ran short of room, and has recycled the next pending batch in spite of the pin.
-    pub(super) fn next_piece(&mut self, storage: &mut Storage) -> Result<Piece, Unreadable> {
+    pub(super) fn next_piece(&mut self, current: &Store, storage: &mut Storage) -> Result<Piece, Unreadable> {
         if let Some(slice) = self.slices.next_slice() {
             return Ok(Piece::Slice(slice));
         }
@@ -59,12 +61,18 @@ impl FrozenStore {
             self.batches = None;
             return Ok(if self.reads == 0 { Piece::End } else { Piece::Waiting });
         };
-        match storage.read(Reader::Frozen(self.id), address) {
-            Ok(()) => self.reads += 1,
-            // Retained messages give way whenever the journal is full, as it always is if a domain retains all that fits.
-            Err(_) if address.extent.is_some() => return Ok(Piece::Waiting),
+        let mut read = |address| storage.read(Reader::Frozen(self.id), address).map(|()| address);
+        let address = match read(address) {
+            Ok(address) => address,
+            // Pins give way whenever the journal is full, as it always is if a domain retains all that fits. Retained
+            // messages that were only moved must still be sent, since a gap would cost the receiver all before it.
+            Err(_) if address.extent.is_some() => match current.find_retained(address).map(read) {
+                Some(Ok(moved)) => moved,
+                _ => return Ok(Piece::Waiting),
+            },
             Err(error) => return Err(error),
-        }
+        };
+        self.reads += 1;
         Ok(Piece::Reading(address.length.into()))
     }
 

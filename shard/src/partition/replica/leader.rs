@@ -173,7 +173,9 @@ impl Leader {
             }
         }
         self.start_reads(storage)?;
-        for (asker, result) in self.backups.advance(context.partition, storage, context.now.monotonic) {
+        for (asker, result) in
+            self.backups.advance(context.partition, self.dispatcher.store(), storage, context.now.monotonic)
+        {
             self.pass_on(Output::Reply(asker, Reply::Answer(result)), context);
         }
         Ok(())

@@ -92,7 +92,7 @@ impl Replica {
     }
 
     pub(super) fn advance_snapshots(&mut self, context: &mut PartitionContext) {
-        if self.sender.as_mut().is_some_and(|sender| !sender.advance(&mut self.storage, context)) {
+        if self.sender.as_mut().is_some_and(|sender| !sender.advance(self.role.store(), &mut self.storage, context)) {
             self.end_sending(context);
         }
         let (term, journal) = (self.storage.consensus.term(), &mut self.storage.journal);

@@ -79,7 +79,7 @@ impl Sender {
     }
 
     /// Sends what it may. Returns false if the snapshot has to be given up.
-    pub(crate) fn advance(&mut self, storage: &mut Storage, context: &mut PartitionContext) -> bool {
+    pub(crate) fn advance(&mut self, store: &Store, storage: &mut Storage, context: &mut PartitionContext) -> bool {
         let now = context.now.monotonic;
         if matches!(self.step, Step::Waiting) && storage.journal.durable().index >= self.head.index {
             self.head.is_committed = storage.consensus.committed() >= self.head.index;
@@ -91,7 +91,7 @@ impl Sender {
             }
         }
         while self.deadline().is_some_and(|due| due <= now) {
-            let bytes = match self.store.next_piece(storage) {
+            let bytes = match self.store.next_piece(store, storage) {
                 Ok(Piece::Slice(slice)) => {
                     let bytes = slice.len() as u64;
                     self.send(SnapshotPart::Slice(slice), context);
