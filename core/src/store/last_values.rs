@@ -28,10 +28,14 @@ pub(crate) const VALUE_OVERHEAD_BYTES: u64 = 56;
 const CHUNK_SLOTS: usize = 64;
 /// The index is this many tables, so that growing one is a short pause even among millions of keys.
 const TABLES: usize = 128;
+/// How many updates are looked up together.
+const GROUP_UPDATES: usize = 16;
 /// A checkpoint cuts the values into frames of this size, since one value may be almost as large as a slice may be.
 pub(crate) const FRAME_BYTES: usize = 16 << 10;
 
 type Chunk = Rc<Vec<Option<LastValue>>>;
+/// A key's table, and its hash there.
+type Address = (usize, u32);
 
 #[derive(Clone, Debug)]
 pub(crate) struct LastValue {
@@ -58,6 +62,25 @@ pub(crate) struct LastValues {
     usage: Usage,
     /// The front of a value whose rest is in a checkpoint's next frame.
     unrestored: Vec<u8>,
+}
+
+/// What one message does to its key.
+#[derive(Clone, Copy)]
+struct Update<'a> {
+    message: Message<'a>,
+    sequence: Sequence,
+    key: Key<'a>,
+    address: Address,
+    is_delete: bool,
+}
+
+impl<'a> Update<'a> {
+    #[inline]
+    fn of(message: Message<'a>, sequence: Sequence, name: &str) -> Option<Self> {
+        let properties = message.properties();
+        let key = Key::of(&properties, name).filter(|key| key.len() <= KEY_BYTES_MAX)?;
+        Some(Self { message, sequence, key, address: locate(&key), is_delete: is_delete(&properties) })
+    }
 }
 
 /// The values at one moment.
@@ -105,7 +128,7 @@ impl LastValues {
 
     /// The size of the key's value, if it has one.
     pub(crate) fn bytes_of(&self, key: &Key<'_>) -> Option<u64> {
-        value_in(&self.chunks, self.slot_of(key)?).map(|value| value.data_bytes.into())
+        value_in(&self.chunks, self.slot_of(key, locate(key))?).map(|value| value.data_bytes.into())
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &LastValue> {
@@ -118,7 +141,7 @@ impl LastValues {
 
     /// Freezes the values of these keys alone, in the order that they have among all.
     pub(crate) fn freeze_only(&self, keys: &[Box<[u8]>]) -> FrozenValues {
-        let slots = BTreeSet::from_iter(keys.iter().filter_map(|key| self.slot_of(&Key::Text(key))));
+        let slots = BTreeSet::from_iter(keys.iter().filter_map(|key| self.slot_of(key, locate(&Key::Text(key)))));
         let values = Vec::from_iter(slots.into_iter().map(|slot| value_in(&self.chunks, slot).cloned()));
         FrozenValues {
             since: self.since,
@@ -129,20 +152,46 @@ impl LastValues {
     /// Takes in a batch of a domain whose key is the property `name`.
     pub(crate) fn update(&mut self, batch: &Batch<'_>, name: &str) {
         let stamp = batch.stamp();
-        for (message, sequence) in batch.messages().zip(stamp.first.0..) {
-            self.set(&message, (Sequence(sequence), stamp.epoch, stamp.arrival), name);
+        let sequenced = batch.messages().zip((stamp.first.0..).map(Sequence));
+        let mut updates = sequenced.filter_map(|(message, sequence)| Update::of(message, sequence, name)).peekable();
+        let mut group = [None; GROUP_UPDATES];
+        while updates.peek().is_some() {
+            let count = group.iter_mut().zip(&mut updates).map(|(place, update)| *place = Some(update)).count();
+            self.touch(&group[..count]);
+            group[..count].iter().flatten().for_each(|update| self.apply(update, stamp.epoch, stamp.arrival));
         }
     }
 
     /// Makes `message`, which has this place in its queue, the value of its key.
+    pub(crate) fn set(
+        &mut self,
+        message: &Message<'_>,
+        (sequence, epoch, arrival): (Sequence, Epoch, Timestamp),
+        name: &str,
+    ) {
+        Update::of(*message, sequence, name).iter().for_each(|update| self.apply(update, epoch, arrival));
+    }
+
+    /// Reads what these updates are about to change. Each has three cache misses that depend on one another, which is
+    /// most of its cost. In these short loops the misses of different updates overlap.
     #[inline]
-    pub(crate) fn set(&mut self, message: &Message<'_>, place: (Sequence, Epoch, Timestamp), name: &str) {
-        let properties = message.properties();
-        let Some(key) = Key::of(&properties, name).filter(|key| key.len() <= KEY_BYTES_MAX) else { return };
-        if is_delete(&properties) {
-            return self.remove(&key);
+    fn touch(&self, group: &[Option<Update<'_>>]) {
+        let mut slots = [None; GROUP_UPDATES];
+        for (slot, &Update { address: (table, hash), .. }) in slots.iter_mut().zip(group.iter().flatten()) {
+            *slot = self.tables.get(table).and_then(|table| table.find(spread(hash), |entry| entry.0 == hash));
         }
-        let slot = self.slot_for(&key);
+        let values = slots[..group.len()].iter().flatten().filter_map(|&&(_, slot)| value_in(&self.chunks, slot));
+        let touch = |value: &LastValue| Rc::strong_count(&value.buffer) + usize::from(value.buffer[0]);
+        std::hint::black_box(values.map(touch).sum::<usize>());
+    }
+
+    #[inline]
+    fn apply(&mut self, update: &Update<'_>, epoch: Epoch, arrival: Timestamp) {
+        let &Update { message, sequence, ref key, address, is_delete } = update;
+        if is_delete {
+            return self.remove(key);
+        }
+        let slot = self.slot_for(key, address);
         let old = slot_mut(&mut self.chunks, slot).take();
         old.iter().for_each(|old| self.usage -= old.usage());
         let length = key.len() + message.data.len();
@@ -151,10 +200,10 @@ impl LastValues {
         let mut buffer = (old.map(|old| old.buffer).filter(is_reusable))
             .unwrap_or_else(|| std::iter::repeat_n(0, (length + length / 16).next_multiple_of(16)).collect());
         let (key_part, rest) = Rc::get_mut(&mut buffer).expect("it is new or unshared").split_at_mut(key.len());
-        key_part.copy_from_slice(&key);
+        key_part.copy_from_slice(key);
         rest[..message.data.len()].copy_from_slice(message.data);
 
-        let ((sequence, epoch, arrival), &Message { guid, crc, format, data }) = (place, message);
+        let Message { guid, crc, format, data } = message;
         let (key_bytes, data_bytes) = (key.len() as u16, data.len() as u32);
         let value = LastValue { sequence, epoch, arrival, guid, crc, format, key_bytes, data_bytes, buffer };
         self.usage += value.usage();
@@ -167,8 +216,7 @@ impl LastValues {
     }
 
     #[inline]
-    fn slot_of(&self, key: &Key<'_>) -> Option<u32> {
-        let (table, hash) = locate(key);
+    fn slot_of(&self, key: &[u8], (table, hash): Address) -> Option<u32> {
         self.tables.get(table)?.find(spread(hash), is_key(&self.chunks, hash, key)).map(|&(_, slot)| slot)
     }
 
@@ -183,11 +231,10 @@ impl LastValues {
 
     /// The key's slot. If it had none, the caller must fill the new one.
     #[inline]
-    fn slot_for(&mut self, key: &Key<'_>) -> u32 {
-        if let Some(slot) = self.slot_of(key) {
+    fn slot_for(&mut self, key: &[u8], (table, hash): Address) -> u32 {
+        if let Some(slot) = self.slot_of(key, (table, hash)) {
             return slot;
         }
-        let (table, hash) = locate(key);
         self.tables.resize_with(TABLES, HashTable::new);
         let slot = self.free_slots.pop().unwrap_or_else(|| {
             if self.chunks.last().is_none_or(|chunk| chunk.len() == CHUNK_SLOTS) {
@@ -287,9 +334,8 @@ fn put_values<'a>(out: &mut BytesMut, queue: QueueId, values: impl Iterator<Item
     }
 }
 
-/// The key's table, and its hash there.
 #[inline]
-fn locate(key: &Key<'_>) -> (usize, u32) {
+fn locate(key: &Key<'_>) -> Address {
     let hash = key.stable_hash();
     ((hash >> 32) as usize % TABLES, hash as u32)
 }

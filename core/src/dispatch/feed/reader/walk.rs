@@ -91,12 +91,12 @@ impl Walk {
 
     /// Hands messages to `sink` for as long as there are any and it can take them.
     pub(super) fn advance(&mut self, sink: &mut Sink, log: &mut Log<'_>, round: &mut Round<'_>) -> Stop {
-        let mut ahead = std::mem::take(&mut self.ahead);
+        let (mut ahead, is_reading) = (std::mem::take(&mut self.ahead), sink.can_take(round.clients));
         let stop = self.advance_with(&mut ahead, sink, log, round);
         sink.selection.pass(self.next);
         ahead.pass(self.next);
         let end = round.visible.min(self.until).min(log.tail.first().unwrap_or(self.until));
-        if let Some(archive) = round.queue.archive.as_deref().filter(|_| sink.can_take(round.clients)) {
+        if let Some(archive) = round.queue.archive.as_deref().filter(|_| is_reading) {
             ahead.fill(self.next..end, (round.queue.id, archive), &round.loader.replay_budget, round.outputs);
         }
         self.ahead = ahead;
