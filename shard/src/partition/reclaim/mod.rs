@@ -174,6 +174,10 @@ impl Reclaimer {
         self.is_hurried = true;
     }
 
+    pub(super) fn is_hurried(&self) -> bool {
+        self.is_hurried
+    }
+
     /// Whether a PUT that finds no room should wait rather than be refused.
     ///
     /// A PUT cannot wait for ever: this stays true only while there is new garbage, or while cycles free space.
@@ -454,7 +458,10 @@ impl Reclaimer {
             true => survey.choose_victims(true, 0, journal).gain,
             false => self.choose_victims(survey, journal, store).gain,
         };
-        if journal.room() + gain >= room_wanted {
+        // No message is dropped for room that a few more cycles of copying would make, as long as each makes some.
+        let is_gaining = gain >= u64::from(journal.segment_bytes()) / 2;
+        let within_reach = if is_gaining { gain.max(survey.gain_by_copying(journal)) } else { gain };
+        if journal.room() + within_reach >= room_wanted {
             return true;
         }
         let mut bytes_left = u64::from(journal.segment_bytes()) / 4;

@@ -44,6 +44,14 @@ impl Survey {
         });
     }
 
+    /// What emptying every segment would gain that frees more than it takes to copy.
+    pub(super) fn gain_by_copying(&self, journal: &Journal) -> u64 {
+        let segment_bytes = u64::from(journal.segment_bytes());
+        let closed = journal.segments().filter(|segment| !segment.open);
+        let live = closed.map(|segment| self.0.get(&segment.id).map_or(0, |contents| contents.live_bytes));
+        live.filter(|&bytes| bytes <= segment_bytes / 2).map(|bytes| segment_bytes - bytes).sum()
+    }
+
     /// The sparsest segments, as far as `allowance` goes. Under pressure it is worth copying more for less.
     pub(super) fn choose_victims(&self, is_urgent: bool, mut allowance: u64, journal: &Journal) -> Victims {
         let segment_bytes = u64::from(journal.segment_bytes());

@@ -125,6 +125,11 @@ impl Replica {
         head: SnapshotHead,
         context: &mut PartitionContext,
     ) -> Option<SnapshotAnswer> {
+        // A checkpoint needs a log that is committed, so only then can this replica make room by itself.
+        let is_settled = self.storage.is_settled();
+        if is_settled && self.storage.reclaimer.is_hurried() {
+            return Some(SnapshotAnswer::Refused);
+        }
         let (journal, consensus) = (&mut self.storage.journal, &self.storage.consensus);
         let is_current =
             head.to == consensus.replica() && head.leader_term == consensus.term() && !consensus.is_leader();
@@ -145,9 +150,15 @@ impl Replica {
         let may_empty = !is_empty && head.is_committed;
         // Retained messages are taken as far as they fit, with some room left for the log that follows.
         let (room, retained) = (journal.room(), head.retained_bytes.saturating_add(head.retained_bytes / 8));
-        let store = if room < most.saturating_add(retained) && journal.room_is_coming() {
+        let fits_whole = room >= most.saturating_add(retained);
+        let store = if !fits_whole && journal.room_is_coming() {
             return Some(SnapshotAnswer::Refused);
-        } else if room >= if may_empty { most.saturating_add(retained) } else { least } {
+        } else if !fits_whole && !may_empty && is_settled && self.role.store().retained_bytes() > 0 {
+            // What it retains now is older than what is coming, and is about to be replaced.
+            context.report(self.role.store_mut().shed_down_to(0));
+            self.storage.reclaimer.hurry();
+            return Some(SnapshotAnswer::Refused);
+        } else if fits_whole || (!may_empty && room >= least) {
             journal.set_checkpoint_estimate(head.checkpoint_bytes);
             Some(Store::new(self.plan.limits))
         } else if may_empty {
@@ -158,10 +169,6 @@ impl Replica {
                 "is too far behind, and drops its stale data to make room for a snapshot",
             );
             None
-        } else if self.role.store().retained_bytes() > 0 {
-            context.report(self.role.store_mut().shed_down_to(0));
-            self.storage.reclaimer.hurry();
-            return Some(SnapshotAnswer::Refused);
         } else {
             self.note_full(context);
             return Some(SnapshotAnswer::Refused);
