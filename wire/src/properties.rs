@@ -247,15 +247,16 @@ impl<'a> Properties<'a> {
     /// Does what [`validate`](Self::validate) does, and returns whether any property is a decimal.
     pub(crate) fn check(&self) -> Result<bool, PropertyError> {
         let (mut iter, mut has_decimal) = (self.iter(), false);
-        let (mut previous, mut ascending): (&[u8], bool) = (&[], true);
+        // An empty slice must not stand in for `None`. Its pointer dangles, and glibc's AVX-512 `memcmp` then takes a
+        // microcode assist that costs more than all the rest of a message's checks.
+        let (mut previous, mut ascending) = (None, true);
         while iter.index < self.count {
             let Entry { name, unmarked, is_marked } = iter.read()?;
             if is_marked {
                 unmarked.marked().ok_or(PropertyError::Decimal(iter.index - 1))?;
                 has_decimal = true;
             }
-            ascending &= previous < name;
-            previous = name;
+            ascending &= previous.replace(name).is_none_or(|previous| previous < name);
         }
         if iter.offset != self.body.len() {
             return Err(PropertyError::Bounds(self.count - 1));

@@ -71,10 +71,10 @@ fn beside_reader(
     let folder = rig.folder()?;
     let broker = feeds::start(rig, folder.path(), BACKLOG_JOURNAL)?;
     feeds::fill(rig, &broker, messages, keys, 1)?;
-    let (mut reader, mut received) = (Replay::from(&broker, start)?, 0);
+    let (mut reader, mut received) = (Replay::from(&broker, start)?.in_short_reads()?, 0);
     let run = Run::measure(rig, &broker, folder.path(), duration, |slice| {
         if reader.has_ended {
-            received += std::mem::replace(&mut reader, Replay::from(&broker, start)?).received;
+            received += std::mem::replace(&mut reader, Replay::from(&broker, start)?.in_short_reads()?).received;
         } else if is_working(slice) {
             reader.poll(256)?;
         }

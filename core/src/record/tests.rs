@@ -143,7 +143,7 @@ proptest! {
 }
 
 #[test]
-fn an_extent_gives_its_queues_batches_and_none_that_a_later_leader_replaced() {
+fn an_extent_gives_its_queues_batches_and_none_that_was_replaced_or_copied_for_an_app() {
     let batch = |queue, first, epoch| {
         let mut out = BytesMut::new();
         let mut writer = BatchWriter::new(&mut out);
@@ -158,5 +158,7 @@ fn an_extent_gives_its_queues_batches_and_none_that_a_later_leader_replaced() {
     };
     let log = [batch(7, 1, 4), batch(8, 3, 4), batch(7, 3, 4), batch(7, 5, 4), batch(7, 3, 6)];
     assert_eq!(extract(5, &log), Some([batch(7, 1, 4), batch(7, 3, 6)].concat()));
+    let copies = [batch(7, 1, 4), batch(7, 3, 4), batch(7, 2, 4), batch(7, 40, 4), batch(7, 5, 4)];
+    assert_eq!(extract(7, &copies), Some([batch(7, 1, 4), batch(7, 3, 4), batch(7, 5, 4)].concat()));
     assert_eq!([extract(7, &log), extract(7, &[batch(7, 1, 4), batch(7, 5, 4)])], [None, None]);
 }

@@ -90,8 +90,6 @@ impl Queue {
     }
 }
 
-const MISSING: Malformed = Malformed("fewer retained batches than the index names");
-
 impl BatchAddress {
     /// Checks the records that were read from this address, and returns its batches, back to back.
     ///
@@ -99,29 +97,31 @@ impl BatchAddress {
     /// They are not the batches that were written there.
     pub fn extract(&self, records: &Bytes) -> Result<Bytes, Malformed> {
         let Some(extent) = self.extent else { return self.verify(records).map(|_| records.clone()) };
-        let (mut found, mut length) = (Vec::<Batch<'_>>::new(), 0);
+        let chain = self.chain(extent.end, records).ok_or(Malformed("fewer retained batches than the index names"))?;
+        let length = chain.iter().map(|bytes| Batch::verify(bytes).map(|_| bytes.len())).sum::<Result<usize, _>>()?;
+        if length == records.len() {
+            return Ok(records.clone());
+        }
+        let mut batches = BytesMut::with_capacity(length);
+        chain.iter().rev().for_each(|bytes| batches.extend_from_slice(bytes));
+        Ok(batches.freeze())
+    }
+
+    /// The batches that lead from this address's first message to `end`, last first.
+    ///
+    /// Others of the same queue may lie among them: entries that a later leader replaced, or a compaction's copies of
+    /// pending messages. So each batch is linked to the latest that it continues, and the last one's links are followed.
+    fn chain<'a>(&self, end: Sequence, records: &'a [u8]) -> Option<Vec<&'a [u8]>> {
+        let (mut linked, mut last) = (Vec::<(Batch<'_>, Option<usize>)>::new(), None);
         for (_, batch) in record::batches(records).filter(|(_, batch)| batch.stamp().queue == self.queue) {
-            // A follower's log also has the entries that a later leader replaced, ahead of those that replaced them.
-            while found.pop_if(|earlier| earlier.sequences().end > batch.sequences().start).is_some() {}
-            found.push(batch);
+            let Range { start, end: its_end } = batch.sequences();
+            let previous = linked.iter().rposition(|(earlier, _)| earlier.sequences().end == start);
+            let is_linked = start == self.first || previous.is_some();
+            last = (is_linked && its_end == end).then_some(linked.len());
+            linked.extend(is_linked.then_some((batch, previous)));
         }
-        let mut next = self.first;
-        for batch in &found {
-            let sequences = Batch::verify(batch.bytes())?.sequences();
-            if std::mem::replace(&mut next, sequences.end) != sequences.start {
-                return Err(MISSING);
-            }
-            length += batch.bytes().len();
-        }
-        if next != extent.end {
-            Err(MISSING)
-        } else if length == records.len() {
-            Ok(records.clone())
-        } else {
-            let mut batches = BytesMut::with_capacity(length);
-            found.iter().for_each(|batch| batches.extend_from_slice(batch.bytes()));
-            Ok(batches.freeze())
-        }
+        let indexes = std::iter::successors(Some(last?), |&index| linked[index].1);
+        Some(indexes.map(|index| linked[index].0.bytes()).collect())
     }
 
     pub(crate) fn verify<'a>(&self, bytes: &'a [u8]) -> Result<Batch<'a>, Malformed> {

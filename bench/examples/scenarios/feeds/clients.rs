@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 use tickspool_bench::{Control, LocalBroker};
 use tickspool_client::{FeedEvent, PollClient, QueueOptions, Start, Until, Update};
@@ -75,6 +75,13 @@ impl Replay {
     pub(super) fn open(broker: &LocalBroker, options: &QueueOptions) -> Result<Self> {
         let (client, _) = backlog_clients::open(broker, DOMAIN, 1, options)?;
         Ok(Self { client, received: 0, has_ended: false, last: None })
+    }
+
+    /// Keeps each read of its socket short, for a reader that shares its thread with clients that are being timed.
+    pub(crate) fn in_short_reads(self) -> Result<Self> {
+        let socket = self.client.descriptor().context("the reader is not connected")?;
+        rustix::net::sockopt::set_socket_recv_buffer_size(socket, 32 << 10)?;
+        Ok(self)
     }
 
     /// Takes up to `messages_max` that have arrived, or else reads more. Returns whether anything moved.

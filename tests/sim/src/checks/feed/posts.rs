@@ -14,7 +14,8 @@ use crate::plan::{FeedPlan, Plan};
 pub(super) const EXTENT_BYTES: u64 = 128 << 10;
 /// More than the properties of any message take.
 const PROPERTY_BYTES_MAX: u64 = 128;
-/// A journal gives up a retained message only if what came after it and what is pending take this share of its budget.
+/// A journal gives up a retained message only if what came after it, what is pending and the last values take this
+/// share of its budget.
 const CROWDED_PERCENT_MIN: u64 = 15;
 
 pub(super) struct Posted {
@@ -110,9 +111,23 @@ impl Posts {
         } else if retention.seconds.is_some_and(is_old) {
             Some(Cause::Age)
         } else {
-            ((journal_bytes() + self.taken_bytes) * 100 / self.budget_bytes >= CROWDED_PERCENT_MIN)
+            ((journal_bytes() + self.taken_bytes + 2 * self.last_values_bytes(now)) * 100 / self.budget_bytes
+                >= CROWDED_PERCENT_MIN)
                 .then_some(Cause::Room)
         }
+    }
+
+    /// The most that the stored feeds' last values have taken by `now`. A journal keeps room for two checkpoints of them.
+    fn last_values_bytes(&self, now: u64) -> u64 {
+        let is_stored = |feed: &FeedPlan| feed.keeps_last_values && feed.durability.is_some();
+        let (mut sizes, mut total, mut most) = (BTreeMap::new(), 0, 0);
+        for it in self.all.iter().filter(|it| it.at <= now && !it.is_refused && is_stored(&self.feeds[it.feed])) {
+            let size =
+                if it.quote.is_delete || it.quote.key.is_none() { 0 } else { it.bytes as u64 + PROPERTY_BYTES_MAX };
+            total = total + size - sizes.insert((it.feed, it.quote.key), size).unwrap_or(0);
+            most = total.max(most);
+        }
+        most
     }
 
     /// Checks that `values`, which has the sequence of each key's, is the log folded up to `mark` and then filtered.
