@@ -26,12 +26,14 @@ const BACKLOG_MESSAGES: u64 = 10_000_000;
 /// It holds the backlog and the log of two checkpoints, with no segment to prepare meanwhile.
 const BACKLOG_JOURNAL: Journal = Journal::Preallocated(4 * GIB);
 
+/// A reader beside the live queue works for half a second, and rests for as long.
+fn is_working(slice: usize) -> bool {
+    slice / 50 % 2 == 1
+}
+
 pub(crate) fn catch_up(rig: &Rig, duration: Duration) -> Result<()> {
-    /// The consumer works for half a second and rests for as long.
-    const PHASE_SLICES: usize = 50;
     /// It shares the generator's thread, which must not keep a live message waiting.
     const TURN_MESSAGES_MAX: usize = 64;
-    let is_working = |slice: usize| slice / PHASE_SLICES % 2 == 1;
 
     let folder = rig.folder()?;
     let broker = start_with_backlog(rig, folder.path())?;
@@ -50,24 +52,17 @@ pub(crate) fn catch_up(rig: &Rig, duration: Duration) -> Result<()> {
 }
 
 pub(crate) fn replay(rig: &Rig, duration: Duration) -> Result<()> {
-    let (run, is_reading) = beside_reader(rig, duration, (BACKLOG_MESSAGES, 10_000), Start::Oldest)?;
-    run.compare_at((50.0, 1.5), |_| true, "beside a replay", is_reading)
+    let run = beside_reader(rig, duration, (BACKLOG_MESSAGES, 10_000), Start::Oldest)?;
+    run.compare_at((50.0, 1.5), |_| true, "beside a replay", is_working)
 }
 
 pub(crate) fn snapshot(rig: &Rig, duration: Duration) -> Result<()> {
-    let (run, is_reading) = beside_reader(rig, duration, (1_000_000, 1_000_000), Start::LastValues)?;
-    run.compare_at((99.0, 2.0), |_| true, "beside a snapshot", is_reading)
+    let run = beside_reader(rig, duration, (1_000_000, 1_000_000), Start::LastValues)?;
+    run.compare_at((99.0, 2.0), |_| true, "beside a snapshot", is_working)
 }
 
-/// The reader of a feed of so many messages and keys starts again whenever it ends. It works for half a second and rests
-/// for as long, and the result tells in which slices it worked.
-fn beside_reader(
-    rig: &Rig,
-    duration: Duration,
-    (messages, keys): (u64, u64),
-    start: Start,
-) -> Result<(Run, fn(usize) -> bool)> {
-    let is_working = |slice: usize| slice / 50 % 2 == 1;
+/// The reader of a feed of so many messages and keys starts again whenever it ends.
+fn beside_reader(rig: &Rig, duration: Duration, (messages, keys): (u64, u64), start: Start) -> Result<Run> {
     let folder = rig.folder()?;
     let broker = feeds::start(rig, folder.path(), BACKLOG_JOURNAL)?;
     feeds::fill(rig, &broker, messages, keys, 1)?;
@@ -84,7 +79,7 @@ fn beside_reader(
         "the reader took {:.0} messages a second",
         (received + reader.received) as f64 * 2.0 / duration.as_secs_f64()
     );
-    Ok((run, is_working))
+    Ok(run)
 }
 
 pub(crate) fn reclaim(rig: &Rig, duration: Duration) -> Result<()> {
