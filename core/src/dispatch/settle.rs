@@ -104,7 +104,7 @@ impl ReaderRecords<'_, '_> {
             if let Some((receipts, position)) = self.receipts.as_deref_mut().zip(record.position) {
                 let outcome = match sequence {
                     Some(sequence) if is_pending(sequence) => ConfirmOutcome::Removed,
-                    None if is_foreign(queue, visible, position) => ConfirmOutcome::Foreign,
+                    None if queue.is_foreign(position, visible) => ConfirmOutcome::Foreign,
                     _ => ConfirmOutcome::AlreadyGone,
                 };
                 let Confirm { queue_id, sub_id, .. } = record;
@@ -138,11 +138,4 @@ impl ReaderRecords<'_, '_> {
     fn next(&mut self) -> Option<Confirm> {
         self.records.next_if(|record| (record.queue_id, record.sub_id) == self.reader)
     }
-}
-
-/// Whether the queue cannot have delivered a message at `position`. It forgets the epochs of messages that are long
-/// gone, and assumes that it delivered those.
-fn is_foreign(queue: &Queue, visible: Sequence, position: Position) -> bool {
-    let sequence = Sequence(position.sequence);
-    sequence >= visible || queue.epoch_of(sequence).is_some_and(|epoch| epoch != Epoch(position.epoch))
 }

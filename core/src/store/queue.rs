@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rangemap::{RangeMap, RangeSet};
+use tickspool_wire::Position;
 pub(crate) use tickspool_wire::admin::Usage;
 
 use super::archive::Archive;
@@ -227,6 +228,13 @@ impl Queue {
 
     pub(crate) fn epoch_of(&self, sequence: Sequence) -> Option<Epoch> {
         self.epochs.iter().rev().find(|&&(first, _)| first <= sequence).map(|&(_, epoch)| epoch)
+    }
+
+    /// Whether it cannot have had a message at `position` among those below `end`. It forgets the epochs of messages that
+    /// are long gone, and assumes that it had those.
+    pub(crate) fn is_foreign(&self, position: Position, end: Sequence) -> bool {
+        let sequence = Sequence(position.sequence);
+        sequence >= end || self.epoch_of(sequence).is_some_and(|epoch| epoch != Epoch(position.epoch))
     }
 
     /// The oldest message that any app has pending.

@@ -117,7 +117,7 @@ fn begin(start: Start, queue: &Queue) -> Result<Sequence, (i32, String)> {
         _ => archive.floor(),
     };
     match start {
-        Start::After(position) if is_foreign(position, queue) => {
+        Start::After(position) if queue.is_foreign(position, queue.next) => {
             let (Position { epoch, sequence }, newest) = (position, position_before(queue.next, queue));
             let reason = format!(
                 "has no message {sequence} of epoch {epoch}; it ends at message {} of epoch {}. It was made anew or \
@@ -145,17 +145,14 @@ fn oldest(archive: &Archive, queue: &Queue) -> String {
 
 /// Where a reader goes on, and whether that is because the queue no longer has what the reader had.
 fn resume(position: Position, newest_conflated: Option<Position>, queue: &Queue) -> (Sequence, bool) {
-    if !is_foreign(position, queue) {
-        return (Sequence(position.sequence + 1), newest_conflated.is_some_and(|newest| is_foreign(newest, queue)));
+    if !queue.is_foreign(position, queue.next) {
+        return (
+            Sequence(position.sequence + 1),
+            newest_conflated.is_some_and(|newest| queue.is_foreign(newest, queue.next)),
+        );
     }
     // Epochs rise with time. The reader may have had all that is in its own and earlier ones, and nothing in a later one.
     let later = queue.epochs.iter().find(|&&(_, epoch)| epoch > Epoch(position.epoch));
     let next = later.map_or(queue.next, |&(first, _)| first).min(Sequence(position.sequence.saturating_add(1)));
     (next, true)
-}
-
-/// The queue forgets the epochs of messages that are long gone, and assumes that it had those.
-fn is_foreign(position: Position, queue: &Queue) -> bool {
-    let sequence = Sequence(position.sequence);
-    sequence >= queue.next || queue.epoch_of(sequence).is_some_and(|epoch| epoch != Epoch(position.epoch))
 }
