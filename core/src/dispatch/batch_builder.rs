@@ -5,7 +5,7 @@ use std::ops::Range;
 use tickspool_wire::{AckCause, Progress, Step};
 
 use super::config::Space;
-use super::key_gate::{Growth, KeyGate};
+use super::key_gate::KeyGate;
 use super::quota::Headroom;
 use crate::domain::{App, Mode, Settings};
 use crate::id::Sequence;
@@ -79,9 +79,9 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
         self.history.check_new(message.guid, step)?;
         let is_wanted = self.is_wanted(message);
         if is_wanted || self.keeps_unwanted {
-            let (cost, growth) = self.check(message, is_wanted && self.has_backlog)?;
+            let cost = self.check(message, is_wanted && self.has_backlog)?;
             self.history.check_room(message.guid)?;
-            self.store(message, cost, growth);
+            self.store(message, cost);
         } else if step.is_some() {
             // The step alone goes in the log.
             self.space?;
@@ -93,10 +93,10 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
     /// Stores a message for one of `app_count` apps alone, even if the queue has had its GUID before.
     #[cold]
     pub(super) fn offer_to(&mut self, app: usize, app_count: usize, message: &Message<'_>) -> Result<(), AckCause> {
-        let (cost, growth) = self.check(message, true)?;
+        let cost = self.check(message, true)?;
         self.declining.clear();
         self.declining.extend((0..app_count).filter(|&other| other != app));
-        self.store(message, cost, growth);
+        self.store(message, cost);
         Ok(())
     }
 
@@ -104,16 +104,15 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
         (self.writer, BatchChanges { keyless: self.keys.map_or(0, |keys| keys.keyless), ..self.changes })
     }
 
-    /// Returns what the message would cost against the quota, and add to the last values.
-    #[inline]
-    fn check(&self, message: &Message<'_>, is_pending: bool) -> Result<(Usage, Growth), AckCause> {
-        let growth = self.keys.as_ref().map_or(Ok(Growth::default()), |keys| keys.check(message))?;
-        let mut cost = growth.usage;
+    /// Returns what the message would cost against the quota. As a call, this is 5% of a broadcast's time.
+    #[inline(always)]
+    fn check(&mut self, message: &Message<'_>, is_pending: bool) -> Result<Usage, AckCause> {
+        let mut cost = self.keys.as_mut().map_or(Ok(Usage::default()), |keys| keys.check(message))?;
         if is_pending {
             cost += Usage { messages: 1, bytes: message.data.len() as u64 };
         }
         self.headroom.check(cost)?;
-        self.space.map(|()| (cost, growth))
+        self.space.map(|()| cost)
     }
 
     #[inline]
@@ -128,7 +127,7 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
     }
 
     #[inline]
-    fn store(&mut self, message: &Message<'_>, cost: Usage, growth: Growth) {
+    fn store(&mut self, message: &Message<'_>, cost: Usage) {
         for &app in &self.declining {
             if self.changes.declined.len() <= app {
                 self.changes.declined.resize_with(app + 1, Vec::new);
@@ -136,7 +135,7 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
             extend(&mut self.changes.declined[app], self.first + self.writer.count());
         }
         self.headroom.take(cost);
-        self.keys.iter_mut().for_each(|keys| keys.take(growth));
+        self.keys.iter_mut().for_each(KeyGate::take);
         self.history.remember(message.guid);
         self.writer.push(message);
     }

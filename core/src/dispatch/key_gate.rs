@@ -13,6 +13,8 @@ pub(super) struct KeyGate<'a> {
     /// Present only if the batch could take the last values past a limit. Otherwise no key needs looking up.
     tight: Option<Tight<'a>>,
     pub(super) keyless: u64,
+    /// What the message that was last checked adds.
+    checked: Growth,
 }
 
 /// The bytes that a partition's last values take, and the most that they may.
@@ -32,8 +34,8 @@ struct Tight<'a> {
 
 /// What one message adds.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Growth {
-    pub(super) usage: Usage,
+struct Growth {
+    usage: Usage,
     /// The hash of its key and the size of its value, if it adds anything.
     value: Option<(u64, u64)>,
     is_keyless: bool,
@@ -61,12 +63,24 @@ impl<'a> KeyGate<'a> {
         };
         let tight =
             |values: &'a LastValues| Tight { values, keys: values.usage().messages, room, sizes: FxHashMap::default() };
-        Self { name, tight: values.filter(|values| !is_ample(values)).map(tight), keyless: 0 }
+        Self {
+            name,
+            tight: values.filter(|values| !is_ample(values)).map(tight),
+            keyless: 0,
+            checked: Growth::default(),
+        }
+    }
+
+    /// Returns what the message would add to the last values, if that could matter.
+    #[inline(never)]
+    pub(super) fn check(&mut self, message: &Message<'_>) -> Result<Usage, AckCause> {
+        self.checked = self.growth(message)?;
+        Ok(self.checked.usage)
     }
 
     /// A delete, or a value that is no larger than its key's last, is never refused.
     #[inline]
-    pub(super) fn check(&self, message: &Message<'_>) -> Result<Growth, AckCause> {
+    fn growth(&self, message: &Message<'_>) -> Result<Growth, AckCause> {
         let properties = message.properties();
         let Some(key) = Key::of(&properties, self.name) else {
             return Ok(Growth { is_keyless: true, ..Growth::default() });
@@ -80,9 +94,10 @@ impl<'a> KeyGate<'a> {
         }
     }
 
-    /// Counts a message that has passed [`check`](Self::check) and is stored.
+    /// Counts the message that has just passed [`check`](Self::check), and is stored.
     #[inline]
-    pub(super) fn take(&mut self, growth: Growth) {
+    pub(super) fn take(&mut self) {
+        let growth = self.checked;
         self.keyless += u64::from(growth.is_keyless);
         if let Some((tight, (hash, bytes))) = self.tight.as_mut().zip(growth.value) {
             tight.keys += growth.usage.messages;

@@ -34,16 +34,20 @@ impl Sink {
     }
 
     /// Returns whether the message was pushed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, posted: &Posted<'_>, round: &mut Round<'_>) -> bool {
         let Some(Choice { subscription, has_left }) = self.selection.choose(&posted.message) else { return false };
         if self.conflates && (self.is_behind || !self.line.is_empty() || !self.output.is_open(round.clients)) {
-            let name = round.queue.settings().key.as_deref();
-            self.line.put(posted, name.and_then(|name| Key::of(&posted.message.properties(), name)), has_left);
+            self.put_in_line(posted, has_left, round.queue.settings().key.as_deref());
             return false;
         }
         self.output.push(posted, subscription, FeedFlags { has_left, ..FeedFlags::default() }, round);
         true
+    }
+
+    #[inline(never)]
+    fn put_in_line(&mut self, posted: &Posted<'_>, has_left: bool, key: Option<&str>) {
+        self.line.put(posted, key.and_then(|name| Key::of(&posted.message.properties(), name)), has_left);
     }
 
     /// Pushes from the line while the reader can take it. Returns whether any left the line.
