@@ -9,7 +9,8 @@ use std::path::Path;
 
 use proc_macro2::{TokenStream, TokenTree};
 
-const CRATES: &[&str] = &["bench", "client", "core", "journal", "node", "offline", "server", "shard", "wire"];
+const CRATES: &[&str] =
+    &["bench", "client", "core", "journal", "node", "offline", "server", "shard", "transport", "wire"];
 
 /// The segments of a path from the crate's root.
 type Segments = Vec<String>;

@@ -12,9 +12,9 @@
 //! ```
 
 use std::io::{self, Read, Write};
-use std::net::{TcpStream, ToSocketAddrs};
 use std::time::Duration;
 
+use tickspool_transport::BlockingStream;
 pub use tickspool_wire::admin::*;
 use tickspool_wire::control::{
     AdminCommand, Authentication, AuthenticationRequest, Blob, Body, ClientIdentity, ClientType, Control, Negotiation,
@@ -51,7 +51,7 @@ pub enum AdminError {
 #[derive(Debug)]
 pub struct AdminClient {
     broker: String,
-    socket: TcpStream,
+    socket: BlockingStream,
 }
 
 impl AdminClient {
@@ -80,12 +80,9 @@ impl AdminClient {
     }
 
     fn connect_to(broker: &str, config: &Config) -> io::Result<Self> {
-        let mut socket = Err(io::Error::other("the name has no address"));
-        for address in broker.to_socket_addrs()? {
-            socket = socket.or_else(|_| TcpStream::connect_timeout(&address, CONNECT_TIMEOUT));
-        }
-        let mut client = Self { broker: broker.to_owned(), socket: socket? };
-        client.socket.set_read_timeout(Some(GREETING_TIMEOUT))?;
+        let socket = BlockingStream::connect(&broker.parse().map_err(io::Error::other)?, CONNECT_TIMEOUT)?;
+        let mut client = Self { broker: broker.to_owned(), socket };
+        client.socket.set_timeout(GREETING_TIMEOUT)?;
         if let Some(credentials) = &config.credentials {
             let request =
                 AuthenticationRequest { mechanism: "BASIC".to_owned(), data: Some(Blob(credentials.0.clone())) };
@@ -112,7 +109,7 @@ impl AdminClient {
         if !Features::parse(&response.broker_identity.features).admin {
             return Err(io::Error::other("it takes no typed admin commands; use the tools that came with it"));
         }
-        client.socket.set_read_timeout(Some(ANSWER_TIMEOUT)).map(|()| client)
+        client.socket.set_timeout(ANSWER_TIMEOUT).map(|()| client)
     }
 
     fn exchange(&mut self, command: &Command) -> io::Result<Result<Answer, CommandError>> {
@@ -145,7 +142,7 @@ impl AdminClient {
         // The header alone shows whether the length is within the protocol's limit.
         frame(&event).map_err(|_| not_a_broker())?;
         let length = u32::from_be_bytes([event[0], event[1], event[2], event[3]]);
-        (&self.socket).take(u64::from(length).saturating_sub(8)).read_to_end(&mut event)?;
+        (&mut self.socket).take(u64::from(length).saturating_sub(8)).read_to_end(&mut event)?;
         let header =
             frame(&event).map_err(|_| not_a_broker())?.ok_or_else(|| io::Error::other("it closed the connection"))?;
         Ok(event.split_off(header.header_length))

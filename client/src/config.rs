@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use tickspool_transport::{Address, BadAddress};
+
 use crate::Error;
 use crate::post::ProducerName;
 
@@ -52,7 +54,7 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl Config {
-    /// The defaults, for the broker at `host:port` or `tcp://host:port`.
+    /// The defaults, for the broker at `host:port` or `tcp://host:port`, or through shared memory at `ipc:PATH`.
     pub fn new(broker: impl ToString) -> Self {
         Self::with_brokers([broker])
     }
@@ -92,7 +94,7 @@ impl Config {
         self
     }
 
-    /// The brokers, each as `host:port`.
+    /// The brokers, each as `host:port` or `ipc:PATH`.
     pub fn brokers(&self) -> &[String] {
         &self.brokers
     }
@@ -172,15 +174,11 @@ impl Config {
         Self { producer: Some(ProducerName::new(name.as_ref())), ..self }
     }
 
-    pub(crate) fn validate(&self) -> Result<(), Error> {
-        let is_address = |text: &str| {
-            text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok())
-        };
-        match self.brokers.iter().find(|broker| !is_address(broker)) {
-            Some(broker) => Err(Error::BadAddress(broker.clone())),
-            None if self.brokers.is_empty() => Err(Error::Invalid("no broker is given; name at least one")),
-            None => Ok(()),
+    pub(crate) fn addresses(&self) -> Result<Vec<Address>, Error> {
+        if self.brokers.is_empty() {
+            return Err(Error::Invalid("no broker is given; name at least one"));
         }
+        self.brokers.iter().map(|broker| broker.parse().map_err(|BadAddress(text)| Error::BadAddress(text))).collect()
     }
 }
 

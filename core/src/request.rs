@@ -4,12 +4,12 @@
 //! Between nodes they travel in postcard's encoding, where the order of variants and fields is part of the protocol.
 //! Between one sender and one partition they keep their order. A `handle` is the client's own number for a queue.
 
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+use tickspool_wire::admin::ClientAddress;
 use tickspool_wire::admin::{CommandError, Usage};
 use tickspool_wire::control::Status;
 use tickspool_wire::{
@@ -205,7 +205,7 @@ pub struct Profile {
     /// The client id in its GUIDs.
     pub producer: [u8; 6],
     /// Its end of the connection, for operators.
-    pub address: Option<SocketAddr>,
+    pub address: Option<ClientAddress>,
     /// Its process, likewise.
     pub pid: i32,
 }

@@ -41,19 +41,19 @@ struct Pipe<'a> {
 impl Network for Pipe<'_> {
     type Socket = ();
 
-    fn watch(&mut self, (): &(), _: u64) -> io::Result<()> {
+    fn watch(&mut self, (): &mut (), _: u64) -> io::Result<()> {
         Ok(())
     }
 
     fn unwatch(&mut self, (): &()) {}
 
-    fn read(&mut self, (): &(), buffer: &mut BytesMut, _: usize) -> io::Result<usize> {
+    fn read(&mut self, (): &mut (), buffer: &mut BytesMut, _: usize) -> io::Result<usize> {
         let piece = self.input.split_off(..self.piece.min(self.input.len())).unwrap();
         buffer.extend_from_slice(piece);
         Ok(piece.len())
     }
 
-    fn write(&mut self, (): &(), slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, (): &mut (), slices: &[IoSlice<'_>]) -> io::Result<usize> {
         io::Write::write_vectored(&mut self.output, slices)
     }
 }

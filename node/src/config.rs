@@ -18,6 +18,8 @@ pub(crate) const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(I
 pub struct BrokerConfig {
     /// Where clients connect.
     pub listen: SocketAddr,
+    /// Where clients on this machine connect for shared memory, if anywhere.
+    pub ipc: Option<IpcConfig>,
     /// Where HTTP is served. Without an address it is 127.0.0.1:30115, and the broker goes on if that port is taken.
     pub admin_listen: Option<SocketAddr>,
     /// Who may do what.
@@ -78,6 +80,8 @@ impl BrokerConfig {
         let time = |duration: Duration| format!("{duration:?}");
         json!({
             "listen": self.listen,
+            "listen-ipc": self.ipc.as_ref().map(|ipc| ipc.path.to_string_lossy()),
+            "ipc-group": self.ipc.as_ref().and_then(|ipc| ipc.group),
             "admin-listen": self.admin_listen,
             "data-dir": Vec::from_iter(self.data_dirs.iter().map(|path| path.to_string_lossy())),
             "domains": self.domains.as_ref().map(|path| path.to_string_lossy()),
@@ -99,6 +103,15 @@ impl BrokerConfig {
             "users": Vec::from_iter(self.access.users.keys()),
         })
     }
+}
+
+/// The socket at which shared memory is handed out.
+#[derive(Clone, Debug)]
+pub struct IpcConfig {
+    /// Where it is made.
+    pub path: PathBuf,
+    /// The id of a group whose members may use it, as the broker's own user may.
+    pub group: Option<u32>,
 }
 
 /// How a node finds the others.

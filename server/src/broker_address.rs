@@ -12,7 +12,7 @@ const PASSWORD_VARIABLE: &str = "TICKSPOOL_PASSWORD";
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub(crate) struct BrokerAddress {
-    /// The broker; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
+    /// The broker, which may also be ipc:PATH; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
     #[arg(long = "broker", value_name = "HOST:PORT", global = true)]
     brokers: Vec<String>,
     /// Authenticate as this user, with the password in $TICKSPOOL_PASSWORD

@@ -1,11 +1,10 @@
 //! Who a client is, and what it may do.
 
 use std::fmt;
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use tickspool_core::Users;
-use tickspool_wire::admin::Rights;
+use tickspool_wire::admin::{ClientAddress, Rights};
 
 /// A node's copy of the catalog's users.
 #[derive(Clone, Debug, Default)]
@@ -46,7 +45,7 @@ impl fmt::Debug for Secret {
 /// A new client.
 pub struct NewClient {
     /// Its end of the connection.
-    pub address: SocketAddr,
+    pub address: ClientAddress,
     /// What it may do until it has authenticated. Each connection holds one reference, which is how they are counted.
     pub anonymous: Arc<Rights>,
     /// If it is one connection too many: the limit, which it is told once it has said who it is.

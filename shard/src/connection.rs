@@ -46,7 +46,7 @@ impl<Socket> Connection<Socket> {
 
     fn read_socket(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
         let (buffer, limit) = self.session.input_buffer();
-        match network.read(&self.socket, buffer, limit) {
+        match network.read(&mut self.socket, buffer, limit) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
             Ok(0) | Err(_) => self.session.connection_lost(context),
             Ok(count) => {
@@ -65,7 +65,7 @@ impl<Socket> Connection<Socket> {
             let mut slices = [IoSlice::new(&[]); SLICES_MAX];
             let slices = self.session.output(&mut slices);
             let length: usize = slices.iter().map(|slice| slice.len()).sum();
-            let written = match network.write(&self.socket, slices) {
+            let written = match network.write(&mut self.socket, slices) {
                 Ok(count) => count,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
                 // Confirms and a request to disconnect may still be waiting to be read, so it is the read that ends the session.

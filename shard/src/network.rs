@@ -14,22 +14,22 @@ pub trait Network {
     ///
     /// # Errors
     /// The system has no room for another.
-    fn watch(&mut self, socket: &Self::Socket, token: u64) -> io::Result<()>;
+    fn watch(&mut self, socket: &mut Self::Socket, token: u64) -> io::Result<()>;
 
-    /// Stops reporting on a socket that is about to move to another shard.
+    /// Stops reporting on a socket that is about to be closed, or to move to another shard.
     fn unwatch(&mut self, socket: &Self::Socket);
 
     /// Appends at most `limit` bytes to `buffer`, which has room for them. Zero means the end of the stream.
     ///
     /// # Errors
     /// [`io::ErrorKind::WouldBlock`] if there are none yet; any other means that the connection is lost.
-    fn read(&mut self, socket: &Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
+    fn read(&mut self, socket: &mut Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
 
     /// Writes the front of `slices`.
     ///
     /// # Errors
     /// As for [`read`](Self::read).
-    fn write(&mut self, socket: &Self::Socket, slices: &[IoSlice<'_>]) -> io::Result<usize>;
+    fn write(&mut self, socket: &mut Self::Socket, slices: &[IoSlice<'_>]) -> io::Result<usize>;
 
     /// Whether the peer's machine has for `silence` answered nothing that TCP sent it. A peer that is alive and does not
     /// read its socket still answers.

@@ -27,6 +27,7 @@ fn config(folder: &Path) -> BrokerConfig {
     let any_port = "127.0.0.1:0".parse().unwrap();
     BrokerConfig {
         listen: any_port,
+        ipc: None,
         admin_listen: Some(any_port),
         access: Access::open(),
         connections_max: 16,

@@ -1,7 +1,7 @@
 //! The driver for Tokio.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use super::engine::Engine;
+use super::socket::{Socket, Wait};
 use super::{shared_methods, steps};
 use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, Subscription, Token, Update};
 
@@ -39,9 +40,9 @@ use crate::{Config, Delivery, Error, Guid, Message, Post, Queue, QueueOptions, S
 #[derive(Debug)]
 pub struct AsyncClient {
     engine: Engine,
-    registration: Option<AsyncFd<Arc<TcpStream>>>,
+    registration: Option<AsyncFd<Arc<Socket>>>,
     /// The resolving of a broker's name, kept here so that a timer or a cancelled call does not restart it.
-    lookup: Option<(usize, Lookup)>,
+    lookup: Option<(String, Lookup)>,
 }
 
 type Lookup = JoinHandle<io::Result<std::vec::IntoIter<SocketAddr>>>;
@@ -210,13 +211,13 @@ impl AsyncClient {
         progress
     }
 
-    async fn resolve(&mut self, broker: usize) {
-        let name = self.engine.protocol.config().brokers()[broker].clone();
+    async fn resolve(&mut self, name: String) {
         if let Ok(address) = name.parse() {
             return self.engine.resolved(Ok(std::iter::once(address)));
         }
-        self.lookup.take_if(|(other, _)| *other != broker);
-        let (_, lookup) = self.lookup.get_or_insert_with(|| (broker, spawn_blocking(move || name.to_socket_addrs())));
+        self.lookup.take_if(|(other, _)| *other != name);
+        let (_, lookup) =
+            self.lookup.get_or_insert_with(|| (name.clone(), spawn_blocking(move || name.to_socket_addrs())));
         let addresses = lookup.await.unwrap_or_else(|error| Err(error.into()));
         self.lookup = None;
         self.engine.resolved(addresses);
@@ -224,8 +225,8 @@ impl AsyncClient {
 
     /// Waits until a turn could make progress, the protocol's timers apart.
     async fn sleep(&mut self) -> Result<(), Error> {
-        if let Some(broker) = self.engine.unresolved {
-            self.resolve(broker).await;
+        if let Some(name) = self.engine.unresolved.clone() {
+            self.resolve(name).await;
             return Ok(());
         }
         let Some(socket) = self.engine.socket() else { return std::future::pending().await };
@@ -235,8 +236,11 @@ impl AsyncClient {
             // SAFETY: the registration owns a share of the socket, so its descriptor stays open and unchanged.
             none => none.insert(unsafe { AsyncFd::register(socket.clone()) }.map_err(|error| failed(error.into()))?),
         };
-        let interest =
-            if self.engine.wants_write() { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        let interest = match self.engine.prepare_to_wait() {
+            Wait::Nothing => return Ok(()),
+            Wait::Readable => Interest::READABLE,
+            Wait::ReadableOrWritable => Interest::READABLE | Interest::WRITABLE,
+        };
         // Clearing first is safe, because the next sleep comes only after a turn that found the socket idle.
         registration.ready(interest).await.map_err(failed)?.clear_ready();
         Ok(())

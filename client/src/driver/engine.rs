@@ -1,23 +1,28 @@
 //! A protocol with a non-blocking socket and a clock: what every driver is made of.
 
 use std::io;
-use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
-use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
+use tickspool_transport::Address;
+use tickspool_transport::ipc::IpcStream;
 
 use super::sender::Sender;
+use super::socket::{Socket, Wait};
 use crate::protocol::{Action, Identity, Protocol};
 use crate::{Config, Delivery, Error, Post, Queue, Subscription, Token};
 
 /// A client that has had no turn for this long is idle, so its next post or confirm is written at once.
 const TURN_INTERVAL: Duration = Duration::from_millis(1);
+/// Only its socket shows that a broker behind shared memory has gone, so a client that never sleeps looks this often.
+const HANG_UP_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 struct Connection {
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
     established: bool,
     sender: Sender,
 }
@@ -28,8 +33,12 @@ pub(super) struct Engine {
     last_turn: Duration,
     connection: Option<Connection>,
     wants_flusher: bool,
-    /// The broker whose name the driver must resolve next.
-    pub(super) unresolved: Option<usize>,
+    /// The application waits on the descriptor by itself, so each turn must leave that telling the truth.
+    is_watched: AtomicBool,
+    hang_up_check_due: Duration,
+    brokers: Vec<Address>,
+    /// The `host:port` that the driver must resolve next.
+    pub(super) unresolved: Option<String>,
     /// The addresses of that name that are still to be tried, last first.
     addresses: Vec<SocketAddr>,
     /// Rotates the addresses of a name, so that one that never answers does not use up every attempt.
@@ -39,11 +48,14 @@ pub(super) struct Engine {
 impl Engine {
     pub(super) fn new(config: Config, wants_flusher: bool) -> Result<Self, Error> {
         Ok(Self {
+            brokers: config.addresses()?,
             protocol: Protocol::new(config, identity()?)?,
             started: Instant::now(),
             last_turn: Duration::ZERO,
             connection: None,
             wants_flusher,
+            is_watched: false.into(),
+            hang_up_check_due: Duration::ZERO,
             unresolved: None,
             addresses: Vec::new(),
             attempts: 0,
@@ -55,8 +67,25 @@ impl Engine {
         self.started.elapsed()
     }
 
-    pub(super) fn socket(&self) -> Option<&Arc<TcpStream>> {
+    pub(super) fn socket(&self) -> Option<&Arc<Socket>> {
         self.connection.as_ref().map(|connection| &connection.socket)
+    }
+
+    /// The socket, for an application that waits on it. Over shared memory each turn makes a system call from now on.
+    pub(super) fn watched_socket(&self) -> Option<&Arc<Socket>> {
+        self.is_watched.store(true, Ordering::Relaxed);
+        self.ipc().map(IpcStream::ask_for_input);
+        self.socket()
+    }
+
+    #[inline]
+    pub(super) fn ipc(&self) -> Option<&IpcStream> {
+        self.socket()?.as_ipc()
+    }
+
+    /// What a driver must wait for, having found nothing to do.
+    pub(super) fn prepare_to_wait(&self) -> Wait {
+        self.socket().map_or(Wait::Readable, |socket| socket.prepare_to_wait(self.wants_write()))
     }
 
     pub(super) fn wants_write(&self) -> bool {
@@ -121,15 +150,19 @@ impl Engine {
         self.last_turn = now;
         let mut progress = self.follow_actions();
         progress |= self.establish(now);
+        let is_watched = self.is_watched.load(Ordering::Relaxed);
+        if is_watched {
+            self.prepare_to_wait();
+        }
         progress |= self.write(now);
-        progress |= self.read(now);
+        progress |= self.read(now, is_watched);
         self.protocol.handle_time(now);
         self.start_flusher();
         progress |= self.follow_actions();
         if self.protocol.has_output() {
             progress |= self.write(now);
         }
-        progress
+        progress || (is_watched && self.wants_write() && self.ipc().is_some_and(IpcStream::ask_for_room))
     }
 
     fn follow_actions(&mut self) -> bool {
@@ -137,12 +170,23 @@ impl Engine {
         while let Some(action) = self.protocol.poll_action() {
             acted = true;
             self.drop_connection();
-            self.unresolved = if let Action::Connect(broker) = action { Some(broker) } else { None };
+            self.unresolved = None;
+            let Action::Connect(broker) = action else { continue };
+            match &self.brokers[broker] {
+                Address::Tcp(name) => self.unresolved = Some(name.clone()),
+                Address::Ipc(path) => {
+                    self.addresses.clear();
+                    match IpcStream::connect(path) {
+                        Ok(stream) => self.begin_connection(Socket::Ipc(stream)),
+                        Err(error) => self.connect_next(error),
+                    }
+                }
+            }
         }
         acted
     }
 
-    /// Starts connecting to what the name of the `unresolved` broker stands for.
+    /// Starts connecting to what the `unresolved` name stands for.
     pub(super) fn resolved(&mut self, addresses: io::Result<impl Iterator<Item = SocketAddr>>) {
         self.unresolved = None;
         self.addresses.clear();
@@ -161,29 +205,25 @@ impl Engine {
     fn connect_next(&mut self, mut error: io::Error) {
         self.drop_connection();
         while let Some(address) = self.addresses.pop() {
-            match start_connecting(address).map(Arc::new) {
-                Ok(socket) => {
-                    let sender = Sender::new(socket.clone());
-                    self.connection = Some(Connection { socket, established: false, sender });
-                    return;
-                }
+            match Socket::connect_tcp(address) {
+                Ok(socket) => return self.begin_connection(socket),
                 Err(next) => error = next,
             }
         }
         self.protocol.handle_closed(self.now(), &error.to_string());
     }
 
+    fn begin_connection(&mut self, socket: Socket) {
+        let socket = Arc::new(socket);
+        self.connection = Some(Connection { sender: Sender::new(socket.clone()), socket, established: false });
+    }
+
     fn establish(&mut self, now: Duration) -> bool {
         let Some(connection) = self.connection.as_mut().filter(|c| !c.established) else { return false };
-        let socket = &connection.socket;
-        match (socket.take_error(), socket.peer_addr()) {
-            (Ok(Some(error)) | Err(error), _) => self.connect_next(error),
-            (Ok(None), Err(_)) => return false,
-            // Retrying a local port that nobody listens on can join a socket to itself, and keep the broker off it.
-            (Ok(None), Ok(peer)) if socket.local_addr().is_ok_and(|local| local == peer) => {
-                self.connect_next(io::ErrorKind::ConnectionRefused.into());
-            }
-            (Ok(None), Ok(_)) => {
+        match connection.socket.establish() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Err(error) => self.connect_next(error),
+            Ok(()) => {
                 connection.established = true;
                 self.protocol.handle_connected(now);
             }
@@ -196,18 +236,25 @@ impl Engine {
         connection.sender.write(&mut self.protocol, now)
     }
 
-    fn read(&mut self, now: Duration) -> bool {
+    fn read(&mut self, now: Duration, is_watched: bool) -> bool {
         let Some(connection) = self.connection.as_ref().filter(|c| c.established) else { return false };
-        let buffer = self.protocol.input_buffer();
-        let received = rustix::net::recv(&connection.socket, buffer.spare_capacity_mut(), RecvFlags::empty());
-        let cause = match received.map(|((filled, _), _)| filled.len()) {
-            Err(Errno::AGAIN) => return false,
-            Err(Errno::INTR) => return true,
-            Err(errno) => io::Error::from(errno).to_string(),
+        let received = match connection.socket.as_ipc() {
+            Some(stream) if !stream.has_input() => {
+                if now >= self.hang_up_check_due && !is_watched {
+                    self.hang_up_check_due = now + HANG_UP_CHECK_INTERVAL;
+                    stream.take_wakeups();
+                }
+                return false;
+            }
+            // The descriptor would not show what a shorter read left behind.
+            Some(stream) if is_watched => stream.read(self.protocol.input_buffer(), usize::MAX),
+            _ => connection.socket.read(self.protocol.input_buffer()),
+        };
+        let cause = match received {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Err(error) => error.to_string(),
             Ok(0) => "closed by the broker".into(),
-            Ok(count) => {
-                // SAFETY: `recv` returned the first `count` bytes of the spare capacity as an initialised slice.
-                unsafe { buffer.set_len(buffer.len() + count) };
+            Ok(_) => {
                 self.protocol.handle_buffered_input(now);
                 return true;
             }
@@ -258,8 +305,8 @@ impl Engine {
     /// A [`turn`](Self::turn) that also resolves a broker's name, which blocks unless it is an IP address.
     pub(super) fn resolving_turn(&mut self) -> bool {
         let progress = self.turn();
-        while let Some(broker) = self.unresolved {
-            self.resolved(self.protocol.config().brokers()[broker].to_socket_addrs());
+        while let Some(name) = &self.unresolved {
+            self.resolved(name.to_socket_addrs());
             self.follow_actions();
         }
         progress
@@ -297,8 +344,11 @@ impl Engine {
     }
 
     fn sleep(&self, deadline: Option<Duration>) -> Result<(), Error> {
-        // Reading stays wanted while a write is blocked: the broker may be waiting for us to read.
-        let flags = if self.wants_write() { PollFlags::IN | PollFlags::OUT } else { PollFlags::IN };
+        let flags = match self.prepare_to_wait() {
+            Wait::Nothing => return Ok(()),
+            Wait::Readable => PollFlags::IN,
+            Wait::ReadableOrWritable => PollFlags::IN | PollFlags::OUT,
+        };
         let mut descriptor = self.socket().map(|socket| PollFd::new(socket, flags));
         let timeout = Timespec::try_from(self.wait_time(deadline)).ok();
         match rustix::event::poll(descriptor.as_mut_slice(), timeout.as_ref()) {
@@ -329,17 +379,6 @@ impl std::fmt::Debug for Engine {
 /// One machine often has an address of each family, as `localhost` does.
 fn are_several_nodes(addresses: &[SocketAddr]) -> bool {
     addresses.iter().any(|one| addresses.iter().any(|other| one != other && one.is_ipv4() == other.is_ipv4()))
-}
-
-fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let socket =
-        rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?;
-    rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
-    match rustix::net::connect(&socket, &address) {
-        Ok(()) | Err(Errno::INPROGRESS) => Ok(socket.into()),
-        Err(errno) => Err(errno.into()),
-    }
 }
 
 fn identity() -> Result<Identity, Error> {

@@ -10,7 +10,6 @@
 //! - The flusher takes `Pending` only while it has the send buffer, so bytes cannot change places on their way.
 
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -22,9 +21,14 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
 use super::pending::Pending;
 use super::send_buffer::SendBuffer;
+use super::socket::Socket;
 
 /// How long the flusher lets a burst grow. With the time that it takes to wake, that makes about a millisecond.
 const LINGER: Duration = Duration::from_micros(800);
+/// Wake-ups from shared memory are the application's to take, so the flusher finds room there by looking again. Its
+/// pause doubles between these two for as long as it finds none.
+const ROOM_PAUSE_MIN: Duration = Duration::from_micros(100);
+const ROOM_PAUSE_MAX: Duration = Duration::from_millis(20);
 
 /// Holds a value for whichever thread swaps it out first.
 pub(super) type Cell<T> = AtomicCell<Option<Box<T>>>;
@@ -49,7 +53,7 @@ impl Flusher {
     /// Starts a flusher that also sends a heartbeat at least once in each `heartbeat_interval`.
     pub(super) fn start(
         buffer: Arc<Cell<SendBuffer>>,
-        socket: Arc<TcpStream>,
+        socket: Arc<Socket>,
         heartbeat_interval: Duration,
     ) -> io::Result<Self> {
         let eventfd = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
@@ -100,12 +104,15 @@ impl Shared {
     }
 
     /// The flusher's thread.
-    fn run(&self, buffer_cell: &Cell<SendBuffer>, socket: &TcpStream, heartbeat_check_interval: Duration) {
+    fn run(&self, buffer_cell: &Cell<SendBuffer>, socket: &Socket, heartbeat_check_interval: Duration) {
         let mut heartbeat_check = Instant::now() + heartbeat_check_interval;
-        let (mut is_armed, mut awaits_room) = (false, false);
+        let (mut is_armed, mut awaits_room, mut room_pause) = (false, false, ROOM_PAUSE_MIN);
         loop {
             if !is_armed {
-                is_armed = self.sleep(awaits_room.then_some(socket), heartbeat_check);
+                is_armed = match socket {
+                    Socket::Ipc(_) if awaits_room => self.sleep(None, Instant::now() + room_pause),
+                    _ => self.sleep(awaits_room.then_some(socket), heartbeat_check),
+                };
             }
             if self.is_stopping.load(Ordering::Acquire) {
                 return;
@@ -123,7 +130,7 @@ impl Shared {
                 self.spare.store(Some(pending));
                 is_armed = false;
             }
-            buffer.write(|| None);
+            room_pause = if buffer.write(|| None) { ROOM_PAUSE_MIN } else { ROOM_PAUSE_MAX.min(2 * room_pause) };
             let now = Instant::now();
             if now >= heartbeat_check {
                 buffer.keep_alive();
@@ -135,7 +142,7 @@ impl Shared {
     }
 
     /// Sleeps until it is woken, `full_socket` has room, or the deadline passes. Tells whether it was woken.
-    fn sleep(&self, full_socket: Option<&TcpStream>, deadline: Instant) -> bool {
+    fn sleep(&self, full_socket: Option<&Socket>, deadline: Instant) -> bool {
         let eventfd = PollFd::new(&self.eventfd, PollFlags::IN);
         let timeout = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).ok();
         // A signal only ends the sleep early.

@@ -9,6 +9,7 @@ mod pending;
 mod polling;
 mod send_buffer;
 mod sender;
+mod socket;
 mod steps;
 
 #[cfg(feature = "tokio")]

@@ -3,6 +3,8 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
+use tickspool_transport::ipc::IpcStream;
+
 use super::engine::Engine;
 use super::{blocking_methods, shared_methods, steps};
 use crate::{Config, Delivery, Error, Post, Queue, QueueOptions, Subscription, Token};
@@ -73,19 +75,23 @@ impl PollClient {
 
     /// The socket, to wait on many clients at once: for reading always, and for writing if
     /// [`wants_write`](Self::wants_write). It changes with each connection, and there is none in between.
+    ///
+    /// Over shared memory, a client polls without system calls until this is first called. A busy loop should not call it.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.engine.socket().map(|socket| socket.as_fd())
+        self.engine.watched_socket().map(|socket| socket.as_fd())
     }
 
-    /// Whether there are bytes to send, or a connection is being made.
+    /// Whether there are bytes to send, or a connection is being made. Shared memory shows room as input, so while
+    /// its ring is full this is false.
     #[inline]
     pub fn wants_write(&self) -> bool {
-        self.engine.wants_write()
+        self.engine.wants_write() && self.engine.ipc().is_none_or(|stream| stream.has_room() || stream.ask_for_room())
     }
 
     /// How long a wait on the [`descriptor`](Self::descriptor) may last before the next [`poll`](Self::poll) is due.
     pub fn timeout(&self) -> Duration {
-        self.engine.wait_time(None)
+        let has_input = self.engine.ipc().is_some_and(IpcStream::has_input);
+        if has_input { Duration::ZERO } else { self.engine.wait_time(None) }
     }
 
     /// Adds a message to the next batch, even while reconnecting. [`Error::Full`] is back-pressure.

@@ -4,23 +4,21 @@
 //! its bytes inside a message.
 
 use std::collections::VecDeque;
-use std::io::IoSlice;
-use std::net::TcpStream;
+use std::io::{self, IoSlice};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use rustix::io::Errno;
-use rustix::net::{SendAncillaryBuffer, SendFlags};
 use tickspool_wire::EventWriter;
 
 use super::pending::Pending;
+use super::socket::Socket;
 use crate::protocol::Chunk;
 
 /// The most buffers in one write.
 const BUFFERS_MAX: usize = 16;
 
 pub(super) struct SendBuffer {
-    socket: Arc<TcpStream>,
+    socket: Arc<Socket>,
     /// The buffers of the write that is under way. Their posts count as sent.
     writing: VecDeque<Bytes>,
     /// What comes after them. The protocol still counts it toward its limits on posts and confirms.
@@ -35,7 +33,7 @@ pub(super) struct SendBuffer {
 }
 
 impl SendBuffer {
-    pub(super) fn new(socket: Arc<TcpStream>) -> Self {
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
         Self {
             socket,
             writing: VecDeque::new(),
@@ -87,9 +85,8 @@ impl SendBuffer {
             }
             let mut slices = [IoSlice::new(&[]); BUFFERS_MAX];
             slices.iter_mut().zip(&self.writing).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
-            let (slices, control) = (&slices[..self.writing.len()], &mut SendAncillaryBuffer::default());
-            let sent = rustix::net::sendmsg(&self.socket, slices, control, SendFlags::NOSIGNAL);
-            self.has_failed = sent.is_err_and(|errno| !matches!(errno, Errno::AGAIN | Errno::INTR));
+            let sent = self.socket.write(&slices[..self.writing.len()]);
+            self.has_failed = sent.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
             let Ok(mut count) = sent else { return wrote };
             (wrote, self.is_active) = (true, true);
             while let Some(bytes) = self.writing.pop_front_if(|bytes| bytes.len() <= count) {

@@ -1,13 +1,13 @@
 //! Moves a protocol's output into one connection's socket: at once, or by way of the flusher.
 
 use std::io;
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::flusher::{Cell, Flusher};
 use super::pending::Pending;
 use super::send_buffer::SendBuffer;
+use super::socket::Socket;
 use crate::protocol::Protocol;
 
 pub(super) struct Sender {
@@ -20,7 +20,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    pub(super) fn new(socket: Arc<TcpStream>) -> Self {
+    pub(super) fn new(socket: Arc<Socket>) -> Self {
         let buffer = Arc::new(Cell::new(Some(Box::new(SendBuffer::new(socket)))));
         Self { buffer, flusher: None, has_backlog: false, was_contended: false }
     }
@@ -33,7 +33,7 @@ impl Sender {
         self.flusher.is_some()
     }
 
-    pub(super) fn start_flusher(&mut self, socket: Arc<TcpStream>, heartbeat_interval: Duration) -> io::Result<()> {
+    pub(super) fn start_flusher(&mut self, socket: Arc<Socket>, heartbeat_interval: Duration) -> io::Result<()> {
         self.flusher = Some(Flusher::start(self.buffer.clone(), socket, heartbeat_interval)?);
         Ok(())
     }

@@ -73,7 +73,7 @@ pub struct Protocol {
 impl Protocol {
     /// A client whose first action is to connect.
     pub fn new(config: Config, identity: Identity) -> Result<Self, Error> {
-        config.validate()?;
+        config.addresses()?;
         let mut timers = Timers::default();
         Ok(Self {
             now: Duration::ZERO,

@@ -15,7 +15,7 @@ use tickspool_shard::{
     FromNode, Login, Network, NewClient, NodeId, NodeLink, Now, PartitionPlan, Shard, ShardConfig, ShardQuery, ToNode,
     UserTable, connect_shards,
 };
-use tickspool_wire::admin::Rights;
+use tickspool_wire::admin::{ClientAddress, Rights};
 use tickspool_wire::control::{Status, StatusCategory};
 
 pub const MILLISECOND: u64 = 1_000_000;
@@ -38,14 +38,14 @@ struct Pipes;
 impl Network for Pipes {
     type Socket = Socket;
 
-    fn watch(&mut self, socket: &Socket, token: u64) -> io::Result<()> {
+    fn watch(&mut self, socket: &mut Socket, token: u64) -> io::Result<()> {
         socket.borrow_mut().token = token;
         Ok(())
     }
 
     fn unwatch(&mut self, _: &Socket) {}
 
-    fn read(&mut self, socket: &Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
+    fn read(&mut self, socket: &mut Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
         let Pipe { to_broker, is_closed, .. } = &mut *socket.borrow_mut();
         let count = limit.min(to_broker.len());
         buffer.extend_from_slice(&to_broker[..count]);
@@ -53,7 +53,7 @@ impl Network for Pipes {
         if count > 0 || *is_closed { Ok(count) } else { Err(io::ErrorKind::WouldBlock.into()) }
     }
 
-    fn write(&mut self, socket: &Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, socket: &mut Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         slices.iter().for_each(|slice| socket.borrow_mut().to_client.extend_from_slice(slice));
         Ok(slices.iter().map(|slice| slice.len()).sum())
     }
@@ -83,7 +83,7 @@ impl Broker {
     }
 
     pub fn connect(&mut self) -> Socket {
-        let (socket, address) = (Socket::default(), ([127, 0, 0, 1], 1).into());
+        let (socket, address) = (Socket::default(), ClientAddress::Ipc { pid: 1, number: 1 });
         let new_client = NewClient { address, anonymous: Rights::all().into(), is_beyond: None };
         self.node_link.send(FromNode::Accept(Rc::clone(&socket), new_client));
         socket

@@ -1,12 +1,12 @@
 //! The node thread: it starts the shards, and turns the node until they have all ended.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use tickspool_core::{Code, Notice};
-use tickspool_shard::runtime::{Doorbells, Sockets, monotonic_nanos};
+use tickspool_shard::runtime::{Doorbells, Socket, Sockets, monotonic_nanos};
 use tickspool_shard::{connect_members, connect_shards};
 
 use super::folder::Folder;
@@ -25,7 +25,7 @@ const RING_SLOTS: usize = 1024;
 
 /// A broker whose shards have recovered and are ready for clients.
 pub struct Broker {
-    node: Node<TcpStream>,
+    node: Node<Socket>,
     machine: Machine,
     listener: Listener,
     sockets: Sockets,
@@ -55,7 +55,7 @@ impl Broker {
         let shard_counts = || layout.places.iter().map(|place| (place.directory.node(), place.cores.len()));
         let doorbells = Arc::new(Doorbells::new(shard_counts()).doing("cannot set up epoll")?);
         let sockets = Sockets::new().doing("cannot set up epoll")?;
-        sockets.wake_on(&doorbells.node).and(sockets.wake_on(&listener.socket)).doing("cannot set up epoll")?;
+        sockets.wake_on(&doorbells.node).and(listener.wake(&sockets)).doing("cannot set up epoll")?;
         let (handle, requests) = NodeHandle::new(doorbells);
         let mut machine = Machine::new(config, layout.nodes.clone(), handle.clone(), Arc::clone(&log))
             .doing("cannot start a thread")?;
@@ -96,6 +96,8 @@ impl Broker {
             Ok(address) => greetings.insert(0, format!("metrics are at http://{address}/metrics")),
             Err(error) => log(Notice::warning(Code::NoMetrics, error.to_string())),
         }
+        let ipc = broker.machine.config.ipc.as_ref();
+        greetings.extend(ipc.map(|ipc| format!("clients on this machine can connect to ipc:{}", ipc.path.display())));
         greetings.extend(client_limit.open_files.map(|_| client_limit.explanation()));
         greetings.into_iter().for_each(|text| log(Notice::info(Code::Started, text)));
         Ok(broker)
@@ -106,7 +108,7 @@ impl Broker {
     /// # Errors
     /// The system will not say.
     pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.socket.local_addr()
+        self.listener.address()
     }
 
     /// A handle that ends [`run`](Self::run).
@@ -126,7 +128,7 @@ impl Broker {
     }
 
     /// Turns the node until `is_done` holds or the node has finished. A node that has failed gives its error.
-    fn run_until(&mut self, is_done: impl Fn(&Node<TcpStream>) -> bool) -> Result<(), BrokerError> {
+    fn run_until(&mut self, is_done: impl Fn(&Node<Socket>) -> bool) -> Result<(), BrokerError> {
         let doorbells = Arc::clone(&self.machine.node.doorbells);
         while !self.node.is_finished() {
             let now = monotonic_nanos();
@@ -146,7 +148,7 @@ impl Broker {
                 self.sockets.wake_by(due, now).doing("cannot set a timer")?;
             }
             if doorbells.node.may_sleep(|| self.node.has_mail() || self.node.is_finished()) {
-                self.sockets.changes(true).doing("cannot wait for events")?.for_each(drop);
+                self.sockets.look(true, now).doing("cannot wait for events")?;
             }
             doorbells.node.woke();
         }

@@ -1,11 +1,10 @@
 //! How other threads reach the node.
 
-use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 
 use tickspool_core::Notice;
-use tickspool_shard::runtime::Doorbells;
+use tickspool_shard::runtime::{Doorbells, Socket};
 use tickspool_wire::admin::{Answer, Command, CommandError};
 
 use crate::node::Node;
@@ -13,7 +12,7 @@ use crate::node::Node;
 /// Takes the lines of the broker's log, from any thread. It must not block.
 pub type LogSink = Arc<dyn Fn(Notice) + Send + Sync>;
 
-type Call = Box<dyn FnOnce(&mut Node<TcpStream>) + Send>;
+type Call = Box<dyn FnOnce(&mut Node<Socket>) + Send>;
 
 /// Something for the node thread to do.
 pub(super) enum Request {
@@ -45,14 +44,14 @@ impl NodeHandle {
     }
 
     /// Has the node thread do something, without waiting for it.
-    pub(super) fn tell(&self, call: impl FnOnce(&mut Node<TcpStream>) + Send + 'static) {
+    pub(super) fn tell(&self, call: impl FnOnce(&mut Node<Socket>) + Send + 'static) {
         self.send(Request::Call(Box::new(call)));
     }
 
     /// Has the node thread do something, and waits for the result.
     pub(super) fn ask<T: Send + 'static>(
         &self,
-        call: impl FnOnce(&mut Node<TcpStream>) -> T + Send + 'static,
+        call: impl FnOnce(&mut Node<Socket>) -> T + Send + 'static,
     ) -> Result<T, CommandError> {
         let (sender, receiver) = mpsc::channel();
         self.tell(move |node| drop(sender.send(call(node))));

@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
-use tickspool_shard::Network;
-use tickspool_shard::runtime::Sockets;
+use bytes::BytesMut;
+use tickspool_shard::runtime::{Socket, Sockets};
+use tickspool_wire::admin::ClientAddress;
 
 /// A request that fills this many bytes is handed on as it is, for its reader to judge.
 const REQUEST_BYTES_MAX: usize = 8 << 10;
@@ -19,8 +19,8 @@ pub(super) struct Lobby {
 }
 
 struct Waiting {
-    socket: TcpStream,
-    address: SocketAddr,
+    socket: Socket,
+    address: ClientAddress,
     deadline: u64,
 }
 
@@ -33,22 +33,22 @@ impl Lobby {
     /// request has come, and otherwise closes that one.
     pub(super) fn admit(
         &mut self,
-        (socket, address): (TcpStream, SocketAddr),
+        (socket, address): (Socket, ClientAddress),
         sockets: &mut Sockets,
         now: u64,
-    ) -> Option<(TcpStream, SocketAddr)> {
+    ) -> Option<(Socket, ClientAddress)> {
         sockets.wake_on(&socket).ok()?;
         self.waiting.push_back(Waiting { socket, address, deadline: now + self.patience_nanos });
         let is_overfull = self.waiting.len() > self.capacity;
-        let oldest = self.waiting.pop_front_if(|_| is_overfull)?;
-        self.has_request(&oldest.socket).unwrap_or(false).then(|| oldest.leave(sockets))
+        let mut oldest = self.waiting.pop_front_if(|_| is_overfull)?;
+        oldest.has_request().unwrap_or(false).then(|| oldest.leave(sockets))
     }
 
     /// Returns the connections whose requests have come, still unread. It closes those that have ended or are overdue.
-    pub(super) fn take_ready(&mut self, sockets: &mut Sockets, now: u64) -> Vec<(TcpStream, SocketAddr)> {
+    pub(super) fn take_ready(&mut self, sockets: &mut Sockets, now: u64) -> Vec<(Socket, ClientAddress)> {
         let mut ready = Vec::new();
-        for waiting in std::mem::take(&mut self.waiting) {
-            match self.has_request(&waiting.socket) {
+        for mut waiting in std::mem::take(&mut self.waiting) {
+            match waiting.has_request() {
                 Ok(true) => ready.push(waiting.leave(sockets)),
                 Ok(false) if now < waiting.deadline => self.waiting.push_back(waiting),
                 Ok(false) | Err(_) => {}
@@ -66,21 +66,21 @@ impl Lobby {
     pub(super) fn clear(&mut self) {
         self.waiting.clear();
     }
+}
 
-    fn has_request(&self, socket: &TcpStream) -> io::Result<bool> {
-        let mut bytes = [0; REQUEST_BYTES_MAX];
-        match socket.peek(&mut bytes) {
+impl Waiting {
+    fn has_request(&mut self) -> io::Result<bool> {
+        let mut bytes = BytesMut::new();
+        match self.socket.peek(&mut bytes, REQUEST_BYTES_MAX) {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => Ok(count == bytes.len() || !matches!(tickspool_wire::frame(&bytes[..count]), Ok(None))),
+            Ok(count) => Ok(count == REQUEST_BYTES_MAX || !matches!(tickspool_wire::frame(&bytes), Ok(None))),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
             Err(error) => Err(error),
         }
     }
-}
 
-impl Waiting {
-    fn leave(self, sockets: &mut Sockets) -> (TcpStream, SocketAddr) {
-        sockets.unwatch(&self.socket);
+    fn leave(self, sockets: &mut Sockets) -> (Socket, ClientAddress) {
+        sockets.forget(&self.socket);
         (self.socket, self.address)
     }
 }

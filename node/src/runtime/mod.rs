@@ -5,6 +5,7 @@
 
 mod broker;
 mod descriptors;
+mod entrance;
 mod folder;
 mod handle;
 mod http;

@@ -1,13 +1,12 @@
 //! Starts a member's shards, each on a thread of its own, and plans its replicas.
 
-use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use tickspool_core::{NodeId, PartitionId, ShardId, StoreLimits};
 use tickspool_journal::Options;
 use tickspool_offline::DataDirectory;
-use tickspool_shard::runtime::ShardThread;
+use tickspool_shard::runtime::{ShardThread, Socket};
 use tickspool_shard::{NodeLink, PartitionPlan, ShardConfig, ShardLinks};
 
 use super::handle::NodeHandle;
@@ -23,11 +22,11 @@ const HISTORY_SHARE_OF_BUDGET: u64 = 8;
 /// `nodes` are all that the process was told of. The node hears when each thread ends, or that it could not be started.
 pub(super) fn start_member(
     Place { directory, cores }: &Place,
-    links: Vec<(ShardLinks<TcpStream>, NodeLink<TcpStream>)>,
+    links: Vec<(ShardLinks<Socket>, NodeLink<Socket>)>,
     nodes: &[NodeId],
     broker: &BrokerConfig,
     node: &NodeHandle,
-) -> Result<MemberSetup<TcpStream>, BrokerError> {
+) -> Result<MemberSetup<Socket>, BrokerError> {
     let (plans, seed) = (plan_replicas(directory, nodes, broker)?, machine::random()? as u64);
     let (shard_links, links): (Vec<_>, _) = links.into_iter().unzip();
     for (index, (links, &core)) in shard_links.into_iter().zip(cores).enumerate() {

@@ -7,10 +7,11 @@ use std::path::Path;
 
 use tickspool_core::PartitionId;
 use tickspool_journal::{BUDGET_BYTES_MIN, MemberFile, budget_bytes_min, segment_bytes_for};
+use tickspool_transport::ipc::IpcListener;
 
 use super::descriptors::ClientLimit;
 use super::machine;
-use crate::config::BrokerConfig;
+use crate::config::{BrokerConfig, IpcConfig};
 use crate::error::BrokerError;
 use tickspool_offline::{About, partition_path, read_member};
 
@@ -65,6 +66,9 @@ fn check_listeners(config: &BrokerConfig) -> Result<(), BrokerError> {
         if is_everywhere(&address) { Ok(()) } else { check_is_local(address) }
     };
     claim(config.listen).map_err(|cause| BrokerError::Listen { address: config.listen, cause })?;
+    if let Some(IpcConfig { path, .. }) = &config.ipc {
+        IpcListener::check_path(path).map_err(|cause| BrokerError::IpcListen { path: path.clone(), cause })?;
+    }
     if let Some(address) = config.admin_listen {
         claim(address).map_err(|cause| BrokerError::AdminListen { address, cause })?;
     }

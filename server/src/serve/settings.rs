@@ -10,10 +10,10 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use tickspool_bench::Cores;
 use tickspool_node::runtime::allowed_cores;
-use tickspool_node::{Access, BrokerConfig};
+use tickspool_node::{Access, BrokerConfig, IpcConfig};
 
 use super::cluster::{self, Peer};
-use super::values::{Address, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};
+use super::values::{Address, Group, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};
 use super::{access, log};
 
 const DEFAULT_SHARDS_MAX: usize = 4;
@@ -26,6 +26,14 @@ pub(super) struct Settings {
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
     listen: Option<Address>,
+    /// A socket at which clients on this machine connect for shared memory, with the address ipc:PATH
+    #[arg(long, value_name = "PATH")]
+    #[serde(deserialize_with = "as_flag")]
+    listen_ipc: Option<Location>,
+    /// A group whose members may use that socket too [default: only the broker's own user may]
+    #[arg(long, value_name = "NAME")]
+    #[serde(deserialize_with = "as_flag")]
+    ipc_group: Option<Group>,
     /// Where /metrics, /healthz and /readyz are served [default: 127.0.0.1:30115, if that is free]
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
@@ -127,9 +135,8 @@ impl Settings {
             anyhow!("line {line}: {}{hint}", error.message().replace('\n', "; "))
         };
         let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
-        for Location(relative) in
-            settings.data_dir.iter_mut().chain(&mut settings.domains).chain(&mut settings.cluster_secret_file)
-        {
+        let files = [&mut settings.domains, &mut settings.cluster_secret_file, &mut settings.listen_ipc];
+        for Location(relative) in settings.data_dir.iter_mut().chain(files.into_iter().flatten()) {
             *relative = path.parent().unwrap_or(Path::new("")).join(&relative);
         }
         Ok(settings)
@@ -139,6 +146,8 @@ impl Settings {
     pub(super) fn or(self, fallback: Self) -> Self {
         Self {
             listen: self.listen.or(fallback.listen),
+            listen_ipc: self.listen_ipc.or(fallback.listen_ipc),
+            ipc_group: self.ipc_group.or(fallback.ipc_group),
             admin_listen: self.admin_listen.or(fallback.admin_listen),
             max_connections: self.max_connections.or(fallback.max_connections),
             shutdown_timeout: self.shutdown_timeout.or(fallback.shutdown_timeout),
@@ -184,8 +193,10 @@ impl Settings {
         };
         let listen = self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0);
         let admin_listen = self.admin_listen.map(|address| address.0);
+        ensure!(self.ipc_group.is_none() || self.listen_ipc.is_some(), "--ipc-group needs --listen-ipc");
         Ok(BrokerConfig {
             listen,
+            ipc: self.listen_ipc.map(|path| IpcConfig { path: path.0, group: self.ipc_group.map(|group| group.0) }),
             admin_listen,
             access: access::resolve(listen, admin_listen, self.access)?,
             connections_max: self.max_connections.map_or(32_768, |count| count.get() as usize),

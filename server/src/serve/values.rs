@@ -79,6 +79,21 @@ impl FromStr for Address {
     }
 }
 
+/// The id of a group of users, from its name or its number.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Group(pub(super) u32);
+
+impl FromStr for Group {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let named =
+            nix::unistd::Group::from_name(text).map_err(|error| format!("cannot look up the group: {error}"))?;
+        let id = named.map(|group| group.gid.as_raw()).or_else(|| text.parse().ok());
+        id.map(Self).ok_or_else(|| format!("this machine has no group {text:?}"))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct PartitionCount(pub(super) u16);
 

@@ -254,7 +254,7 @@ impl<Socket> Stream<Socket> {
         if wanted == 0 {
             return Ok(());
         }
-        let count = match network.write(&connection.socket, &[IoSlice::new(greeting), IoSlice::new(frames)]) {
+        let count = match network.write(&mut connection.socket, &[IoSlice::new(greeting), IoSlice::new(frames)]) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
             count => count?,
         };
@@ -314,7 +314,7 @@ impl<Socket> Connection<Socket> {
             return Ok(false);
         }
         self.input.reserve(READ_BYTES);
-        match network.read(&self.socket, &mut self.input, READ_BYTES) {
+        match network.read(&mut self.socket, &mut self.input, READ_BYTES) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 self.is_readable = false;
                 Ok(false)

@@ -3,7 +3,6 @@
 use std::ffi::CString;
 use std::future::poll_fn;
 use std::io;
-use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,7 +19,8 @@ use tickspool_journal::DiskRequest;
 use super::disk::{Disk, Progress, Syncing, os_error};
 use super::doorbell::Doorbells;
 use super::ring::Ring;
-use super::sockets::{Readiness, Sockets};
+use super::socket::{Readiness, Socket};
+use super::sockets::Sockets;
 use super::system;
 use crate::config::ShardConfig;
 use crate::partition::PartitionPlan;
@@ -39,7 +39,7 @@ pub struct ShardThread {
     pub config: ShardConfig,
     /// Each with its directory.
     pub partitions: Vec<(PartitionPlan, PathBuf)>,
-    pub links: ShardLinks<TcpStream>,
+    pub links: ShardLinks<Socket>,
     pub doorbells: Arc<Doorbells>,
     pub spins: bool,
 }
@@ -73,10 +73,9 @@ impl ShardThread {
         let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
         let mut in_reactor = FuturesUnordered::new();
         let mut shard = Shard::new(config, plans, links, system::now());
-        let mut sleeps_in_epoll = false;
 
         while !shard.is_finished() {
-            for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.changes(sleeps_in_epoll)? {
+            for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.take_changes() {
                 shard.socket_ready(token, is_readable, is_writable, has_hung_up);
             }
             doorbell.woke();
@@ -103,7 +102,8 @@ impl ShardThread {
 
             let (deadline, now) = (shard.deadline(), system::monotonic_nanos());
             shard.end_turn(now);
-            let sleeps = !spins && deadline > now && !shard.is_finished() && doorbell.may_sleep(|| shard.has_mail());
+            let is_idle = deadline > now && !shard.is_finished();
+            let sleeps = !spins && is_idle && sockets.may_sleep() && doorbell.may_sleep(|| shard.has_mail());
             if sleeps {
                 sockets.wake_by(deadline, now)?;
             }
@@ -112,7 +112,7 @@ impl ShardThread {
                 std::thread::yield_now();
             }
             // A sleep in the reactor costs several more system calls, so it is only for when the reactor has work.
-            sleeps_in_epoll = sleeps && in_reactor.is_empty();
+            let waits_here = is_idle && in_reactor.is_empty();
             if !in_reactor.is_empty() {
                 let signal = if sleeps { &mut any_event } else { &mut reactor_turn };
                 poll_fn(|context| {
@@ -128,6 +128,11 @@ impl ShardThread {
                     if has_completion { Poll::Ready(Ok(())) } else { signal.poll(context) }
                 })
                 .await?;
+            }
+            if spins {
+                sockets.spin(now, if waits_here && !ring.is_busy() { deadline } else { now }, || shard.has_mail())?;
+            } else {
+                sockets.look(sleeps && waits_here, now)?;
             }
         }
         while in_reactor.next().await.is_some() {}

@@ -4,13 +4,16 @@
 mod disk;
 mod doorbell;
 mod executor;
+mod ipc_poller;
 pub mod keepalive;
 mod ring;
+mod socket;
 mod sockets;
 mod system;
 
 pub use self::disk::list_files;
 pub use self::doorbell::{Doorbell, Doorbells};
 pub use self::executor::ShardThread;
-pub use self::sockets::{Readiness, Sockets};
+pub use self::socket::Socket;
+pub use self::sockets::Sockets;
 pub use self::system::{monotonic_nanos, now, random};

@@ -1,10 +1,10 @@
 //! The start of a session: who the client says that it is, and the broker's answer.
 
 use std::hash::BuildHasher;
-use std::net::SocketAddr;
 
 use rustc_hash::FxBuildHasher;
 use tickspool_core::{ClientId, Code, Notice, Profile};
+use tickspool_wire::admin::ClientAddress;
 use tickspool_wire::control::{
     BrokerResponse, ClientIdentity, ClientType, DEVELOPMENT_VERSION, Negotiation, PROTOCOL_VERSION, Status,
 };
@@ -21,7 +21,7 @@ const PROCESS_NAME_CHARS_MAX: usize = 64;
 pub(super) struct Identity {
     /// How partitions know it. It changes when the connection moves to another shard.
     pub(super) id: ClientId,
-    pub(super) address: SocketAddr,
+    pub(super) address: ClientAddress,
     /// The name of its program, once it has said who it is.
     pub(super) process: Option<String>,
     /// When it said so, in monotonic nanoseconds.
@@ -32,7 +32,7 @@ pub(super) struct Identity {
 }
 
 impl Identity {
-    pub(super) fn new(address: SocketAddr) -> Self {
+    pub(super) fn new(address: ClientAddress) -> Self {
         let (id, profile) = Default::default();
         Self { id, address, process: None, since: 0, profile, encoding: Encoding::Ber }
     }

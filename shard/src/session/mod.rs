@@ -247,7 +247,7 @@ impl Session {
             }
             return;
         }
-        context.count_session(format!("{}@{}", self.process(), self.new_client.address.ip()));
+        context.count_session(format!("{}@{}", self.process(), self.new_client.address.host()));
         self.phase = match stated.client_type {
             ClientType::Client => Phase::Client,
             ClientType::Admin => Phase::Admin { running: None },

@@ -57,7 +57,11 @@ impl<Socket> Connections<Socket> {
     }
 
     /// Has a client's or a peer's socket watched, and returns its token.
-    pub(super) fn watch(&mut self, network: &mut impl Network<Socket = Socket>, socket: &Socket) -> io::Result<u64> {
+    pub(super) fn watch(
+        &mut self,
+        network: &mut impl Network<Socket = Socket>,
+        socket: &mut Socket,
+    ) -> io::Result<u64> {
         self.last_token += 1;
         network.watch(socket, self.last_token).map(|()| self.last_token)
     }
@@ -73,8 +77,8 @@ impl<Socket> Connections<Socket> {
     }
 
     /// Closes every socket, without a word to the clients or their partitions.
-    pub(super) fn close_all(&mut self) {
-        self.entries.clear();
+    pub(super) fn close_all(&mut self, network: &mut impl Network<Socket = Socket>) {
+        self.entries.drain().for_each(|(_, entry)| network.unwatch(&entry.connection.socket));
     }
 
     /// Lets `work` act on a connection, and then lists it for whatever it can do. Returns false if there is none.
@@ -127,11 +131,9 @@ impl<Socket> Connections<Socket> {
                 continue;
             }
             self.partial_events.note(number, 0, 0);
-            if let Some((Entry { connection, .. }, shard)) =
-                self.entries.remove(&number).zip(moving_to.filter(|_| !is_over))
-            {
-                network.unwatch(&connection.socket);
-                send_away(shard, connection);
+            network.unwatch(&entry.connection.socket);
+            if let Some((entry, shard)) = self.entries.remove(&number).zip(moving_to.filter(|_| !is_over)) {
+                send_away(shard, entry.connection);
             }
         }
         if self.to_write.is_empty() {

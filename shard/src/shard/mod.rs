@@ -247,7 +247,7 @@ impl<Socket> Shard<Socket> {
                 }
                 FromNode::Query(number, query) => self.answer_node(number, query),
                 _ if matches!(self.phase, Phase::Stopping | Phase::Stopped) => {}
-                FromNode::Peer(channel, socket) => match self.connections.watch(network, &socket) {
+                FromNode::Peer(channel, mut socket) => match self.connections.watch(network, &mut socket) {
                     Ok(token) => self.peers.add(channel, token, socket),
                     Err(error) => self.links.send_to_node(ToNode::PeerLost(channel, error.to_string())),
                 },
@@ -263,18 +263,18 @@ impl<Socket> Shard<Socket> {
                 FromNode::Retire => self.enter(Phase::Retiring, Partition::retire),
                 // The partitions are not told that the sessions end, so no consumer is counted as having failed.
                 FromNode::Stop => {
-                    self.connections.close_all();
+                    self.connections.close_all(network);
                     self.enter(Phase::Stopping, Partition::close);
                 }
             }
         }
     }
 
-    fn adopt(&mut self, network: &mut impl Network<Socket = Socket>, socket: Socket, mut session: Session) {
+    fn adopt(&mut self, network: &mut impl Network<Socket = Socket>, mut socket: Socket, mut session: Session) {
         if matches!(self.phase, Phase::Stopping | Phase::Stopped) {
             return;
         }
-        match self.connections.watch(network, &socket) {
+        match self.connections.watch(network, &mut socket) {
             Ok(number) => {
                 session.arrive(self.client_id(number), &mut self.context);
                 self.connections.insert(number, Connection::new(socket, session), self.context.now);

@@ -253,7 +253,7 @@ impl Poller {
 impl Network for Poller {
     type Socket = Socket;
 
-    fn watch(&mut self, socket: &Socket, token: u64) -> io::Result<()> {
+    fn watch(&mut self, socket: &mut Socket, token: u64) -> io::Result<()> {
         // A new registration reports the state that it finds.
         socket.line.borrow_mut().ends[socket.side].edge_at = self.now;
         self.watched.push((token, socket.0.clone()));
@@ -264,12 +264,12 @@ impl Network for Poller {
         self.watched.retain(|(_, port)| !(Rc::ptr_eq(&port.line, &socket.line) && port.side == socket.side));
     }
 
-    fn read(&mut self, socket: &Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
+    fn read(&mut self, socket: &mut Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
         assert!(buffer.capacity() - buffer.len() >= limit, "a read is longer than its buffer");
         socket.read(self.now, limit, |bytes| buffer.extend_from_slice(bytes)).inspect(|count| self.moved_bytes += count)
     }
 
-    fn write(&mut self, socket: &Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, socket: &mut Socket, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         socket.write(self.now, slices).inspect(|count| self.moved_bytes += count)
     }
 }

@@ -1,9 +1,8 @@
 //! A cluster's replicas and its clients.
 
-use std::net::SocketAddr;
-
 use serde::{Deserialize, Serialize};
 
+use super::address::ClientAddress;
 use super::id::NodeId;
 
 /// A cluster, as one node sees it.
@@ -86,7 +85,7 @@ pub struct ClientInfo {
     /// The node that it is connected to.
     pub node: NodeId,
     /// Its end of the connection.
-    pub address: SocketAddr,
+    pub address: ClientAddress,
     /// The name of its program, as it gave it.
     pub process: String,
     /// Its process id, likewise.

@@ -1,10 +1,10 @@
 //! What an operator can ask of a broker.
 
-use std::net::SocketAddr;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::address::ClientAddress;
 use super::cluster::ClientInfo;
 use super::id::{NodeId, PartitionId};
 use super::user::UserChange;
@@ -100,7 +100,7 @@ pub enum PeekStart {
 #[serde(rename_all = "snake_case")]
 pub enum ClientSelector {
     /// The one from this address.
-    Address(SocketAddr),
+    Address(ClientAddress),
     /// All whose process has this name.
     Process(String),
 }

@@ -5,6 +5,7 @@
 //!
 //! The command line prints these types for `--json`, so scripts depend on their field names.
 
+mod address;
 mod answer;
 mod backup;
 mod cluster;
@@ -17,6 +18,7 @@ mod stats;
 mod usage;
 mod user;
 
+pub use self::address::ClientAddress;
 pub use self::answer::Answer;
 pub use self::backup::{BackupChunk, FrozenPartition};
 pub use self::cluster::{ClientInfo, ClusterStatus, Concern, NodeReport, PartitionStatus, Standing};

@@ -1,7 +1,6 @@
 //! Queues, their consumers and their stored messages.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
 use std::ops::Range;
 
 use base64::Engine;
@@ -9,6 +8,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use super::address::ClientAddress;
 use super::domain::Mode;
 use super::id::PartitionId;
 use super::stats::QueueCounters;
@@ -106,7 +106,7 @@ pub struct ConsumerDetail {
     /// The app that it reads for.
     pub app: String,
     /// Its end of its connection.
-    pub address: Option<SocketAddr>,
+    pub address: Option<ClientAddress>,
     /// As it gave it.
     pub pid: i32,
     /// The messages that it holds.

@@ -50,7 +50,7 @@ impl PeerNetwork {
                     reason: format!("cannot connect to node {peer} at {address}: {refusal}"),
                     is_refusal: !matches!(refusal, Refusal::Io(_)),
                 });
-                node.tell(move |node| node.dialled(channel, outcome, monotonic_nanos()));
+                node.tell(move |node| node.dialled(channel, outcome.map(Into::into), monotonic_nanos()));
             };
             diallers.insert(
                 peer,
@@ -98,7 +98,7 @@ fn listen(listener: &TcpListener, credentials: &Arc<Credentials>, node: &NodeHan
                 // Another thread holds the socket only while it is ending this handshake.
                 Ok(channel) => Arc::into_inner(socket)
                     .into_iter()
-                    .for_each(|it| node.tell(move |node| node.peer_connected(channel, it))),
+                    .for_each(|it| node.tell(move |node| node.peer_connected(channel, it.into()))),
                 // This is a port scan or a peer that has timed out, and is not worth a line in the log.
                 Err(Refusal::Io(_)) => {}
                 Err(refusal) => node

@@ -20,19 +20,19 @@ struct Wire {
 impl Network for Wire {
     type Socket = usize;
 
-    fn watch(&mut self, _: &usize, _: u64) -> io::Result<()> {
+    fn watch(&mut self, _: &mut usize, _: u64) -> io::Result<()> {
         Ok(())
     }
 
     fn unwatch(&mut self, _: &usize) {}
 
-    fn read(&mut self, &socket: &usize, buffer: &mut BytesMut, _: usize) -> io::Result<usize> {
+    fn read(&mut self, &mut socket: &mut usize, buffer: &mut BytesMut, _: usize) -> io::Result<usize> {
         let count = self.random.usize(1..100).min(self.unread[socket].len());
         buffer.extend(self.unread[socket].drain(..count));
         if count == 0 { Err(io::ErrorKind::WouldBlock.into()) } else { Ok(count) }
     }
 
-    fn write(&mut self, &socket: &usize, slices: &[IoSlice<'_>]) -> io::Result<usize> {
+    fn write(&mut self, &mut socket: &mut usize, slices: &[IoSlice<'_>]) -> io::Result<usize> {
         let (count, before) = (self.random.usize(1..200), self.unread[1 - socket].len());
         self.unread[1 - socket].extend(slices.iter().flat_map(|slice| slice.iter()).take(count));
         Ok(self.unread[1 - socket].len() - before)

@@ -6,7 +6,7 @@ use tickspool_core::{NodeId, PartitionId, ShardId};
 use tickspool_journal::{DiskRequest, DiskResult, RequestId};
 use tickspool_node::{Access, MemberSetup, Node, NodeConfig};
 use tickspool_shard::{NewClient, Shard, ShardConfig, Wake, connect_shards};
-use tickspool_wire::admin::Rights;
+use tickspool_wire::admin::{ClientAddress, Rights};
 
 use super::clock::Clock;
 use super::storage::Storage;
@@ -134,8 +134,11 @@ impl Process {
             return;
         }
         for socket in self.backlog.extract_if(.., |_| self.ready_at.is_some()) {
-            let new_client =
-                NewClient { address: ([127, 0, 0, 1], 1).into(), anonymous: Rights::all().into(), is_beyond: None };
+            let new_client = NewClient {
+                address: ClientAddress::Ipc { pid: 1, number: 1 },
+                anonymous: Rights::all().into(),
+                is_beyond: None,
+            };
             self.node.accept(socket, new_client);
         }
         for check in std::mem::take(&mut self.requests.passwords) {
