@@ -124,3 +124,30 @@ impl Tight<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tickspool_wire::{DELETE_PROPERTY, Format, Guid, PropertyStyle, Value, write_properties};
+
+    use super::*;
+    use crate::id::Sequence;
+
+    #[test]
+    fn at_the_limit_on_keys_a_new_one_is_refused_and_an_update_or_a_delete_is_not() {
+        let (values, room) = (LastValues::new(Sequence::FIRST), ValueRoom { used: 0, limit: 1 << 30 });
+        let mut gate =
+            KeyGate::new("sym", Some(&values), room, Usage { messages: LAST_VALUES_MAX + 1, bytes: 0 }, true);
+        gate.tight.as_mut().expect("so many messages could pass the limit").keys = LAST_VALUES_MAX - 1;
+        let mut post = |key: &str, payload: &str, is_delete| {
+            let (properties, mut data) = ([("sym", key.into()), (DELETE_PROPERTY, Value::Bool(is_delete))], Vec::new());
+            let style = write_properties(&mut data, PropertyStyle::New, properties).unwrap();
+            data.extend_from_slice(payload.as_bytes());
+            let message = Message { guid: Guid::ZERO, format: Format { style, ..Format::PLAIN }, crc: 0, data: &data };
+            gate.check(&message).map(|_| gate.take())
+        };
+        assert_eq!(post("BP", "1", false), Ok(()));
+        assert_eq!(post("VOD", "1", false), Err(AckCause::TooManyKeys(LAST_VALUES_MAX)));
+        assert_eq!(post("BP", "a longer value", false), Ok(()));
+        assert_eq!(post("VOD", "1", true), Ok(()));
+    }
+}
