@@ -189,7 +189,7 @@ impl LastValues {
     fn apply(&mut self, update: &Update<'_>, epoch: Epoch, arrival: Timestamp) {
         let &Update { message, sequence, ref key, address, is_delete } = update;
         if is_delete {
-            return self.remove(key);
+            return self.remove_at(key, address);
         }
         let slot = self.slot_for(key, address);
         let old = slot_mut(&mut self.chunks, slot).take();
@@ -221,7 +221,10 @@ impl LastValues {
     }
 
     pub(crate) fn remove(&mut self, key: &Key<'_>) {
-        let (table, hash) = locate(key);
+        self.remove_at(key, locate(key));
+    }
+
+    fn remove_at(&mut self, key: &[u8], (table, hash): Address) {
         let Some(table) = self.tables.get_mut(table) else { return };
         let Ok(entry) = table.find_entry(spread(hash), is_key(&self.chunks, hash, key)) else { return };
         let ((_, slot), _) = entry.remove();
