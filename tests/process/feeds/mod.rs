@@ -7,6 +7,7 @@ mod refusals;
 mod replay;
 mod resumption;
 mod retention;
+mod stock_listeners;
 
 use std::ops::RangeInclusive;
 

@@ -10,9 +10,11 @@
 //! | hold the log | `tail` for the newest batches, `read_ahead` for those on disk |
 //! | move one reader through it | `reader`, `snapshot` |
 //! | decide what that reader gets | `selection`, `ranking`, `line` for conflation |
+//! | know which keys a stock listener has | `sent_keys`, `key_table` |
 //! | write it | `output`, `encodings` |
 
 mod encodings;
+mod key_table;
 mod line;
 mod output;
 mod ranking;
@@ -20,6 +22,7 @@ mod read_ahead;
 mod reader;
 mod readers;
 mod selection;
+mod sent_keys;
 mod snapshot;
 mod start;
 mod tail;

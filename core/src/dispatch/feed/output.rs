@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use tickspool_wire::{FeedFlags, Mark, MarkKind, Position, Stamp};
 
+use super::sent_keys::SentKeys;
 use crate::dispatch::clients::{Clients, PushTarget};
 use crate::dispatch::push_writer::Push;
 use crate::dispatch::round::Round;
@@ -43,6 +44,8 @@ pub(super) struct ReaderOutput {
     pub(super) told: Option<u64>,
     /// The newest message that it was given out of its line, by this leader or an earlier one.
     pub(super) newest_conflated: Option<Position>,
+    /// Present if it follows last values and takes no marks.
+    pub(super) sent_keys: Option<Box<SentKeys>>,
 }
 
 /// Counts of bytes since the reader attached.
@@ -75,6 +78,7 @@ impl ReaderOutput {
             unreported: 0,
             told: None,
             newest_conflated: None,
+            sent_keys: None,
         }
     }
 
@@ -114,6 +118,9 @@ impl ReaderOutput {
         match round.clients.push(self.target, &push, round.outputs) {
             Ok(()) => self.lost = 0,
             Err(_) => self.count_lost(1),
+        }
+        if let Some(keys) = &mut self.sent_keys {
+            keys.note(&posted.message, feed.has_left);
         }
         let Some(echoes) = &mut self.echoes else { return };
         echoes.written += posted.message.data.len() as u64 + PUSH_OVERHEAD_BYTES;

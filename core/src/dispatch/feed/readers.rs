@@ -1,5 +1,7 @@
 //! All the readers of one queue's feed, and the order of their work within a round.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -7,6 +9,7 @@ use slab::Slab;
 use tickspool_wire::Position;
 
 use super::encodings::Encodings;
+use super::key_table::KeyTable;
 use super::output::{Posted, ReaderOutput};
 use super::ranking::Ranking;
 use super::reader::{Log, Reader, Stop};
@@ -41,6 +44,7 @@ pub(in crate::dispatch) struct Feed {
     listeners: usize,
     snapshots: Snapshots,
     encodings: Encodings,
+    key_table: Rc<RefCell<KeyTable>>,
     /// The key of the last values that its readers have.
     value_key: Option<String>,
     chores_due: Option<Timestamp>,
@@ -57,7 +61,7 @@ struct Attached {
 
 impl Feed {
     pub(in crate::dispatch) fn new(queue: &Queue) -> Self {
-        let (readers, walking, index, tail, ranking, snapshots, encodings) = Default::default();
+        let (readers, walking, index, tail, ranking, snapshots, encodings, key_table) = Default::default();
         let value_key = queue.settings().last_value_key().map(str::to_owned);
         let (routed, listeners, chores_due) = (queue.next, 0, None);
         Self {
@@ -70,6 +74,7 @@ impl Feed {
             listeners,
             snapshots,
             encodings,
+            key_table,
             value_key,
             chores_due,
             lost: 0,
@@ -128,6 +133,8 @@ impl Feed {
         let mut reader = self.readers.remove(key).reader;
         self.listeners -= usize::from(reader.is_listener());
         self.lost += reader.take_lost();
+        drop(reader);
+        self.key_table.borrow_mut().release_memory();
     }
 
     pub(in crate::dispatch) fn configure(&mut self, key: usize, subscriptions: Vec<Subscription>, queue: &Queue) {
@@ -177,6 +184,7 @@ impl Feed {
         self.route(round);
         let due = self.walk(round, values);
         self.trim_tail(round);
+        self.key_table.borrow_mut().end_round();
         if self.chores_due.take_if(|due| *due <= round.now).is_some() {
             self.do_chores(round);
         }
@@ -246,11 +254,12 @@ impl Feed {
 
     /// Moves each walking reader on, and hands those that are at the end to the index.
     fn walk(&mut self, round: &mut Round<'_>, values: Option<&LastValues>) -> Option<Timestamp> {
-        let Self { readers, walking, routed, tail, snapshots, encodings, .. } = self;
+        let Self { readers, walking, routed, tail, snapshots, encodings, key_table, .. } = self;
         let mut log = Log {
             tail,
             values,
             snapshots,
+            key_table,
             encodings: (walking.len() > 1).then_some(&mut *encodings),
             old_steps: round.backlog_steps_max,
         };
@@ -295,6 +304,7 @@ impl Feed {
 
     fn do_chores(&mut self, round: &mut Round<'_>) {
         let are_snapshots_scarce = self.snapshots.are_scarce();
+        self.key_table.borrow_mut().release_memory();
         for (_, Attached { reader, is_walking, .. }) in &mut self.readers {
             if !*is_walking {
                 reader.walk_from(self.routed);

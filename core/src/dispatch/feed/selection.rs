@@ -31,6 +31,8 @@ pub(super) struct Selection {
 struct HeldKeys {
     name: Box<str>,
     hashes: FxHashSet<u64>,
+    /// The reader may have keys from an earlier leader that were deleted below this, so it gets every delete up to here.
+    unsure_below: Option<Sequence>,
 }
 
 #[derive(Clone, Copy)]
@@ -45,7 +47,7 @@ impl Selection {
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.earlier.is_empty()
+        self.earlier.is_empty() && self.held_keys.as_ref().is_none_or(|held| held.unsure_below.is_none())
     }
 
     /// Serves these from now on. The messages in `unread` stay with those that were served before, or with `instead` if
@@ -82,7 +84,31 @@ impl Selection {
     pub(super) fn restart(&mut self, key: Option<&str>) {
         self.earlier.clear();
         let key = key.filter(|key| self.can_lose(key));
-        self.held_keys = key.map(|name| HeldKeys { name: name.into(), hashes: FxHashSet::default() });
+        self.held_keys =
+            key.map(|name| HeldKeys { name: name.into(), hashes: FxHashSet::default(), unsure_below: None });
+    }
+
+    /// The reader goes on without a snapshot. The keys that it may have and that exist at `end` are [assumed](Self::assume).
+    pub(super) fn resume(&mut self, key: &str, end: Sequence) {
+        self.restart(Some(key));
+        self.held_keys.iter_mut().for_each(|held| held.unsure_below = Some(end));
+    }
+
+    pub(super) fn assume(&mut self, key: &[u8]) {
+        if let Some(held) = &mut self.held_keys {
+            held.hashes.insert(Key::Text(key).stable_hash());
+        }
+    }
+
+    /// The reader has passed all that it can see, which is all below `next`.
+    pub(super) fn reach_end(&mut self, next: Sequence) {
+        if let Some(held) = &mut self.held_keys {
+            held.unsure_below.take_if(|end| *end <= next);
+        }
+    }
+
+    pub(super) fn matches(&self, message: &Message<'_>) -> bool {
+        first_match(&self.served, message).is_some()
     }
 
     /// The subscription that takes every message at the reader's place, if there is one.
@@ -96,14 +122,15 @@ impl Selection {
     pub(super) fn choose(&mut self, message: &Message<'_>) -> Option<Choice> {
         let matched = self.catch_all().or_else(|| first_match(self.current(), message));
         let choice = matched.map(|subscription| Choice { subscription, has_left: false });
-        let Some(HeldKeys { name, hashes }) = &mut self.held_keys else { return choice };
+        let Some(HeldKeys { name, hashes, unsure_below }) = &mut self.held_keys else { return choice };
         let properties = message.properties();
         let Some(hash) = Key::of(&properties, name).map(|key| key.stable_hash()) else { return choice };
         if choice.is_some() && !is_delete(&properties) {
             hashes.insert(hash);
             return choice;
         }
-        let subscription = self.served.first().filter(|_| hashes.remove(&hash)).map(|first| first.id);
+        let may_have_key = hashes.remove(&hash) || (unsure_below.is_some() && is_delete(&properties));
+        let subscription = self.served.first().filter(|_| may_have_key).map(|first| first.id);
         choice.or(subscription.map(|subscription| Choice { subscription, has_left: !is_delete(&properties) }))
     }
 

@@ -1,6 +1,7 @@
 //! One reader of a feed: its place in the log, and what it has yet to be told.
 
 mod sink;
+mod stock;
 mod walk;
 
 use std::cmp::Reverse;
@@ -10,6 +11,7 @@ use bytes::Bytes;
 use tickspool_wire::{FeedFlags, MarkKind, Position, Start, Until};
 
 use self::sink::Sink;
+use self::stock::{Recall, Sweep};
 use self::walk::Walk;
 pub(super) use self::walk::{Log, Stop};
 use super::output::{Posted, ReaderOutput};
@@ -33,6 +35,8 @@ pub(super) struct Reader {
     /// that state misses what is posted instead.
     is_holding: bool,
     values: Values,
+    /// It is a stock listener that has last values from an earlier leader, and this one has yet to learn their keys.
+    recall: Option<Box<Recall>>,
     is_rewound: bool,
     /// The first message of a loss that it has not been told of.
     lost_from: Option<Sequence>,
@@ -47,8 +51,8 @@ enum Values {
     Unwanted,
     /// It has none, and gets them when it is next served under some filter.
     Due,
-    /// It has been sent those before this slot.
-    Sending(Rc<Snapshot>, usize),
+    /// It has been sent those before this slot. A stock listener gets the deletes of a sweep first.
+    Sending(Rc<Snapshot>, usize, Option<Sweep>),
     /// It has them from an earlier connection, and its filter is not known yet.
     Resumed,
     Sent,
@@ -73,6 +77,7 @@ impl Reader {
             (true, true) => Values::Resumed,
             (true, false) => Values::Due,
         };
+        let recall = (has_values && !output.takes_marks).then(|| Box::new(Recall::new(next)));
         Self {
             walk: Walk::new(next..until, Timestamp(from)..=Timestamp(to)),
             sink: Sink::new(output, request.conflates, next < queue.next),
@@ -82,6 +87,7 @@ impl Reader {
             // A new snapshot says all that there is to say of a rewind.
             is_rewound: is_rewound && !matches!(values, Values::Due),
             values,
+            recall,
             lost_from: None,
             catching_up: if placement.is_listener() { CatchingUp::Done } else { CatchingUp::Behind },
             has_ended: false,
@@ -159,10 +165,12 @@ impl Reader {
         let unread = Some(queue.next).filter(|&end| self.is_listener && !was_holding && self.walk.next < end);
         self.sink.selection.serve(served, unread, are_new.then(|| active.cloned().collect()).as_ref());
 
-        // Which keys a reader has is not kept across connections, so one that can lose keys starts again.
+        // Which keys a reader has is not kept across connections, so one that can lose keys starts again. A stock
+        // listener reads on from the log instead, since a snapshot would not tell it of the deletes that lie there.
         let can_lose_keys = queue.settings().last_value_key().is_some_and(|key| self.sink.selection.can_lose(key));
+        let can_read_on = !can_lose_keys || self.recall.is_some();
         match self.values {
-            Values::Resumed if !can_lose_keys && !self.served().is_empty() => self.values = Values::Sent,
+            Values::Resumed if can_read_on && !self.served().is_empty() => self.values = Values::Sent,
             Values::Resumed => self.restart_values(queue),
             _ if !is_same_filter => self.restart_values(queue),
             _ => {}
@@ -171,7 +179,9 @@ impl Reader {
 
     /// What the reader has of the last values is no longer good, if it wants them.
     pub(super) fn restart_values(&mut self, queue: &Queue) {
-        if queue.settings().keeps_last_values && !matches!(self.values, Values::Unwanted) {
+        if !queue.settings().keeps_last_values {
+            (self.recall, self.sink.output.sent_keys) = (None, None);
+        } else if !matches!(self.values, Values::Unwanted) {
             (self.values, self.lost_from, self.is_rewound) = (Values::Due, None, false);
             (self.sink.line, self.walk.ahead) = Default::default();
         }
@@ -194,7 +204,8 @@ impl Reader {
 
     /// Whether it has been given everything below `end`, and has nothing to be told.
     pub(super) fn is_idle_at(&self, end: Sequence) -> bool {
-        let has_values = matches!(self.values, Values::Unwanted | Values::Resumed | Values::Sent);
+        let has_values =
+            matches!(self.values, Values::Unwanted | Values::Resumed | Values::Sent) && self.recall.is_none();
         let is_told = !self.is_rewound && matches!(self.catching_up, CatchingUp::Done);
         let is_served = has_values && is_told && self.oldest_owed() == end && self.sink.selection.is_settled();
         !self.is_holding && (is_served || (self.served().is_empty() && matches!(self.values, Values::Due)))
@@ -304,6 +315,12 @@ impl Reader {
 
     /// `None` once the reader has the last values, or if it wants none.
     fn send_values(&mut self, log: &mut Log<'_>, round: &mut Round<'_>) -> Option<Stop> {
+        if let Some(recall) = self.recall.as_mut().filter(|_| !self.sink.selection.served().is_empty()) {
+            if let Some(stop) = recall.advance(&mut self.sink, log, round) {
+                return Some(stop);
+            }
+            self.recall = None;
+        }
         if matches!(self.values, Values::Due) {
             let Some(values) = log.values else {
                 // The domain has stopped keeping them.
@@ -314,15 +331,21 @@ impl Reader {
                 return Some(Stop::Blocked);
             }
             let snapshot = log.snapshots.take(values, self.served(), round.queue);
-            self.sink.selection.restart(round.queue.settings().last_value_key());
+            let key = round.queue.settings().last_value_key();
+            self.sink.selection.restart(key);
+            let sweep = key.filter(|_| !self.sink.output.takes_marks).map(|key| Sweep::begin(key, &mut self.sink, log));
             self.sink.output.mark(MarkKind::SnapshotBegin, None, round.clients);
-            (self.walk.next, self.values) = (snapshot.end, Values::Sending(snapshot, 0));
+            (self.walk.next, self.values) = (snapshot.end, Values::Sending(snapshot, 0, sweep));
         }
-        let Values::Sending(snapshot, next_slot) = &mut self.values else { return None };
+        let Values::Sending(snapshot, next_slot, sweep) = &mut self.values else { return None };
         // The store runs ahead of the log, so the newest values may not be durable yet.
         if round.visible < snapshot.end {
             return Some(Stop::Blocked);
         }
+        if let Some(stop) = sweep.as_mut().and_then(|sweep| sweep.advance(snapshot, &mut self.sink, log, round)) {
+            return Some(stop);
+        }
+        *sweep = None;
         for (slot, value) in snapshot.values.iter_from(*next_slot) {
             *next_slot = slot;
             if !self.sink.output.is_open(round.clients) {
@@ -361,6 +384,7 @@ impl Reader {
         let stop = self.walk.advance(&mut self.sink, log, round);
         if stop == Stop::AtEnd {
             self.sink.has_reached_end();
+            self.sink.selection.reach_end(self.walk.next);
             if matches!(self.catching_up, CatchingUp::Behind) && !self.walk.is_over() {
                 self.catching_up = CatchingUp::ReadTo(self.walk.next);
             }

@@ -1,6 +1,8 @@
 //! A reader's cursor, which takes each batch from the tail if that has it, and otherwise from the disk.
 
+use std::cell::RefCell;
 use std::ops::{Range, RangeInclusive};
+use std::rc::Rc;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,6 +10,7 @@ use tickspool_wire::Position;
 
 use super::sink::Sink;
 use crate::dispatch::feed::encodings::{EncodingKey, Encodings, SHARED_BYTES_MIN};
+use crate::dispatch::feed::key_table::KeyTable;
 use crate::dispatch::feed::output::Posted;
 use crate::dispatch::feed::read_ahead::ReadAhead;
 use crate::dispatch::feed::snapshot::Snapshots;
@@ -22,6 +25,7 @@ pub(in crate::dispatch::feed) struct Log<'a> {
     pub(in crate::dispatch::feed) tail: &'a Tail,
     pub(in crate::dispatch::feed) values: Option<&'a LastValues>,
     pub(in crate::dispatch::feed) snapshots: &'a mut Snapshots,
+    pub(in crate::dispatch::feed) key_table: &'a Rc<RefCell<KeyTable>>,
     /// `None` if there is nobody to share with.
     pub(in crate::dispatch::feed) encodings: Option<&'a mut Encodings>,
     /// How many more old messages they may look at. New ones are bounded only by each connection's credit, since a count
@@ -156,6 +160,7 @@ impl Walk {
                 if let Some(events) = encodings.get(key) {
                     sink.output.advance(Some(Position { epoch: stamp.epoch.0, sequence: end.0 - 1 }), round.clients);
                     round.clients.push_again(target, events, round.outputs);
+                    sink.output.sent_keys.iter_mut().for_each(|keys| keys.note_batch(&batch));
                     (self.next, round.steps) = (end, round.steps + 1);
                     (end - stamp.first, batch.data_bytes())
                 } else {
