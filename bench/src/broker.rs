@@ -13,15 +13,18 @@ use std::time::{Duration, Instant};
 use rustix::process::{self, Pid, Signal};
 use serde::Serialize;
 use serde_json::json;
+use tempfile::TempDir;
+use tickspool_transport::Address;
 
 use crate::error::cannot;
-use crate::{Control, Cores, Error, Mode, Rate, Workload, host};
+use crate::{Control, Cores, Error, Mode, Rate, Transport, Workload, host};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
 /// A dying process closes its sockets a moment before it has a status.
 const DEATH_TIMEOUT: Duration = Duration::from_millis(200);
 const LOG_TAIL_BYTES: u64 = 4096;
+const SOCKET_NAME: &str = "ipc";
 
 /// What an ACK and a delivery wait for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
@@ -83,6 +86,8 @@ impl ServeOptions {
 pub struct LocalBroker {
     child: Child,
     address: SocketAddr,
+    /// The socket for shared memory has a folder of its own, since the data's path may be too long for a socket.
+    socket_folder: Option<TempDir>,
     log: PathBuf,
 }
 
@@ -105,19 +110,32 @@ impl LocalBroker {
         command.args(["--admin-listen", "127.0.0.1:0", "--shutdown-timeout", "0s"]);
         command.arg("--data-dir").arg(folder.join("data")).arg("--domains").arg(domains);
         command.args(["--journal-bytes", &journal_bytes.to_string()]).args(&options.arguments);
+        let socket_folder = (workload.transport == Transport::Ipc).then(|| TempDir::with_prefix("tickspool-bench-"));
+        let socket_folder = socket_folder.transpose().map_err(cannot("make a folder for the broker's socket"))?;
+        if let Some(folder) = &socket_folder {
+            command.arg("--listen-ipc").arg(folder.path().join(SOCKET_NAME));
+        }
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(log_file);
         tie_to_this_thread(&mut command);
         host::raise_descriptor_limit();
         let child = command.spawn().map_err(cannot(format!("start {:?}", options.program)))?;
 
-        let mut broker = Self { child, address: ([127, 0, 0, 1], 0).into(), log };
+        let mut broker = Self { child, address: ([127, 0, 0, 1], 0).into(), socket_folder, log };
         broker.address = broker.await_address(control)?;
         Ok(broker)
     }
 
-    /// Where it listens.
+    /// Where it listens for TCP.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Its address on the transport of the workload that it was started for.
+    pub fn workload_address(&self) -> String {
+        match &self.socket_folder {
+            Some(folder) => Address::Ipc(folder.path().join(SOCKET_NAME)).to_string(),
+            None => self.address.to_string(),
+        }
     }
 
     /// Its process id.

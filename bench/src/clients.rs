@@ -11,7 +11,7 @@ use tickspool_client::{
 };
 
 use crate::error::cannot;
-use crate::{Control, Error, LocalBroker, LocalCluster, Mode, Target, Tracker, Workload, host};
+use crate::{Control, Error, LocalBroker, LocalCluster, Mode, Target, Tracker, Transport, Workload, host};
 
 /// Up to here, reading every socket on every turn is quicker than asking which to read.
 const WITHOUT_EPOLL_MAX: usize = 4;
@@ -27,6 +27,8 @@ struct Connection {
     /// For a consumer, the topology's reader for each of the client's queues.
     readers: Vec<usize>,
     is_listed: bool,
+    /// A broadcast listener has nothing to confirm.
+    confirms: bool,
     unconfirmed: Vec<Delivery>,
     confirms_due_ns: u64,
 }
@@ -36,10 +38,13 @@ struct Connection {
 pub struct Clients {
     /// The producers, then the consumers.
     connections: Vec<Connection>,
+    producers: usize,
     streams: Vec<(usize, Queue)>,
+    transport: Transport,
     compression: Compression,
+    /// It watches the TCP sockets. Over shared memory it is empty, and a wait on it is only a pause.
     epoll: OwnedFd,
-    /// The connections to poll in the next turn.
+    /// The connections that are known to have work for the next turn.
     listed: Vec<usize>,
     timers_due_ns: u64,
     server_processes: Vec<u32>,
@@ -66,7 +71,9 @@ impl Clients {
         host::raise_descriptor_limit();
         let mut clients = Self {
             connections: Vec::with_capacity(count),
+            producers: workload.producers,
             streams: Vec::new(),
+            transport: workload.transport,
             compression: workload.compression,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot("create an epoll instance"))?,
             listed: Vec::with_capacity(count),
@@ -78,7 +85,7 @@ impl Clients {
             control.check()?;
             let mut client = PollClient::connect(config.clone().close_timeout(workload.timeout))?;
             prepare(index, &mut client)?;
-            clients.add(client)?;
+            clients.add(client, workload.mode)?;
         }
 
         let prefix = format!("bmq://{domain}/bench-{:08x}", fastrand::u32(..));
@@ -122,7 +129,8 @@ impl Clients {
         control: &Control,
         prepare: impl FnMut(usize, &mut PollClient) -> Result<(), client::Error>,
     ) -> Result<Self, Error> {
-        let clients = Self::connect_with(broker.address().into(), LocalBroker::DOMAIN, workload, control, prepare)?;
+        let config = Config::new(broker.workload_address());
+        let clients = Self::connect_with(config, LocalBroker::DOMAIN, workload, control, prepare)?;
         Ok(Self { server_processes: vec![broker.process_id()], ..clients })
     }
 
@@ -140,14 +148,18 @@ impl Clients {
         })
     }
 
-    fn add(&mut self, client: PollClient) -> Result<(), Error> {
-        let socket = client.descriptor().ok_or(client::Error::NotConnected)?;
-        let data = epoll::EventData::new_u64(self.connections.len() as u64);
-        epoll::add(&self.epoll, socket, data, epoll::EventFlags::IN).map_err(cannot("watch a socket"))?;
+    fn add(&mut self, client: PollClient, mode: Mode) -> Result<(), Error> {
+        // Over shared memory, a client that is asked for its descriptor makes a system call in every later poll.
+        if self.transport == Transport::Tcp {
+            let socket = client.descriptor().ok_or(client::Error::NotConnected)?;
+            let data = epoll::EventData::new_u64(self.connections.len() as u64);
+            epoll::add(&self.epoll, socket, data, epoll::EventFlags::IN).map_err(cannot("watch a socket"))?;
+        }
         self.connections.push(Connection {
             client,
             readers: Vec::new(),
             is_listed: false,
+            confirms: mode != Mode::Broadcast,
             unconfirmed: Vec::new(),
             confirms_due_ns: 0,
         });
@@ -182,6 +194,18 @@ impl Clients {
         Ok(())
     }
 
+    /// Sends the posts, and then looks at nothing but the consumers until the deliveries have been timed.
+    #[inline]
+    fn poll_rings(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        let (producers, consumers) = self.connections.split_at_mut(self.producers);
+        for index in self.listed.drain(..) {
+            producers[index].is_listed = false;
+            producers[index].client.poll()?;
+        }
+        tracker.spin_for_deliveries(|tracker| consumers.iter_mut().try_for_each(|c| c.poll_consumer(tracker)))?;
+        producers.iter_mut().enumerate().try_for_each(|(index, producer)| producer.poll_producer(index, tracker))
+    }
+
     #[inline]
     fn list(&mut self, index: usize) {
         if !std::mem::replace(&mut self.connections[index].is_listed, true) {
@@ -193,20 +217,42 @@ impl Clients {
 impl Connection {
     #[inline]
     fn poll(&mut self, index: usize, tracker: &mut Tracker) -> Result<(), Error> {
-        if !self.client.poll()? {
-            return Ok(());
-        }
-        tracker.read_clock();
+        if self.readers.is_empty() { self.poll_producer(index, tracker) } else { self.poll_consumer(tracker) }
+    }
+
+    /// It also takes the ACKs that an earlier poll has read.
+    #[inline]
+    fn poll_producer(&mut self, index: usize, tracker: &mut Tracker) -> Result<(), Error> {
+        self.client.poll()?;
+        let mut is_first = true;
         while let Some(ack) = self.client.next_ack() {
+            if std::mem::take(&mut is_first) {
+                tracker.read_clock();
+            }
             match ack.result() {
                 Ok(_) => tracker.acked(index, ack.token.index()),
                 Err(error) => tracker.refused(index, ack.token.index(), error),
             }
         }
+        Ok(())
+    }
+
+    /// The messages of one read are timed when the first of them is in hand.
+    #[inline]
+    fn poll_consumer(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        if !self.client.poll()? {
+            return Ok(());
+        }
+        let mut is_first = true;
         while let Some(message) = self.client.next_message() {
             let message = message?;
+            if std::mem::take(&mut is_first) {
+                tracker.read_clock();
+            }
             tracker.delivered(self.readers[message.queue().index()], message.payload());
-            self.unconfirmed.push(message.delivery());
+            if self.confirms {
+                self.unconfirmed.push(message.delivery());
+            }
         }
         if tracker.now_ns() >= self.confirms_due_ns {
             self.confirms_due_ns = tracker.now_ns() + Clients::CONFIRM_INTERVAL_NS;
@@ -233,6 +279,9 @@ impl Target for Clients {
     }
 
     fn poll(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        if self.transport == Transport::Ipc {
+            return self.poll_rings(tracker);
+        }
         if self.connections.len() <= WITHOUT_EPOLL_MAX {
             return self.connections.iter_mut().enumerate().try_for_each(|(index, c)| c.poll(index, tracker));
         }

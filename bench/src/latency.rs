@@ -56,3 +56,33 @@ impl Latency {
         Duration::from_nanos(self.0.mean() as u64)
     }
 }
+
+/// Builds a [`Latency`]. The messages of a batch share one latency, so it enters each run of equal values at once.
+#[derive(Debug, Default)]
+pub(crate) struct Recorder {
+    latency: Latency,
+    last_ns: u64,
+    repeats: u64,
+}
+
+impl Recorder {
+    #[inline]
+    pub(crate) fn record(&mut self, nanoseconds: u64) {
+        if nanoseconds != self.last_ns {
+            self.end_run();
+            self.last_ns = nanoseconds;
+        }
+        self.repeats += 1;
+    }
+
+    pub(crate) fn finish(mut self) -> Latency {
+        self.end_run();
+        self.latency
+    }
+
+    fn end_run(&mut self) {
+        if self.repeats > 0 {
+            self.latency.0.saturating_record_n(self.last_ns, std::mem::take(&mut self.repeats));
+        }
+    }
+}

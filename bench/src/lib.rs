@@ -11,7 +11,7 @@
 //! workload.rate = Rate::PerSecond(1000);
 //! (workload.warmup, workload.duration) = (Duration::ZERO, Duration::from_millis(50));
 //!
-//! let mut target = Relay::start(workload.size, None)?; // or `Clients::connect`, for a broker
+//! let mut target = Relay::start(&workload, None)?; // or `Clients::connect`, for a broker
 //! let outcome = run(&workload, &mut target, &Control::default())?;
 //! assert!(outcome.faults().is_empty());
 //! println!("p99: {:?}", outcome.delivery.percentile(99.0));
@@ -51,5 +51,5 @@ pub use report::{Curve, Report, Setup, percentile_plot, rate_plot};
 pub use run::{Outcome, Target, run};
 pub use topology::{Reader, Stream, Topology};
 pub use tracker::{Counts, Sample, Tracker};
-pub use workload::{Mode, Rate, Workload};
+pub use workload::{Mode, Rate, Transport, Workload};
 pub use yielder::Yielder;

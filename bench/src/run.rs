@@ -4,13 +4,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::units::grouped;
-use crate::{Control, Counts, Error, Latency, Rate, Sample, Topology, Tracker, Workload, Yielder, host, payload};
+use crate::{
+    Control, Counts, Error, Latency, Rate, Sample, Topology, Tracker, Transport, Workload, Yielder, host, payload,
+};
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
 const BATCH_MESSAGES_MAX: usize = 1024;
 const BATCH_BYTES_MAX: usize = 128 << 10;
 /// How long after the end of a run the messages that are overdue may still be sent.
 const GRACE_NS: u64 = 1_000_000_000;
+/// Over shared memory, a message that is older than this is waiting for a disk or a thread, and that may need the
+/// generator's core. Only then does the generator yield, since a system call takes about as long as a delivery.
+const SPIN_MAX_NS: u64 = 10_000;
+/// Over shared memory, the generator starts no long wait this close to the next message's time, so as to post it on time.
+const APPROACH_NS: u64 = 1_000;
 
 /// A system under load, with a connection for each producer and consumer of a [`Topology`](crate::Topology).
 pub trait Target {
@@ -89,7 +96,7 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
     let timeout_ns = workload.timeout.as_nanos() as u64;
     let (mut cpu_at_start, mut cpu_at_end) = (None, None);
     let (mut now_ns, mut answered_ns, mut busy_ns) = (0, 0, 0);
-    let mut yielder = Yielder::default();
+    let (mut yielder, mut is_spinning) = (Yielder::default(), false);
 
     while tracker.in_flight > 0 || !sender.is_done(&tracker, now_ns) {
         control.check()?;
@@ -99,10 +106,19 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
             }
         }
         let (sent, answers) = (tracker.counts.sent, tracker.answers());
+        let mut next_due_ns = u64::MAX;
         if !sender.is_done(&tracker, now_ns) {
+            if is_spinning && tracker.in_flight == 0 {
+                now_ns = sender.await_imminent_message(&mut tracker);
+            }
             sender.post_batch(target, &mut tracker, now_ns)?;
+            next_due_ns = sender.due_ns(tracker.counts.sent).unwrap_or(now_ns);
         }
+        tracker.spin_until_ns =
+            if is_spinning { next_due_ns.saturating_sub(APPROACH_NS).min(now_ns + SPIN_MAX_NS) } else { 0 };
         target.poll(&mut tracker)?;
+        sender.record_lateness(sent, &mut tracker, now_ns);
+        let oldest_due_ns = tracker.forget_finished();
 
         let turn_started_ns = std::mem::replace(&mut now_ns, tracker.read_clock());
         let answered = tracker.answers() != answers;
@@ -111,7 +127,9 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
             control.sent.store(tracker.counts.sent, Relaxed);
             busy_ns += now_ns.min(window_ns.end).saturating_sub(turn_started_ns.max(window_ns.start));
         }
-        if yielder.end_turn(has_moved) {
+        is_spinning =
+            workload.transport == Transport::Ipc && oldest_due_ns.is_none_or(|due_ns| now_ns < due_ns + SPIN_MAX_NS);
+        if !is_spinning && yielder.end_turn(has_moved) {
             now_ns = tracker.read_clock();
         }
         if answered || tracker.in_flight == 0 {
@@ -130,9 +148,9 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
         counts: tracker.counts,
         first_refusal: tracker.first_refusal,
         messages_per_second: tracker.finished_in_window as f64 / workload.duration.as_secs_f64(),
-        ack: tracker.ack,
-        delivery: tracker.delivery,
-        lateness: tracker.lateness,
+        ack: tracker.ack.finish(),
+        delivery: tracker.delivery.finish(),
+        lateness: tracker.lateness.finish(),
         samples: tracker.samples.unwrap_or_default(),
         generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
         server_cores_used,
@@ -195,14 +213,41 @@ impl Sender {
             }
     }
 
+    /// When the message with this number is due, if there is a schedule.
+    #[inline]
+    fn due_ns(&self, number: u64) -> Option<u64> {
+        self.schedule.map(|schedule| (number as f64 * schedule.interval_ns) as u64)
+    }
+
+    /// If the next message is about to be due, watches nothing but the clock until it is. Returns the time.
+    #[inline]
+    fn await_imminent_message(&self, tracker: &mut Tracker) -> u64 {
+        if let Some(due_ns) = self.due_ns(tracker.counts.sent).filter(|&ns| ns < tracker.now_ns() + APPROACH_NS) {
+            while tracker.now_ns() < due_ns {
+                tracker.read_clock();
+            }
+        }
+        tracker.now_ns()
+    }
+
+    /// Records how late the messages from number `first` on were posted. It follows the poll, so that it delays none.
+    #[inline]
+    fn record_lateness(&self, first: u64, tracker: &mut Tracker, posted_ns: u64) {
+        for due_ns in (first..tracker.counts.sent).map_while(|number| self.due_ns(number)) {
+            if tracker.window_ns.contains(&due_ns) {
+                tracker.lateness.record(posted_ns - due_ns);
+            }
+        }
+    }
+
     #[inline]
     fn post_batch(&mut self, target: &mut impl Target, tracker: &mut Tracker, now_ns: u64) -> Result<(), Error> {
-        let room = self.batch_max.min(self.in_flight_max - tracker.in_flight).min(tracker.make_room());
-        // It ends where a burst does.
-        let room = room.saturating_sub((self.posted_in_burst + room) % self.burst);
+        let room = self.batch_max.min(self.in_flight_max - tracker.in_flight).min(tracker.room());
+        // It ends where a burst does. The usual burst of one is spared the division.
+        let room = if self.burst == 1 { room } else { room.saturating_sub((self.posted_in_burst + room) % self.burst) };
         let end = (tracker.counts.sent + room as u64).min(self.schedule.map_or(u64::MAX, |schedule| schedule.messages));
         for number in tracker.counts.sent..end {
-            let due_ns = self.schedule.map_or(now_ns, |schedule| (number as f64 * schedule.interval_ns) as u64);
+            let due_ns = self.due_ns(number).unwrap_or(now_ns);
             if due_ns > now_ns {
                 break;
             }
@@ -211,9 +256,6 @@ impl Sender {
                 break;
             }
             tracker.sent(self.next_stream, due_ns);
-            if self.schedule.is_some() && tracker.window_ns.contains(&due_ns) {
-                tracker.lateness.record(now_ns - due_ns);
-            }
             self.posted_in_burst += 1;
             if self.posted_in_burst == self.burst {
                 self.posted_in_burst = 0;

@@ -6,8 +6,12 @@ use std::time::Instant;
 
 use serde::Serialize;
 
+use crate::latency::Recorder;
 use crate::workload::OPEN_MESSAGES_MAX;
-use crate::{Latency, Topology, Workload, payload};
+use crate::{Error, Topology, Workload, payload};
+
+/// While it spins for a delivery, the generator reads its clock once for this many polls of a consumer.
+const POLLS_PER_CLOCK_READ: usize = 16;
 
 /// What became of a run's messages, warm-up included.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -69,6 +73,8 @@ pub struct Tracker {
     now_ns: u64,
     /// The time between the warm-up and the end.
     pub(crate) window_ns: Range<u64>,
+    /// Until this time, the generator has nothing better to do in this turn than to wait for a delivery.
+    pub(crate) spin_until_ns: u64,
 
     /// Every message from the oldest unfinished one, whose number is `first`.
     entries: VecDeque<Entry>,
@@ -81,9 +87,9 @@ pub struct Tracker {
     pub(crate) counts: Counts,
     pub(crate) finished_in_window: u64,
     pub(crate) first_refusal: Option<String>,
-    pub(crate) ack: Latency,
-    pub(crate) delivery: Latency,
-    pub(crate) lateness: Latency,
+    pub(crate) ack: Recorder,
+    pub(crate) delivery: Recorder,
+    pub(crate) lateness: Recorder,
     pub(crate) samples: Option<Vec<Sample>>,
 }
 
@@ -94,6 +100,7 @@ impl Tracker {
             size: workload.size,
             now_ns: 0,
             window_ns: workload.warmup.as_nanos() as u64..(workload.warmup + workload.duration).as_nanos() as u64,
+            spin_until_ns: 0,
             entries: VecDeque::with_capacity(workload.in_flight()),
             first: 0,
             in_flight: 0,
@@ -103,9 +110,9 @@ impl Tracker {
             counts: Counts::default(),
             finished_in_window: 0,
             first_refusal: None,
-            ack: Latency::default(),
-            delivery: Latency::default(),
-            lateness: Latency::default(),
+            ack: Recorder::default(),
+            delivery: Recorder::default(),
+            lateness: Recorder::default(),
             samples: workload.keeps_samples.then(Vec::new),
             started: Instant::now(),
         }
@@ -184,6 +191,23 @@ impl Tracker {
         }
     }
 
+    /// Calls `poll_consumers` once, and then again while a delivery is awaited and the turn has time to spare.
+    #[inline]
+    pub(crate) fn spin_for_deliveries(
+        &mut self,
+        mut poll_consumers: impl FnMut(&mut Self) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        loop {
+            for _ in 0..POLLS_PER_CLOCK_READ.div_ceil(self.topology.consumers()) {
+                poll_consumers(self)?;
+                if self.counts.received == self.counts.expected || self.now_ns >= self.spin_until_ns {
+                    return Ok(());
+                }
+            }
+            self.read_clock();
+        }
+    }
+
     /// The last reading of the clock.
     #[inline]
     pub(crate) fn now_ns(&self) -> u64 {
@@ -206,12 +230,18 @@ impl Tracker {
         self.in_flight += 1;
     }
 
-    /// Forgets the finished messages at the front, and returns how many more messages fit.
+    /// Forgets the finished messages at the front, and returns when the oldest unfinished one was due.
     #[inline]
-    pub(crate) fn make_room(&mut self) -> usize {
+    pub(crate) fn forget_finished(&mut self) -> Option<u64> {
         while self.entries.pop_front_if(|entry| entry.is_finished()).is_some() {
             self.first += 1;
         }
+        self.entries.front().map(|entry| entry.due_ns)
+    }
+
+    /// How many more messages fit.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
         OPEN_MESSAGES_MAX - self.entries.len()
     }
 

@@ -32,7 +32,7 @@ pub fn time(nanoseconds: f64) -> String {
     format!("{value:.decimals$} {unit}")
 }
 
-/// One of the [`round_times`], without trailing zeros.
+/// One of the [`round_times`] or [`even_times`], without trailing zeros.
 pub(crate) fn round_time(nanoseconds: u64) -> String {
     let (value, unit) = scaled(nanoseconds as f64);
     format!("{value} {unit}")
@@ -61,6 +61,14 @@ pub(crate) fn round_times(low: u64, high: u64, count_max: usize) -> Vec<u64> {
     times
 }
 
+/// Evenly spaced round times, from the first above `low` to the first above `high`. They are the finest that number
+/// `count_max` or fewer, and at least 10 ns apart.
+pub(crate) fn even_times(low: u64, high: u64, count_max: usize) -> Vec<u64> {
+    let mut steps = (1..19).flat_map(|decade| [1, 2, 5].map(|step| step * 10u64.pow(decade)));
+    let step = steps.find(|step| high / step - low / step < count_max as u64).unwrap_or(u64::MAX);
+    (low / step..=high / step).map(|multiple| (multiple + 1).saturating_mul(step)).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -70,6 +78,13 @@ mod tests {
         let times = [0.0, 999.4, 999.6, 9_996.0, 23_440.0, 99_960.0, 1_500_000.0, 3.6e12].map(time);
         assert_eq!(times, ["0 ns", "999 ns", "1.00 µs", "10.0 µs", "23.4 µs", "100 µs", "1.50 ms", "3600 s"]);
         assert_eq!([0, 999, 1000, 12_005_060].map(grouped), ["0", "999", "1,000", "12,005,060"]);
+    }
+
+    #[test]
+    fn even_times_are_as_fine_as_their_count_allows() {
+        assert_eq!(even_times(995, 1020, 4), [1000, 1010, 1020, 1030]);
+        assert_eq!(even_times(995, 1030, 4), [1000, 1020, 1040]);
+        assert_eq!(even_times(0, 0, 4), [10]);
     }
 
     #[test]

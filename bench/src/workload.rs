@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 use tickspool_client::Compression;
+use tickspool_transport::Address;
 
 use crate::{Error, payload};
 
@@ -37,6 +38,31 @@ impl Mode {
             Self::Priority => "priority",
             Self::Fanout => "fanout",
             Self::Broadcast => "broadcast",
+        }
+    }
+}
+
+/// What carries messages between the clients and the broker.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Transport {
+    /// TCP
+    Tcp,
+    /// Shared memory
+    Ipc,
+}
+
+impl Transport {
+    /// The transport that a broker's address names. A malformed address is left for the client to explain.
+    pub fn of_address(address: &str) -> Self {
+        if matches!(address.parse(), Ok(Address::Ipc(_))) { Self::Ipc } else { Self::Tcp }
+    }
+
+    /// What the floor of this transport is called.
+    pub fn floor_name(self) -> &'static str {
+        match self {
+            Self::Tcp => "bare TCP relay",
+            Self::Ipc => "bare polled ring",
         }
     }
 }
@@ -80,6 +106,8 @@ impl Serialize for Rate {
 pub struct Workload {
     /// How messages reach consumers. It must be the mode of the domain.
     pub mode: Mode,
+    /// What carries the messages. It must be the transport of the broker's address.
+    pub transport: Transport,
     /// When messages are due.
     pub rate: Rate,
     /// The bytes in each payload.
@@ -111,6 +139,7 @@ impl Default for Workload {
     fn default() -> Self {
         Self {
             mode: Mode::Priority,
+            transport: Transport::Tcp,
             rate: Rate::PerSecond(10_000),
             size: 128,
             warmup: Duration::from_secs(1),

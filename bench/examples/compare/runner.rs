@@ -82,7 +82,7 @@ impl Runner {
             System::StandIn(protocol) => {
                 std::thread::scope(|scope| self.rig.run(workload, &mut Driven::stand_in(protocol, scope, workload)?))?
             }
-            System::Relay => self.rig.run(workload, &mut Relay::start(workload.size, None)?)?,
+            System::Relay => self.rig.run(workload, &mut Relay::start(workload, None)?)?,
             System::SyncedWrite => {
                 return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.rig.control)?));
             }

@@ -1,6 +1,7 @@
-//! The machine's floors: the latency of its bare disk and network, which no broker on it can beat by much.
+//! The machine's floors: the latency of its bare disk and transports, which no broker on it can beat by much.
 
 mod disk;
+mod pipe;
 mod relay;
 
 use std::time::Duration;

@@ -1,18 +1,19 @@
-//! The network's floor: a thread that copies bytes from one loopback connection to another.
+//! A transport's floor: a thread that copies bytes from one connection to another.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::io::{self, ErrorKind};
 use std::sync::mpsc;
 
+use bytes::BytesMut;
+
 use super::DURATION_MAX;
+use super::pipe::{BUFFER_BYTES, Pipe};
 use crate::error::cannot;
 use crate::{Control, Error, Mode, Outcome, Target, Tracker, Workload, host, run};
 
-const BUFFER_BYTES: usize = 256 << 10;
 /// Unsent bytes beyond this are back-pressure.
 const OUTPUT_BYTES_MAX: usize = 1 << 20;
 
-/// Drives a [`Relay`] on `core` at the workload's rate and size, for a second at most.
+/// Drives a [`Relay`] on `core` at the workload's transport, rate and size, for a second at most.
 pub fn relay_floor(workload: &Workload, core: Option<usize>, control: &Control) -> Result<Outcome, Error> {
     let workload = Workload {
         mode: Mode::Priority,
@@ -23,35 +24,52 @@ pub fn relay_floor(workload: &Workload, core: Option<usize>, control: &Control) 
         duration: workload.duration.min(DURATION_MAX),
         ..workload.clone()
     };
-    run(&workload, &mut Relay::start(workload.size, core)?, control)
+    run(&workload, &mut Relay::start(&workload, core)?, control)
 }
 
-/// A bare blocking TCP relay, as a target for one producer and one consumer. A delivery stands for the ACK too.
+/// A bare relay, as a target for one producer and one consumer. It blocks on TCP, and polls shared memory. A delivery
+/// stands for the ACK too.
 #[derive(Debug)]
 pub struct Relay {
-    producer: TcpStream,
-    consumer: TcpStream,
+    producer: Pipe,
+    consumer: Pipe,
     size: usize,
     output: Vec<u8>,
     written: usize,
-    input: Vec<u8>,
-    filled: usize,
+    input: BytesMut,
     delivered: u64,
 }
 
 impl Relay {
-    /// Starts a relay for messages of `size` bytes. Its thread ends when this is dropped.
-    pub fn start(size: usize, core: Option<usize>) -> Result<Self, Error> {
-        let connect = || connected_pair().map_err(cannot("connect to the relay over loopback"));
-        let ((producer, source), (consumer, sink)) = (connect()?, connect()?);
+    /// Starts a relay for the workload's transport and size. Its thread ends when this is dropped.
+    pub fn start(workload: &Workload, core: Option<usize>) -> Result<Self, Error> {
+        let (producer, consumer, copy) = Pipe::relayed(workload.transport).map_err(cannot("connect to the relay"))?;
         let (sender, pinned) = mpsc::channel();
         std::thread::spawn(move || {
             let _ = sender.send(core.map_or(Ok(()), host::pin));
-            copy(source, sink)
+            copy()
         });
         pinned.recv().expect("the relay's thread reports before anything else")?;
-        let input = vec![0; BUFFER_BYTES + size];
-        Ok(Self { producer, consumer, size, output: Vec::new(), written: 0, input, filled: 0, delivered: 0 })
+        let (size, input) = (workload.size, BytesMut::with_capacity(BUFFER_BYTES + workload.size));
+        Ok(Self { producer, consumer, size, output: Vec::new(), written: 0, input, delivered: 0 })
+    }
+
+    #[inline]
+    fn receive(&mut self, tracker: &mut Tracker) -> Result<(), Error> {
+        moved(self.consumer.read(&mut self.input))?;
+        let filled = self.input.len();
+        if filled >= self.size {
+            tracker.read_clock();
+            for payload in self.input.chunks_exact(self.size) {
+                tracker.acked(0, self.delivered);
+                tracker.delivered(0, payload);
+                self.delivered += 1;
+            }
+            let rest = filled % self.size;
+            self.input.copy_within(filled - rest.., 0);
+            self.input.truncate(rest);
+        }
+        Ok(())
     }
 }
 
@@ -73,49 +91,17 @@ impl Target for Relay {
                 self.written = 0;
             }
         }
-        self.filled += moved(self.consumer.read(&mut self.input[self.filled..]))?;
-        if self.filled >= self.size {
-            tracker.read_clock();
-            for payload in self.input[..self.filled].chunks_exact(self.size) {
-                tracker.acked(0, self.delivered);
-                tracker.delivered(0, payload);
-                self.delivered += 1;
-            }
-            let rest = self.filled % self.size;
-            self.input.copy_within(self.filled - rest..self.filled, 0);
-            self.filled = rest;
-        }
-        Ok(())
-    }
-}
-
-/// The generator's non-blocking end of a new connection, and the relay's blocking one.
-fn connected_pair() -> io::Result<(TcpStream, TcpStream)> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let near = TcpStream::connect(listener.local_addr()?)?;
-    let (far, _) = listener.accept()?;
-    near.set_nonblocking(true)?;
-    near.set_nodelay(true)?;
-    far.set_nodelay(true)?;
-    Ok((near, far))
-}
-
-fn copy(mut source: TcpStream, mut sink: TcpStream) -> io::Result<()> {
-    let mut buffer = vec![0; BUFFER_BYTES];
-    loop {
-        match source.read(&mut buffer)? {
-            0 => return Ok(()),
-            count => sink.write_all(&buffer[..count])?,
-        }
+        tracker.spin_for_deliveries(|tracker| self.receive(tracker))
     }
 }
 
 /// The bytes that a non-blocking read or write moved.
+#[inline]
 fn moved(result: io::Result<usize>) -> Result<usize, Error> {
     match result {
         Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),
         Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
         result => result,
     }
-    .map_err(cannot("reach the relay"))
+    .map_err(|error| cannot("reach the relay")(error))
 }

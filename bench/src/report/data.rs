@@ -24,6 +24,7 @@ impl Report {
             "setup": self.setup,
             "workload": {
                 "mode": workload.mode,
+                "transport": workload.transport,
                 "rate": workload.rate,
                 "size": workload.size,
                 "warmup_seconds": workload.warmup.as_secs_f64(),

@@ -11,7 +11,7 @@ use tickspool_wire::printable;
 
 pub use self::plot::{Curve, percentile_plot, rate_plot};
 use crate::units::{self, grouped, plural};
-use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Workload};
+use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Transport, Workload};
 
 /// A generator that posts most of its messages later than this has not held the rate, even if it catches up in the end.
 const MEDIAN_LATENESS_MAX: Duration = Duration::from_millis(100);
@@ -107,7 +107,7 @@ impl Report {
         let all = [
             ("ack", "post to ACK", false, Some(&self.outcome.ack)),
             ("delivery", "post to delivery", false, Some(&self.outcome.delivery)),
-            ("relay", "bare TCP relay", true, self.relay.as_ref().map(|relay| &relay.delivery)),
+            ("relay", self.workload.transport.floor_name(), true, self.relay.as_ref().map(|relay| &relay.delivery)),
             ("synced_write", "synced 4 KiB write", true, self.synced_write.as_ref()),
         ];
         all.into_iter().filter_map(|(key, label, is_floor, latency)| {
@@ -134,7 +134,7 @@ impl Report {
     }
 
     fn headline(&self) -> String {
-        let Workload { mode, size, rate, .. } = self.workload;
+        let Workload { mode, transport, size, rate, .. } = self.workload;
         let level = self.setup.durability.filter(|_| mode != Mode::Broadcast);
         let level = level.map(|durability| format!(", {}", durability.name())).unwrap_or_default();
         let rate = match rate {
@@ -142,7 +142,8 @@ impl Report {
             Rate::Max => format!("highest rate with {} in flight", grouped(self.workload.in_flight() as u64)),
         };
         let replicas = self.setup.replicas.map(|replicas| format!(", {replicas}")).unwrap_or_default();
-        format!("{}{level}{replicas}, {}, {rate}", mode.name(), plural(size, "byte"))
+        let transport = if transport == Transport::Ipc { ", shared memory" } else { "" };
+        format!("{}{level}{replicas}{transport}, {}, {rate}", mode.name(), plural(size, "byte"))
     }
 
     fn parties(&self) -> String {

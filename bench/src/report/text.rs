@@ -6,10 +6,12 @@ use console::Style;
 
 use super::{Distribution, Ratio, Report};
 use crate::latency::PERCENTILES;
-use crate::units::{grouped, round_time, round_times, table, time};
-use crate::{Latency, Rate};
+use crate::units::{even_times, grouped, round_time, round_times, table, time};
+use crate::{Latency, Rate, Transport};
 
 const ROWS_MAX: usize = 18;
+/// The rows that follow evenly spaced ones, for the slowest tenth of the messages.
+const TAIL_ROWS_MAX: usize = 8;
 const BAR_CELLS: usize = 22;
 const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
 
@@ -58,17 +60,17 @@ impl Report {
         sections.map(joined).collect::<Vec<_>>().join("\n")
     }
 
-    /// The two distributions side by side, on one logarithmic scale.
+    /// The two distributions side by side, on one scale.
     fn histograms(&self, palette: &Palette) -> Vec<String> {
         let shown: Vec<_> = self.distributions().filter(|distribution| !distribution.is_floor).collect();
-        let low = shown.iter().map(|shown| shown.latency.0.min()).min();
-        let Some((low, high)) = low.zip(shown.iter().map(|shown| shown.latency.0.max()).max()) else { return vec![] };
-        let edges = &round_times(low, high, ROWS_MAX + 1)[1..];
+        let Some(edges) = &self.histogram_edges(&shown) else { return vec![] };
         let columns: Vec<_> = shown.iter().map(|shown| shares(shown.latency, edges)).collect();
         let widest = columns.iter().flatten().copied().fold(0.0, f64::max);
 
-        let mut lines = vec![" ".repeat(9)];
-        lines.extend(edges.iter().map(|&edge| format!("{:>9}", format!("< {}", round_time(edge)))));
+        let labels: Vec<_> = edges.iter().map(|&edge| format!("< {}", round_time(edge))).collect();
+        let width = labels.iter().map(|label| label.chars().count()).fold(9, usize::max);
+        let mut lines = vec![" ".repeat(width)];
+        lines.extend(labels.iter().map(|label| format!("{label:>width$}")));
         for ((shown, column), style) in shown.iter().zip(&columns).zip(&palette.series) {
             lines[0] += &format!("  {}", style.apply_to(format!("{:<1$}", shown.label, BAR_CELLS + 9)).bold());
             for (line, &share) in lines[1..].iter_mut().zip(column) {
@@ -77,6 +79,21 @@ impl Report {
             }
         }
         lines
+    }
+
+    /// The upper edge of each row, on a logarithmic scale. Over shared memory most messages would share one such row,
+    /// so there the rows from p1 to p90 are evenly spaced.
+    fn histogram_edges(&self, shown: &[Distribution<'_>]) -> Option<Vec<u64>> {
+        let each = |percent| shown.iter().map(move |shown| shown.latency.percentile(percent).as_nanos() as u64);
+        let (lowest, highest) = (shown.iter().map(|shown| shown.latency.0.min()).min()?, each(100.0).max()?);
+        if self.workload.transport == Transport::Tcp {
+            return Some(round_times(lowest, highest, ROWS_MAX + 1).split_off(1));
+        }
+        let mut edges = even_times(each(1.0).min()?, each(90.0).max()?, ROWS_MAX);
+        if let Some(&last) = edges.last().filter(|&&last| last <= highest) {
+            edges.extend(&round_times(last, highest, TAIL_ROWS_MAX + 1)[1..]);
+        }
+        Some(edges)
     }
 
     fn percentiles(&self, palette: &Palette) -> Vec<String> {

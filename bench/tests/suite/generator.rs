@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tickspool_bench::{
-    Control, Error, Mode, Rate, relay_floor, scratch_folder, sequential_write_floor, synced_write_floor,
+    Control, Error, Latency, Mode, Rate, Transport, relay_floor, scratch_folder, sequential_write_floor,
+    synced_write_floor,
 };
 
 use crate::model::{Mishap, brief, drive};
@@ -52,10 +53,26 @@ fn every_way_of_mishandling_one_message_fails_the_run() {
 #[test]
 fn a_stall_is_charged_to_every_message_that_it_delayed() {
     // The stall outlasts the schedule, so every later message is at least 80 ms late.
-    let (outcome, _) = drive(&brief(), Mishap::Stall(Duration::from_millis(100)));
-    assert_eq!((outcome.faults().len(), outcome.delivery.count()), (0, 200));
-    assert!(outcome.delivery.percentile(10.0) >= Duration::from_millis(80));
-    assert!(outcome.ack.percentile(10.0) >= Duration::from_millis(80));
+    for transport in [Transport::Tcp, Transport::Ipc] {
+        let mut workload = brief();
+        workload.transport = transport;
+        let (outcome, _) = drive(&workload, Mishap::Stall(Duration::from_millis(100)));
+        assert_eq!((outcome.faults().len(), outcome.delivery.count(), outcome.lateness.count()), (0, 200, 200));
+        assert!(outcome.delivery.percentile(10.0) >= Duration::from_millis(80));
+        assert!(outcome.ack.percentile(10.0) >= Duration::from_millis(80));
+    }
+}
+
+#[test]
+fn messages_that_share_a_latency_are_each_counted() {
+    let mut workload = brief();
+    (workload.rate, workload.keeps_samples) = (Rate::Max, true);
+    let (outcome, _) = drive(&workload, Mishap::None);
+    let mut expected = Latency::default();
+    outcome.samples.iter().for_each(|sample| expected.record(sample.latency_ns));
+    let summary = |latency: &Latency| (latency.count(), latency.mean(), latency.percentile(100.0));
+    assert_eq!(summary(&outcome.delivery), summary(&expected));
+    assert_eq!((outcome.ack.count(), outcome.delivery.count()), (outcome.counts.sent, outcome.counts.sent));
 }
 
 #[test]
@@ -90,12 +107,15 @@ fn a_fixed_rate_keeps_to_a_window_that_is_set() {
 }
 
 #[test]
-fn the_relay_carries_messages_of_any_size() {
-    for (size, rate) in [(16, Rate::PerSecond(1000)), (131, Rate::Max), (3 << 20, Rate::Max)] {
-        let mut workload = brief();
-        (workload.size, workload.rate, workload.timeout) = (size, rate, Duration::from_secs(30));
-        let outcome = relay_floor(&workload, None, &Control::default()).unwrap();
-        assert!(outcome.faults().is_empty() && outcome.counts.received > 0, "{:?}", outcome.counts);
+fn each_relay_carries_messages_of_any_size() {
+    for transport in [Transport::Tcp, Transport::Ipc] {
+        for (size, rate) in [(16, Rate::PerSecond(1000)), (131, Rate::Max), (3 << 20, Rate::Max)] {
+            let mut workload = brief();
+            (workload.size, workload.rate, workload.timeout) = (size, rate, Duration::from_secs(30));
+            workload.transport = transport;
+            let outcome = relay_floor(&workload, None, &Control::default()).unwrap();
+            assert!(outcome.faults().is_empty() && outcome.counts.received > 0, "{transport:?}: {:?}", outcome.counts);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use base64::Engine;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use tickspool_bench::{Curve, Latency, Report, Setup, rate_plot};
+use tickspool_bench::{Curve, Latency, Report, Setup, Transport, rate_plot};
 
 use crate::model::{Mishap, brief, drive};
 
@@ -51,12 +51,34 @@ fn time_withheld_by_a_hypervisor_is_noted() {
 
 #[test]
 fn each_histogram_accounts_for_every_value() {
-    let text = report(Mishap::None).text(false);
-    for column in 1..=2 {
-        let cells = text.lines().filter_map(|line| line.split('│').nth(column)?.split_whitespace().last());
-        let total: f64 = cells.map(|cell| cell.trim_end_matches('%').parse::<f64>().unwrap()).sum();
-        assert!((total - 100.0).abs() < 0.01, "{text}");
+    let mut report = report(Mishap::None);
+    for transport in [Transport::Tcp, Transport::Ipc] {
+        report.workload.transport = transport;
+        let text = report.text(false);
+        for column in 1..=2 {
+            let cells = text.lines().filter_map(|line| line.split('│').nth(column)?.split_whitespace().last());
+            let total: f64 = cells.map(|cell| cell.trim_end_matches('%').parse::<f64>().unwrap()).sum();
+            assert!((total - 100.0).abs() < 0.01, "{text}");
+        }
     }
+}
+
+#[test]
+fn every_form_resolves_tens_of_nanoseconds_over_shared_memory_despite_an_outlier() {
+    let mut report = report(Mishap::None);
+    report.workload.transport = Transport::Ipc;
+    let values = || latency((1001..1100).chain([5_000_000]));
+    (report.outcome.ack, report.outcome.delivery) = (values(), values());
+    let (text, svg) = (report.text(false), report.svg());
+    for label in ["< 1.02 µs", "< 1.03 µs"] {
+        assert!(words_after(&text, label).contains(&"10.000%"), "{text}");
+    }
+    assert_eq!(words_after(&text, "post to delivery")[..4], ["1.05", "µs", "1.09", "µs"]);
+    for part in ["shared memory", "bare polled ring", "1.05 µs", "1.09 µs"] {
+        assert!(text.contains(part) && svg.contains(part), "{part}");
+    }
+    let json: serde_json::Value = serde_json::from_str(&report.json()).unwrap();
+    assert_eq!((&json["workload"]["transport"], &json["latency_ns"]["delivery"]["p90"]), (&"ipc".into(), &1090.into()));
 }
 
 #[test]
@@ -101,8 +123,11 @@ fn extreme_and_empty_distributions_still_render() {
         let mut report = report(Mishap::None);
         (report.outcome.ack, report.outcome.delivery) = (latency(values.iter().copied()), Latency::default());
         (report.relay, report.synced_write) = (None, None);
-        for form in [report.text(true), report.svg(), report.json()] {
-            assert!(!form.contains("NaN") && !form.contains("inf"), "{form}");
+        for transport in [Transport::Tcp, Transport::Ipc] {
+            report.workload.transport = transport;
+            for form in [report.text(true), report.svg(), report.json()] {
+                assert!(!form.contains("NaN") && !form.contains("inf"), "{form}");
+            }
         }
     }
 }

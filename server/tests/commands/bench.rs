@@ -27,7 +27,7 @@ fn is_empty(folder: &Path) -> bool {
 }
 
 /// A long benchmark whose broker has been started, and that broker's process id.
-fn running(folder: &Path) -> (Process, u32) {
+fn running(folder: &Path, transport: &str) -> (Process, u32) {
     let bench = Process::start(&[
         "bench",
         "--dir",
@@ -37,6 +37,8 @@ fn running(folder: &Path) -> (Process, u32) {
         "2m",
         "--rate",
         "10",
+        "--transport",
+        transport,
     ]);
     let children = format!("/proc/{0}/task/{0}/children", bench.id());
     let broker = until("the broker", || fs::read_to_string(&children).unwrap().trim().parse().ok());
@@ -88,12 +90,44 @@ fn every_level_and_mode_delivers_each_message_to_each_reader() {
         ("--mode fanout --apps x,y --consumers 2 --producers 2", 2),
         ("--mode broadcast --consumers 10 --queues 2", 5),
     ];
-    for (flags, copies) in cases {
-        let json =
-            bench(folder().path(), &format!("{flags} --rate max --in-flight 500 --no-floors --json -")).end().success();
-        let [sent, acked, received] = counts(&json);
-        assert!(sent > 0 && (acked, received) == (sent, sent * copies), "{flags}: {json}");
+    for transport in ["tcp", "ipc"] {
+        for (flags, copies) in cases {
+            let flags = format!("{flags} --transport {transport} --rate max --in-flight 500 --no-floors --json -");
+            let json = bench(folder().path(), &flags).end().success();
+            let [sent, acked, received] = counts(&json);
+            assert!(sent > 0 && (acked, received) == (sent, sent * copies), "{flags}: {json}");
+            assert_eq!(value(&json, "transport"), transport);
+        }
     }
+}
+
+#[test]
+fn a_run_over_shared_memory_has_the_bare_ring_as_its_floor() {
+    let text = bench(folder().path(), "--transport ipc --durability in-memory -- --poll").end().success();
+    for part in ["in-memory, shared memory", "bare polled ring", "2,000 sent, 2,000 ACKed", "passed"] {
+        assert!(text.contains(part), "no {part:?} in {text}");
+    }
+    assert!(!text.contains("TCP"), "{text}");
+}
+
+#[test]
+fn its_own_broker_is_reached_through_shared_memory_and_leaves_no_socket() {
+    let scratch = folder();
+    let (bench, broker) = running(scratch.path(), "ipc");
+    let regions = || fs::read_to_string(format!("/proc/{}/maps", bench.id())).unwrap().matches("/memfd:").count();
+    until("a region for the producer and one for the consumer", || (regions() >= 2).then_some(()));
+    let arguments = fs::read_to_string(format!("/proc/{broker}/cmdline")).unwrap();
+    let socket = Path::new(arguments.split('\0').skip_while(|&word| word != "--listen-ipc").nth(1).unwrap());
+    assert!(socket.exists());
+
+    let address = format!("ipc:{}", socket.display());
+    let flags = ["bench", "--broker", &address, "--domain", "bench", "--no-floors", "--json", "-"];
+    let json = Process::start(&[&flags[..], &BRIEF].concat()).end().success();
+    assert_eq!((counts(&json), value(&json, "transport")), ([2000; 3], "ipc"));
+
+    signal(bench.id(), libc::SIGINT);
+    bench.end().assert_failure("interrupted");
+    assert!(!socket.parent().unwrap().exists() && is_empty(scratch.path()));
 }
 
 #[test]
@@ -138,7 +172,7 @@ fn refused_messages_fail_the_run_but_not_the_report() {
 fn a_signal_takes_the_broker_and_the_folder_with_it() {
     for number in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         let scratch = folder();
-        let (bench, broker) = running(scratch.path());
+        let (bench, broker) = running(scratch.path(), "tcp");
         signal(bench.id(), number);
         bench.end().assert_failure("interrupted");
         assert!(is_dead(broker) && is_empty(scratch.path()));
@@ -148,7 +182,7 @@ fn a_signal_takes_the_broker_and_the_folder_with_it() {
 #[test]
 fn the_broker_does_not_outlive_a_killed_benchmark() {
     let scratch = folder();
-    let (bench, broker) = running(scratch.path());
+    let (bench, broker) = running(scratch.path(), "tcp");
     drop(bench);
     until("the broker's end", || is_dead(broker).then_some(()));
 }
@@ -156,7 +190,7 @@ fn the_broker_does_not_outlive_a_killed_benchmark() {
 #[test]
 fn the_death_of_the_broker_is_named_as_the_cause() {
     let scratch = folder();
-    let (bench, broker) = running(scratch.path());
+    let (bench, broker) = running(scratch.path(), "tcp");
     signal(broker, libc::SIGKILL);
     bench.end().assert_failure("the benchmark's broker");
     assert!(is_empty(scratch.path()));
@@ -172,6 +206,8 @@ fn bad_flags_are_explained() {
         ("--cores 1000", "core 1000 is not available"),
         ("--mode broadcast --durability quorum", "never stored"),
         ("--in-flight 5", "needs --rate max"),
+        ("--transport tcp --broker ipc:socket", "a run has one transport"),
+        ("--broker 127.0.0.1:0 --broker ipc:socket", "a run has one transport"),
         ("--svg no/such/folder/plot.svg", "there is no folder"),
         ("--no-floors -- --no-such-flag", "--no-such-flag"),
     ];
@@ -186,9 +222,11 @@ fn bad_flags_are_explained() {
 #[test]
 fn every_delivery_mode_gets_a_rate() {
     let folder = folder();
-    let json = bench(folder.path(), "--delivery-modes --json -").end().success();
-    let modes: Vec<_> = json.split("\"mode\": ").skip(1).collect();
-    assert_eq!(modes.len(), 6, "{json}");
-    assert!(modes.iter().all(|mode| value(mode, "messages") != "0"), "{json}");
+    for transport in ["tcp", "ipc"] {
+        let json = bench(folder.path(), &format!("--delivery-modes --transport {transport} --json -")).end().success();
+        let modes: Vec<_> = json.split("\"mode\": ").skip(1).collect();
+        assert_eq!(modes.len(), 6, "{json}");
+        assert!(modes.iter().all(|mode| value(mode, "messages") != "0"), "{json}");
+    }
     assert!(is_empty(folder.path()));
 }

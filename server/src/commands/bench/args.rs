@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use bytesize::ByteSize;
 use humantime::parse_duration;
-use tickspool_bench::{Cores, Durability, Link, Mode, Rate, Replicas, ServeOptions, Workload};
+use tickspool_bench::{Cores, Durability, Link, Mode, Rate, Replicas, ServeOptions, Transport, Workload};
 
 use crate::commands::Algorithm;
 
@@ -25,6 +25,7 @@ const RESULTS: &str = "Results";
 #[command(after_help = "Examples:
   tickspool bench
   tickspool bench --rate max --size 1KiB --durability disk --json run.json --svg run.svg
+  tickspool bench --transport ipc --durability in-memory --rate 100k -- --poll
   tickspool bench --broker 127.0.0.1:30114 --mode broadcast --consumers 10 --rate 50k")]
 pub(crate) struct Args {
     /// Messages a second from all producers, such as 50k or 1.5M; or `max` for the highest rate
@@ -46,6 +47,10 @@ pub(crate) struct Args {
     /// How messages reach consumers
     #[arg(long, default_value = "priority", help_heading = LOAD)]
     mode: Mode,
+
+    /// What carries messages to and from the broker [default: that of --broker, or else tcp]
+    #[arg(long, help_heading = LOAD)]
+    transport: Option<Transport>,
 
     /// The number of queues, which take messages in turn
     #[arg(long, value_name = "N", default_value_t = 1, help_heading = LOAD)]
@@ -113,15 +118,15 @@ pub(crate) struct Args {
     #[arg(last = true, value_name = "SERVE FLAGS", conflicts_with = "brokers", help_heading = OWN)]
     serve_flags: Vec<OsString>,
 
-    /// A Tickspool or BlazingMQ broker; repeat it to name several, which are tried in turn
-    #[arg(long = "broker", value_name = "HOST:PORT", help_heading = RUNNING)]
+    /// A Tickspool or BlazingMQ broker, as HOST:PORT or ipc:PATH; repeat it to name several, which are tried in turn
+    #[arg(long = "broker", value_name = "ADDRESS", help_heading = RUNNING)]
     pub(super) brokers: Vec<String>,
 
     /// A domain of that broker, in the chosen mode [default: local.priority, local.fanout or local.broadcast]
     #[arg(long, requires = "brokers", help_heading = RUNNING)]
     pub(super) domain: Option<String>,
 
-    /// Skip measuring the bare TCP relay and the synced write
+    /// Skip measuring the bare relay and the synced write
     #[arg(long, help_heading = RESULTS)]
     pub(super) no_floors: bool,
 
@@ -144,6 +149,7 @@ impl Args {
         ensure!(self.in_flight.is_none() || self.rate == Rate::Max, "--in-flight needs --rate max");
         let mut workload = Workload::default();
         workload.mode = self.mode;
+        workload.transport = self.transport()?;
         workload.rate = self.rate;
         workload.size = self.size.as_u64().try_into()?;
         workload.warmup = self.warmup;
@@ -157,6 +163,17 @@ impl Args {
         workload.timeout = self.timeout;
         workload.topology()?;
         Ok(workload)
+    }
+
+    fn transport(&self) -> anyhow::Result<Transport> {
+        let mut named =
+            self.transport.into_iter().chain(self.brokers.iter().map(|address| Transport::of_address(address)));
+        let transport = named.next().unwrap_or(Transport::Tcp);
+        ensure!(
+            named.all(|other| other == transport),
+            "a run has one transport: give every --broker as ipc:PATH for --transport ipc, or as HOST:PORT for tcp"
+        );
+        Ok(transport)
     }
 
     pub(super) fn replicas(&self) -> Replicas {

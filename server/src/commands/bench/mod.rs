@@ -52,7 +52,7 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     let (mut relay, mut synced_write) = (None, None);
     if !args.no_floors {
         let floor = || relay_floor(&workload, Some(floor_core), &control);
-        relay = Some(bench.step("measuring a bare TCP relay", generator_core, floor)?);
+        relay = Some(bench.step("measuring a bare relay", generator_core, floor)?);
         if let Some(folder) = folder.filter(|_| serve.as_ref().is_none_or(|serve| serve.durability.waits_for_disk())) {
             let floor = || synced_write_floor(folder, workload.duration, &control);
             synced_write = Some(bench.step("measuring a synced write", floor_core, floor)?);
