@@ -23,6 +23,7 @@ pub trait Network {
     ///
     /// # Errors
     /// [`io::ErrorKind::WouldBlock`] if there are none yet; any other means that the connection is lost.
+    /// [`io::ErrorKind::InvalidData`] says that the bytes were tampered with, and is worth a line in the log.
     fn read(&mut self, socket: &mut Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
 
     /// Writes the front of `slices`.

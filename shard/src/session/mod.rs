@@ -499,6 +499,11 @@ impl Session {
         self.output_lost();
     }
 
+    /// Something beneath the protocol is wrong with what the client has sent, so nothing more can pass either way.
+    pub(crate) fn transport_failed(&mut self, cause: &impl Display, context: &mut Context) {
+        self.close(Code::ProtocolError, &format!("{cause}; the connection is closed"), context);
+    }
+
     /// Has its partitions stop pushing. Returns whether all have said that the client holds nothing.
     pub(crate) fn drain(&self, context: &mut Context) -> bool {
         self.routes.undrained().for_each(|partition| context.send(self.identity.id, partition, ClientRequest::Quiesce));

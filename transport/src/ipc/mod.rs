@@ -4,7 +4,7 @@
 //! on the socket carries only wake-ups, a byte each, and its close is the news that the other side has gone.
 //!
 //! The other side can write anything to the memory at any time. So each side keeps its own positions in private, bounds
-//! every position that it reads, and copies bytes out before anything looks at them.
+//! every length and position that it reads, and copies bytes out before anything looks at them.
 
 mod greeting;
 mod listener;

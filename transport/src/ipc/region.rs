@@ -2,7 +2,7 @@
 //!
 //! | Offset | Holds |
 //! |---|---|
-//! | 0 | the words of the ring to the broker, 128 bytes apart |
+//! | 0 | the head and the two flags of the ring to the broker, 128 bytes apart |
 //! | 512 | those of the ring to the client |
 //! | 4 KiB | the bytes of the ring to the broker |
 //! | 260 KiB | those of the ring to the client |
@@ -24,9 +24,9 @@ const RING_BYTES: usize = 256 << 10;
 /// Processors fetch cache lines in pairs, so no word shares a pair with another.
 const WORD_STRIDE: usize = 128;
 const WORDS_PER_RING: usize = 4;
-const HEADER_BYTES: usize = 4 << 10;
+const CONTROL_BYTES: usize = 4 << 10;
 /// The shared memory of one client.
-pub const REGION_BYTES: usize = HEADER_BYTES + 2 * RING_BYTES;
+pub const REGION_BYTES: usize = CONTROL_BYTES + 2 * RING_BYTES;
 
 /// Which of the two rings.
 #[derive(Clone, Copy)]
@@ -85,7 +85,7 @@ impl Region {
         let index = direction as usize;
         // SAFETY: the index is 0 or 1, so both offsets are within the mapping.
         let (words, bytes) = unsafe {
-            (self.0.add(index * WORDS_PER_RING * WORD_STRIDE), self.0.add(HEADER_BYTES + index * RING_BYTES))
+            (self.0.add(index * WORDS_PER_RING * WORD_STRIDE), self.0.add(CONTROL_BYTES + index * RING_BYTES))
         };
         RingMemory { _region: Arc::clone(self), words, bytes }
     }
@@ -101,9 +101,16 @@ impl Drop for Region {
 impl RingMemory {
     #[inline]
     fn word(&self, word: Word) -> &AtomicU64 {
-        // SAFETY: the word is within the header and aligned, and stays mapped while `self` lives. An atomic may change
+        let control = |index| self.words.as_ptr().wrapping_add(index * WORD_STRIDE);
+        let address = match word {
+            Word::Header(offset) => self.span(offset / Self::LINE_BYTES * Self::LINE_BYTES, Self::HEADER_BYTES),
+            Word::Head => control(0),
+            Word::ReaderSleeps => control(1),
+            Word::WriterSleeps => control(2),
+        };
+        // SAFETY: the word is within the mapping and aligned, and stays mapped while `self` lives. An atomic may change
         // behind a reference, and any bits are a valid value.
-        unsafe { self.words.add(word as usize * WORD_STRIDE).cast().as_ref() }
+        unsafe { AtomicU64::from_ptr(address.cast()) }
     }
 
     #[inline]
@@ -116,6 +123,8 @@ impl RingMemory {
 
 impl Memory for RingMemory {
     const CAPACITY: usize = RING_BYTES;
+    const LINE_BYTES: usize = 64;
+    const HEADER_BYTES: usize = size_of::<AtomicU64>();
 
     #[inline]
     fn load(&self, word: Word, order: Ordering) -> u64 {
@@ -139,7 +148,7 @@ impl Memory for RingMemory {
 
     #[inline]
     fn copy_in(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: `span` has checked the bounds. No reference to the ring's bytes is ever made, so `bytes` is elsewhere.
+        // SAFETY: `span` has checked the bounds. No slice of the ring is ever made, so `bytes` is elsewhere.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.span(offset, bytes.len()), bytes.len()) };
     }
 
@@ -149,6 +158,16 @@ impl Memory for RingMemory {
         unsafe { ptr::copy_nonoverlapping(self.span(offset, into.len()), into.as_mut_ptr().cast(), into.len()) };
         // Without this, the compiler could serve a later read of the copy from the ring, and so undo a check of it.
         atomic::compiler_fence(Ordering::SeqCst);
+    }
+
+    #[inline]
+    fn prefetch(&self, offset: usize) {
+        let _line = self.span(offset, 0);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instruction, and it is only a hint.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
+        }
     }
 }
 

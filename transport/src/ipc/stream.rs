@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFla
 
 use super::greeting;
 use super::region::{Direction, Region, RingMemory};
-use super::ring::{Moved, Reader, Writer};
+use super::ring::{Cursor, Reader, Writer};
 
 /// More than the socket holds of single bytes, so one call takes every wake-up.
 const WAKEUPS_MAX: usize = 1024;
@@ -97,24 +97,14 @@ impl IpcStream {
     /// Appends at most `limit` bytes to `buffer`. Zero means that the other side has gone, and that all it wrote is read.
     #[inline]
     pub fn read(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
-        let count = self.peek(buffer, limit)?;
-        Ok(self.finish(self.rings()?.reader.consume(count)))
+        let (count, end) = self.copy_out(buffer, limit)?;
+        self.rings()?.reader.consume(end, || self.wake());
+        Ok(count)
     }
 
     /// Like [`read`](Self::read), but leaves the bytes to be read again.
-    #[inline]
     pub fn peek(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
-        // The hang-up is looked at first, so that what was written before it is not missed.
-        let (has_hung_up, reader) = (self.has_hung_up(), &self.rings()?.reader);
-        let count = reader.available().map_err(io::Error::other)?.min(limit);
-        if count == 0 {
-            return if has_hung_up { Ok(0) } else { Err(io::ErrorKind::WouldBlock.into()) };
-        }
-        buffer.reserve(count);
-        reader.peek(&mut buffer.spare_capacity_mut()[..count]);
-        // SAFETY: `peek` has initialised the first `count` bytes of the spare capacity.
-        unsafe { buffer.set_len(buffer.len() + count) };
-        Ok(count)
+        self.copy_out(buffer, limit).map(|(count, _)| count)
     }
 
     /// Writes as much of the front of `slices` as fits.
@@ -123,7 +113,7 @@ impl IpcStream {
         if self.has_hung_up() {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        match self.finish(self.rings()?.writer.write(slices).map_err(io::Error::other)?) {
+        match self.rings()?.writer.write(slices, || self.wake())? {
             0 => Err(io::ErrorKind::WouldBlock.into()),
             count => Ok(count),
         }
@@ -182,12 +172,19 @@ impl IpcStream {
     }
 
     #[inline]
-    fn finish(&self, moved: Moved) -> usize {
-        if moved.must_wake {
-            // A full socket holds wake-ups enough, and a closed one is noticed by whoever next waits on it.
-            let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+    fn copy_out(&self, buffer: &mut BytesMut, limit: usize) -> io::Result<(usize, Cursor)> {
+        // The hang-up is looked at first, so that what was written before it is not missed.
+        let (has_hung_up, before) = (self.has_hung_up(), buffer.len());
+        let end = self.rings()?.reader.peek(buffer, limit)?;
+        match buffer.len() - before {
+            0 if !has_hung_up => Err(io::ErrorKind::WouldBlock.into()),
+            count => Ok((count, end)),
         }
-        moved.bytes
+    }
+
+    fn wake(&self) {
+        // A full socket holds wake-ups enough, and a closed one is noticed by whoever next waits on it.
+        let _ = rustix::net::send(&self.socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
     }
 }
 

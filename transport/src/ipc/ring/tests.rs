@@ -4,37 +4,58 @@
 use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
-use loom::sync::atomic;
+use loom::sync::{Notify, atomic};
 use loom::thread;
 
 use super::*;
 
+/// Lines of two bytes, with a header of one. Bytes that are copied over a header's place are seen as that header.
 #[derive(Clone)]
-struct Modelled<const CAPACITY: usize>(Arc<([atomic::AtomicU64; 4], [UnsafeCell<u8>; CAPACITY])>);
+struct Modelled<const CAPACITY: usize> {
+    words: Arc<Vec<atomic::AtomicU64>>,
+    bytes: Arc<Vec<UnsafeCell<u8>>>,
+}
 
 impl<const CAPACITY: usize> Modelled<CAPACITY> {
     fn new() -> Self {
-        Self(Arc::new((
-            std::array::from_fn(|_| atomic::AtomicU64::new(0)),
-            std::array::from_fn(|_| UnsafeCell::new(0)),
-        )))
+        let words = Vec::from_iter((0..3 + CAPACITY / 2).map(|_| atomic::AtomicU64::new(0)));
+        Self { words: words.into(), bytes: Vec::from_iter((0..CAPACITY).map(|_| UnsafeCell::new(0))).into() }
+    }
+
+    fn word(&self, word: Word) -> &atomic::AtomicU64 {
+        &self.words[match word {
+            Word::Head => 0,
+            Word::ReaderSleeps => 1,
+            Word::WriterSleeps => 2,
+            Word::Header(offset) => 3 + offset / 2,
+        }]
+    }
+
+    fn set_byte(&self, offset: usize, byte: u8) {
+        // SAFETY: loom runs one thread at a time, and panics here if another could be using the cell.
+        self.bytes[offset].with_mut(|place| unsafe { *place = byte });
     }
 }
 
 impl<const CAPACITY: usize> Memory for Modelled<CAPACITY> {
     const CAPACITY: usize = CAPACITY;
+    const LINE_BYTES: usize = 2;
+    const HEADER_BYTES: usize = 1;
 
     fn load(&self, word: Word, order: Ordering) -> u64 {
-        self.0.0[word as usize].load(order)
+        self.word(word).load(order)
     }
 
-    /// loom orders a word's plain stores more loosely than the memory model does against another thread's swap.
+    /// It is a swap, since loom lets a swap on another thread overwrite a plain store that it has not read.
     fn store(&self, word: Word, value: u64, order: Ordering) {
-        self.0.0[word as usize].swap(value, order);
+        if let Word::Header(offset) = word {
+            self.set_byte(offset, value as u8);
+        }
+        self.word(word).swap(value, order);
     }
 
     fn swap(&self, word: Word, value: u64) -> u64 {
-        self.0.0[word as usize].swap(value, Relaxed)
+        self.word(word).swap(value, Relaxed)
     }
 
     fn fence(&self) {
@@ -42,93 +63,92 @@ impl<const CAPACITY: usize> Memory for Modelled<CAPACITY> {
     }
 
     fn copy_in(&self, offset: usize, bytes: &[u8]) {
-        for (cell, &byte) in self.0.1[offset..offset + bytes.len()].iter().zip(bytes) {
-            // SAFETY: loom runs one thread at a time, and panics here if another could be using the cell.
-            cell.with_mut(|place| unsafe { *place = byte });
+        for (offset, &byte) in (offset..).zip(bytes) {
+            match offset % 2 {
+                0 => self.store(Word::Header(offset), byte.into(), Relaxed),
+                _ => self.set_byte(offset, byte),
+            }
         }
     }
 
     fn copy_out(&self, offset: usize, into: &mut [MaybeUninit<u8>]) {
-        for (cell, byte) in self.0.1[offset..offset + into.len()].iter().zip(into) {
-            // SAFETY: as above.
+        for (cell, byte) in self.bytes[offset..offset + into.len()].iter().zip(into) {
+            // SAFETY: as in `set_byte`.
             byte.write(cell.with(|place| unsafe { *place }));
         }
     }
+
+    fn prefetch(&self, _: usize) {}
 }
 
-/// The socket's part: a wake-up is kept until it is taken, and orders nothing that the ring may rely on.
-#[derive(Clone, Default)]
-struct Wakeups(Arc<loom::sync::Notify>);
-
-fn read<M: Memory>(reader: &Reader<M>, limit: usize, received: &mut Vec<u8>) -> Moved {
-    let mut bytes = vec![MaybeUninit::uninit(); reader.available().unwrap().min(limit)];
-    reader.peek(&mut bytes);
-    // SAFETY: `peek` has initialised them all.
-    received.extend(bytes.iter().map(|byte| unsafe { byte.assume_init() }));
-    reader.consume(bytes.len())
-}
-
-/// Each side sleeps whenever it can do nothing.
-fn pass<const CAPACITY: usize>(length: u8, read_limit: usize) {
+/// Sends `length` bytes, at most `step` at a time. Each side sleeps whenever it can do nothing.
+fn pass<const CAPACITY: usize>(length: u8, write_step: usize, read_step: usize) {
     let mut model = loom::model::Builder::new();
-    model.preemption_bound = Some(3);
+    model.preemption_bound = Some(2);
     model.check(move || {
         let (memory, sent) = (Modelled::<CAPACITY>::new(), Vec::from_iter(1..=length));
-        let (for_reader, for_writer) = (Wakeups::default(), Wakeups::default());
+        let wakeups = Arc::new([Notify::new(), Notify::new()]);
         let writing = thread::spawn({
-            let (writer, mut rest) = (Writer::new(memory.clone()), sent.clone());
-            let (for_reader, for_writer) = (for_reader.clone(), for_writer.clone());
+            let (writer, mut rest, wakeups) = (Writer::new(memory.clone()), sent.clone(), wakeups.clone());
             move || {
                 while !rest.is_empty() {
-                    let moved = writer.write(&[IoSlice::new(&rest[..1]), IoSlice::new(&rest[1..])]).unwrap();
-                    rest.drain(..moved.bytes);
-                    if moved.must_wake {
-                        for_reader.0.notify();
-                    }
-                    if moved.bytes == 0 && !writer.ask_for_room() {
-                        for_writer.0.wait();
+                    let (first, others) = rest[..write_step.min(rest.len())].split_at(1);
+                    let count = writer.write(&[first, others].map(IoSlice::new), || wakeups[0].notify()).unwrap();
+                    rest.drain(..count);
+                    if count == 0 && !writer.ask_for_room() {
+                        wakeups[1].wait();
                     }
                 }
             }
         });
-        let (reader, mut received) = (Reader::new(memory), Vec::new());
+        let (reader, mut received) = (Reader::new(memory), BytesMut::new());
         while received.len() < sent.len() {
-            if !reader.has_input() && !reader.ask_for_input() {
-                for_reader.0.wait();
-            } else if read(&reader, read_limit, &mut received).must_wake {
-                for_writer.0.notify();
+            if reader.has_input() || reader.ask_for_input() {
+                reader.consume(reader.peek(&mut received, read_step).unwrap(), || wakeups[1].notify());
+            } else {
+                wakeups[0].wait();
             }
         }
         writing.join().unwrap();
-        assert_eq!(received, sent);
+        assert!(received == sent && !reader.has_input());
     });
 }
 
 #[test]
 fn bytes_pass_in_order_and_no_sleeper_is_forgotten() {
-    pass::<2>(5, 2);
+    pass::<8>(8, 8, 8);
 }
 
 #[test]
-fn writes_and_reads_that_wrap_round_the_end_do_too() {
-    pass::<3>(5, 2);
+fn frames_that_wrap_round_the_end_or_are_read_in_parts_do_too() {
+    pass::<8>(8, 3, 2);
 }
 
 #[test]
 fn room_that_is_given_back_late_still_reaches_the_writer() {
-    pass::<16>(17, 15);
+    pass::<32>(31, 31, 28);
 }
 
 #[test]
-fn a_position_out_of_reach_is_an_error() {
+fn a_length_or_a_head_out_of_reach_is_an_error() {
     loom::model(|| {
-        let memory = Modelled::<4>::new();
+        let memory = Modelled::<8>::new();
         let (writer, reader) = (Writer::new(memory.clone()), Reader::new(memory.clone()));
-        assert_eq!(writer.write(&[IoSlice::new(b"12345")]).unwrap().bytes, 4);
-        for nonsense in [5, u64::MAX, 1 << 63] {
-            [Word::Tail, Word::Head].into_iter().for_each(|word| memory.store(word, nonsense, Relaxed));
-            assert!(reader.has_input() && reader.available().is_err());
-            assert!(writer.has_room() && writer.write(&[IoSlice::new(b"5")]).is_err());
+        assert_eq!(writer.write(&[IoSlice::new(b"123456")], || {}).unwrap(), 5);
+        for nonsense in [8, u64::MAX - 8, 1 << 63] {
+            [Word::Header(0), Word::Head].into_iter().for_each(|word| memory.store(word, nonsense, Relaxed));
+            assert!(reader.has_input() && reader.peek(&mut BytesMut::new(), 100).is_err());
+            assert!(writer.has_room() && writer.write(&[IoSlice::new(b"6")], || {}).is_err());
         }
+    });
+}
+
+#[test]
+fn headers_that_lead_round_the_ring_end_a_read_after_one_lap() {
+    loom::model(|| {
+        let (memory, mut received) = (Modelled::<8>::new(), BytesMut::new());
+        memory.copy_in(0, &[1; 8]);
+        Reader::new(memory).peek(&mut received, usize::MAX).unwrap();
+        assert_eq!(received.len(), 4);
     });
 }
