@@ -33,12 +33,14 @@ impl<Socket> Connection<Socket> {
     }
 
     pub(crate) fn can_read(&self) -> bool {
-        self.session.wants_input() && (self.is_readable || self.session.has_unparsed_event())
+        (self.is_readable || self.session.has_unparsed_event()) && self.session.wants_input()
     }
 
     /// Acts on the events that had to wait, then reads once. Returns how many bytes were read or expanded.
     pub(crate) fn read(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
-        self.session.parse_input(context);
+        if self.session.has_unparsed_event() {
+            self.session.parse_input(context);
+        }
         let may_read = self.is_readable && self.session.wants_input() && !self.session.has_unparsed_event();
         let read_bytes = if may_read { self.read_socket(network, context) } else { 0 };
         read_bytes + self.session.end_turn()
@@ -48,6 +50,7 @@ impl<Socket> Connection<Socket> {
         let (buffer, limit) = self.session.input_buffer();
         match network.read(&mut self.socket, buffer, limit) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.is_readable = false,
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => self.session.transport_failed(&error, context),
             Ok(0) | Err(_) => self.session.connection_lost(context),
             Ok(count) => {
                 self.is_readable = count == limit || self.has_hung_up;

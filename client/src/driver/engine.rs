@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
 use tickspool_transport::Address;
 use tickspool_transport::ipc::IpcStream;
 
@@ -31,6 +32,7 @@ pub(super) struct Engine {
     pub(super) protocol: Protocol,
     started: Instant,
     last_turn: Duration,
+    last_tick: Timespec,
     connection: Option<Connection>,
     wants_flusher: bool,
     /// The application waits on the descriptor by itself, so each turn must leave that telling the truth.
@@ -52,6 +54,7 @@ impl Engine {
             protocol: Protocol::new(config, identity()?)?,
             started: Instant::now(),
             last_turn: Duration::ZERO,
+            last_tick: Timespec::default(),
             connection: None,
             wants_flusher,
             is_watched: false.into(),
@@ -146,7 +149,26 @@ impl Engine {
     /// Writes, reads once and runs the timers, without blocking. False means that the socket had nothing to give or
     /// take, so that even an edge-triggered wait is safe.
     pub(super) fn turn(&mut self) -> bool {
-        let now = self.now();
+        self.turn_at(self.now())
+    }
+
+    /// A turn of a busy loop. Such turns can come faster than the clock is read, and no timer needs to be finer than the
+    /// kernel's tick, so they share one reading until the next tick.
+    #[inline]
+    pub(super) fn quick_turn(&mut self) -> bool {
+        let tick = clock_gettime(ClockId::MonotonicCoarse);
+        if std::mem::replace(&mut self.last_tick, tick) != tick || *self.is_watched.get_mut() {
+            return self.resolving_turn();
+        }
+        if self.ipc().is_some_and(|stream| !stream.has_input()) && !self.wants_write() && self.protocol.is_connected() {
+            return false;
+        }
+        let progress = self.turn_at(self.last_turn);
+        self.resolve();
+        progress
+    }
+
+    fn turn_at(&mut self, now: Duration) -> bool {
         self.last_turn = now;
         let mut progress = self.follow_actions();
         progress |= self.establish(now);
@@ -165,25 +187,31 @@ impl Engine {
         progress || (is_watched && self.wants_write() && self.ipc().is_some_and(IpcStream::ask_for_room))
     }
 
+    #[inline]
     fn follow_actions(&mut self) -> bool {
         let mut acted = false;
         while let Some(action) = self.protocol.poll_action() {
             acted = true;
-            self.drop_connection();
-            self.unresolved = None;
-            let Action::Connect(broker) = action else { continue };
-            match &self.brokers[broker] {
-                Address::Tcp(name) => self.unresolved = Some(name.clone()),
-                Address::Ipc(path) => {
-                    self.addresses.clear();
-                    match IpcStream::connect(path) {
-                        Ok(stream) => self.begin_connection(Socket::Ipc(stream)),
-                        Err(error) => self.connect_next(error),
-                    }
+            self.follow(action);
+        }
+        acted
+    }
+
+    #[cold]
+    fn follow(&mut self, action: Action) {
+        self.drop_connection();
+        self.unresolved = None;
+        let Action::Connect(broker) = action else { return };
+        match &self.brokers[broker] {
+            Address::Tcp(name) => self.unresolved = Some(name.clone()),
+            Address::Ipc(path) => {
+                self.addresses.clear();
+                match IpcStream::connect(path) {
+                    Ok(stream) => self.begin_connection(Socket::Ipc(stream)),
+                    Err(error) => self.connect_next(error),
                 }
             }
         }
-        acted
     }
 
     /// Starts connecting to what the `unresolved` name stands for.
@@ -305,11 +333,16 @@ impl Engine {
     /// A [`turn`](Self::turn) that also resolves a broker's name, which blocks unless it is an IP address.
     pub(super) fn resolving_turn(&mut self) -> bool {
         let progress = self.turn();
+        self.resolve();
+        progress
+    }
+
+    #[inline]
+    fn resolve(&mut self) {
         while let Some(name) = &self.unresolved {
             self.resolved(name.to_socket_addrs());
             self.follow_actions();
         }
-        progress
     }
 
     /// Runs until `step` gives a result, or gives `None` at the deadline. There is at least one turn before that.
@@ -339,6 +372,7 @@ impl Engine {
         self.block_until(None, step)?.ok_or(Error::Timeout)
     }
 
+    #[inline]
     pub(super) fn check_alive(&self) -> Result<(), Error> {
         self.protocol.outcome().map_or(Ok(()), |_| self.protocol.check_running())
     }

@@ -68,8 +68,9 @@ impl PollClient {
     ///
     /// It blocks only to resolve a broker's name when connecting; give IP addresses to rule that out. An error means
     /// that the client has ended, after which its last ACKs can still be taken.
+    #[inline]
     pub fn poll(&mut self) -> Result<bool, Error> {
-        let progress = self.engine.resolving_turn();
+        let progress = self.engine.quick_turn();
         self.engine.check_alive().map(|()| progress)
     }
 

@@ -224,6 +224,22 @@ impl Inbox {
         self.pop().map(|_| confirm)
     }
 
+    /// Whether an attempt to take an update would give nothing and change nothing.
+    #[inline]
+    pub(super) fn is_settled(&self) -> bool {
+        self.arrivals.is_empty() && !self.slow
+    }
+
+    /// Takes the next arrival if it is a message that is ready as it is. That spares it the moves of becoming an update.
+    #[inline]
+    pub(super) fn next_plain_message(&mut self) -> Option<Message> {
+        let Content::Message(message, None) = &self.arrivals.front()?.content else { return None };
+        if message.format.compression != Compression::None {
+            return None;
+        }
+        if let Content::Message(message, _) = self.pop()? { Some(message) } else { None }
+    }
+
     #[inline]
     pub(super) fn next_update(&mut self) -> Option<Result<Update, Error>> {
         Some(match self.pop()? {
@@ -236,7 +252,7 @@ impl Inbox {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self) -> Option<Content> {
         if self.slow && self.arrivals.len() <= CAUGHT_UP_MESSAGES + 1 {
             self.slow = false;

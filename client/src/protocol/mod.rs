@@ -274,15 +274,15 @@ impl Protocol {
     /// What a feed says between its messages is left to [`next_event`](Self::next_event).
     #[inline]
     pub fn next_message(&mut self) -> Option<Result<Message, Error>> {
-        loop {
-            match self.next_update()? {
-                Ok(Update::Message(message)) => return Some(Ok(message)),
-                Ok(Update::Event(queue, event @ FeedEvent::Lost { .. })) => {
-                    self.inbox.notify(Event::Gap { queue, lost: event.lost_count() });
-                }
-                Ok(Update::Event(queue, event)) => self.inbox.notify(Event::Feed(queue, event)),
-                Err(error) => return Some(Err(error)),
+        if self.inbox.is_settled() {
+            return None;
+        }
+        match self.inbox.next_plain_message() {
+            Some(message) => {
+                self.pace_feeds();
+                Some(Ok(message))
             }
+            None => self.next_message_among_updates(),
         }
     }
 
@@ -502,6 +502,19 @@ impl Protocol {
     #[inline]
     fn set_time(&mut self, now: Duration) {
         self.now = self.now.max(now);
+    }
+
+    fn next_message_among_updates(&mut self) -> Option<Result<Message, Error>> {
+        loop {
+            match self.next_update()? {
+                Ok(Update::Message(message)) => return Some(Ok(message)),
+                Ok(Update::Event(queue, event @ FeedEvent::Lost { .. })) => {
+                    self.inbox.notify(Event::Gap { queue, lost: event.lost_count() });
+                }
+                Ok(Update::Event(queue, event)) => self.inbox.notify(Event::Feed(queue, event)),
+                Err(error) => return Some(Err(error)),
+            }
+        }
     }
 
     fn with_requests<T>(&mut self, call: impl FnOnce(&mut Requests, &mut Context<'_>) -> T) -> T {

@@ -42,7 +42,7 @@ pub(super) fn lay_out(config: &BrokerConfig, log: &dyn Fn(Notice)) -> Result<Lay
         tickspool_offline::check_clock(
             &Vec::from_iter(made),
             config.cluster.is_some(),
-            tickspool_shard::runtime::now().wall,
+            tickspool_shard::runtime::wall_nanos(),
         )?;
     }
 

@@ -76,7 +76,7 @@ impl Backup {
         let time = humantime::parse_rfc3339(&manifest.time).map_err(|cause| BackupError::damaged(folder, cause))?;
         let taken_at = Timestamp(0) + time.duration_since(UNIX_EPOCH).unwrap_or_default();
         // The random part keeps two restores apart even if the clock is behind the backup.
-        let restored_at = runtime::now().wall.max(taken_at.0).saturating_add(random()? as u64 % 1_000_000);
+        let restored_at = runtime::wall_nanos().max(taken_at.0).saturating_add(random()? as u64 % 1_000_000);
         Ok(Self { folder: folder.to_owned(), manifest, taken_at, restored_at, retained_missing: 0 })
     }
 

@@ -250,6 +250,10 @@ impl Partition {
         self.with_replica(Replica::write_log);
     }
 
+    pub(crate) fn has_urgent_disk_work(&self) -> bool {
+        self.replica().is_none_or(|replica| !replica.is_written_out())
+    }
+
     pub(crate) fn poll_disk(&mut self) -> Option<DiskRequest> {
         let request = match &mut self.stage {
             Stage::Recovering(recovering) => recovering.recovery.poll_request(),

@@ -89,6 +89,12 @@ impl<Socket> Peers<Socket> {
         self.streams.values_mut().for_each(|stream| stream.socket_ready(token, is_readable, is_writable, has_hung_up));
     }
 
+    /// Whether there is no link, and no news of one. A lone broker's turn then spends nothing here.
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rings.is_empty() && self.streams.is_empty() && self.events.is_empty()
+    }
+
     /// Takes in what has arrived, a bounded amount from each peer.
     pub(crate) fn receive(&mut self, network: &mut impl Network<Socket = Socket>, now: u64) {
         for (&(partition, node), ring) in &mut self.rings {
@@ -154,7 +160,7 @@ impl<Socket> Peers<Socket> {
     }
 
     pub(crate) fn has_mail(&self) -> bool {
-        self.rings.values().any(|ring| ring.inbound_len() > 0)
+        !self.rings.is_empty() && self.rings.values().any(|ring| ring.inbound_len() > 0)
     }
 
     pub(crate) fn has_overflow(&self) -> bool {

@@ -72,7 +72,8 @@ impl ShardThread {
         // The reactor runs only while every task waits. Waiting for what is always there lets it run once.
         let mut reactor_turn = Signal::new(eventfd(1, EventfdFlags::CLOEXEC)?)?;
         let mut in_reactor = FuturesUnordered::new();
-        let mut shard = Shard::new(config, plans, links, system::now());
+        let mut clock = system::Clock::default();
+        let mut shard = Shard::new(config, plans, links, clock.now());
 
         while !shard.is_finished() {
             for Readiness { token, is_readable, is_writable, has_hung_up } in sockets.take_changes() {
@@ -82,7 +83,7 @@ impl ShardThread {
             while let Some(((partition, id), result)) = ring.next_finished() {
                 shard.disk_done(partition, id, result.map_err(Into::into));
             }
-            shard.take_input(&mut sockets, system::now());
+            shard.take_input(&mut sockets, clock.now());
             let mut start_disk_work = |shard: &mut Shard<_>| {
                 while let Some((partition, DiskRequest { id, op })) = shard.poll_disk() {
                     let disk = &disks[usize::from(partition.0 / config.shard_count)];
@@ -93,7 +94,9 @@ impl ShardThread {
                 }
                 ring.submit()
             };
-            start_disk_work(&mut shard)?;
+            if shard.has_urgent_disk_work() {
+                start_disk_work(&mut shard)?;
+            }
             shard.give_output(&mut sockets, |whom| doorbells.ring(config.node, whom));
             if shard.take_file_release() {
                 close_all(&disks).await;

@@ -16,4 +16,4 @@ pub use self::doorbell::{Doorbell, Doorbells};
 pub use self::executor::ShardThread;
 pub use self::socket::Socket;
 pub use self::sockets::Sockets;
-pub use self::system::{monotonic_nanos, now, random};
+pub use self::system::{monotonic_nanos, random, wall_nanos};

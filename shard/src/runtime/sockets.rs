@@ -33,7 +33,7 @@ const EPOLL_INTERVAL_NANOS: u64 = 25_000;
 /// TCP counts as in use for this long after a socket's last event.
 const TCP_IN_USE_NANOS: u64 = 20_000_000;
 /// A look at shared memory takes less time than a reading of the clock.
-const LOOKS_PER_CLOCK_READING: usize = 32;
+const LOOKS_PER_CLOCK_READING: usize = 16;
 
 /// One epoll set with a timer, and the clients in shared memory.
 pub struct Sockets {
@@ -111,6 +111,7 @@ impl Sockets {
                 if !self.changes.is_empty() || now >= deadline || has_mail() {
                     return Ok(());
                 }
+                std::hint::spin_loop();
             }
             now = monotonic_nanos();
         }

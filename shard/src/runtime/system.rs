@@ -6,14 +6,34 @@ use rustix::time::{ClockId, clock_gettime};
 
 use crate::config::Now;
 
-/// Reads both clocks.
-pub fn now() -> Now {
-    Now { monotonic: monotonic_nanos(), wall: nanos(ClockId::Realtime) }
+/// The two clocks run at one rate, so their distance changes only when the wall clock is set.
+const DISTANCE_CHECK_NANOS: u64 = 1_000_000;
+
+/// Gives the time on both clocks for the price of reading one.
+#[derive(Default)]
+pub(super) struct Clock {
+    /// The last reading of both.
+    checked: Option<Now>,
+}
+
+impl Clock {
+    #[inline]
+    pub(super) fn now(&mut self) -> Now {
+        let monotonic = monotonic_nanos();
+        self.checked.take_if(|checked| monotonic >= checked.monotonic + DISTANCE_CHECK_NANOS);
+        let checked = self.checked.get_or_insert_with(|| Now { monotonic, wall: wall_nanos() });
+        Now { monotonic, wall: checked.wall + (monotonic - checked.monotonic) }
+    }
 }
 
 /// Reads the clock that deadlines are on.
 pub fn monotonic_nanos() -> u64 {
     nanos(ClockId::Monotonic)
+}
+
+/// Reads the time since the Unix epoch.
+pub fn wall_nanos() -> u64 {
+    nanos(ClockId::Realtime)
 }
 
 /// Draws a number that is fit for keys.

@@ -1,6 +1,6 @@
 //! The bytes that have come from a client and are not yet parsed.
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tickspool_wire::{EventHeader, FrameError, frame};
 
 /// Reads start small, so that an idle connection costs little, and double while they come back full.
@@ -42,8 +42,9 @@ impl ReceiveBuffer {
 
     /// The next event's header and body, once all of it has come.
     pub(super) fn take_event(&mut self) -> Result<Option<(EventHeader, Bytes)>, FrameError> {
-        Ok(frame(&self.bytes)?
-            .map(|header| (header, self.bytes.split_to(header.length).freeze().slice(header.header_length..))))
+        let Some(header) = frame(&self.bytes)? else { return Ok(None) };
+        self.bytes.advance(header.header_length);
+        Ok(Some((header, self.bytes.split_to(header.length - header.header_length).freeze())))
     }
 
     pub(super) fn release_memory(&mut self) {

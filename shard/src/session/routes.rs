@@ -10,7 +10,11 @@ const UNSETTLED_BYTES_MAX: usize = 1 << 20;
 const CREDIT_RETURN_BYTES: usize = PUSH_CREDIT_BYTES / 8;
 
 #[derive(Default)]
-pub(super) struct Routes(BTreeMap<PartitionId, Route>);
+pub(super) struct Routes {
+    by_partition: BTreeMap<PartitionId, Route>,
+    /// Whether any has reached [`UNSETTLED_BYTES_MAX`]. It is kept, since it is asked several times for each event.
+    has_too_many_unsettled: bool,
+}
 
 #[derive(Default)]
 struct Route {
@@ -22,11 +26,11 @@ struct Route {
 
 impl Routes {
     pub(super) fn add(&mut self, partition: PartitionId) {
-        self.0.entry(partition).or_default();
+        self.by_partition.entry(partition).or_default();
     }
 
     pub(super) fn take_all(&mut self) -> impl ExactSizeIterator<Item = PartitionId> + use<> {
-        std::mem::take(&mut self.0).into_keys()
+        std::mem::take(self).by_partition.into_keys()
     }
 
     /// Counts a CONFIRM or REJECT event of `bytes` against each partition that `is_named` in it, and yields those.
@@ -35,35 +39,39 @@ impl Routes {
         bytes: usize,
         is_named: impl Fn(PartitionId) -> bool,
     ) -> impl Iterator<Item = PartitionId> {
-        let is_only = self.0.len() == 1;
-        self.0.iter_mut().filter(move |&(&partition, _)| is_only || is_named(partition)).map(
+        let Self { by_partition, has_too_many_unsettled } = self;
+        let is_only = by_partition.len() == 1;
+        by_partition.iter_mut().filter(move |&(&partition, _)| is_only || is_named(partition)).map(
             move |(&partition, route)| {
                 route.unsettled_bytes += bytes;
+                *has_too_many_unsettled |= route.unsettled_bytes >= UNSETTLED_BYTES_MAX;
                 partition
             },
         )
     }
 
     pub(super) fn settled(&mut self, partition: PartitionId, bytes: usize) {
-        self.0.entry(partition).or_default().unsettled_bytes -= bytes;
+        self.by_partition.entry(partition).or_default().unsettled_bytes -= bytes;
+        self.has_too_many_unsettled =
+            self.by_partition.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX);
     }
 
     pub(super) fn has_too_many_unsettled(&self) -> bool {
-        self.0.values().any(|route| route.unsettled_bytes >= UNSETTLED_BYTES_MAX)
+        self.has_too_many_unsettled
     }
 
     /// Some of a partition's PUSHes have left for the client. Returns the credit to give back now, if any.
     pub(super) fn pushes_sent(&mut self, partition: PartitionId, bytes: usize) -> Option<usize> {
-        let route = self.0.get_mut(&partition)?;
+        let route = self.by_partition.get_mut(&partition)?;
         route.credit_owed += bytes;
         (route.credit_owed >= CREDIT_RETURN_BYTES).then(|| std::mem::take(&mut route.credit_owed))
     }
 
     pub(super) fn set_drained(&mut self, partition: PartitionId, is_drained: bool) {
-        self.0.entry(partition).or_default().is_drained = is_drained;
+        self.by_partition.entry(partition).or_default().is_drained = is_drained;
     }
 
     pub(super) fn undrained(&self) -> impl Iterator<Item = PartitionId> {
-        self.0.iter().filter(|(_, route)| !route.is_drained).map(|(&partition, _)| partition)
+        self.by_partition.iter().filter(|(_, route)| !route.is_drained).map(|(&partition, _)| partition)
     }
 }

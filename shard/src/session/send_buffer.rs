@@ -46,8 +46,14 @@ impl SendBuffer {
     /// Adds events that are not PUSHes.
     pub(super) fn write(&mut self, write: impl FnOnce(&mut EventWriter)) {
         write(&mut self.writer);
-        let events = self.writer.take();
-        self.add(events);
+        let length = self.writer.len();
+        if length >= SHARED_BYTES_MIN {
+            let events = self.writer.take();
+            return self.add(events);
+        }
+        self.tail.extend_from_slice(self.writer.finished());
+        self.writer.advance(length);
+        self.added += length as u64;
     }
 
     pub(super) fn add(&mut self, events: Bytes) {

@@ -18,14 +18,20 @@ const SIGN_OF_LIFE_NANOS: u64 = 120_000_000;
 pub(super) struct Connections<Socket> {
     entries: FxHashMap<u64, Entry<Socket>>,
     last_token: u64,
+    lists: Lists,
+    heartbeat_due: u64,
+    partial_events: PartialEventBudget,
+}
+
+/// The numbers of the connections that have something due.
+#[derive(Default)]
+struct Lists {
     to_read: VecDeque<u64>,
-    /// Those with PUSHes are in front. Each write takes microseconds, and a delivery matters more than its ACK.
+    /// Those with PUSHes are in front, since a delivery matters more than its ACK.
     to_write: VecDeque<u64>,
     /// Those that get a sign of life at `signs_due`, unless they are sent something else first.
     to_reassure: Vec<u64>,
     signs_due: Option<u64>,
-    heartbeat_due: u64,
-    partial_events: PartialEventBudget,
 }
 
 struct Entry<Socket> {
@@ -39,17 +45,8 @@ struct Entry<Socket> {
 
 impl<Socket> Connections<Socket> {
     pub(super) fn new(now: u64) -> Self {
-        let (entries, to_read, to_write, to_reassure, partial_events) = Default::default();
-        Self {
-            entries,
-            last_token: 0,
-            to_read,
-            to_write,
-            to_reassure,
-            signs_due: None,
-            heartbeat_due: now,
-            partial_events,
-        }
+        let (entries, lists, partial_events) = Default::default();
+        Self { entries, last_token: 0, lists, heartbeat_due: now, partial_events }
     }
 
     pub(super) fn sessions(&self) -> impl ExactSizeIterator<Item = (u64, &Session)> {
@@ -68,12 +65,10 @@ impl<Socket> Connections<Socket> {
 
     pub(super) fn insert(&mut self, number: u64, connection: Connection<Socket>, now: u64) {
         let (is_listed_to_read, is_listed_to_write, is_listed_to_reassure, has_written) = Default::default();
-        self.entries.insert(
-            number,
-            Entry { connection, is_listed_to_read, is_listed_to_write, is_listed_to_reassure, has_written },
-        );
-        self.list_to_reassure(number, false, now);
-        self.list(number);
+        let mut entry = Entry { connection, is_listed_to_read, is_listed_to_write, is_listed_to_reassure, has_written };
+        self.lists.add_to_reassure(number, &mut entry, false, now);
+        self.lists.add(number, &mut entry);
+        self.entries.insert(number, entry);
     }
 
     /// Closes every socket, without a word to the clients or their partitions.
@@ -83,9 +78,10 @@ impl<Socket> Connections<Socket> {
 
     /// Lets `work` act on a connection, and then lists it for whatever it can do. Returns false if there is none.
     pub(super) fn with(&mut self, number: u64, work: impl FnOnce(&mut Connection<Socket>)) -> bool {
-        let exists = self.entries.get_mut(&number).map(|entry| work(&mut entry.connection)).is_some();
-        self.list(number);
-        exists
+        let Some(entry) = self.entries.get_mut(&number) else { return false };
+        work(&mut entry.connection);
+        self.lists.add(number, entry);
+        true
     }
 
     pub(super) fn with_each(&mut self, mut work: impl FnMut(&mut Connection<Socket>)) {
@@ -95,18 +91,18 @@ impl<Socket> Connections<Socket> {
     }
 
     pub(super) fn readable_count(&self) -> usize {
-        self.to_read.len()
+        self.lists.to_read.len()
     }
 
     /// Reads the connection that has waited longest, and returns how many bytes were read or expanded.
     pub(super) fn read_next(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> usize {
-        let Some(number) = self.to_read.pop_front() else { return 0 };
+        let Some(number) = self.lists.to_read.pop_front() else { return 0 };
         let Some(entry) = self.entries.get_mut(&number) else { return 0 };
         entry.is_listed_to_read = false;
         let bytes = entry.connection.read(network, context);
         self.partial_events.note(number, entry.connection.session.partial_event_bytes(), context.now);
-        self.list_to_reassure(number, bytes > 0, context.now);
-        self.list(number);
+        self.lists.add_to_reassure(number, entry, bytes > 0, context.now);
+        self.lists.add(number, entry);
         while let Some(slowest) = self.partial_events.take_excess() {
             self.with(slowest, |connection| connection.session.turn_away(&partial_events::refusal(), context));
         }
@@ -120,14 +116,14 @@ impl<Socket> Connections<Socket> {
         context: &mut Context,
         mut send_away: impl FnMut(ShardId, Connection<Socket>),
     ) {
-        let mut numbers = std::mem::take(&mut self.to_write);
+        let mut numbers = std::mem::take(&mut self.lists.to_write);
         for number in numbers.drain(..) {
             let Some(entry) = self.entries.get_mut(&number) else { continue };
             entry.has_written |= entry.connection.write(network, context);
             entry.is_listed_to_write = false;
             let (is_over, moving_to) = (entry.connection.session.is_over(), entry.connection.session.moving_to());
             if !is_over && moving_to.is_none() {
-                self.list(number);
+                self.lists.add(number, entry);
                 continue;
             }
             self.partial_events.note(number, 0, 0);
@@ -136,8 +132,8 @@ impl<Socket> Connections<Socket> {
                 send_away(shard, entry.connection);
             }
         }
-        if self.to_write.is_empty() {
-            self.to_write = numbers;
+        if self.lists.to_write.is_empty() {
+            self.lists.to_write = numbers;
         }
     }
 
@@ -149,48 +145,47 @@ impl<Socket> Connections<Socket> {
                 session.check_heartbeat(|silence| network.is_unreachable(socket, silence), context);
             });
         }
-        if self.signs_due.take_if(|due| *due <= context.now).is_some() {
-            for number in std::mem::take(&mut self.to_reassure) {
+        if self.lists.signs_due.take_if(|due| *due <= context.now).is_some() {
+            for number in std::mem::take(&mut self.lists.to_reassure) {
                 let Some(entry) = self.entries.get_mut(&number) else { continue };
                 entry.is_listed_to_reassure = false;
                 if !entry.has_written {
                     entry.connection.session.give_sign_of_life();
                 }
-                self.list_to_reassure(number, false, context.now);
-                self.list(number);
+                self.lists.add_to_reassure(number, entry, false, context.now);
+                self.lists.add(number, entry);
             }
         }
     }
 
     pub(super) fn has_work(&self) -> bool {
-        !self.to_read.is_empty() || !self.to_write.is_empty()
+        !self.lists.to_read.is_empty() || !self.lists.to_write.is_empty()
     }
 
     pub(super) fn next_timer(&self) -> u64 {
-        self.signs_due.map_or(self.heartbeat_due, |due| due.min(self.heartbeat_due))
+        self.lists.signs_due.map_or(self.heartbeat_due, |due| due.min(self.heartbeat_due))
     }
+}
 
-    /// Puts a connection in the lists for whatever it can do now.
-    fn list(&mut self, number: u64) {
-        let Some(Entry { connection, is_listed_to_read, is_listed_to_write, .. }) = self.entries.get_mut(&number)
-        else {
-            return;
-        };
-        if connection.can_read() && !std::mem::replace(is_listed_to_read, true) {
+impl Lists {
+    /// Lists a connection for whatever it can do now.
+    #[inline]
+    fn add<Socket>(&mut self, number: u64, entry: &mut Entry<Socket>) {
+        let Entry { connection, is_listed_to_read, is_listed_to_write, .. } = entry;
+        if !*is_listed_to_read && connection.can_read() {
+            *is_listed_to_read = true;
             self.to_read.push_back(number);
         }
         let session = &connection.session;
-        let is_due = connection.can_write() || session.is_over() || session.moving_to().is_some();
-        if is_due && !std::mem::replace(is_listed_to_write, true) {
+        if !*is_listed_to_write && (connection.can_write() || session.is_over() || session.moving_to().is_some()) {
+            *is_listed_to_write = true;
             if session.has_pushes() { self.to_write.push_front(number) } else { self.to_write.push_back(number) }
         }
     }
 
-    fn list_to_reassure(&mut self, number: u64, has_read: bool, now: u64) {
-        if let Some(entry) = self.entries.get_mut(&number)
-            && !entry.is_listed_to_reassure
-            && entry.connection.session.needs_sign_of_life(has_read)
-        {
+    #[inline]
+    fn add_to_reassure<Socket>(&mut self, number: u64, entry: &mut Entry<Socket>, has_read: bool, now: u64) {
+        if !entry.is_listed_to_reassure && entry.connection.session.needs_sign_of_life(has_read) {
             (entry.is_listed_to_reassure, entry.has_written) = (true, false);
             self.to_reassure.push(number);
             self.signs_due.get_or_insert(now + SIGN_OF_LIFE_NANOS);

@@ -58,8 +58,8 @@ enum Phase {
 /// One core's work.
 ///
 /// Report what has happened with [`socket_ready`](Self::socket_ready) and [`disk_done`](Self::disk_done). Then call
-/// [`take_input`](Self::take_input), start what [`poll_disk`](Self::poll_disk) yields, and call
-/// [`give_output`](Self::give_output). Come back at the
+/// [`take_input`](Self::take_input) and [`give_output`](Self::give_output). Start what [`poll_disk`](Self::poll_disk)
+/// yields after those, and between them too if it [is urgent](Self::has_urgent_disk_work). Come back at the
 /// [`deadline`](Self::deadline), or as soon as a socket, the disk or a link has something.
 pub struct Shard<Socket> {
     phase: Phase,
@@ -111,7 +111,9 @@ impl<Socket> Shard<Socket> {
         self.partitions.iter_mut().for_each(|partition| partition.begin_turn(now));
         self.receive_from_node(network);
         self.receive_from_siblings(network);
-        self.receive_from_peers(network);
+        if !self.peers.is_empty() {
+            self.receive_from_peers(network);
+        }
         self.read_sockets(network);
         self.connections.run_timers(network, &mut self.context);
         if self.drain_due.is_some_and(|due| due <= now.monotonic) {
@@ -119,6 +121,11 @@ impl<Socket> Shard<Socket> {
         }
         self.route_requests();
         self.partitions.iter_mut().for_each(Partition::write_log);
+    }
+
+    /// Whether the disk should get its work before the turn's output is given. Otherwise that can follow the output.
+    pub fn has_urgent_disk_work(&self) -> bool {
+        self.partitions.iter().any(Partition::has_urgent_disk_work)
     }
 
     /// The next operation on a partition's directory.
@@ -142,7 +149,9 @@ impl<Socket> Shard<Socket> {
                 }
             }
         }
-        self.peers.flush(network, |node, partition| wake(Wake::Replica(node, partition)));
+        if !self.peers.is_empty() {
+            self.peers.flush(network, |node, partition| wake(Wake::Replica(node, partition)));
+        }
         if self.phase == Phase::Stopping {
             // The leaders then give this member's messages to other consumers, without waiting for its journals.
             self.peers.close_client_lanes();

@@ -16,6 +16,9 @@ pub(super) struct PartialEventBudget {
 
 impl PartialEventBudget {
     pub(super) fn note(&mut self, connection: u64, bytes: usize, now: u64) {
+        if bytes < COUNTED_BYTES_MIN && self.unfinished.is_empty() {
+            return;
+        }
         let (before, since) = self.unfinished.remove(&connection).unwrap_or((0, now));
         self.total_bytes -= before;
         if bytes >= COUNTED_BYTES_MIN {

@@ -38,6 +38,8 @@ const POSTPONED_LOG_BYTES_MAX: u64 = 2 << 30;
 const IDLE_INTERVAL_NANOS: u64 = 30_000_000_000;
 /// The deduplication history shrinks by time alone, so a journal that is short of room looks at it this often.
 const ESTIMATE_NANOS: u64 = 1_000_000_000;
+/// Whether a cycle should start is asked at most this often. It looks at every domain, which each message would wait for.
+const REVIEW_NANOS: u64 = 1_000_000;
 /// A stop writes a checkpoint if the next start would otherwise replay more than this.
 const STOP_LOG_BYTES_MIN: u64 = 16 << 20;
 /// The most index entries that one turn looks at.
@@ -95,6 +97,8 @@ pub(super) struct Reclaimer {
     /// The journal's byte count when `checkpoint_bytes` was last worked out.
     estimated_at_bytes: u64,
     estimate_due: u64,
+    /// When to ask again whether a cycle should start.
+    review_due: u64,
     /// The published checkpoint is much larger than a new one would be.
     is_checkpoint_oversized: bool,
     /// The journal's state when the last cycle began.
@@ -146,6 +150,7 @@ impl Reclaimer {
             checkpoint_bytes: 0,
             estimated_at_bytes: 0,
             estimate_due: now + ESTIMATE_NANOS,
+            review_due: 0,
             is_checkpoint_oversized: false,
             began: CycleStart::of(journal, store, now, false),
             // The garbage that the last run left is unknown, so assume some unless the journal is too small to hold any.
@@ -230,7 +235,7 @@ impl Reclaimer {
 
     pub(super) fn deadline(&self, journal: &Journal, store: &Store) -> Option<u64> {
         match &self.step {
-            Step::Idle => self.next_cycle_due(journal, store),
+            Step::Idle => self.next_cycle_due(journal, store).map(|due| due.max(self.review_due)),
             Step::Measuring { .. } | Step::Shedding { .. } | Step::Freezing | Step::Writing { census: Some(_), .. } => {
                 Some(0)
             }
@@ -256,7 +261,9 @@ impl Reclaimer {
             self.estimate(journal, store);
         }
         match &mut self.step {
+            Step::Idle if now < self.review_due => {}
             Step::Idle => {
+                self.review_due = now + REVIEW_NANOS;
                 if self.next_cycle_due(journal, store).is_some_and(|due| due <= now) {
                     self.copies_overflowed &= self.has_little_room(journal);
                     self.began = CycleStart::of(journal, store, now, self.copies_overflowed);

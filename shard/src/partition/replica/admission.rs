@@ -22,15 +22,16 @@ pub(super) enum Admission {
     Never(AckCause),
 }
 
+/// `journal_bytes` is what the dispatcher says that the request would add.
 pub(super) fn judge(
     request: &Request,
+    journal_bytes: Option<usize>,
     dispatcher: &Dispatcher,
     storage: &Storage,
     context: &PartitionContext,
 ) -> Admission {
-    let verdict = dispatcher
-        .journal_bytes(request)
-        .map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, context));
+    let verdict =
+        journal_bytes.map_or(Admission::Now, |bytes| judge_messages(request, bytes, dispatcher, storage, context));
     // Once the reserve for confirms is used up, more small entries would take the space that the next checkpoint needs.
     let waits = (is_confirm(request) || (matches!(verdict, Admission::Never(_)) && context.config.has_peers))
         && storage.journal.essential_room() < ENTRY_BYTES_TARGET as u64

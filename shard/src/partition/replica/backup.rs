@@ -140,6 +140,9 @@ impl Backups {
         now: u64,
     ) -> Vec<(ClientId, QueryResult)> {
         let mut answers = Vec::new();
+        if self.prepared.is_empty() && self.frozen.is_empty() {
+            return answers;
+        }
         self.prepared.retain(|_, expires_at| now < *expires_at);
         self.frozen.retain(|_, stream| now < stream.expires_at);
         for stream in self.frozen.values_mut() {

@@ -182,7 +182,10 @@ impl Leader {
     }
 
     pub(super) fn deadline(&self, storage: &Storage, context: &PartitionContext) -> u64 {
-        let may_go_on = |request| admission::judge(request, &self.dispatcher, storage, context) != Admission::Later;
+        let may_go_on = |request| {
+            let journal_bytes = self.dispatcher.journal_bytes(request);
+            admission::judge(request, journal_bytes, &self.dispatcher, storage, context) != Admission::Later
+        };
         match self.drains_until {
             Some(_) if storage.is_settled() => 0,
             Some(until) => until,
@@ -291,12 +294,13 @@ impl Leader {
         storage: &mut Storage,
         context: &mut PartitionContext,
     ) -> Option<Request> {
-        let space = match admission::judge(&request, &self.dispatcher, storage, context) {
+        let journal_bytes = self.dispatcher.journal_bytes(&request);
+        let space = match admission::judge(&request, journal_bytes, &self.dispatcher, storage, context) {
             Admission::Now => Ok(()),
             Admission::Later => return Some(request),
             Admission::Never(cause) => Err(cause),
         };
-        match self.dispatcher.journal_bytes(&request) {
+        match journal_bytes {
             Some(_) => {
                 self.refusals.note(space, storage, context);
                 self.dispatcher.handle(request, space);

@@ -189,6 +189,11 @@ impl Replica {
         }
     }
 
+    /// Whether nothing that a client or the node waits for has yet to reach the disk.
+    pub(super) fn is_written_out(&self) -> bool {
+        self.phase == Phase::Running && self.storage.journal.unwritten_bytes() == 0
+    }
+
     pub(super) fn ending(&self) -> Option<Ending> {
         if let Phase::Closed(ending) = self.phase { Some(ending) } else { None }
     }

@@ -232,7 +232,9 @@ impl Process {
             }
         };
         shard.take_input(poller, clock.read(env.now));
-        start_disk_work(shard, env);
+        if shard.has_urgent_disk_work() {
+            start_disk_work(shard, env);
+        }
         shard.give_output(poller, |whom| rung.push(whom));
         start_disk_work(shard, env);
         *wake_at = if shard.has_mail() { env.now } else { clock.true_time(shard.deadline()) };
