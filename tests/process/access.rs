@@ -37,7 +37,7 @@ fn connect(broker: &Broker, user: &str) -> Client {
 
 fn command(broker: &Broker, user: &str, arguments: &str) -> Result<String, String> {
     let mut command = tickspool();
-    command.args(arguments.split(' ')).args(["--user", user, "--broker", &broker.address().to_string()]);
+    command.args(arguments.split(' ')).args(["--user", user, "--broker", &broker.client_address()]);
     let Output { status, stdout, stderr } = run(command.env("TICKSPOOL_PASSWORD", "open: sesame"), b"line\n");
     if status.success() { Ok(String::from_utf8(stdout).unwrap()) } else { Err(String::from_utf8(stderr).unwrap()) }
 }
@@ -160,3 +160,10 @@ fn data_files_are_private_to_their_owner() {
     }
     assert!(count > 8);
 }
+
+tickspool_tests::repeat_over_ipc!(
+    a_client_reads_and_writes_only_where_it_has_the_right,
+    only_an_admin_of_a_domain_sees_or_changes_it,
+    a_wrong_password_and_an_unknown_user_get_the_same_refusal_and_no_password_is_logged,
+    anonymous_rights_serve_an_sdk_that_cannot_authenticate,
+);

@@ -22,7 +22,7 @@ const PASSWORD: &str = "open sesame";
 
 fn command(broker: &Broker, arguments: &str) -> Process {
     let mut command = tickspool();
-    command.args(arguments.split(' ')).args(["--broker", &broker.address().to_string()]);
+    command.args(arguments.split(' ')).args(["--broker", &broker.client_address()]);
     command.current_dir(broker.path("")).env("TICKSPOOL_PASSWORD", PASSWORD);
     command
 }

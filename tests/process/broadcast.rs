@@ -97,3 +97,9 @@ fn a_frozen_listener_costs_bounded_memory_delays_nobody_and_learns_what_it_lost(
     assert!(lost > 0);
     assert_eq!((reported, frozen.stats(queue).unwrap().total.lost), (lost, lost));
 }
+
+tickspool_tests::repeat_over_ipc!(
+    a_message_goes_once_to_each_listener_present_and_is_forgotten,
+    listeners_that_share_a_batchs_bytes_get_the_same_as_those_that_cannot,
+    a_frozen_listener_costs_bounded_memory_delays_nobody_and_learns_what_it_lost,
+);

@@ -29,3 +29,7 @@ fn a_client_is_listed_by_its_process_and_a_disconnection_frees_its_messages_with
     let _both = [broker.client(), broker.client()];
     assert_mentions(&broker.command(&format!("client disconnect {program}")).success(), &["Disconnected 2 client(s)"]);
 }
+
+tickspool_tests::repeat_over_ipc!(
+    a_client_is_listed_by_its_process_and_a_disconnection_frees_its_messages_without_a_failed_attempt,
+);

@@ -150,3 +150,5 @@ fn with_no_apps_puts_succeed_and_are_discarded() {
     producer.post("kept");
     broker.consumer(A).expect(["kept"]);
 }
+
+tickspool_tests::repeat_over_ipc!(every_app_gets_every_message_at_its_own_pace, apps_on_one_connection_confirm_apart,);

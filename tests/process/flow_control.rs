@@ -67,3 +67,12 @@ fn zero_in_either_limit_pauses_and_shrinking_recalls_nothing() {
     consumer.configure(&[Want::all().window(1)]);
     broker.consumer(QUEUE).expect(15..40);
 }
+
+tickspool_tests::repeat_over_ipc!(
+    each_subscription_has_its_own_window,
+    outstanding_messages_still_count_after_a_reconfigure,
+    the_last_message_may_overshoot_the_byte_window,
+    a_full_window_resumes_at_four_fifths,
+    a_window_of_one_gives_one_message_at_a_time,
+    zero_in_either_limit_pauses_and_shrinking_recalls_nothing,
+);

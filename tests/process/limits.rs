@@ -25,7 +25,7 @@ fn a_connection_beyond_the_limit_is_told_so_and_a_close_frees_a_place() {
 #[test]
 fn a_client_that_never_says_who_it_is_is_dropped() {
     let broker = Setup::with(Domain::priority()).flag("--heartbeat-interval", "500ms").start();
-    let mut connection = Connection::open(broker.address());
+    let mut connection = Connection::open(broker.client_address());
     connection.send(&[0, 0, 1]);
     assert!(connection.receive().is_none(), "the Java SDK would take a refusal as final");
     assert_mentions(&broker.wait_for_log("who it is"), &["10s"]);
@@ -65,10 +65,8 @@ fn short_clients_that_leave_amid_deliveries_lose_no_message() {
     broker.producer(QUEUE).post_all(0..300);
     for number in 0..200 {
         if number % 20 == 0 {
-            let output = run(
-                tickspool().args(["consume", QUEUE, "--count", "1", "--broker"]).arg(broker.address().to_string()),
-                b"",
-            );
+            let output =
+                run(tickspool().args(["consume", QUEUE, "--count", "1", "--broker"]).arg(broker.client_address()), b"");
             assert_eq!((output.status.success(), output.stdout), (true, format!("{}\n", number / 20).into_bytes()));
         } else {
             let mut client = broker.client();
@@ -154,3 +152,10 @@ fn a_file_system_without_fallocate_gets_files_without_holes_and_keeps_messages()
         assert!(!name.starts_with("partition") || file.blocks() * 512 >= file.len(), "{name} has holes");
     }
 }
+
+tickspool_tests::repeat_over_ipc!(
+    a_connection_beyond_the_limit_is_told_so_and_a_close_frees_a_place,
+    subscriptions_are_limited_for_the_whole_connection,
+    unfinished_events_are_bounded_together_and_the_oldest_goes,
+    short_clients_that_leave_amid_deliveries_lose_no_message,
+);

@@ -27,6 +27,7 @@ mod feeds;
 mod flow_control;
 mod golden;
 mod inspect;
+mod ipc;
 mod limits;
 mod messages;
 mod metrics;

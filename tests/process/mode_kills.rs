@@ -10,10 +10,10 @@ use std::time::Duration;
 use tickspool_tests::{Broker, Domain, QUEUE, Setup, drain, examples, let_pass, run, tickspool, wait_for, wait_until};
 
 /// Gets `kill -9` when it is dropped.
-struct Process(Child);
+pub(crate) struct Process(pub(crate) Child);
 
 impl Process {
-    fn start(command: &mut Command) -> Self {
+    pub(crate) fn start(command: &mut Command) -> Self {
         Self(command.stdin(Stdio::piped()).spawn().unwrap())
     }
 
@@ -35,7 +35,7 @@ impl Drop for Process {
 }
 
 /// Unbuffered, so that nothing is lost between calls.
-fn read_line(output: &mut impl Read) -> String {
+pub(crate) fn read_line(output: &mut impl Read) -> String {
     BufReader::with_capacity(1, output).lines().next().expect("the process has ended").unwrap()
 }
 
@@ -54,7 +54,7 @@ impl Scene {
     }
 
     fn producer(broker: &Broker) -> Process {
-        let address = broker.address().to_string();
+        let address = broker.client_address();
         Process::start(
             tickspool().args(["post", QUEUE, "--producer", "feed", "--broker", &address]).stderr(Stdio::null()),
         )
@@ -62,7 +62,7 @@ impl Scene {
 
     fn consumer(mode: &str, broker: &Broker) -> Process {
         let mut command = Command::new(examples()["hello"].with_file_name("stepping-consumer"));
-        command.args([mode, &broker.address().to_string(), QUEUE]).arg(broker.path("")).stdout(Stdio::piped());
+        command.args([mode, &broker.client_address(), QUEUE]).arg(broker.path("")).stdout(Stdio::piped());
         let mut consumer = Process::start(&mut command);
         assert_eq!(read_line(consumer.0.stdout.as_mut().unwrap()), "waiting");
         consumer
@@ -180,7 +180,7 @@ fn trade(number: u64) -> (&'static str, u64, u64) {
 /// What an example prints once it has had every trade. With `kills`, it dies in each round, and the broker in some.
 fn run_example(name: &str, uri: &str, kills: bool) -> String {
     let mut broker = Setup::default().start();
-    let (address, file) = (broker.address().to_string(), broker.path("saved"));
+    let (address, file) = (broker.client_address(), broker.path("saved"));
     let example = || {
         let mut command = Command::new(&examples()[name]);
         command.arg(&address).arg(&file);
@@ -232,3 +232,10 @@ fn sqlite_books_each_trade_once_through_thirty_kills() {
     let expected = totals().map(|(symbol, shares, _)| format!("{symbol} {shares}\n")).concat();
     assert_eq!(run_example("sqlite", "bmq://local.priority/bookings", true), expected);
 }
+
+tickspool_tests::repeat_over_ipc!(
+    at_most_once_repeats_nothing_and_loses_only_the_message_in_hand,
+    at_least_once_loses_nothing,
+    exactly_once_has_each_effect_once_and_in_order,
+    a_checkpointed_state_has_each_message_once_and_in_order,
+);

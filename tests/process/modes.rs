@@ -219,7 +219,7 @@ fn a_checkpoint_that_does_not_fit_is_an_error_that_names_it() {
 
 fn consume_exactly_once(broker: &Broker, output: &Path, count: u32) -> Output {
     let mut command = tickspool();
-    command.args(["consume", "bmq://test/lines", "--exactly-once", "--broker", &broker.address().to_string()]);
+    command.args(["consume", "bmq://test/lines", "--exactly-once", "--broker", &broker.client_address()]);
     run(command.args(["--count", &count.to_string(), "--output"]).arg(output), b"")
 }
 
@@ -381,7 +381,7 @@ fn post_resumes_an_input_however_long_it_is_and_however_much_later() {
     let lines = Vec::from_iter((0..LINES + 1).map(|number| format!("{number}\n")));
     let post = |count: usize| {
         let mut command = tickspool();
-        command.args(["post", QUEUE, "--producer", "feed", "--broker", &broker.address().to_string()]);
+        command.args(["post", QUEUE, "--producer", "feed", "--broker", &broker.client_address()]);
         let ended = run(&mut command, lines[..count].concat().as_bytes());
         assert!(ended.status.success(), "{ended:?}");
         String::from_utf8(ended.stderr).unwrap()
@@ -392,3 +392,17 @@ fn post_resumes_an_input_however_long_it_is_and_however_much_later() {
     post(LINES + 1);
     assert!(drain(&broker, QUEUE).iter().eq(lines.iter().map(|line| line.trim_end().as_bytes())));
 }
+
+tickspool_tests::repeat_over_ipc!(
+    at_most_once_drops_a_prefetched_copy_that_another_consumer_has_taken,
+    at_most_once_also_reads_broadcast_and_in_memory_queues,
+    a_failed_handler_confirms_nothing_and_lazy_confirms_never_stall_the_window,
+    a_batch_that_is_not_acknowledged_has_no_effect_and_comes_again,
+    after_a_failed_commit_only_the_log_says_what_comes_next,
+    an_unfinished_batch_is_saved_whole_and_completed_first,
+    a_mode_is_refused_by_name_where_it_could_not_keep_its_promise,
+    a_mode_that_keeps_a_log_has_its_app_to_itself_unless_it_competes,
+    a_key_is_stored_once_whoever_posts_it_and_a_number_needs_a_name,
+    an_ack_says_whether_its_post_was_a_duplicate,
+    a_resumable_writer_learns_its_progress_and_only_one_of_two_runs_goes_on,
+);

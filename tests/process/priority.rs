@@ -93,3 +93,9 @@ fn only_a_fanout_queue_takes_an_app_id() {
         assert_mentions(&broker.refusal(uri, Role::Reader).message, &["not a fanout queue"]);
     }
 }
+
+tickspool_tests::repeat_over_ipc!(
+    equal_consumers_take_turns_and_each_message_goes_to_one,
+    only_the_highest_priority_is_served_and_the_next_takes_over,
+    a_reader_gets_nothing_until_it_configures_and_then_the_backlog_ahead_of_its_next_answer,
+);

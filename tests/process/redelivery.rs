@@ -161,3 +161,15 @@ fn attempt_counts_survive_a_kill_and_a_clean_stop() {
         broker.start();
     }
 }
+
+tickspool_tests::repeat_over_ipc!(
+    what_a_departed_consumer_held_goes_out_in_order_with_its_guids_before_new_messages,
+    with_no_delay_a_rejected_message_returns_at_once_and_counts_an_attempt,
+    a_reject_from_a_client_that_did_not_negotiate_it_is_ignored,
+    a_message_held_past_the_confirm_timeout_is_taken_back_and_counts_an_attempt,
+    a_crash_counts_against_every_message_held_and_only_for_that_app,
+    a_clean_departure_or_the_brokers_own_end_counts_no_attempt,
+    confirming_the_previous_message_ends_a_suspects_wait,
+    suspects_with_more_than_four_attempts_left_go_at_once,
+    attempt_counts_survive_a_kill_and_a_clean_stop,
+);

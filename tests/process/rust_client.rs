@@ -155,7 +155,15 @@ fn consume_prints_every_property_as_json_even_if_its_name_is_not_text() {
     let style = write_properties(&mut data, PropertyStyle::New, properties).unwrap();
     data.push(b'x');
     broker.producer(QUEUE).post(Draft::raw(Format { style, ..Format::PLAIN }, data));
-    let arguments = ["consume", QUEUE, "--json", "--count", "1", "--broker", &broker.address().to_string()];
+    let arguments = ["consume", QUEUE, "--json", "--count", "1", "--broker", &broker.client_address()];
     let line: serde_json::Value = serde_json::from_slice(&run(tickspool().args(arguments), b"").stdout).unwrap();
     assert_eq!(line["base64_properties"], serde_json::json!({"Yf4=": 1, "Yf8=": 2}));
 }
+
+tickspool_tests::repeat_over_ipc!(
+    it_reopens_its_queues_as_they_were_and_sends_what_was_posted_while_down,
+    producers_ride_out_kills_and_clean_stops_with_no_loss_and_no_duplicate,
+    a_stalled_broker_is_back_pressure_and_nothing_is_lost,
+    a_consumer_that_is_busy_in_its_handler_outlasts_a_silent_peer,
+    the_async_client_rides_out_a_kill,
+);

@@ -58,7 +58,7 @@ fn one_connection_keeps_the_order_of_each_of_many_queues_on_every_shard() {
 fn requests_sent_behind_the_first_open_move_with_the_connection() {
     let (broker, [first, second]) = two_queues();
     for uris in [[first, second], [second, first]].repeat(4) {
-        let mut session = Session::start_connect(broker.address(), Dialect::Cpp);
+        let mut session = Session::start_connect(broker.client_address(), Dialect::Cpp);
         let handles = uris.map(|uri| session.handle(uri, Role::Both));
         let opens = handles.each_ref().map(|handle| session.start_open(handle));
         for (handle, open) in handles.iter().zip(opens) {
@@ -101,7 +101,7 @@ fn half_an_event_behind_the_first_open_moves_with_the_connection() {
 fn events_that_arrive_a_byte_at_a_time_are_put_together() {
     let (broker, [_, uri]) = two_queues();
     let trickle = |session: &mut Session| session.take_output().chunks(1).for_each(|byte| session.send(byte));
-    let mut session = Session::start_connect(broker.address(), Dialect::Cpp);
+    let mut session = Session::start_connect(broker.client_address(), Dialect::Cpp);
     let handle = session.handle(uri, Role::Writer);
     let open = session.start_open(&handle);
     trickle(&mut session);
@@ -137,7 +137,7 @@ fn connections_that_come_and_go_leave_no_descriptor_behind() {
     };
     let baseline = sockets();
     for round in 0..200 {
-        let mut session = Session::start_connect(broker.address(), Dialect::Cpp);
+        let mut session = Session::start_connect(broker.client_address(), Dialect::Cpp);
         let handle = session.handle(uris[round % 2], Role::Both);
         let open = session.start_open(&handle);
         session.flush();
@@ -151,3 +151,12 @@ fn connections_that_come_and_go_leave_no_descriptor_behind() {
     }
     wait_until("the sockets to close", || sockets() <= baseline);
 }
+
+tickspool_tests::repeat_over_ipc!(
+    one_connection_keeps_the_order_of_each_of_many_queues_on_every_shard,
+    requests_sent_behind_the_first_open_move_with_the_connection,
+    half_an_event_behind_the_first_open_moves_with_the_connection,
+    events_that_arrive_a_byte_at_a_time_are_put_together,
+    a_consumer_that_does_not_read_delays_nobody_and_then_gets_everything,
+    connections_that_come_and_go_leave_no_descriptor_behind,
+);

@@ -73,3 +73,5 @@ fn a_broker_whose_output_and_log_have_no_reader_serves_and_stops_in_good_order()
     broker.begin_start_with(|command| _ = command.stderr(closed_pipe()));
     assert_eq!(broker.wait_for_end().code(), Some(1));
 }
+
+tickspool_tests::repeat_over_ipc!(a_stop_does_not_wait_for_ever_and_counts_no_attempt,);

@@ -13,6 +13,7 @@ use tickspool_client::{Client, Config};
 use tickspool_wire::control::{AdminCommand, Body};
 
 use crate::programs::scratch_root;
+use crate::transport::is_over_ipc;
 use crate::{Data, Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until};
 
 /// A queue in the domain `test`, which [`Broker::with`] defines.
@@ -26,20 +27,23 @@ pub const QUEUE: &str = "bmq://test/q";
 pub struct Setup {
     folder: TempDir,
     flags: BTreeMap<&'static str, Vec<String>>,
+    /// Present if its clients use shared memory.
+    socket_folder: Option<TempDir>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let folder = tempfile::Builder::new().prefix("broker-").tempdir_in(scratch_root()).unwrap();
         let data = folder.path().join("data");
-        Self { folder, flags: BTreeMap::new() }
+        let setup = Self { folder, flags: BTreeMap::new(), socket_folder: None }
             .flag("--listen", SocketAddr::from((private_address(), 0)))
             .flag("--data-dir", data.display())
             .flag("--journal-bytes", "128MiB")
             .flag("--partitions", 2)
             .flag("--admin-listen", SocketAddr::from((private_address(), 0)))
             .flag("--shutdown-timeout", "0s")
-            .cores(2)
+            .cores(2);
+        if is_over_ipc() { setup.over_ipc() } else { setup }
     }
 }
 
@@ -47,6 +51,19 @@ impl Setup {
     /// The defaults, with `domain` under the name `test`.
     pub fn with(domain: Domain) -> Self {
         Self::default().domain("test", domain)
+    }
+
+    /// Has it listen for shared memory, and the harness's clients connect that way.
+    pub fn over_ipc(mut self) -> Self {
+        // A socket's path has at most 107 bytes, and both the checkout and `$TMPDIR` can be deep.
+        self.socket_folder = Some(tempfile::Builder::new().prefix("tickspool-").tempdir_in("/tmp").unwrap());
+        let socket = self.socket_path();
+        self.flag("--listen-ipc", socket.display())
+    }
+
+    /// The socket of a broker that is [over shared memory](Self::over_ipc), in a folder of its own.
+    pub fn socket_path(&self) -> PathBuf {
+        self.socket_folder.as_ref().expect("a broker over shared memory").path().join("broker.sock")
     }
 
     /// Adds a domain file. With none, the broker has its built-in domains.
@@ -134,9 +151,24 @@ impl Broker {
         Setup::with(domain).start()
     }
 
-    /// Where it listens, which a restart does not change.
+    /// Where it listens for TCP, which a restart does not change.
+    #[track_caller]
     pub fn address(&self) -> SocketAddr {
+        assert!(!is_over_ipc(), "a test that is repeated over shared memory must use `client_address`");
         self.address
+    }
+
+    /// Where the harness's clients connect: `HOST:PORT`, or `ipc:PATH`.
+    pub fn client_address(&self) -> String {
+        match self.setup.socket_folder {
+            Some(_) => format!("ipc:{}", self.socket_path().display()),
+            None => self.address.to_string(),
+        }
+    }
+
+    /// The socket of a broker that is [over shared memory](Setup::over_ipc).
+    pub fn socket_path(&self) -> PathBuf {
+        self.setup.socket_path()
     }
 
     /// The id of the running process.
@@ -281,7 +313,7 @@ impl Broker {
     #[track_caller]
     pub fn command_with_input(&self, words: &str, input: impl Display) -> crate::Report {
         let mut command = crate::tickspool();
-        command.args(words.split(' ')).args(["--broker", &self.address().to_string()]);
+        command.args(words.split(' ')).args(["--broker", &self.client_address()]);
         crate::Report::of(crate::run(&mut command, input.to_string().as_bytes()))
     }
 
@@ -314,7 +346,7 @@ impl Broker {
 
     /// The Rust client's settings for this broker.
     pub fn config(&self) -> Config {
-        Config::new(self.address).connect_timeout(PATIENCE).request_timeout(PATIENCE).post_timeout(PATIENCE)
+        Config::new(self.client_address()).connect_timeout(PATIENCE).request_timeout(PATIENCE).post_timeout(PATIENCE)
     }
 
     /// The Rust client, connected. It does not reconnect, so a broker that drops it fails the test.
@@ -324,7 +356,7 @@ impl Broker {
 
     /// A raw session that has negotiated.
     pub fn session(&self, dialect: Dialect) -> Session {
-        Session::connect(self.address, dialect)
+        Session::connect(self.client_address(), dialect)
     }
 
     /// A writer that speaks as the C++ and Python SDKs do.

@@ -1,9 +1,9 @@
 //! A socket that sends any bytes and reads whole events.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpStream};
 
 use bytes::{Bytes, BytesMut};
+use tickspool_transport::BlockingStream;
 use tickspool_wire::{EventHeader, frame};
 
 use crate::PATIENCE;
@@ -30,19 +30,17 @@ impl Event {
     }
 }
 
-/// A TCP connection to a broker.
+/// A connection to a broker, over TCP or shared memory.
 #[derive(Debug)]
 pub struct Connection {
-    stream: TcpStream,
+    stream: BlockingStream,
     input: BytesMut,
 }
 
 impl Connection {
     /// Connects, and says nothing yet.
-    pub fn open(address: SocketAddr) -> Self {
-        let stream = TcpStream::connect_timeout(&address, PATIENCE).unwrap();
-        stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.set_write_timeout(Some(PATIENCE))).unwrap();
+    pub fn open(address: impl ToString) -> Self {
+        let stream = BlockingStream::connect(&address.to_string().parse().unwrap(), PATIENCE).unwrap();
         Self { stream, input: BytesMut::new() }
     }
 
@@ -82,7 +80,7 @@ impl Connection {
     /// Ends the outgoing stream.
     pub fn finish(&mut self) {
         // It fails if the broker got there first.
-        let _ = self.stream.shutdown(Shutdown::Write);
+        let _ = self.stream.finish();
     }
 
     /// Ends the stream with no goodbye, as a dying process does, and waits until the broker has noticed.

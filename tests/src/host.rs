@@ -30,6 +30,13 @@ pub fn descriptors(pid: u32) -> BTreeMap<u32, (PathBuf, i32)> {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten().filter_map(describe).collect()
 }
 
+/// How many regions of shared memory a process has mapped or open.
+pub fn shared_regions(pid: u32) -> usize {
+    const NAME: &str = "/memfd:tickspool";
+    let mapped = fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().matches(NAME).count();
+    mapped + descriptors(pid).values().filter(|(path, _)| path.to_string_lossy().starts_with(NAME)).count()
+}
+
 /// A memory figure of a process, such as `VmHWM` or `VmData`, in MiB.
 pub fn memory_mib(pid: u32, figure: &str) -> u64 {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -174,7 +181,7 @@ pub(crate) fn end_with_this_thread(command: &mut Command) {
 }
 
 /// `pid` must be a child that has not been waited for, so that the number is still its own.
-pub(crate) fn signal(pid: u32, signal: i32) {
+pub fn signal(pid: u32, signal: i32) {
     // SAFETY: the call takes no pointer.
     check(unsafe { libc::kill(pid as i32, signal) }).unwrap();
 }

@@ -3,6 +3,7 @@
 //! - A [`Broker`] is a real `tickspool serve`, with a loopback address, a data directory and [`Domain`] files of its own.
 //! - A [`Session`] speaks the client protocol one request at a time, and an [`Endpoint`] is a session with one queue.
 //!   Both fail the test if the broker sends anything that would harm an official SDK. A [`Connection`] sends any bytes.
+//! - [`repeat_over_ipc`] runs a test again with its clients on shared memory.
 //! - A [`Cluster`] is several brokers that are each other's peers, and a [`Proxy`] is a link between two that can be cut.
 //! - [`Data`] is a stopped broker's directory, to damage and to run the offline tools on.
 //! - A [`Load`] posts numbered messages with the Rust client, and its [`Ledger`] audits what comes back.
@@ -26,6 +27,7 @@ mod programs;
 mod proxy;
 mod session;
 mod traffic;
+mod transport;
 mod traps;
 mod wait;
 
@@ -42,4 +44,5 @@ pub use programs::{examples, run, tickspool};
 pub use proxy::Proxy;
 pub use session::{Dialect, Handle, Role, Session, Want};
 pub use traffic::Traffic;
+pub use transport::run_over_ipc;
 pub use wait::{PATIENCE, let_pass, wait_for, wait_until};

@@ -48,6 +48,14 @@ impl BlockingStream {
         }
     }
 
+    /// Ends the outgoing stream. What the other side still sends can be read.
+    pub fn finish(&self) -> io::Result<()> {
+        match &self.inner {
+            Inner::Tcp(socket) => socket.shutdown(Shutdown::Write),
+            Inner::Ipc(stream) => Ok(rustix::net::shutdown(stream, rustix::net::Shutdown::Write)?),
+        }
+    }
+
     /// Ends the connection in both directions.
     pub fn shutdown(&self) -> io::Result<()> {
         match &self.inner {

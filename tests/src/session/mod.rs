@@ -4,7 +4,6 @@ mod dialect;
 mod requests;
 
 use std::collections::{HashMap, VecDeque};
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
@@ -38,7 +37,7 @@ pub struct Session {
 impl Session {
     /// Connects and negotiates.
     #[track_caller]
-    pub fn connect(address: SocketAddr, dialect: Dialect) -> Self {
+    pub fn connect(address: impl ToString, dialect: Dialect) -> Self {
         let mut session = Self::start_connect(address, dialect);
         session.greeting();
         session
@@ -46,20 +45,20 @@ impl Session {
 
     /// Connects and negotiates, with a client id of the test's choosing.
     #[track_caller]
-    pub fn connect_as(address: SocketAddr, dialect: Dialect, client_id: [u8; 6]) -> Self {
+    pub fn connect_as(address: impl ToString, dialect: Dialect, client_id: [u8; 6]) -> Self {
         let mut session = Self::start_connect_as(address, dialect, client_id);
         session.greeting();
         session
     }
 
     /// Connects. The identity leaves with whatever follows it.
-    pub fn start_connect(address: SocketAddr, dialect: Dialect) -> Self {
+    pub fn start_connect(address: impl ToString, dialect: Dialect) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1);
         let [_, _, client_id @ ..] = NEXT.fetch_add(1, Ordering::Relaxed).to_be_bytes();
         Self::start_connect_as(address, dialect, client_id)
     }
 
-    fn start_connect_as(address: SocketAddr, dialect: Dialect, client_id: [u8; 6]) -> Self {
+    fn start_connect_as(address: impl ToString, dialect: Dialect, client_id: [u8; 6]) -> Self {
         let mut output = EventWriter::new();
         output.control(&Negotiation::ClientIdentity(dialect.identity(client_id)), dialect.encoding());
         Self {
