@@ -103,7 +103,7 @@ fn every_level_and_mode_delivers_each_message_to_each_reader() {
 
 #[test]
 fn a_run_over_shared_memory_has_the_bare_ring_as_its_floor() {
-    let text = bench(folder().path(), "--transport ipc --durability in-memory -- --poll").end().success();
+    let text = bench(folder().path(), "--transport ipc --durability in-memory").end().success();
     for part in ["in-memory, shared memory", "bare polled ring", "2,000 sent, 2,000 ACKed", "passed"] {
         assert!(text.contains(part), "no {part:?} in {text}");
     }
@@ -121,9 +121,10 @@ fn its_own_broker_is_reached_through_shared_memory_and_leaves_no_socket() {
     assert!(socket.exists());
 
     let address = format!("ipc:{}", socket.display());
-    let flags = ["bench", "--broker", &address, "--domain", "bench", "--no-floors", "--json", "-"];
+    let flags = ["bench", "--broker", &address, "--domain", "bench", "--rate", "max", "--no-floors", "--json", "-"];
     let json = Process::start(&[&flags[..], &BRIEF].concat()).end().success();
-    assert_eq!((counts(&json), value(&json, "transport")), ([2000; 3], "ipc"));
+    let [sent, acked, received] = counts(&json);
+    assert!(sent > 0 && (acked, received) == (sent, sent) && value(&json, "transport") == "ipc", "{json}");
 
     signal(bench.id(), libc::SIGINT);
     bench.end().assert_failure("interrupted");
