@@ -36,13 +36,7 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
         let cpu = broker.cpu_time().context("the broker has no CPU clock")?;
         anyhow::Ok((cpu, process_counter(broker, "io", "write_bytes")?, disk_bytes(&folder.path().join("data"))?))
     };
-    loop {
-        let (_, written, _) = use_so_far(&broker)?;
-        rest(SETTLING)?;
-        if use_so_far(&broker)?.1 == written {
-            break;
-        }
-    }
+    await_quiet_disk(&broker, &mut rest)?;
 
     let (began, before) = (Instant::now(), use_so_far(&broker)?);
     rest(duration)?;
@@ -60,6 +54,17 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
     at_most("percent of one core", 100.0 * (after.0 - before.0).as_secs_f64() / elapsed.as_secs_f64(), 1.0);
     at_most("bytes by which the data directory grew", after.2 as f64 - before.2 as f64, 0.0);
     Ok(())
+}
+
+/// Calls `rest` until the broker has written nothing in the meantime.
+pub(crate) fn await_quiet_disk(broker: &LocalBroker, mut rest: impl FnMut(Duration) -> Result<()>) -> Result<()> {
+    loop {
+        let written = process_counter(broker, "io", "write_bytes")?;
+        rest(SETTLING)?;
+        if process_counter(broker, "io", "write_bytes")? == written {
+            return Ok(());
+        }
+    }
 }
 
 fn disk_bytes(path: &Path) -> Result<u64> {

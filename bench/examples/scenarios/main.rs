@@ -27,7 +27,9 @@ mod rig;
 #[path = "../compare/rival.rs"]
 #[expect(dead_code, reason = "the comparison uses the rest")]
 mod rival;
+mod shared_memory;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
@@ -148,6 +150,27 @@ enum Scenario {
         #[arg(long, default_value_t = 8192, value_parser = clap::value_parser!(u32).range(1..))]
         bytes: u32,
     },
+    /// Latency and the highest rates over shared memory and over TCP, beside Aeron IPC's and iceoryx2's round trips
+    SharedMemory {
+        /// How often to measure each, in turn
+        #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
+        rounds: u32,
+        #[command(flatten)]
+        length: Length<1>,
+        /// The program that is built from bench/ipc-rivals
+        #[arg(long, value_name = "FILE", default_value = "tickspool-ipc-rivals")]
+        rivals: PathBuf,
+        /// Leave out Aeron and iceoryx2
+        #[arg(long, conflicts_with = "rivals")]
+        no_rivals: bool,
+        /// Leave out the highest rates
+        #[arg(long)]
+        no_rates: bool,
+    },
+    /// A live queue's latency over shared memory beside 1,000 idle clients, and the memory for each of them
+    IpcCrowd(Rounds),
+    /// CPU time of a broker without --poll that has 1, 100 and 1,000 idle clients over shared memory
+    IpcIdle(Length<30>),
 }
 
 #[derive(clap::Args)]
@@ -175,7 +198,9 @@ fn main() -> anyhow::Result<()> {
     let rig = Rig::new(setup)?;
     let Host { cpu, kernel, .. } = Host::detect();
     println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
-    println!("128-byte messages at quorum{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
+    let is_ipc = matches!(scenario, Scenario::SharedMemory { .. } | Scenario::IpcCrowd(_) | Scenario::IpcIdle(_));
+    let level = if is_ipc { "" } else { " at quorum" };
+    println!("128-byte messages{level}{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
     match scenario {
         Scenario::Queues(Rounds { rounds }) => cost::queues(&rig, rounds),
         Scenario::Unmatched(Rounds { rounds }) => cost::unmatched(&rig, rounds),
@@ -203,5 +228,10 @@ fn main() -> anyhow::Result<()> {
         Scenario::Churn { rounds } => churn::measure(&rig, rounds),
         Scenario::Idle(length) => idle::measure(&rig, length.duration()),
         Scenario::Crowd { connections, bytes } => crowd::measure(&rig, connections.into(), bytes as usize),
+        Scenario::SharedMemory { rounds, length, rivals, no_rivals, no_rates } => {
+            shared_memory::compare(&rig, rounds, length.duration(), (!no_rivals).then_some(&rivals), !no_rates)
+        }
+        Scenario::IpcCrowd(Rounds { rounds }) => shared_memory::beside_live_queue(&rig, rounds),
+        Scenario::IpcIdle(length) => shared_memory::cpu_time(&rig, length.duration()),
     }
 }
