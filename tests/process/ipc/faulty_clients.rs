@@ -39,6 +39,11 @@ fn scribble(region: &File, rng: &mut Rng) {
         let near = u64::from_ne_bytes(word).wrapping_add_signed(rng.i64(-300_000..300_000) >> rng.u32(..18));
         let value = rng.choice([near, near, 0, u64::MAX, rng.clone().u64(..)]).unwrap();
         region.write_all_at(&value.to_ne_bytes(), offset).unwrap();
+    } else if rng.u8(..8) == 0 {
+        // Any line of a ring may hold a frame's header, and random bytes would seldom give it a possible length.
+        let length = rng.u64(1..300_000) >> rng.u32(..18);
+        let words = length.to_ne_bytes().repeat(8 << 10);
+        region.write_all_at(&words, 64 * rng.u64(..=(size - words.len() as u64) / 64)).unwrap();
     } else {
         let offset = if rng.u8(..16) == 0 { rng.u64(..WORDS_BYTES) } else { rng.u64(..size) };
         let mut bytes = vec![0; (1 << rng.u32(..18)).min(size - offset) as usize];
