@@ -65,8 +65,13 @@ impl<Socket> Connection<Socket> {
     pub(crate) fn write(&mut self, network: &mut impl Network<Socket = Socket>, context: &mut Context) -> bool {
         let mut has_written = false;
         while self.can_write() {
-            let mut slices = [IoSlice::new(&[]); SLICES_MAX];
-            let slices = self.session.output(&mut slices);
+            // Most output is one piece, and to fill the long array would take longer than to write that.
+            let slices = if self.session.is_output_in_one_piece() {
+                &mut [IoSlice::new(&[]); 1][..]
+            } else {
+                &mut [IoSlice::new(&[]); SLICES_MAX][..]
+            };
+            let slices = self.session.output(slices);
             let length: usize = slices.iter().map(|slice| slice.len()).sum();
             let written = match network.write(&mut self.socket, slices) {
                 Ok(count) => count,

@@ -92,6 +92,15 @@ impl AlarmLevel {
     /// Moves to the level for `usage`, and returns whether that is a change. The level falls only all the way, and well
     /// below the watermark, so that the alarm does not flap.
     fn update(&mut self, usage: Usage, limits: &Limits, has_refused: bool) -> bool {
+        // This runs for every batch, and nearly always ends here.
+        let is_below = |used: u64, limit: u64, watermark: f64| (used as f64) < limit as f64 * watermark;
+        if *self == Self::Normal
+            && !has_refused
+            && is_below(usage.messages, limits.messages, limits.messages_watermark)
+            && is_below(usage.bytes, limits.bytes, limits.bytes_watermark)
+        {
+            return false;
+        }
         let reaches = |messages: f64, bytes: f64| {
             usage.messages > 0
                 && (usage.messages as f64 >= limits.messages as f64 * messages

@@ -475,6 +475,10 @@ impl Session {
         !self.output.is_empty()
     }
 
+    pub(crate) fn is_output_in_one_piece(&self) -> bool {
+        self.output.is_one_piece()
+    }
+
     /// Fills the front of `slices` with what is to be sent.
     pub(crate) fn output<'a, 'b>(&'a self, slices: &'b mut [IoSlice<'a>]) -> &'b [IoSlice<'a>] {
         self.output.slices(slices)

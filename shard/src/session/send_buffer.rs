@@ -30,6 +30,10 @@ impl SendBuffer {
         self.added == self.sent
     }
 
+    pub(super) fn is_one_piece(&self) -> bool {
+        self.pieces.is_empty()
+    }
+
     pub(super) fn has_pushes(&self) -> bool {
         self.push_bytes > 0
     }

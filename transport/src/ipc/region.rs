@@ -23,6 +23,8 @@ use super::ring::{Memory, Word};
 const RING_BYTES: usize = 256 << 10;
 /// Processors fetch cache lines in pairs, so no word shares a pair with another.
 const WORD_STRIDE: usize = 128;
+/// A reader that waits keeps fetching this many lines after the header, so that a small frame's all travel at once.
+const PREFETCHED_LINES: usize = 7;
 const WORDS_PER_RING: usize = 4;
 const CONTROL_BYTES: usize = 4 << 10;
 /// The shared memory of one client.
@@ -161,13 +163,19 @@ impl Memory for RingMemory {
     }
 
     #[inline]
-    fn prefetch(&self, offset: usize) {
-        let _line = self.span(offset, 0);
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 processor has the instruction, and it is only a hint.
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_line.cast(), std::arch::x86_64::_MM_HINT_T0);
+    fn prefetch_after(&self, offset: usize) {
+        for line in 1..=PREFETCHED_LINES {
+            prefetch(self.bytes.as_ptr().wrapping_add(offset + line * Self::LINE_BYTES));
         }
+    }
+}
+
+#[inline]
+fn prefetch(_address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction. It is only a hint, and never faults, whatever the address.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(_address.cast(), std::arch::x86_64::_MM_HINT_T0);
     }
 }
 

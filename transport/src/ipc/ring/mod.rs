@@ -21,8 +21,6 @@ use bytes::BytesMut;
 /// The reader gives room back once it has read this share of the ring, and so seldom pays for a fence. A writer that
 /// finds the ring full has left more than that to read.
 const RELEASED_SHARE: usize = 8;
-/// A reader that waits keeps fetching this many lines after the header, so that they all travel at once.
-const PREFETCHED_LINES: usize = 7;
 /// The writer zeroes headers this many lines ahead once a frame is out, so that a small frame's write, and the reader's
 /// look at the header after it, find that done.
 const CLEARED_LINES: usize = 16;
@@ -52,7 +50,8 @@ pub(super) trait Memory {
     fn copy_in(&self, offset: usize, bytes: &[u8]);
     /// Initialises all of `into`.
     fn copy_out(&self, offset: usize, into: &mut [MaybeUninit<u8>]);
-    fn prefetch(&self, offset: usize);
+    /// Starts to fetch the lines that follow the one at `offset`. It has no other effect.
+    fn prefetch_after(&self, offset: usize);
 }
 
 /// A length or a position is one that the other side could never have written.
@@ -228,9 +227,7 @@ impl<M: Memory> Reader<M> {
         if position != frame_end {
             return true;
         }
-        for line in 1..=PREFETCHED_LINES {
-            self.memory.prefetch(offset_of::<M>(position + (line * M::LINE_BYTES) as u64));
-        }
+        self.memory.prefetch_after(offset_of::<M>(position));
         self.memory.load(Word::Header(offset_of::<M>(position)), Relaxed) != 0
     }
 

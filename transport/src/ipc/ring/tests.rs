@@ -78,7 +78,7 @@ impl<const CAPACITY: usize> Memory for Modelled<CAPACITY> {
         }
     }
 
-    fn prefetch(&self, _: usize) {}
+    fn prefetch_after(&self, _: usize) {}
 }
 
 /// Sends `length` bytes, at most `step` at a time. Each side sleeps whenever it can do nothing.
