@@ -108,14 +108,13 @@ impl SendBuffer {
         }
     }
 
-    /// Sends a heartbeat, unless something was written since the last call.
+    /// Sends a heartbeat, unless something was written since the last call, or by it.
     pub(super) fn keep_alive(&mut self) {
-        if !self.is_active && self.is_empty() {
+        if !std::mem::take(&mut self.is_active) && self.is_empty() {
             let mut heartbeat = EventWriter::new();
             heartbeat.heartbeat_response();
             self.writing.push_back(heartbeat.take());
             self.write(|| None);
         }
-        self.is_active = false;
     }
 }
