@@ -197,6 +197,7 @@ fn the_example_configuration_is_sound_and_names_every_setting() {
         // The examples of CPUs, hosts and folders are not this machine's.
         let cpu = tickspool_node::runtime::allowed_cores()[0].to_string();
         let text = &*text.replace("2-5", &cpu).replace("node1.example", "127.0.0.1").replace("/var/lib/", "");
+        let text = &*text.replace("/run/tickspool/", "").replace("\"users\"", "0");
         let files = [("broker.toml", text), ("domains/a.json", DOMAIN), ("cluster.secret", "sixteen bytes or more")];
         check(&files, &["broker.toml", "--strict"]).success();
     }
