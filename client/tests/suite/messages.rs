@@ -211,7 +211,7 @@ fn a_backlog_of_untaken_messages_is_reported_once() {
 #[test]
 fn statistics_cover_the_last_interval_and_the_whole_run() {
     let (mut log, writer) = std::io::pipe().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(std::sync::Arc::new(writer)).finish();
+    let subscriber = tracing_subscriber::fmt().with_ansi(false).with_writer(std::sync::Arc::new(writer)).finish();
     // With a single subscriber, tracing lets a test on another thread decide that nobody listens.
     let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     let guard = tracing::subscriber::set_default(subscriber);
