@@ -80,7 +80,8 @@ impl AdminClient {
     }
 
     fn connect_to(broker: &str, config: &Config) -> io::Result<Self> {
-        let socket = BlockingStream::connect(&broker.parse().map_err(io::Error::other)?, CONNECT_TIMEOUT)?;
+        let socket =
+            BlockingStream::connect(&broker.parse().map_err(io::Error::other)?, &config.security(), CONNECT_TIMEOUT)?;
         let mut client = Self { broker: broker.to_owned(), socket };
         client.socket.set_timeout(GREETING_TIMEOUT)?;
         if let Some(credentials) = &config.credentials {

@@ -1,9 +1,10 @@
 //! The settings of a client.
 
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use tickspool_transport::{Address, BadAddress};
+use tickspool_transport::{Address, BadAddress, Security};
 
 use crate::Error;
 use crate::post::ProducerName;
@@ -41,6 +42,9 @@ pub struct Config {
     pub(crate) stats_interval: Duration,
     pub(crate) producer: Option<ProducerName>,
     pub(crate) credentials: Option<Credentials>,
+    allows_plain_password: bool,
+    tls_ca: Option<PathBuf>,
+    tls_identity: Option<(PathBuf, PathBuf)>,
 }
 
 /// `user:password`, which is never printed.
@@ -54,7 +58,8 @@ impl std::fmt::Debug for Credentials {
 }
 
 impl Config {
-    /// The defaults, for the broker at `host:port` or `tcp://host:port`, or through shared memory at `ipc:PATH`.
+    /// The defaults, for the broker at `host:port` or `tcp://host:port`, over TLS at `tls://host:port`, or
+    /// through shared memory at `ipc:PATH`.
     pub fn new(broker: impl ToString) -> Self {
         Self::with_brokers([broker])
     }
@@ -79,6 +84,9 @@ impl Config {
             stats_interval: Duration::from_secs(300),
             producer: None,
             credentials: None,
+            allows_plain_password: false,
+            tls_ca: None,
+            tls_identity: None,
         }
     }
 
@@ -87,14 +95,32 @@ impl Config {
         Self::new(std::env::var(BROKER_VARIABLE).unwrap_or_else(|_| DEFAULT_BROKER.into()))
     }
 
-    /// Authenticates each connection with the BASIC mechanism. The password crosses the network unencrypted.
+    /// Authenticates each connection with the BASIC mechanism. Over plain TCP the client connects only to
+    /// loopback addresses, unless it is [allowed](Self::allow_plain_password) more.
     #[must_use]
     pub fn credentials(mut self, user: &str, password: impl AsRef<[u8]>) -> Self {
         self.credentials = Some(Credentials([user.as_bytes(), b":", password.as_ref()].concat()));
         self
     }
 
-    /// The brokers, each as `host:port` or `ipc:PATH`.
+    /// Whether the password may cross a network without TLS, where anyone on the path can read it. Off by default.
+    pub fn allow_plain_password(self, allow: bool) -> Self {
+        Self { allows_plain_password: allow, ..self }
+    }
+
+    /// A PEM file of the authorities that may sign the certificate of a broker at `tls://`. By default they are the
+    /// system's. The chain and the name are always checked.
+    pub fn tls_ca(self, file: impl Into<PathBuf>) -> Self {
+        Self { tls_ca: Some(file.into()), ..self }
+    }
+
+    /// PEM files of a client certificate and its key, which make the client the user that the certificate names.
+    /// They are read for each connection, so renewed ones need no restart.
+    pub fn tls_certificate(self, certificate_file: impl Into<PathBuf>, key_file: impl Into<PathBuf>) -> Self {
+        Self { tls_identity: Some((certificate_file.into(), key_file.into())), ..self }
+    }
+
+    /// The brokers, each as `host:port`, `tls://host:port` or `ipc:PATH`.
     pub fn brokers(&self) -> &[String] {
         &self.brokers
     }
@@ -172,6 +198,14 @@ impl Config {
     /// made. It must be the same after a restart, and differ from that of any other producer for the same queue.
     pub fn producer(self, name: impl AsRef<[u8]>) -> Self {
         Self { producer: Some(ProducerName::new(name.as_ref())), ..self }
+    }
+
+    pub(crate) fn security(&self) -> Security {
+        Security {
+            ca_file: self.tls_ca.clone(),
+            identity_files: self.tls_identity.clone(),
+            guards_password: self.credentials.is_some() && !self.allows_plain_password,
+        }
     }
 
     pub(crate) fn addresses(&self) -> Result<Vec<Address>, Error> {

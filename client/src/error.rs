@@ -35,7 +35,7 @@ pub enum Error {
     #[error(transparent)]
     BadUri(#[from] UriError),
     /// A broker's address is malformed.
-    #[error("{0:?} is not a broker address; write host:port, such as 127.0.0.1:30114, or ipc:PATH")]
+    #[error("{0:?} is not a broker address; write host:port, such as 127.0.0.1:30114, or tls://host:port or ipc:PATH")]
     BadAddress(String),
     /// The arguments make no sense together.
     #[error("{0}")]

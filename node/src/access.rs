@@ -34,8 +34,8 @@ pub struct Access {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AccessUser {
-    /// An Argon2 hash.
-    pub password: String,
+    /// An Argon2 hash. A user without one can log in only with a client certificate.
+    pub password: Option<String>,
     /// The patterns of the domains in which the user may consume.
     #[serde(default)]
     pub read: Vec<String>,
@@ -56,6 +56,10 @@ impl Access {
     /// # Errors
     /// A name, a hash or a pattern could never match.
     pub fn check(&self) -> Result<(), String> {
+        // An empty one is what a template leaves of an unset variable.
+        if let Some((name, _)) = self.users.iter().find(|(_, user)| user.password.as_deref() == Some("")) {
+            return Err(format!("the password of {name:?} is empty; give a hash, or leave the key out"));
+        }
         self.catalog_users().try_for_each(|(name, user)| check_user(name, &user)).and(check_patterns(&self.anonymous))
     }
 
@@ -63,7 +67,7 @@ impl Access {
     pub(crate) fn catalog_users(&self) -> impl Iterator<Item = (&String, User)> {
         self.users.iter().map(|(name, user)| {
             let AccessUser { password, read, write, admin } = user.clone();
-            (name, User { password_hash: password, rights: Rights { read, write, admin } })
+            (name, User { password_hash: password.unwrap_or_default(), rights: Rights { read, write, admin } })
         })
     }
 }
@@ -77,7 +81,7 @@ pub(crate) fn check_user(name: &str, user: &User) -> Result<(), String> {
         let has_parts = hash.hash.is_some() && hash.salt.is_some();
         has_parts && Algorithm::try_from(hash.algorithm).is_ok() && Params::try_from(&hash).is_ok_and(is_bounded)
     };
-    if !PasswordHash::new(&user.password_hash).is_ok_and(is_usable) {
+    if !user.password_hash.is_empty() && !PasswordHash::new(&user.password_hash).is_ok_and(is_usable) {
         return Err(format!(
             "the password of {name:?} is not an Argon2 hash that can be checked; make one with `tickspool hash-password`"
         ));

@@ -16,12 +16,16 @@ pub(crate) const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(I
 /// Everything that a broker is started with.
 #[derive(Clone, Debug)]
 pub struct BrokerConfig {
-    /// Where clients connect.
-    pub listen: SocketAddr,
+    /// Where clients connect over plain TCP, if anywhere.
+    pub listen: Option<SocketAddr>,
+    /// The broker's certificate, and where clients connect with TLS.
+    pub tls: Option<TlsConfig>,
     /// Where clients on this machine connect for shared memory, if anywhere.
     pub ipc: Option<IpcConfig>,
     /// Where HTTP is served. Without an address it is 127.0.0.1:30115, and the broker goes on if that port is taken.
     pub admin_listen: Option<SocketAddr>,
+    /// Whether anyone may read `/metrics` even at an address that is not loopback.
+    pub open_metrics: bool,
     /// Who may do what.
     pub access: Access,
     /// The most clients at once. The limit on open files may lower it.
@@ -61,6 +65,15 @@ pub struct BrokerConfig {
 }
 
 impl BrokerConfig {
+    /// Whether `/metrics` needs TLS and an admin.
+    pub fn guards_metrics(&self) -> bool {
+        !self.open_metrics && self.admin_listen.is_some_and(|address| !address.ip().to_canonical().is_loopback())
+    }
+
+    pub(crate) fn tls_listen(&self) -> Option<SocketAddr> {
+        self.tls.as_ref()?.listen
+    }
+
     pub(crate) fn has_peers(&self) -> bool {
         self.cluster.is_some() || self.data_dirs.len() > 1
     }
@@ -80,6 +93,10 @@ impl BrokerConfig {
         let time = |duration: Duration| format!("{duration:?}");
         json!({
             "listen": self.listen,
+            "tls-listen": self.tls.as_ref().and_then(|tls| tls.listen),
+            "tls-cert": self.tls.as_ref().map(|tls| tls.certificate.to_string_lossy()),
+            "tls-client-ca": self.tls.as_ref().and_then(|tls| Some(tls.client_ca.as_ref()?.to_string_lossy())),
+            "open-metrics": self.open_metrics,
             "listen-ipc": self.ipc.as_ref().map(|ipc| ipc.path.to_string_lossy()),
             "ipc-group": self.ipc.as_ref().and_then(|ipc| ipc.group),
             "admin-listen": self.admin_listen,
@@ -105,6 +122,19 @@ impl BrokerConfig {
     }
 }
 
+/// The PEM files of the listeners that speak TLS.
+#[derive(Clone, Debug)]
+pub struct TlsConfig {
+    /// Where clients connect with TLS. Without this, only HTTP uses the files.
+    pub listen: Option<SocketAddr>,
+    /// The broker's certificate, and then the rest of its chain.
+    pub certificate: PathBuf,
+    /// That certificate's key.
+    pub key: PathBuf,
+    /// The authorities that may sign clients' certificates, if those are accepted.
+    pub client_ca: Option<PathBuf>,
+}
+
 /// The socket at which shared memory is handed out.
 #[derive(Clone, Debug)]
 pub struct IpcConfig {
@@ -121,8 +151,8 @@ pub struct ClusterConfig {
     pub node: NodeId,
     /// Each node's `HOST:PORT`. This node must be among them, and listens for its peers at its own address.
     pub peers: BTreeMap<NodeId, String>,
-    /// What every node of the cluster knows.
-    pub secret: Secret,
+    /// What the nodes of the cluster know. This one proves the first, and accepts a proof of any.
+    pub secrets: Vec<Secret>,
 }
 
 /// The part of the settings that a [`Node`](crate::Node) acts on.

@@ -12,6 +12,10 @@ use tickspool_offline::DirectoryError;
 pub enum BrokerError {
     #[error("cannot listen on {address}: {cause}; stop what is using it, or choose another address with --listen")]
     Listen { address: SocketAddr, cause: io::Error },
+    #[error("cannot listen on {address}: {cause}; stop what is using it, or choose another address with --tls-listen")]
+    TlsListen { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    TlsFiles(io::Error),
     #[error("cannot listen at {path:?}: {cause}; check --listen-ipc")]
     IpcListen { path: PathBuf, cause: io::Error },
     #[error("cannot serve HTTP on {address}: {cause}; choose another address with --admin-listen")]

@@ -20,7 +20,7 @@ pub mod runtime;
 pub mod text;
 
 pub use access::{Access, AccessUser};
-pub use config::{BrokerConfig, ClusterConfig, IpcConfig, NodeConfig};
+pub use config::{BrokerConfig, ClusterConfig, IpcConfig, NodeConfig, TlsConfig};
 pub use domain_files::DomainFolder;
 pub use error::BrokerError;
 pub use node::{Caller, DialFailure, DirectoryState, MemberSetup, Node, PasswordCheck, SessionId, System};

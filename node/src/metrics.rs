@@ -12,6 +12,23 @@ type Subject<'a, T> = (Vec<LabelPair>, &'a T);
 /// A family: its name, what it means, and its figure for one subject.
 type Family<T, V> = (&'static str, &'static str, fn(&T) -> V);
 
+/// When one of the certificates in force expires.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CertificateExpiry {
+    pub(crate) file: String,
+    pub(crate) subject: String,
+    pub(crate) serial: String,
+    pub(crate) not_after: i64,
+}
+
+impl CertificateExpiry {
+    fn labels(&self) -> Vec<LabelPair> {
+        vec![label("file", &self.file), label("subject", &self.subject), label("serial", &self.serial)]
+    }
+}
+
+const CERTIFICATES: [Family<CertificateExpiry, f64>; 1] =
+    [("certificate_expiry_timestamp_seconds", "When a certificate in force expires.", |it| it.not_after as f64)];
 #[rustfmt::skip]
 const QUEUES: [Family<QueueSummary, f64>; 17] = [
     ("queue_put_messages_total", "PUTs received.", |it| it.counters.puts as f64),
@@ -106,7 +123,13 @@ const REPLICAS: [Family<u64, f64>; 1] =
     })];
 
 /// The page for `queues`, which this node leads. `silent` shards have sent no sample.
-pub(crate) fn page(status: &ClusterStatus, samples: &[ShardSample], silent: usize, queues: &[QueueSummary]) -> String {
+pub(crate) fn page(
+    status: &ClusterStatus,
+    samples: &[ShardSample],
+    silent: usize,
+    queues: &[QueueSummary],
+    mut certificates: Vec<CertificateExpiry>,
+) -> String {
     let (mut page, unlabelled) = (Page::default(), [(Vec::new(), &(status.healthy, silent))]);
     page.add(
         &[(
@@ -120,6 +143,10 @@ pub(crate) fn page(status: &ClusterStatus, samples: &[ShardSample], silent: usiz
         &[("shards_silent", "Shards that did not answer this scrape within 2 s.", |it: &(_, usize)| it.1 as f64)],
         &unlabelled,
     );
+    // A bundle may hold a certificate twice, and a scraper refuses a page that has a series twice.
+    certificates.sort_unstable();
+    certificates.dedup_by(|one, other| one.labels() == other.labels());
+    page.add(&CERTIFICATES, &Vec::from_iter(certificates.iter().map(|it| (it.labels(), it))));
 
     let groups =
         Vec::from_iter(status.partitions.iter().enumerate().map(|(id, it)| (vec![label("partition", id)], it)));

@@ -21,14 +21,24 @@ pub struct UserTable {
 pub struct Login {
     /// The user.
     pub user: String,
-    /// The hash that its password matched.
-    pub password_hash: String,
+    /// The hash that its password matched, or `None` if it has shown a certificate.
+    pub password_hash: Option<String>,
 }
 
 impl UserTable {
     /// The rights of a login, or `None` if its user has been removed or given another password.
     pub fn rights_of(&self, login: &Login) -> Option<&Rights> {
-        self.users.get(&login.user).filter(|user| user.password_hash == login.password_hash).map(|user| &user.rights)
+        let user = self.users.get(&login.user)?;
+        login.password_hash.as_ref().is_none_or(|hash| *hash == user.password_hash).then_some(&user.rights)
+    }
+
+    /// The hash to check a password against, and whether it is this user's. An unknown user, or one without a password,
+    /// gets another's, so that its refusal takes as long as any.
+    pub fn hash_for(&self, name: &str) -> Option<(&str, bool)> {
+        let own = self.users.get(name).map(|user| (user, true));
+        let others = self.users.iter().map(|(_, user)| (user, false));
+        let mut hashes = own.into_iter().chain(others).map(|(user, is_own)| (user.password_hash.as_str(), is_own));
+        hashes.find(|(hash, _)| !hash.is_empty())
     }
 }
 
@@ -48,6 +58,8 @@ pub struct NewClient {
     pub address: ClientAddress,
     /// What it may do until it has authenticated. Each connection holds one reference, which is how they are counted.
     pub anonymous: Arc<Rights>,
+    /// The user that its TLS certificate names, if it has shown one.
+    pub certified_user: Option<String>,
     /// If it is one connection too many: the limit, which it is told once it has said who it is.
     pub is_beyond: Option<usize>,
 }

@@ -86,8 +86,8 @@ pub enum ToNode {
         session: u64,
         /// As the client sent it.
         user: String,
-        /// Likewise.
-        password: Secret,
+        /// Likewise, or `None` if the user is the one that its certificate names.
+        password: Option<Secret>,
     },
     /// The answer to the query with this number.
     Answer(u64, QueryResult),

@@ -26,7 +26,7 @@ pub trait Network {
     /// [`io::ErrorKind::InvalidData`] says that the bytes were tampered with, and is worth a line in the log.
     fn read(&mut self, socket: &mut Self::Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize>;
 
-    /// Writes the front of `slices`.
+    /// Writes the front of at most 64 `slices`. The next call must start with the bytes that this one left.
     ///
     /// # Errors
     /// As for [`read`](Self::read).

@@ -26,7 +26,9 @@ const WRITE_ALLOCATIONS_MAX: u64 = 40;
 fn config(folder: &Path) -> BrokerConfig {
     let any_port = "127.0.0.1:0".parse().unwrap();
     BrokerConfig {
-        listen: any_port,
+        listen: Some(any_port),
+        tls: None,
+        open_metrics: false,
         ipc: None,
         admin_listen: Some(any_port),
         access: Access::open(),
@@ -80,7 +82,7 @@ fn messages_cost_no_allocation_in_the_steady_state() {
     let (config, (started, starting)) = (config(folder.path()), mpsc::channel());
     let host = std::thread::spawn(move || {
         let broker = Broker::start(config, std::sync::Arc::new(drop)).unwrap();
-        started.send((broker.address().unwrap(), broker.stopper())).unwrap();
+        started.send((broker.address().to_owned(), broker.stopper())).unwrap();
         broker.run().unwrap();
     });
     let (address, stopper) = starting.recv().unwrap();

@@ -40,7 +40,8 @@ pub struct Connection {
 impl Connection {
     /// Connects, and says nothing yet.
     pub fn open(address: impl ToString) -> Self {
-        let stream = BlockingStream::connect(&address.to_string().parse().unwrap(), PATIENCE).unwrap();
+        let stream =
+            BlockingStream::connect(&address.to_string().parse().unwrap(), &Default::default(), PATIENCE).unwrap();
         Self { stream, input: BytesMut::new() }
     }
 

@@ -225,7 +225,7 @@ impl AsyncClient {
 
     /// Waits until a turn could make progress, the protocol's timers apart.
     async fn sleep(&mut self) -> Result<(), Error> {
-        if let Some(name) = self.engine.unresolved.clone() {
+        if let Some(name) = self.engine.dialler.unresolved().map(str::to_owned) {
             self.resolve(name).await;
             return Ok(());
         }

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
-use tickspool_transport::Address;
 use tickspool_transport::ipc::IpcStream;
 
+use super::dialler::Dialler;
 use super::sender::Sender;
 use super::socket::{Socket, Wait};
 use crate::protocol::{Action, Identity, Protocol};
@@ -38,19 +38,13 @@ pub(super) struct Engine {
     /// The application waits on the descriptor by itself, so each turn must leave that telling the truth.
     is_watched: AtomicBool,
     hang_up_check_due: Duration,
-    brokers: Vec<Address>,
-    /// The `host:port` that the driver must resolve next.
-    pub(super) unresolved: Option<String>,
-    /// The addresses of that name that are still to be tried, last first.
-    addresses: Vec<SocketAddr>,
-    /// Rotates the addresses of a name, so that one that never answers does not use up every attempt.
-    attempts: usize,
+    pub(super) dialler: Dialler,
 }
 
 impl Engine {
     pub(super) fn new(config: Config, wants_flusher: bool) -> Result<Self, Error> {
         Ok(Self {
-            brokers: config.addresses()?,
+            dialler: Dialler::new(&config)?,
             protocol: Protocol::new(config, identity()?)?,
             started: Instant::now(),
             last_turn: Duration::ZERO,
@@ -59,9 +53,6 @@ impl Engine {
             wants_flusher,
             is_watched: false.into(),
             hang_up_check_due: Duration::ZERO,
-            unresolved: None,
-            addresses: Vec::new(),
-            attempts: 0,
         })
     }
 
@@ -92,7 +83,10 @@ impl Engine {
     }
 
     pub(super) fn wants_write(&self) -> bool {
-        self.connection.as_ref().is_some_and(|c| !c.established || c.sender.has_backlog() || self.protocol.has_output())
+        self.connection.as_ref().is_some_and(|c| match c.established {
+            true => c.sender.has_backlog() || self.protocol.has_output(),
+            false => !c.socket.awaits_answer(),
+        })
     }
 
     pub(super) fn is_flushed(&self) -> bool {
@@ -200,57 +194,53 @@ impl Engine {
     #[cold]
     fn follow(&mut self, action: Action) {
         self.drop_connection();
-        self.unresolved = None;
-        let Action::Connect(broker) = action else { return };
-        match &self.brokers[broker] {
-            Address::Tcp(name) => self.unresolved = Some(name.clone()),
-            Address::Ipc(path) => {
-                self.addresses.clear();
-                match IpcStream::connect(path) {
-                    Ok(stream) => self.begin_connection(Socket::Ipc(stream)),
-                    Err(error) => self.connect_next(error),
-                }
-            }
+        self.dialler.cancel();
+        if let Action::Connect(broker) = action
+            && let Some(dialled) = self.dialler.begin(broker)
+        {
+            self.begin_connection(dialled);
         }
     }
 
-    /// Starts connecting to what the `unresolved` name stands for.
+    /// Starts connecting to what the dialler's unresolved name stands for.
     pub(super) fn resolved(&mut self, addresses: io::Result<impl Iterator<Item = SocketAddr>>) {
-        self.unresolved = None;
-        self.addresses.clear();
-        let error = addresses.map(|addresses| self.addresses.extend(addresses)).err();
-        if are_several_nodes(&self.addresses) {
+        let (addresses, error) = match addresses {
+            Ok(addresses) => (Some(addresses), io::Error::other("the name has no address")),
+            Err(error) => (None, error),
+        };
+        if self.dialler.resolved(addresses.into_iter().flatten()) {
             self.protocol.note_several_addresses();
         }
-        let rotation = self.attempts / self.protocol.config().brokers().len() % self.addresses.len().max(1);
-        self.attempts += 1;
-        self.addresses.rotate_left(rotation);
-        self.addresses.reverse();
-        self.connect_next(error.unwrap_or_else(|| io::Error::other("the name has no address")));
+        self.connect_next(error);
     }
 
     /// Tries the next address. With none left, `error` is why the broker cannot be reached.
-    fn connect_next(&mut self, mut error: io::Error) {
+    fn connect_next(&mut self, error: io::Error) {
         self.drop_connection();
-        while let Some(address) = self.addresses.pop() {
-            match Socket::connect_tcp(address) {
-                Ok(socket) => return self.begin_connection(socket),
-                Err(next) => error = next,
-            }
-        }
-        self.protocol.handle_closed(self.now(), &error.to_string());
+        let dialled = self.dialler.next(error);
+        self.begin_connection(dialled);
     }
 
-    fn begin_connection(&mut self, socket: Socket) {
-        let socket = Arc::new(socket);
-        self.connection = Some(Connection { sender: Sender::new(socket.clone()), socket, established: false });
+    fn begin_connection(&mut self, dialled: io::Result<Socket>) {
+        match dialled.map(Arc::new) {
+            Ok(socket) => {
+                self.connection = Some(Connection { sender: Sender::new(socket.clone()), socket, established: false });
+            }
+            Err(error) => self.protocol.handle_closed(self.now(), &error.to_string()),
+        }
     }
 
     fn establish(&mut self, now: Duration) -> bool {
         let Some(connection) = self.connection.as_mut().filter(|c| !c.established) else { return false };
         match connection.socket.establish() {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
-            Err(error) => self.connect_next(error),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => {
+                if connection.socket.awaits_answer() {
+                    self.dialler.stop_trying();
+                }
+                self.connect_next(error);
+            }
             Ok(()) => {
                 connection.established = true;
                 self.protocol.handle_connected(now);
@@ -280,6 +270,7 @@ impl Engine {
         };
         let cause = match received {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return false,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => return true,
             Err(error) => error.to_string(),
             Ok(0) => "closed by the broker".into(),
             Ok(_) => {
@@ -339,7 +330,7 @@ impl Engine {
 
     #[inline]
     fn resolve(&mut self) {
-        while let Some(name) = &self.unresolved {
+        while let Some(name) = self.dialler.unresolved() {
             self.resolved(name.to_socket_addrs());
             self.follow_actions();
         }
@@ -408,11 +399,6 @@ impl std::fmt::Debug for Engine {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Engine").field("socket", &self.socket()).finish_non_exhaustive()
     }
-}
-
-/// One machine often has an address of each family, as `localhost` does.
-fn are_several_nodes(addresses: &[SocketAddr]) -> bool {
-    addresses.iter().any(|one| addresses.iter().any(|other| one != other && one.is_ipv4() == other.is_ipv4()))
 }
 
 fn identity() -> Result<Identity, Error> {

@@ -3,6 +3,7 @@
 #[cfg(feature = "tokio")]
 mod asynchronous;
 mod blocking;
+mod dialler;
 mod engine;
 mod flusher;
 mod pending;

@@ -66,7 +66,7 @@ impl PollClient {
 
     /// Sends what is buffered, reads once, and runs the timers. Returns whether anything moved.
     ///
-    /// It blocks only to resolve a broker's name when connecting; give IP addresses to rule that out. An error means
+    /// It blocks only when connecting: to read TLS files, and to resolve a name, which IP addresses rule out. An error means
     /// that the client has ended, after which its last ACKs can still be taken.
     #[inline]
     pub fn poll(&mut self) -> Result<bool, Error> {

@@ -71,7 +71,7 @@ impl SendBuffer {
     }
 
     /// Writes what waits here and then what `more` gives, until there is nothing or the socket is full. Tells whether
-    /// any bytes went.
+    /// any bytes went, or could go at another try.
     ///
     /// An error is left for the next read to find, which first delivers what the broker had still sent.
     pub(super) fn write(&mut self, mut more: impl FnMut() -> Option<Chunk>) -> bool {
@@ -86,6 +86,10 @@ impl SendBuffer {
             let mut slices = [IoSlice::new(&[]); BUFFERS_MAX];
             slices.iter_mut().zip(&self.writing).for_each(|(slice, bytes)| *slice = IoSlice::new(bytes));
             let sent = self.socket.write(&slices[..self.writing.len()]);
+            if sent.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::Interrupted) {
+                self.has_failed = false;
+                return true;
+            }
             self.has_failed = sent.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::WouldBlock);
             let Ok(mut count) = sent else { return wrote };
             (wrote, self.is_active) = (true, true);

@@ -5,14 +5,19 @@ use std::net::{SocketAddr, TcpStream};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 
 use bytes::BytesMut;
+use crossbeam_utils::atomic::AtomicCell;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{AddressFamily, RecvFlags, SendAncillaryBuffer, SendFlags, SocketFlags, SocketType};
 use tickspool_transport::ipc::IpcStream;
+use tickspool_transport::tls::TlsLayer;
 
 /// One thread at a time may read, and one may write.
-#[derive(Debug)]
+///
+/// A call that gives `Interrupted` should be made again without a wait.
 pub(super) enum Socket {
     Tcp(TcpStream),
+    /// Reads and writes share the layer. Whichever thread swaps it out of its cell has it for one call.
+    Tls(TcpStream, AtomicCell<Option<Box<TlsLayer>>>),
     Ipc(IpcStream),
 }
 
@@ -27,13 +32,16 @@ pub(super) enum Wait {
 
 impl Socket {
     /// Starts to connect. Follow with [`establish`](Self::establish).
-    pub(super) fn connect_tcp(address: SocketAddr) -> io::Result<Self> {
+    pub(super) fn connect_tcp(address: SocketAddr, tls: Option<TlsLayer>) -> io::Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let socket =
             rustix::net::socket_with(family, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?;
         rustix::net::sockopt::set_tcp_nodelay(&socket, true)?;
         match rustix::net::connect(&socket, &address) {
-            Ok(()) | Err(Errno::INPROGRESS) => Ok(Self::Tcp(socket.into())),
+            Ok(()) | Err(Errno::INPROGRESS) => Ok(match tls {
+                Some(layer) => Self::Tls(socket.into(), AtomicCell::new(Some(Box::new(layer)))),
+                None => Self::Tcp(socket.into()),
+            }),
             Err(errno) => Err(errno.into()),
         }
     }
@@ -42,7 +50,22 @@ impl Socket {
     pub(super) fn establish(&self) -> io::Result<()> {
         match self {
             Self::Tcp(socket) => check_connected(socket),
+            Self::Tls(socket, cell) => with_layer(cell, |layer| {
+                if layer.wants_write() {
+                    check_connected(socket)?;
+                }
+                layer.advance_handshake(socket)
+            }),
             Self::Ipc(stream) => stream.establish(),
+        }
+    }
+
+    /// For a connection that is being made: whether its next step is up to the broker.
+    pub(super) fn awaits_answer(&self) -> bool {
+        match self {
+            Self::Tcp(_) => false,
+            Self::Tls(_, cell) => with_layer(cell, |layer| Ok(!layer.wants_write())).unwrap_or(false),
+            Self::Ipc(_) => true,
         }
     }
 
@@ -63,6 +86,8 @@ impl Socket {
                 unsafe { buffer.set_len(buffer.len() + count) };
                 Ok(count)
             }
+            // With no limit, nothing stays in the layer that the descriptor would not show.
+            Self::Tls(socket, cell) => with_layer(cell, |layer| layer.read(socket, buffer, usize::MAX)),
             Self::Ipc(stream) => stream.read(buffer, buffer.capacity() - buffer.len()),
         }
     }
@@ -73,6 +98,7 @@ impl Socket {
             Self::Tcp(socket) => Ok(retry_on_intr(|| {
                 rustix::net::sendmsg(socket, slices, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)
             })?),
+            Self::Tls(socket, cell) => with_layer(cell, |layer| layer.write(socket, slices)),
             Self::Ipc(stream) => stream.write(slices),
         }
     }
@@ -81,8 +107,8 @@ impl Socket {
     pub(super) fn prepare_to_wait(&self, wants_write: bool) -> Wait {
         match self {
             // Reading stays wanted while a write is blocked: the broker may be waiting for us to read.
-            Self::Tcp(_) if wants_write => Wait::ReadableOrWritable,
-            Self::Tcp(_) => Wait::Readable,
+            Self::Tcp(_) | Self::Tls(..) if wants_write => Wait::ReadableOrWritable,
+            Self::Tcp(_) | Self::Tls(..) => Wait::Readable,
             Self::Ipc(stream) => {
                 stream.take_wakeups();
                 let is_ready = stream.ask_for_input() || (wants_write && stream.ask_for_room());
@@ -90,6 +116,20 @@ impl Socket {
             }
         }
     }
+}
+
+fn with_layer<T>(
+    cell: &AtomicCell<Option<Box<TlsLayer>>>,
+    call: impl FnOnce(&mut TlsLayer) -> io::Result<T>,
+) -> io::Result<T> {
+    let Some(mut layer) = cell.take() else {
+        // The other thread has it, and may be waiting for this very core.
+        std::thread::yield_now();
+        return Err(io::ErrorKind::Interrupted.into());
+    };
+    let outcome = call(&mut layer);
+    cell.store(Some(layer));
+    outcome
 }
 
 fn check_connected(socket: &TcpStream) -> io::Result<()> {
@@ -104,10 +144,24 @@ fn check_connected(socket: &TcpStream) -> io::Result<()> {
     }
 }
 
+impl Drop for Socket {
+    fn drop(&mut self) {
+        if let Self::Tls(socket, cell) = self {
+            cell.take().into_iter().for_each(|mut layer| layer.close(socket));
+        }
+    }
+}
+
+impl std::fmt::Debug for Socket {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.as_fd().fmt(out)
+    }
+}
+
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         match self {
-            Self::Tcp(socket) => socket.as_fd(),
+            Self::Tcp(socket) | Self::Tls(socket, _) => socket.as_fd(),
             Self::Ipc(stream) => stream.as_fd(),
         }
     }

@@ -10,7 +10,7 @@ use crate::domain::dead_letter_origin;
 /// One user. The journal holds this as JSON, so the field names are part of the disk format.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct User {
-    /// An Argon2 hash in the PHC format.
+    /// An Argon2 hash in the PHC format. It is empty for a user that logs in only with a certificate.
     pub password_hash: String,
     /// What the user may do.
     pub rights: Rights,

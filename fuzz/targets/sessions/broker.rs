@@ -84,7 +84,7 @@ impl Broker {
 
     pub fn connect(&mut self) -> Socket {
         let (socket, address) = (Socket::default(), ClientAddress::Ipc { pid: 1, number: 1 });
-        let new_client = NewClient { address, anonymous: Rights::all().into(), is_beyond: None };
+        let new_client = NewClient { address, anonymous: Rights::all().into(), certified_user: None, is_beyond: None };
         self.node_link.send(FromNode::Accept(Rc::clone(&socket), new_client));
         socket
     }
@@ -202,7 +202,7 @@ fn answer(message: ToNode) -> Option<FromNode<Socket>> {
         ToNode::Command { session, text, .. } => FromNode::CommandDone(session, text),
         ToNode::Authenticate { session, user, .. } => FromNode::Authenticated(
             session,
-            (user == "a").then(|| Login { user, password_hash: String::new() }).ok_or("unknown"),
+            (user == "a").then(|| Login { user, password_hash: Some(String::new()) }).ok_or("unknown"),
         ),
         _ => return None,
     })

@@ -10,7 +10,7 @@ mod throttle;
 use std::rc::Rc;
 
 use tickspool_core::{Code, NodeId, Notice, PartitionId};
-use tickspool_shard::{Channel, FromNode, Login, NewClient, Report, ToNode};
+use tickspool_shard::{Channel, FromNode, Login, NewClient, Report, ToNode, UserTable};
 use tickspool_wire::admin::{Answer, Command, CommandError, Standing};
 
 pub use self::dialler::DialFailure;
@@ -116,6 +116,11 @@ impl<Socket> Node<Socket> {
         self.members.reports()
     }
 
+    /// The users, as far as this node knows them.
+    pub fn users(&self) -> UserTable {
+        self.cluster.exchange().users.clone()
+    }
+
     /// Says whether the node is ready for clients.
     ///
     /// # Errors
@@ -157,8 +162,9 @@ impl<Socket> Node<Socket> {
     /// Takes the outcome of [`System::check_password`], or why the password was not checked.
     pub fn password_checked(&mut self, check: PasswordCheck, is_right: Result<bool, &'static str>) {
         let PasswordCheck { session, user, password_hash, is_known, .. } = check;
-        let outcome = is_right
-            .and_then(|is_right| (is_right && is_known).then_some(Login { user, password_hash }).ok_or(WRONG_PASSWORD));
+        let outcome = is_right.and_then(|is_right| {
+            (is_right && is_known).then_some(Login { user, password_hash: Some(password_hash) }).ok_or(WRONG_PASSWORD)
+        });
         self.tell(session, FromNode::Authenticated(session.number, outcome));
     }
 
@@ -383,9 +389,9 @@ impl<Socket> Node<Socket> {
                     self.tell(session, FromNode::DomainFound((session.number, handle), outcome))
                 }
                 Finished::Open(None, _) => {}
-                Finished::Login(Ok(check)) => system.check_password(check),
-                Finished::Login(Err((session, reason))) => {
-                    self.tell(session, FromNode::Authenticated(session.number, Err(reason)))
+                Finished::Password(check) => system.check_password(check),
+                Finished::Login(session, outcome) => {
+                    self.tell(session, FromNode::Authenticated(session.number, outcome))
                 }
             }
         }

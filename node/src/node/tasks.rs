@@ -22,7 +22,10 @@ const FIRST_NEWS_PATIENCE_NANOS: u64 = 3_000_000_000;
 pub(super) enum Finished {
     Command(Caller, Result<Answer, CommandError>),
     Open(Option<(SessionId, u32)>, Result<(), Status>),
-    Login(Result<PasswordCheck, (SessionId, &'static str)>),
+    /// A password is ready to be checked.
+    Password(PasswordCheck),
+    /// A login is decided without that.
+    Login(SessionId, Result<Login, &'static str>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,23 +85,23 @@ impl Tasks {
         });
     }
 
-    /// Finds the hash to check a password against. There is at most one such task for each connection.
-    pub(super) fn log_in(&mut self, session: SessionId, user: String, password: Secret) {
+    /// Finds the hash to check a password against, or the user that a certificate names. There is at most one such task
+    /// for each connection.
+    pub(super) fn log_in(&mut self, session: SessionId, user: String, password: Option<Secret>) {
         let deadline = self.first_news_due;
         self.spawn(Kind::Other, async move |cluster| {
             cluster.has_heard_by(deadline).await;
-            let users = &cluster.exchange().users.users;
-            let (known, any) = (users.get(&user), users.iter().next().map(|(_, user)| user));
-            Finished::Login(match known.or(any) {
-                Some(found) => Ok(PasswordCheck {
-                    session,
-                    user,
-                    password,
-                    password_hash: found.password_hash.clone(),
-                    is_known: known.is_some(),
-                }),
-                None => Err((session, WRONG_PASSWORD)),
-            })
+            let users = &cluster.exchange().users;
+            let Some(password) = password else {
+                let login = users.users.get(&user).map(|_| Login { user, password_hash: None });
+                return Finished::Login(session, login.ok_or(WRONG_PASSWORD));
+            };
+            match users.hash_for(&user).map(|(hash, is_known)| (hash.to_owned(), is_known)) {
+                Some((password_hash, is_known)) => {
+                    Finished::Password(PasswordCheck { session, user, password, password_hash, is_known })
+                }
+                None => Finished::Login(session, Err(WRONG_PASSWORD)),
+            }
         });
     }
 

@@ -1,7 +1,6 @@
 //! The node thread: it starts the shards, and turns the node until they have all ended.
 
-use std::io;
-use std::net::{SocketAddr, TcpListener};
+use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
@@ -15,6 +14,7 @@ use super::layout::{self, Place};
 use super::listener::Listener;
 use super::peers::PeerNetwork;
 use super::system::Machine;
+use super::tls::{Settings, SettingsInForce};
 use super::{http, machine, threads, validate};
 use crate::config::{BrokerConfig, DEFAULT_ADMIN_LISTEN};
 use crate::domain_files::DomainFolder;
@@ -28,6 +28,7 @@ pub struct Broker {
     node: Node<Socket>,
     machine: Machine,
     listener: Listener,
+    address: String,
     sockets: Sockets,
     requests: Receiver<Request>,
     last_command: u64,
@@ -42,7 +43,9 @@ impl Broker {
         machine::raise_open_files_limit();
         let client_limit = validate::client_limit(&config)?;
         machine::check_io_uring()?;
-        let listener = Listener::bind(&config, client_limit)?;
+        let tls = config.tls.as_ref().map(Settings::read).transpose()?.zip(config.tls.clone());
+        let mut listener = Listener::bind(&config, client_limit)?;
+        let addresses = listener.addresses().doing("cannot find out where it listens")?;
         let peer_listener = config.cluster.as_ref().map(PeerNetwork::bind).transpose()?;
         let address = config.admin_listen.unwrap_or(DEFAULT_ADMIN_LISTEN);
         let http = match TcpListener::bind(address).map_err(|cause| BrokerError::AdminListen { address, cause }) {
@@ -56,6 +59,11 @@ impl Broker {
         let doorbells = Arc::new(Doorbells::new(shard_counts()).doing("cannot set up epoll")?);
         let sockets = Sockets::new().doing("cannot set up epoll")?;
         sockets.wake_on(&doorbells.node).and(listener.wake(&sockets)).doing("cannot set up epoll")?;
+        let tls = tls.map(|(first, files)| SettingsInForce::follow(first, files, Arc::clone(&log)));
+        let tls = tls.transpose().doing("cannot start a thread")?;
+        if let Some(settings) = &tls {
+            listener.serve_tls(settings.clone(), Arc::clone(&doorbells)).doing("cannot start a thread")?;
+        }
         let (handle, requests) = NodeHandle::new(doorbells);
         let mut machine = Machine::new(config, layout.nodes.clone(), handle.clone(), Arc::clone(&log))
             .doing("cannot start a thread")?;
@@ -66,8 +74,10 @@ impl Broker {
             .map(|cluster| PeerNetwork::new(cluster, layout.partition_count, &handle))
             .transpose()?;
         let shard_count = shard_counts().map(|(_, count)| count).sum();
-        let http =
-            http.and_then(|listener| http::start(listener, handle.clone(), shard_count).doing("cannot serve HTTP"));
+        let guard = machine.config.guards_metrics().then(|| http::Guard::new(Arc::clone(&machine.passwords.known)));
+        let scheme = if guard.is_some() { "https" } else { "http" };
+        let pages = http::Pages::new(handle.clone(), shard_count, tls, guard);
+        let http = http.and_then(|listener| http::start(listener, pages).doing("cannot serve HTTP"));
 
         let mut wiring =
             Vec::from_iter(shard_counts().map(|(node, count)| (node, connect_shards(count as u16, RING_SLOTS))));
@@ -86,29 +96,32 @@ impl Broker {
         }
         let folder = config.domains.clone().map(|path| Box::new(Folder(path)) as Box<dyn DomainFolder>);
         let node = Node::new(config.for_node(), members, folder);
-        let mut broker = Self { node, machine, listener, sockets, requests, last_command: 0 };
+        let address = addresses.first().map(ToString::to_string).unwrap_or_default();
+        let mut broker = Self { node, machine, listener, address, sockets, requests, last_command: 0 };
         broker.run_until(Node::is_serving)?;
         if let Some((peers, listener)) = broker.machine.peers.as_ref().zip(peer_listener) {
             peers.listen(listener).unwrap_or_else(|error| broker.node.fail(error));
         }
 
         match http {
-            Ok(address) => greetings.insert(0, format!("metrics are at http://{address}/metrics")),
+            Ok(address) if broker.machine.config.guards_metrics() && broker.machine.config.tls.is_none() => {
+                log(Notice::warning(
+                    Code::NoMetrics,
+                    format!("{address} serves only health checks: {}", http::GUARDED),
+                ));
+            }
+            Ok(address) => greetings.insert(0, format!("metrics are at {scheme}://{address}/metrics")),
             Err(error) => log(Notice::warning(Code::NoMetrics, error.to_string())),
         }
-        let ipc = broker.machine.config.ipc.as_ref();
-        greetings.extend(ipc.map(|ipc| format!("clients on this machine can connect to ipc:{}", ipc.path.display())));
+        greetings.extend(addresses.iter().skip(1).map(|address| format!("clients can also connect to {address}")));
         greetings.extend(client_limit.open_files.map(|_| client_limit.explanation()));
         greetings.into_iter().for_each(|text| log(Notice::info(Code::Started, text)));
         Ok(broker)
     }
 
-    /// Where it listens.
-    ///
-    /// # Errors
-    /// The system will not say.
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        self.listener.address()
+    /// Where a client finds it: over plain TCP, or else TLS, or else shared memory.
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     /// A handle that ends [`run`](Self::run).

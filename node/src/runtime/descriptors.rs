@@ -30,7 +30,8 @@ pub(super) struct ClientLimit {
     /// The clients that are served.
     pub(super) connections_max: usize,
     /// Beyond the clients, this many connections may wait to say who they are. As many again may be with a shard, which
-    /// serves an operator and tells any other client of the limit.
+    /// serves an operator and tells any other client of the limit. As many again may be in a TLS handshake, and as many
+    /// on their way out of one.
     pub(super) extra_max: usize,
     /// The limit on open files, if it is that and not `--max-connections` which decides.
     pub(super) open_files: Option<u64>,
@@ -63,7 +64,8 @@ impl ClientLimit {
             return Err(io::Error::other(text)).doing("the limit on open files is too low");
         };
         let extra_max = (room / 8).min(EXTRA_CONNECTIONS_MAX);
-        let fitting = usize::try_from(room - 2 * extra_max).unwrap_or(usize::MAX);
+        let extra_kinds = if config.tls_listen().is_some() { 4 } else { 2 };
+        let fitting = usize::try_from(room - extra_kinds * extra_max).unwrap_or(usize::MAX);
         Ok(Self {
             connections_max: config.connections_max.min(fitting),
             extra_max: extra_max as usize,

@@ -1,19 +1,20 @@
 //! Takes in the clients of every entrance, within the limit on their number.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tickspool_core::{Code, Notice};
 use tickspool_shard::NewClient;
-use tickspool_shard::runtime::{Socket, Sockets};
+use tickspool_shard::runtime::{Doorbells, Socket, Sockets};
+use tickspool_transport::Address;
 use tickspool_transport::ipc::IpcListener;
-use tickspool_wire::admin::{ClientAddress, Rights};
+use tickspool_wire::admin::Rights;
 
 use super::descriptors::ClientLimit;
-use super::entrance::Entrance;
+use super::entrance::{Accepted, Arrival, Entrance};
 use super::lobby::Lobby;
+use super::tls::{Handshakes, Secured, SettingsInForce};
 use crate::config::{BrokerConfig, IpcConfig};
 use crate::error::BrokerError;
 use crate::node::Node;
@@ -25,6 +26,8 @@ const LOBBY_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) struct Listener {
     entrances: Vec<Entrance>,
+    /// It is there once the broker has started, if an entrance takes TLS.
+    handshakes: Option<Handshakes>,
     limit: ClientLimit,
     /// Connections beyond the limit wait here until they have said who they are. So silent ones cannot take the few
     /// places from which a shard serves an operator, or tells a client of the limit.
@@ -38,8 +41,15 @@ pub(super) struct Listener {
 
 impl Listener {
     pub(super) fn bind(config: &BrokerConfig, limit: ClientLimit) -> Result<Self, BrokerError> {
-        let tcp = Entrance::tcp(config.listen, config.heartbeat_interval);
-        let mut entrances = vec![tcp.map_err(|cause| BrokerError::Listen { address: config.listen, cause })?];
+        let mut entrances = Vec::new();
+        if let Some(address) = config.listen {
+            let bound = Entrance::tcp(address, config.heartbeat_interval, false);
+            entrances.push(bound.map_err(|cause| BrokerError::Listen { address, cause })?);
+        }
+        if let Some(address) = config.tls_listen() {
+            let bound = Entrance::tcp(address, config.heartbeat_interval, true);
+            entrances.push(bound.map_err(|cause| BrokerError::TlsListen { address, cause })?);
+        }
         if let Some(IpcConfig { path, group }) = &config.ipc {
             let bound = IpcListener::bind(path, *group);
             let socket = bound.map_err(|cause| BrokerError::IpcListen { path: path.clone(), cause })?;
@@ -47,6 +57,7 @@ impl Listener {
         }
         Ok(Self {
             entrances,
+            handshakes: None,
             limit,
             lobby: Lobby::new(limit.extra_max, LOBBY_PATIENCE),
             anonymous: Arc::new(config.access.anonymous.clone()),
@@ -55,8 +66,17 @@ impl Listener {
         })
     }
 
-    pub(super) fn address(&self) -> io::Result<SocketAddr> {
-        self.entrances.iter().find_map(Entrance::tcp_address).ok_or(io::ErrorKind::NotConnected.into())
+    /// Where clients find it: over plain TCP first, then TLS, then shared memory.
+    pub(super) fn addresses(&self) -> io::Result<Vec<Address>> {
+        self.entrances.iter().map(Entrance::address).collect()
+    }
+
+    /// Starts the thread for TLS handshakes, if one is needed.
+    pub(super) fn serve_tls(&mut self, settings: SettingsInForce, doorbells: Arc<Doorbells>) -> io::Result<()> {
+        if self.entrances.iter().any(Entrance::is_tls) {
+            self.handshakes = Some(Handshakes::start(settings, self.limit.extra_max, doorbells)?);
+        }
+        Ok(())
     }
 
     /// Has each new connection end a sleep in `sockets`.
@@ -67,7 +87,7 @@ impl Listener {
     /// New clients are refused from here on, and so try another node at once.
     pub(super) fn close(&mut self) {
         self.entrances.clear();
-        self.retry_at = None;
+        (self.handshakes, self.retry_at) = (None, None);
         self.lobby.clear();
     }
 
@@ -78,37 +98,49 @@ impl Listener {
 
     /// Gives the node the new connections. Returns an alarm if that has begun to fail.
     pub(super) fn accept(&mut self, node: &mut Node<Socket>, sockets: &mut Sockets, now: u64) -> Option<Notice> {
-        let (mut has_more, mut failure) = (false, None);
+        let mut failure = None;
+        self.retry_at = None;
         for entrance in 0..self.entrances.len() {
-            match self.accept_at(entrance, node, sockets, now) {
-                Ok(()) => has_more = true,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Err(error) => failure = Some(error),
+            let retry_at = self.accept_at(entrance, node, sockets, now).unwrap_or_else(|error| {
+                failure = Some(error);
+                Some(now + RETRY_NANOS)
+            });
+            self.retry_at = self.retry_at.into_iter().chain(retry_at).min();
+        }
+        while let Some(outcome) = self.handshakes.as_ref().and_then(Handshakes::take_outcome) {
+            match outcome {
+                Ok(Secured { socket, address, certified_user }) => {
+                    self.take_in(Arrival { socket, address: address.into(), certified_user }, node, sockets, now);
+                }
+                Err(text) => node.warn(Code::TlsHandshakeFailed, text),
             }
         }
         self.lobby.take_ready(sockets, now).into_iter().for_each(|client| self.admit(client, node));
-        self.retry_at = if has_more { Some(now) } else { failure.as_ref().map(|_| now + RETRY_NANOS) };
         let had_failed = std::mem::replace(&mut self.has_failed, failure.is_some());
         let new_failure = failure.filter(|_| !had_failed);
         new_failure.map(|error| Notice::alarm(Code::AcceptFailed, format!("new clients have to wait: {error}")))
     }
 
-    /// Takes one turn's connections from an entrance, or fewer with the error that came next.
+    /// Takes one turn's connections from an entrance. Returns when to come back, unless it has no more.
     fn accept_at(
         &mut self,
         entrance: usize,
         node: &mut Node<Socket>,
         sockets: &mut Sockets,
         now: u64,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<u64>> {
         for _ in 0..self.entrances[entrance].accepts_per_turn() {
+            if self.entrances[entrance].is_tls() && !self.handshakes.as_ref().is_some_and(Handshakes::has_room) {
+                return Ok(Some(now + RETRY_NANOS));
+            }
             match self.entrances[entrance].accept() {
-                Ok(client) if self.connections() < self.limit.connections_max => self.admit(client, node),
-                Ok(client) => {
-                    node.warn(Code::LimitReached, format!("further clients are refused: {}", self.limit.explanation()));
-                    self.lobby.admit(client, sockets, now).into_iter().for_each(|client| self.admit(client, node));
+                Ok(Accepted::Ready(client)) => self.take_in(client, node, sockets, now),
+                Ok(Accepted::NeedsHandshake(socket, address)) => {
+                    let warning = self.handshakes.as_mut().and_then(|handshakes| handshakes.begin(socket, address));
+                    warning.into_iter().for_each(|text| node.warn(Code::LimitReached, text));
                 }
                 Err(error) => match error.kind() {
+                    io::ErrorKind::WouldBlock => return Ok(None),
                     io::ErrorKind::ConnectionAborted => {}
                     io::ErrorKind::QuotaExceeded => {
                         node.warn(Code::LimitReached, format!("further clients are refused: {error}"));
@@ -117,7 +149,16 @@ impl Listener {
                 },
             }
         }
-        Ok(())
+        Ok(Some(now))
+    }
+
+    /// Admits a client, or beyond the limit has it wait in the lobby.
+    fn take_in(&mut self, client: Arrival, node: &mut Node<Socket>, sockets: &mut Sockets, now: u64) {
+        if self.connections() < self.limit.connections_max {
+            return self.admit(client, node);
+        }
+        node.warn(Code::LimitReached, format!("further clients are refused: {}", self.limit.explanation()));
+        self.lobby.admit(client, sockets, now).into_iter().for_each(|client| self.admit(client, node));
     }
 
     fn connections(&self) -> usize {
@@ -125,11 +166,14 @@ impl Listener {
     }
 
     /// Counts the connection and gives it to the node, or closes it if even the places beyond the limit are taken.
-    fn admit(&self, (socket, address): (Socket, ClientAddress), node: &mut Node<Socket>) {
+    fn admit(&self, Arrival { socket, address, certified_user }: Arrival, node: &mut Node<Socket>) {
         let (others, ClientLimit { connections_max, extra_max, .. }) = (self.connections(), self.limit);
         if others < connections_max + extra_max {
             let is_beyond = (others >= connections_max).then_some(connections_max);
-            node.accept(socket, NewClient { address, anonymous: Arc::clone(&self.anonymous), is_beyond });
+            node.accept(
+                socket,
+                NewClient { address, anonymous: Arc::clone(&self.anonymous), certified_user, is_beyond },
+            );
         }
     }
 }

@@ -5,8 +5,9 @@ use std::io;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use tickspool_shard::runtime::{Socket, Sockets};
-use tickspool_wire::admin::ClientAddress;
+use tickspool_shard::runtime::Sockets;
+
+use super::entrance::Arrival;
 
 /// A request that fills this many bytes is handed on as it is, for its reader to judge.
 const REQUEST_BYTES_MAX: usize = 8 << 10;
@@ -19,8 +20,7 @@ pub(super) struct Lobby {
 }
 
 struct Waiting {
-    socket: Socket,
-    address: ClientAddress,
+    client: Arrival,
     deadline: u64,
 }
 
@@ -31,21 +31,16 @@ impl Lobby {
 
     /// Takes a connection, whose input then wakes `sockets`. Returns the one that made room for it if that one's
     /// request has come, and otherwise closes that one.
-    pub(super) fn admit(
-        &mut self,
-        (socket, address): (Socket, ClientAddress),
-        sockets: &mut Sockets,
-        now: u64,
-    ) -> Option<(Socket, ClientAddress)> {
-        sockets.wake_on(&socket).ok()?;
-        self.waiting.push_back(Waiting { socket, address, deadline: now + self.patience_nanos });
+    pub(super) fn admit(&mut self, client: Arrival, sockets: &mut Sockets, now: u64) -> Option<Arrival> {
+        sockets.wake_on(&client.socket).ok()?;
+        self.waiting.push_back(Waiting { client, deadline: now + self.patience_nanos });
         let is_overfull = self.waiting.len() > self.capacity;
         let mut oldest = self.waiting.pop_front_if(|_| is_overfull)?;
         oldest.has_request().unwrap_or(false).then(|| oldest.leave(sockets))
     }
 
     /// Returns the connections whose requests have come, still unread. It closes those that have ended or are overdue.
-    pub(super) fn take_ready(&mut self, sockets: &mut Sockets, now: u64) -> Vec<(Socket, ClientAddress)> {
+    pub(super) fn take_ready(&mut self, sockets: &mut Sockets, now: u64) -> Vec<Arrival> {
         let mut ready = Vec::new();
         for mut waiting in std::mem::take(&mut self.waiting) {
             match waiting.has_request() {
@@ -71,7 +66,7 @@ impl Lobby {
 impl Waiting {
     fn has_request(&mut self) -> io::Result<bool> {
         let mut bytes = BytesMut::new();
-        match self.socket.peek(&mut bytes, REQUEST_BYTES_MAX) {
+        match self.client.socket.peek(&mut bytes, REQUEST_BYTES_MAX) {
             Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
             Ok(count) => Ok(count == REQUEST_BYTES_MAX || !matches!(tickspool_wire::frame(&bytes), Ok(None))),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
@@ -79,8 +74,8 @@ impl Waiting {
         }
     }
 
-    fn leave(self, sockets: &mut Sockets) -> (Socket, ClientAddress) {
-        sockets.forget(&self.socket);
-        (self.socket, self.address)
+    fn leave(self, sockets: &mut Sockets) -> Arrival {
+        sockets.forget(&self.client.socket);
+        self.client
     }
 }

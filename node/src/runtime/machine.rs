@@ -11,6 +11,9 @@ use crate::error::{BrokerError, Describe};
 /// The least memlock limit that a shard starts under.
 pub const MEMLOCK_BYTES_MIN: u64 = 512 << 10;
 
+/// It leaves a thread a tenth of a core that a shard is spinning on.
+const BACKGROUND_NICENESS: i32 = 10;
+
 /// The CPUs that this thread may run on.
 pub fn allowed_cores() -> Vec<usize> {
     core_affinity::get_core_ids().unwrap_or_default().into_iter().map(|core| core.id).collect()
@@ -59,4 +62,10 @@ pub fn avoid_cores(cores: &[usize]) -> Result<(), BrokerError> {
 
 pub(super) fn random() -> Result<u128, BrokerError> {
     tickspool_shard::runtime::random().doing("cannot get random bytes")
+}
+
+/// Has this thread give way to a shard whose core it shares, for work that strangers can cause.
+pub(super) fn yield_to_shards() {
+    // A thread may always lower its own priority.
+    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), BACKGROUND_NICENESS);
 }

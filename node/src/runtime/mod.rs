@@ -17,6 +17,7 @@ mod passwords;
 mod peers;
 mod system;
 mod threads;
+mod tls;
 mod validate;
 mod workers;
 
@@ -25,3 +26,4 @@ pub use self::folder::Folder;
 pub use self::handle::{LogSink, Stopper};
 pub use self::machine::{MEMLOCK_BYTES_MIN, allowed_cores, avoid_cores, probe_io_uring};
 pub use self::passwords::hash_password;
+pub use self::tls::{Validity, check_certificates};

@@ -28,12 +28,12 @@ pub fn hash_password(password: &[u8]) -> io::Result<String> {
 
 pub(super) struct PasswordChecker {
     thread: Workers<PasswordCheck>,
-    known: Arc<KnownPasswords>,
+    pub(super) known: Arc<KnownPasswords>,
 }
 
 /// For each hash, a quick digest of the password that matched it. A thousand clients that reconnect then cost one slow
 /// hash.
-struct KnownPasswords {
+pub(super) struct KnownPasswords {
     digests: Mutex<HashMap<String, [u8; 32]>>,
     pepper: u128,
 }
@@ -43,7 +43,7 @@ impl PasswordChecker {
         let known = Arc::new(KnownPasswords { digests: Mutex::default(), pepper: random()? });
         let shared = Arc::clone(&known);
         let thread = Workers::start("passwords", 1, WAITING_MAX, move |check: PasswordCheck| {
-            let is_right = shared.recognise(&check) || shared.verify(&check);
+            let is_right = shared.check(&check.password_hash, check.is_known, &check.password.0);
             node.tell(move |node| node.password_checked(check, Ok(is_right)));
         })?;
         Ok(Self { thread, known })
@@ -51,7 +51,7 @@ impl PasswordChecker {
 
     /// The node is told the outcome, at once for a password that has been right before.
     pub(super) fn check(&self, check: PasswordCheck, node: &NodeHandle) {
-        if self.known.recognise(&check) {
+        if check.is_known && self.known.recognise(&check.password_hash, &check.password.0) {
             node.tell(|node| node.password_checked(check, Ok(true)));
         } else if let Err(check) = self.thread.offer(check) {
             node.tell(|node| node.password_checked(check, Err("the limit is 1,024 passwords waiting to be checked")));
@@ -60,26 +60,29 @@ impl PasswordChecker {
 }
 
 impl KnownPasswords {
-    fn recognise(&self, check: &PasswordCheck) -> bool {
-        check.is_known
-            && self.digests.lock().is_ok_and(|digests| digests.get(&check.password_hash) == Some(&self.digest(check)))
+    /// Whether the password matches the hash. That is slow, unless it has matched before and the hash `is_own`.
+    pub(super) fn check(&self, hash: &str, is_own: bool, password: &[u8]) -> bool {
+        (is_own && self.recognise(hash, password)) || self.verify(hash, password)
     }
 
-    fn verify(&self, check: &PasswordCheck) -> bool {
-        let is_right = PasswordHash::new(&check.password_hash)
-            .is_ok_and(|hash| Argon2::default().verify_password(&check.password.0, &hash).is_ok());
+    fn recognise(&self, hash: &str, password: &[u8]) -> bool {
+        self.digests.lock().is_ok_and(|digests| digests.get(hash) == Some(&self.digest(password)))
+    }
+
+    fn verify(&self, hash: &str, password: &[u8]) -> bool {
+        let is_right = PasswordHash::new(hash).is_ok_and(|it| Argon2::default().verify_password(password, &it).is_ok());
         if let Ok(mut digests) = self.digests.lock()
             && is_right
         {
             if digests.len() >= REMEMBERED_MAX {
                 digests.clear();
             }
-            digests.insert(check.password_hash.clone(), self.digest(check));
+            digests.insert(hash.to_owned(), self.digest(password));
         }
         is_right
     }
 
-    fn digest(&self, check: &PasswordCheck) -> [u8; 32] {
-        Sha256::new().chain_update(self.pepper.to_le_bytes()).chain_update(&check.password.0).finalize().into()
+    fn digest(&self, password: &[u8]) -> [u8; 32] {
+        Sha256::new().chain_update(self.pepper.to_le_bytes()).chain_update(password).finalize().into()
     }
 }

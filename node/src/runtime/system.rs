@@ -35,7 +35,7 @@ pub(super) struct Machine {
     pub(super) callers: HashMap<u64, Sender<Outcome>>,
     pub(super) node: NodeHandle,
     log: LogSink,
-    passwords: PasswordChecker,
+    pub(super) passwords: PasswordChecker,
     /// An answer can have a hundred thousand rows, which the node thread must not stop for.
     renderers: Workers<(SessionId, Style, Outcome)>,
 }

@@ -65,7 +65,12 @@ fn check_listeners(config: &BrokerConfig) -> Result<(), BrokerError> {
         taken.push(address);
         if is_everywhere(&address) { Ok(()) } else { check_is_local(address) }
     };
-    claim(config.listen).map_err(|cause| BrokerError::Listen { address: config.listen, cause })?;
+    if let Some(address) = config.listen {
+        claim(address).map_err(|cause| BrokerError::Listen { address, cause })?;
+    }
+    if let Some(address) = config.tls_listen() {
+        claim(address).map_err(|cause| BrokerError::TlsListen { address, cause })?;
+    }
     if let Some(IpcConfig { path, .. }) = &config.ipc {
         IpcListener::check_path(path).map_err(|cause| BrokerError::IpcListen { path: path.clone(), cause })?;
     }

@@ -57,6 +57,9 @@ enum Action {
         name: Name,
         #[command(flatten)]
         patterns: Patterns,
+        /// Give it no password, so that it can log in only with a client certificate
+        #[arg(long)]
+        no_password: bool,
     },
     /// Remove a user, and end its connections
     #[command(after_help = "Example:\n  tickspool user remove gateway")]
@@ -98,8 +101,9 @@ impl From<Patterns> for Rights {
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     let (Name { name }, change, yes) = match args.action {
         Action::List => return args.request.run(&Command::ListUsers),
-        Action::Add { name, patterns } => {
-            (name, UserChange::Add { password_hash: read_and_hash()?, rights: patterns.into() }, false)
+        Action::Add { name, patterns, no_password } => {
+            let password_hash = if no_password { String::new() } else { read_and_hash()? };
+            (name, UserChange::Add { password_hash, rights: patterns.into() }, false)
         }
         Action::Remove { name, lockout } => (name, UserChange::Remove, lockout.yes),
         Action::Grant { name, patterns } => (name, UserChange::Grant(patterns.into()), false),

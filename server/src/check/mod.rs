@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use tickspool_node::Access;
+use tickspool_node::runtime::check_certificates;
 use tickspool_wire::admin::Rights;
 
 use self::findings::Findings;
@@ -79,11 +80,30 @@ fn check_config(args: serve::Args, findings: &mut Findings) {
     };
     match config.validate() {
         Ok(clients) => {
-            let (listen, data, cores) = (config.listen, &config.data_dirs, &config.cores);
+            let tls = config.tls.as_ref().and_then(|tls| tls.listen).map(|address| format!("tls://{address}"));
+            let ipc = config.ipc.as_ref().map(|ipc| format!("ipc:{}", ipc.path.display()));
+            let listen = Vec::from_iter(config.listen.map(|it| it.to_string()).into_iter().chain(tls).chain(ipc));
+            let (listen, data, cores) = (listen.join(" and "), &config.data_dirs, &config.cores);
             let text = format!("listens on {listen} for {clients} clients, stores in {data:?}, runs on CPUs {cores:?}");
             findings.ok(&path, text);
         }
         Err(error) => findings.error(&path, error),
+    }
+    match config.tls.as_ref().map(check_certificates) {
+        Some(Ok(validities)) => {
+            for (index, validity) in validities.iter().enumerate() {
+                if validity.needs_attention() {
+                    findings.warn(&path, validity);
+                } else if index == 0 {
+                    findings.ok(&path, validity);
+                }
+            }
+        }
+        Some(Err(error)) => findings.error(&path, error),
+        None if config.guards_metrics() => {
+            findings.warn(&path, "--admin-listen is not loopback, so /metrics needs --tls-cert, or --open-metrics");
+        }
+        None => {}
     }
     let Access { anonymous, users, .. } = &config.access;
     if users.is_empty() && *anonymous == Rights::default() {

@@ -1,5 +1,6 @@
 //! `tickspool doctor`: looks at the host as the broker would meet it, and changes nothing.
 
+mod certificates;
 mod cpus;
 mod disk;
 mod host;
@@ -49,6 +50,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
         kernel::open_files(&host, &config),
     ];
     findings.extend(config.data_dirs.iter().flat_map(|path| disk::check(&host, path)));
+    findings.extend(config.tls.iter().flat_map(certificates::check));
     let disk_nodes = config.data_dirs.iter().filter_map(|path| disk::numa_node(&host, path)).collect();
     findings.extend([
         shards.permission(),

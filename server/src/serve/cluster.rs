@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use anyhow::{Context, bail, ensure};
@@ -11,6 +11,7 @@ use tickspool_shard::NodeId;
 use tickspool_shard::Secret;
 
 const SECRET_BYTES: std::ops::RangeInclusive<usize> = 16..=4096;
+const SECRETS_MAX: usize = 8;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Peer(NodeId, String);
@@ -38,11 +39,11 @@ pub(crate) fn node_id(text: &str) -> Result<u16, &'static str> {
 pub(super) fn config(
     node: Option<u16>,
     peers: Vec<Peer>,
-    secret_file: Option<&Path>,
+    secret_files: &[PathBuf],
 ) -> anyhow::Result<Option<ClusterConfig>> {
-    let (node, secret_file) = match (node, peers.is_empty(), secret_file) {
-        (None, true, None) => return Ok(None),
-        (Some(node), false, Some(path)) => (NodeId(node), path),
+    let node = match (node, peers.is_empty(), secret_files.is_empty()) {
+        (None, true, true) => return Ok(None),
+        (Some(node), false, false) => NodeId(node),
         _ => bail!("a node of a cluster needs all of --node-id, --peer and --cluster-secret-file"),
     };
     let mut addresses = BTreeMap::new();
@@ -54,8 +55,10 @@ pub(super) fn config(
         addresses.insert(peer, address);
     }
     ensure!(addresses.contains_key(&node), "node {node} needs a --peer of its own, which is where it listens");
-    let secret = read_secret(secret_file).with_context(|| format!("cannot use the secret in {secret_file:?}"))?;
-    Ok(Some(ClusterConfig { node, peers: addresses, secret }))
+    ensure!(secret_files.len() <= SECRETS_MAX, "the limit is {SECRETS_MAX} of --cluster-secret-file");
+    let read = |path: &PathBuf| read_secret(path).with_context(|| format!("cannot use the secret in {path:?}"));
+    let secrets = secret_files.iter().map(read).collect::<anyhow::Result<_>>()?;
+    Ok(Some(ClusterConfig { node, peers: addresses, secrets }))
 }
 
 /// An editor may change a text file's encoding or its last line feed, and must not change the secret by that.

@@ -76,7 +76,7 @@ fn serve(config: BrokerConfig, log: &LogSink) -> anyhow::Result<()> {
     let stopper = signals::watch(config.cores.clone(), log.clone())?;
     let broker = Broker::start(config, log.clone())?;
     stopper.get_or_init(|| broker.stopper());
-    let address = broker.address()?;
+    let address = broker.address();
     notify(&format!("READY=1\nSTATUS=listening on {address}"), log);
     // Whoever started us may not be reading, and that is no reason to stop serving.
     let _ = writeln!(std::io::stdout(), "listening on {address}");

@@ -5,15 +5,15 @@ use std::num::NonZeroU32;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use serde::Deserialize;
 use tickspool_bench::Cores;
 use tickspool_node::runtime::allowed_cores;
-use tickspool_node::{Access, BrokerConfig, IpcConfig};
+use tickspool_node::{Access, BrokerConfig, IpcConfig, TlsConfig};
 
 use super::cluster::{self, Peer};
-use super::values::{Address, Group, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};
+use super::values::{Address, AddressOrOff, Group, Location, PartitionCount, Span, as_flag, as_flags, as_some_flags};
 use super::{access, log};
 
 const DEFAULT_SHARDS_MAX: usize = 4;
@@ -22,10 +22,10 @@ const REPLICAS_MAX: usize = 9;
 #[derive(Debug, Default, PartialEq, clap::Args, Deserialize)]
 #[serde(default, rename_all = "kebab-case", deny_unknown_fields)]
 pub(super) struct Settings {
-    /// Where clients connect [default: 127.0.0.1:30114]
+    /// Where clients connect without TLS, or `off` [default: 127.0.0.1:30114]
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
-    listen: Option<Address>,
+    listen: Option<AddressOrOff>,
     /// A socket at which clients on this machine connect for shared memory, with the address ipc:PATH
     #[arg(long, value_name = "PATH")]
     #[serde(deserialize_with = "as_flag")]
@@ -38,6 +38,9 @@ pub(super) struct Settings {
     #[arg(long, value_name = "HOST:PORT")]
     #[serde(deserialize_with = "as_flag")]
     admin_listen: Option<Address>,
+    /// Let anyone read /metrics, without TLS or a password, even at an address that is not loopback
+    #[arg(long)]
+    open_metrics: bool,
     /// The most clients at once [default: 32768]
     #[arg(long, value_name = "N")]
     #[serde(deserialize_with = "as_flag")]
@@ -53,6 +56,22 @@ pub(super) struct Settings {
     #[arg(long, value_name = "DIR")]
     #[serde(deserialize_with = "as_some_flags")]
     data_dir: Vec<Location>,
+    /// Where clients connect with TLS, at the address tls://HOST:PORT
+    #[arg(long, value_name = "HOST:PORT", help_heading = "TLS")]
+    #[serde(deserialize_with = "as_flag")]
+    tls_listen: Option<Address>,
+    /// The broker's certificate and then the rest of its chain, as PEM. It is reloaded when it changes
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    #[serde(deserialize_with = "as_flag")]
+    tls_cert: Option<Location>,
+    /// That certificate's key, as PEM
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    #[serde(deserialize_with = "as_flag")]
+    tls_key: Option<Location>,
+    /// The authorities that may sign client certificates, as PEM. A certificate's common name is its user
+    #[arg(long, value_name = "FILE", help_heading = "TLS")]
+    #[serde(deserialize_with = "as_flag")]
+    tls_client_ca: Option<Location>,
     /// This node's number in its cluster
     #[arg(long, value_name = "N", value_parser = cluster::node_id, help_heading = "Cluster")]
     node_id: Option<u16>,
@@ -60,10 +79,10 @@ pub(super) struct Settings {
     #[arg(long, value_name = "ID=HOST:PORT", help_heading = "Cluster")]
     #[serde(deserialize_with = "as_flags")]
     peer: Vec<Peer>,
-    /// A file with at least 16 bytes that only the cluster's nodes know
+    /// A file with at least 16 bytes that only the cluster's nodes know. With several, it proves the first and accepts any
     #[arg(long, value_name = "FILE", help_heading = "Cluster")]
-    #[serde(deserialize_with = "as_flag")]
-    cluster_secret_file: Option<Location>,
+    #[serde(deserialize_with = "as_some_flags")]
+    cluster_secret_file: Vec<Location>,
     /// The most bytes a second that are sent to rebuild other replicas [default: 128MiB]
     #[arg(long, value_name = "SIZE", help_heading = "Cluster")]
     #[serde(deserialize_with = "as_flag")]
@@ -135,8 +154,10 @@ impl Settings {
             anyhow!("line {line}: {}{hint}", error.message().replace('\n', "; "))
         };
         let mut settings: Self = toml::from_str(&text).map_err(on_one_line).with_context(refused)?;
-        let files = [&mut settings.domains, &mut settings.cluster_secret_file, &mut settings.listen_ipc];
-        for Location(relative) in settings.data_dir.iter_mut().chain(files.into_iter().flatten()) {
+        let Self { data_dir, cluster_secret_file, domains, listen_ipc, tls_cert, tls_key, tls_client_ca, .. } =
+            &mut settings;
+        let singles = [domains, listen_ipc, tls_cert, tls_key, tls_client_ca].into_iter().flatten();
+        for Location(relative) in data_dir.iter_mut().chain(cluster_secret_file).chain(singles) {
             *relative = path.parent().unwrap_or(Path::new("")).join(&relative);
         }
         Ok(settings)
@@ -149,13 +170,18 @@ impl Settings {
             listen_ipc: self.listen_ipc.or(fallback.listen_ipc),
             ipc_group: self.ipc_group.or(fallback.ipc_group),
             admin_listen: self.admin_listen.or(fallback.admin_listen),
+            tls_listen: self.tls_listen.or(fallback.tls_listen),
+            tls_cert: self.tls_cert.or(fallback.tls_cert),
+            tls_key: self.tls_key.or(fallback.tls_key),
+            tls_client_ca: self.tls_client_ca.or(fallback.tls_client_ca),
+            open_metrics: self.open_metrics || fallback.open_metrics,
             max_connections: self.max_connections.or(fallback.max_connections),
             shutdown_timeout: self.shutdown_timeout.or(fallback.shutdown_timeout),
             access: fallback.access,
-            data_dir: if self.data_dir.is_empty() { fallback.data_dir } else { self.data_dir },
+            data_dir: given_or(self.data_dir, fallback.data_dir),
             node_id: self.node_id.or(fallback.node_id),
-            peer: if self.peer.is_empty() { fallback.peer } else { self.peer },
-            cluster_secret_file: self.cluster_secret_file.or(fallback.cluster_secret_file),
+            peer: given_or(self.peer, fallback.peer),
+            cluster_secret_file: given_or(self.cluster_secret_file, fallback.cluster_secret_file),
             repair_rate: self.repair_rate.or(fallback.repair_rate),
             domains: self.domains.or(fallback.domains),
             cores: self.cores.or(fallback.cores),
@@ -175,7 +201,16 @@ impl Settings {
     }
 
     pub(super) fn into_config(self) -> anyhow::Result<BrokerConfig> {
-        let cluster = cluster::config(self.node_id, self.peer, self.cluster_secret_file.as_ref().map(|it| &*it.0))?;
+        let secret_files = Vec::from_iter(self.cluster_secret_file.into_iter().map(|path| path.0));
+        let cluster = cluster::config(self.node_id, self.peer, &secret_files)?;
+        let (tls_listen, client_ca) = (self.tls_listen.map(|it| it.0), self.tls_client_ca.map(|it| it.0));
+        let tls = match (self.tls_cert, self.tls_key) {
+            (Some(Location(certificate)), Some(Location(key))) => {
+                Some(TlsConfig { listen: tls_listen, certificate, key, client_ca })
+            }
+            (None, None) if tls_listen.is_none() && client_ca.is_none() => None,
+            _ => bail!("TLS needs both --tls-cert and --tls-key"),
+        };
         let given = Vec::from_iter(self.data_dir.into_iter().map(|path| path.0));
         let data_dirs = if given.is_empty() { vec!["tickspool-data".into()] } else { given };
         ensure!(
@@ -191,14 +226,24 @@ impl Settings {
             let mut allowed = allowed_cores();
             allowed.split_off(allowed.len().saturating_sub(DEFAULT_SHARDS_MAX))
         };
-        let listen = self.listen.map_or(SocketAddr::from(([127, 0, 0, 1], 30114)), |address| address.0);
+        let listen = self.listen.map_or(Some(SocketAddr::from(([127, 0, 0, 1], 30114))), |address| address.0);
+        ensure!(
+            listen.or(tls_listen).is_some() || self.listen_ipc.is_some(),
+            "with --listen off, clients need --tls-listen or --listen-ipc"
+        );
+        ensure!(
+            tls.is_none() || tls_listen.is_some() || self.admin_listen.is_some(),
+            "nothing would use --tls-cert; give --tls-listen for clients, or --admin-listen for HTTPS"
+        );
         let admin_listen = self.admin_listen.map(|address| address.0);
         ensure!(self.ipc_group.is_none() || self.listen_ipc.is_some(), "--ipc-group needs --listen-ipc");
         Ok(BrokerConfig {
             listen,
+            tls,
             ipc: self.listen_ipc.map(|path| IpcConfig { path: path.0, group: self.ipc_group.map(|group| group.0) }),
             admin_listen,
-            access: access::resolve(listen, admin_listen, self.access)?,
+            open_metrics: self.open_metrics,
+            access: access::resolve(listen, tls_listen, self.access)?,
             connections_max: self.max_connections.map_or(32_768, |count| count.get() as usize),
             shutdown_timeout: self.shutdown_timeout.map_or(Duration::from_secs(20), |span| span.0),
             data_dirs,
@@ -218,4 +263,8 @@ impl Settings {
             queue_keepalive: self.queue_keepalive.map_or(Duration::from_secs(30 * 60), |span| span.0),
         })
     }
+}
+
+fn given_or<T>(given: Vec<T>, fallback: Vec<T>) -> Vec<T> {
+    if given.is_empty() { fallback } else { given }
 }

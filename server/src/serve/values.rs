@@ -79,6 +79,21 @@ impl FromStr for Address {
     }
 }
 
+/// An address to listen on, or `off`.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct AddressOrOff(pub(super) Option<SocketAddr>);
+
+impl FromStr for AddressOrOff {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.eq_ignore_ascii_case("off") {
+            return Ok(Self(None));
+        }
+        text.parse().map(|Address(address)| Self(Some(address))).map_err(|error| format!("{error}, or off"))
+    }
+}
+
 /// The id of a group of users, from its name or its number.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Group(pub(super) u32);

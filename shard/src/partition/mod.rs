@@ -193,7 +193,7 @@ impl Partition {
             Incoming::BadFrame => {
                 self.context.bad_frames += 1;
                 let text = format_args!(
-                    "got a frame from node {from} that fails its checksum, and has it sent again; if this recurs, \
+                    "got bytes from node {from} that were altered on their way, and has them sent again; if this recurs, \
                      check the network between them"
                 );
                 self.context.warn_about_peer(Code::BadFrame, text);

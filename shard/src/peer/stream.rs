@@ -62,7 +62,7 @@ pub(super) enum StreamEvent {
 pub(super) enum StreamError {
     #[error(transparent)]
     Broken(#[from] io::Error),
-    #[error("a frame failed its checksum")]
+    #[error("bytes were altered on their way")]
     Altered,
     #[error("a bad message: {0}")]
     Undecodable(#[from] postcard::Error),
@@ -207,7 +207,7 @@ impl<Socket> Stream<Socket> {
         network: &mut impl Network<Socket = Socket>,
         mut take: impl FnMut(StreamEvent),
     ) -> Result<(), StreamError> {
-        if !self.connection.as_mut().map_or(Ok(false), |connection| connection.read(network))? {
+        if !self.connection.as_mut().map_or(Ok(false), |connection| connection.read(network)).map_err(blame)? {
             return Ok(());
         }
         while let Some(connection) = &mut self.connection {
@@ -334,6 +334,11 @@ impl<Socket> Connection<Socket> {
             self.input = BytesMut::from(&self.input[..]);
         }
     }
+}
+
+/// TLS finds an altered byte before a frame's checksum can.
+fn blame(error: io::Error) -> StreamError {
+    if error.kind() == io::ErrorKind::InvalidData { StreamError::Altered } else { error.into() }
 }
 
 /// For the fuzzer: reads a peer's stream until it ends, and writes its messages back as a stream of their own.

@@ -87,9 +87,9 @@ impl Sockets {
         Ok(())
     }
 
-    /// Whether nothing in shared memory is ready, and whatever becomes so will end a sleep.
+    /// Whether no change is waiting, and the next will end a sleep.
     pub(super) fn may_sleep(&mut self) -> bool {
-        self.ipc.may_sleep()
+        self.changes.is_empty() && self.ipc.may_sleep()
     }
 
     /// Finds what has changed. With `block`, it waits for something to, or to be interrupted.
@@ -158,6 +158,9 @@ impl Network for Sockets {
 
     fn watch(&mut self, socket: &mut Socket, token: u64) -> io::Result<()> {
         let input = EventFlags::IN | EventFlags::RDHUP | EventFlags::ET;
+        if let Transport::Tls(.., known) = &mut socket.0 {
+            *known = token;
+        }
         let Transport::Ipc(stream, slot) = &mut socket.0 else {
             return Ok(epoll::add(&self.epoll, socket, EventData::new_u64(token), input | EventFlags::OUT)?);
         };
@@ -175,7 +178,7 @@ impl Network for Sockets {
 
     fn is_unreachable(&self, socket: &Socket, silence: Duration) -> bool {
         match &socket.0 {
-            Transport::Tcp(socket) => keepalive::is_unreachable(socket, silence),
+            Transport::Tcp(socket) | Transport::Tls(socket, ..) => keepalive::is_unreachable(socket, silence),
             Transport::Ipc(..) => false,
         }
     }
@@ -183,10 +186,14 @@ impl Network for Sockets {
     #[inline]
     fn read(&mut self, socket: &mut Socket, buffer: &mut BytesMut, limit: usize) -> io::Result<usize> {
         let outcome = socket.read(buffer, limit);
-        if let Transport::Ipc(_, slot) = socket.0
-            && !outcome.as_ref().is_ok_and(|&count| count == limit)
-        {
-            self.ipc.await_input(slot);
+        match socket.0 {
+            _ if outcome.as_ref().is_ok_and(|&count| count == limit) => {}
+            Transport::Ipc(_, slot) => self.ipc.await_input(slot),
+            // A short read does not show that this socket is empty, and epoll has no further edge to report.
+            Transport::Tls(_, ref layer, token) if layer.may_have_more() => {
+                self.changes.push(Readiness { token, is_readable: true, is_writable: false, has_hung_up: false });
+            }
+            _ => {}
         }
         outcome
     }

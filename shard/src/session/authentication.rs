@@ -15,13 +15,21 @@ pub(super) struct Authenticator {
     user: Option<String>,
     login: Option<Login>,
     rights: Rights,
-    /// The encoding of the request whose password the node is checking.
-    pending: Option<Encoding>,
+    pending: Option<Pending>,
+    /// The user that its certificate names, if there is no such user. Only a password can then let it in.
+    unknown_user: Option<String>,
+}
+
+/// What the node is checking.
+enum Pending {
+    /// With the encoding of the request.
+    Password(Encoding),
+    Certificate(String),
 }
 
 impl Authenticator {
     pub(super) fn new(anonymous: Rights) -> Self {
-        Self { user: None, login: None, rights: anonymous, pending: None }
+        Self { user: None, login: None, rights: anonymous, pending: None, unknown_user: None }
     }
 
     pub(super) fn user(&self) -> Option<&String> {
@@ -40,6 +48,16 @@ impl Authenticator {
         self.pending.is_some()
     }
 
+    pub(super) fn begin_with_certificate(&mut self, user: String) {
+        self.pending = Some(Pending::Certificate(user));
+    }
+
+    /// Why the client may not begin its session, if its certificate is the cause.
+    pub(super) fn certificate_refusal(&self) -> Option<String> {
+        let user = self.unknown_user.as_ref().filter(|_| self.login.is_none())?;
+        Some(format!("the certificate names the user {user:?}, which does not exist"))
+    }
+
     /// Returns the user and password that the node must check, or `None` if the client stays anonymous.
     pub(super) fn begin(
         &mut self,
@@ -52,9 +70,13 @@ impl Authenticator {
         let colon = data.iter().position(|&byte| byte == b':');
         let credentials = colon.map(|colon| (String::from_utf8_lossy(&data[..colon]).into_owned(), &data[colon + 1..]));
         match (request.mechanism.to_ascii_uppercase().as_str(), credentials) {
-            ("ANONYMOUS", _) if self.user.is_none() => Ok(None),
+            ("ANONYMOUS", _)
+                if self.user.is_none() || self.login.as_ref().is_some_and(|it| it.password_hash.is_none()) =>
+            {
+                Ok(None)
+            }
             ("BASIC", Some((user, password))) if may_change_user || self.user() == Some(&user) => {
-                (self.user, self.pending) = (Some(user.clone()), Some(encoding));
+                (self.user, self.pending) = (Some(user.clone()), Some(Pending::Password(encoding)));
                 Ok(Some((user, Secret(password.to_vec()))))
             }
             ("BASIC", None) => Err("BASIC takes user:password, in up to 1,024 bytes"),
@@ -63,11 +85,16 @@ impl Authenticator {
         }
     }
 
-    /// The node has checked the password, and gives a login if it matched. Returns the encoding for the answer.
+    /// The node has made its check, and gives a login if that passed. Returns the encoding for the answer, if one is owed.
     pub(super) fn finish(&mut self, login: Option<Login>) -> Option<Encoding> {
-        let encoding = self.pending.take()?;
+        let (pending, has_passed) = (self.pending.take()?, login.is_some());
         self.login = login.or(self.login.take());
-        Some(encoding)
+        match pending {
+            Pending::Password(encoding) => return Some(encoding),
+            Pending::Certificate(user) if has_passed => self.user = Some(user),
+            Pending::Certificate(user) => self.unknown_user = Some(user),
+        }
+        None
     }
 
     /// Takes up the rights that the user has now. An error says why the login is no longer valid.

@@ -118,6 +118,10 @@ impl Session {
     /// Gives the session its id on a shard. If it has moved there, it goes on with the open that brought it.
     pub(crate) fn arrive(&mut self, id: ClientId, context: &mut Context) {
         self.identity.id = id;
+        if let Some(user) = self.new_client.certified_user.take() {
+            self.authenticator.begin_with_certificate(user.clone());
+            context.for_node.push_back(ToNode::Authenticate { session: id.number, user, password: None });
+        }
         if self.moving_to().is_some() {
             self.placement = Placement::Final;
             self.follow_users(context);
@@ -188,6 +192,9 @@ impl Session {
             match self.input.take_event() {
                 Ok(None) => return,
                 Ok(Some((header, body))) => self.take_event(header, body, context),
+                Err(_) if matches!(self.phase, Phase::Handshake) && self.input.starts_like_tls() => {
+                    self.refuse("it speaks TLS, and this port does not; TLS is at --tls-listen", context);
+                }
                 Err(error) => self.refuse(error, context),
             }
         }
@@ -232,6 +239,10 @@ impl Session {
             Err(error) => return self.refuse(error, context),
         };
         self.identity.learn(&stated, context);
+        if let Some(reason) = self.authenticator.certificate_refusal() {
+            self.identity.log(Notice::warning, Code::AuthenticationFailed, &reason, context);
+            return self.end_with(Status::new(StatusCategory::Refused, -1, reason), false, context);
+        }
         let is_java = stated.sdk_language == ClientLanguage::Java;
         // An operator must be able to look into a broker whose clients have taken every place.
         let is_operator = stated.client_type == ClientType::Admin && !self.authenticator.rights().admin.is_empty();
@@ -275,17 +286,19 @@ impl Session {
         };
         match self.authenticator.begin(request, encoding, matches!(self.phase, Phase::Handshake)) {
             Ok(Some((user, password))) => {
-                context.for_node.push_back(ToNode::Authenticate { session: self.identity.id.number, user, password });
+                let (session, password) = (self.identity.id.number, Some(password));
+                context.for_node.push_back(ToNode::Authenticate { session, user, password });
             }
             outcome => self.answer_authentication(outcome.err(), encoding, context),
         }
     }
 
-    /// The node has checked the password.
+    /// The node has checked the password, or the user of the certificate.
     pub(crate) fn authenticated(&mut self, outcome: Result<Login, &str>, context: &mut Context) {
         let refusal = outcome.as_ref().err().copied();
-        let Some(encoding) = self.authenticator.finish(outcome.ok()) else { return };
-        self.answer_authentication(refusal, encoding, context);
+        if let Some(encoding) = self.authenticator.finish(outcome.ok()) {
+            self.answer_authentication(refusal, encoding, context);
+        }
         self.follow_users(context);
     }
 

@@ -47,6 +47,10 @@ impl ReceiveBuffer {
         Ok(Some((header, self.bytes.split_to(header.length - header.header_length).freeze())))
     }
 
+    pub(super) fn starts_like_tls(&self) -> bool {
+        self.bytes.starts_with(&[tickspool_transport::tls::HANDSHAKE_BYTE, 3])
+    }
+
     pub(super) fn release_memory(&mut self) {
         if self.bytes.is_empty() {
             *self = Self { bytes: BytesMut::new(), read_bytes: READ_BYTES_MIN.max(self.read_bytes / 2) };

@@ -60,6 +60,11 @@ impl IpcListener {
         Ok(listener)
     }
 
+    /// Where its socket is.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The next client, with its process id. `QuotaExceeded` means that one was refused for the limit on their number,
     /// and `ConnectionAborted` that one has gone.
     pub fn accept(&self) -> io::Result<(IpcStream, u32)> {

@@ -29,7 +29,7 @@ impl Rights {
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "each variant's doc covers its fields")]
 pub enum UserChange {
-    /// Creates the user.
+    /// Creates the user. With an empty hash, it can log in only with a client certificate.
     Add { password_hash: String, rights: Rights },
     /// Removes the user, and ends its connections.
     Remove,

@@ -1,23 +1,20 @@
-//! The start of a connection between two nodes. Each proves that it knows the secret, without sending it.
+//! The first words between two nodes, inside TLS. The dialler sends its hello, and the listener answers with its own.
 //!
 //! ```text
-//! dialler  ─► hello     | "TSPLPEER" | version u16 | from u16 | to u16 | partitions u16 | partition u16 | lane u16 |
-//! listener ─► hello     | cluster id u128, or 0 | nonce u128 |                                    (little-endian)
-//! dialler  ─► proof     HMAC-SHA256 of "dial", and both hellos
-//! listener ─► proof     HMAC-SHA256 of "take", and both hellos
+//! | "TSPLPEER" | version u16 | from u16 | to u16 | partitions u16 | partition u16 | lane u16 | cluster id u128, or 0 |
 //! ```
+//!
+//! Numbers are little-endian.
 
 use std::io::{self, Read, Write};
 use std::sync::OnceLock;
 
-use hmac::{Hmac, Mac};
-use sha2::Sha256;
+use rustls::{AlertDescription, CertificateError, Error};
 use tickspool_core::PartitionId;
+use tickspool_shard::{Channel, Lane, NodeId, PEER_PROTOCOL_VERSION};
+use tickspool_transport::tls::Failure;
 use zerocopy::little_endian::{U16, U128};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
-
-use tickspool_shard::Channel;
-use tickspool_shard::{Lane, NodeId, PEER_PROTOCOL_VERSION};
 
 const MAGIC: [u8; 8] = *b"TSPLPEER";
 /// The magic and the version, which every later version will begin with too.
@@ -34,14 +31,16 @@ struct Hello {
     partition: U16,
     lane: U16,
     cluster: U128,
-    nonce: U128,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Refusal {
     #[error(transparent)]
-    Io(#[from] io::Error),
-    #[error("it does not speak the peer protocol; --peer gives a port of its own, not the clients'")]
+    Io(io::Error),
+    #[error(
+        "it does not speak the peer protocol, which is TLS; run one release on all, and give --peer a port of its own, \
+         not the clients'"
+    )]
     NotAPeer,
     #[error(
         "it speaks version {0} of the peer protocol, and this node {PEER_PROTOCOL_VERSION}; run one release on all"
@@ -57,43 +56,60 @@ pub(super) enum Refusal {
     Cluster { theirs: u128, ours: u128 },
 }
 
-/// What a node shows of itself.
-pub(super) struct Credentials {
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        match Failure::of(&error) {
+            Some(
+                Error::InvalidCertificate(CertificateError::ApplicationVerificationFailure)
+                | Error::AlertReceived(AlertDescription::AccessDenied),
+            ) => Self::Secret,
+            // Noise on the line says nothing of who is at its other end.
+            None | Some(Error::DecryptError | Error::AlertReceived(AlertDescription::BadRecordMac)) => Self::Io(error),
+            Some(_) => Self::NotAPeer,
+        }
+    }
+}
+
+impl Refusal {
+    /// For the dialler, to whose operator the system's own words for these would tell nothing.
+    pub(super) fn explain_silence(self) -> Self {
+        let cause = match &self {
+            Self::Io(error) if error.kind() == io::ErrorKind::WouldBlock => "it has not answered",
+            Self::Io(error) if Failure::of(error).is_none() => {
+                "it hung up; it is stopping, or runs a release without TLS"
+            }
+            _ => return self,
+        };
+        Self::Io(io::Error::other(cause))
+    }
+}
+
+/// What a node says of itself.
+pub(super) struct Identity {
     pub(super) node: NodeId,
-    pub(super) secret: Vec<u8>,
     /// The id of the cluster that each partition belongs to, once it is known.
     pub(super) clusters: Vec<OnceLock<u128>>,
 }
 
-impl Credentials {
-    pub(super) fn dial(&self, mut socket: impl Read + Write, channel: Channel, nonce: u128) -> Result<(), Refusal> {
-        let ours = self.hello(channel.node.0, channel.partition.0, channel.lane as u16, nonce);
-        socket.write_all(ours.as_bytes())?;
-        let theirs = read_hello(&mut socket).map_err(explain_silence)?;
-        socket.write_all(&self.proof(b"dial", &ours, &theirs).finalize().into_bytes())?;
-        read_proof(&mut socket, self.proof(b"take", &ours, &theirs))?;
+impl Identity {
+    pub(super) fn dial(&self, mut stream: impl Read + Write, channel: Channel) -> Result<(), Refusal> {
+        let ours = self.hello(channel.node.0, channel.partition.0, channel.lane as u16);
+        // A listener that refuses our key has said so before this write could fail, so the read has the better reason.
+        let sent = stream.write_all(ours.as_bytes());
+        let theirs = read_hello(&mut stream)?;
+        sent?;
         compare(&ours, &theirs, (&ours, &theirs))
     }
 
-    pub(super) fn take(&self, mut socket: impl Read + Write, nonce: u128) -> Result<Channel, Refusal> {
-        let theirs = read_hello(&mut socket).inspect_err(|refusal| {
+    pub(super) fn take(&self, mut stream: impl Read + Write) -> Result<Channel, Refusal> {
+        let theirs = read_hello(&mut stream).inspect_err(|refusal| {
             if matches!(refusal, Refusal::Version(_)) {
                 // The dialler gets our hello first, so that it can name the cause of a refusal too.
-                let _ = socket.write_all(self.hello(0, 0, 0, nonce).as_bytes());
+                let _ = stream.write_all(self.hello(0, 0, 0).as_bytes());
             }
         })?;
-        let ours = self.hello(theirs.from.get(), theirs.partition.get(), theirs.lane.get(), nonce);
-        socket.write_all(ours.as_bytes())?;
-        let verdict = read_proof(&mut socket, self.proof(b"dial", &theirs, &ours));
-        // A stranger gets nothing that it could test guesses against.
-        let proof = if verdict.is_ok() {
-            self.proof(b"take", &theirs, &ours).finalize().into_bytes()
-        } else {
-            Default::default()
-        };
-        let sent = socket.write_all(&proof);
-        verdict?;
-        sent?;
+        let ours = self.hello(theirs.from.get(), theirs.partition.get(), theirs.lane.get());
+        stream.write_all(ours.as_bytes())?;
         compare(&ours, &theirs, (&theirs, &ours))?;
         let lane = Lane::ALL.get(usize::from(theirs.lane.get())).filter(|_| theirs.partition < ours.partition_count);
         Ok(Channel {
@@ -103,7 +119,7 @@ impl Credentials {
         })
     }
 
-    fn hello(&self, to: u16, partition: u16, lane: u16, nonce: u128) -> Hello {
+    fn hello(&self, to: u16, partition: u16, lane: u16) -> Hello {
         let cluster = self.clusters.get(usize::from(partition)).and_then(OnceLock::get);
         Hello {
             magic: MAGIC,
@@ -114,43 +130,21 @@ impl Credentials {
             partition: partition.into(),
             lane: lane.into(),
             cluster: cluster.copied().unwrap_or(0).into(),
-            nonce: nonce.into(),
         }
-    }
-
-    fn proof(&self, role: &[u8; 4], dialler: &Hello, listener: &Hello) -> Hmac<Sha256> {
-        let mac = Hmac::new_from_slice(&self.secret).expect("HMAC takes a key of any length");
-        Mac::chain_update(mac, [role, dialler.as_bytes(), listener.as_bytes()].concat())
     }
 }
 
-fn read_hello(socket: &mut impl Read) -> Result<Hello, Refusal> {
+fn read_hello(stream: &mut impl Read) -> Result<Hello, Refusal> {
     let mut hello = Hello::new_zeroed();
-    socket.read_exact(&mut hello.as_mut_bytes()[..PREFIX_BYTES])?;
+    stream.read_exact(&mut hello.as_mut_bytes()[..PREFIX_BYTES])?;
     if hello.magic != MAGIC {
         return Err(Refusal::NotAPeer);
     }
     if hello.version != PEER_PROTOCOL_VERSION {
         return Err(Refusal::Version(hello.version.get()));
     }
-    socket.read_exact(&mut hello.as_mut_bytes()[PREFIX_BYTES..])?;
+    stream.read_exact(&mut hello.as_mut_bytes()[PREFIX_BYTES..])?;
     Ok(hello)
-}
-
-/// The system's own words for these would tell an operator nothing.
-fn explain_silence(refusal: Refusal) -> Refusal {
-    let cause = match &refusal {
-        Refusal::Io(error) if error.kind() == io::ErrorKind::WouldBlock => "it has not answered",
-        Refusal::Io(_) => "it hung up; either it is stopping, or --peer gives the clients' port in place of the peers'",
-        _ => return refusal,
-    };
-    io::Error::other(cause).into()
-}
-
-fn read_proof(socket: &mut impl Read, expected: Hmac<Sha256>) -> Result<(), Refusal> {
-    let mut proof = [0; 32];
-    socket.read_exact(&mut proof)?;
-    expected.verify_slice(&proof).map_err(|_| Refusal::Secret)
 }
 
 /// Both ends come to the same verdict, so each can log it.
@@ -163,5 +157,41 @@ fn compare(ours: &Hello, theirs: &Hello, (dialler, listener): (&Hello, &Hello)) 
         Err(Refusal::Cluster { theirs: theirs.cluster.get(), ours: ours.cluster.get() })
     } else {
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Gives these bytes to a reader, and keeps what is written.
+    struct Script<'a>(&'a [u8], Vec<u8>);
+
+    impl Read for Script<'_> {
+        fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+            self.0.read(into)
+        }
+    }
+
+    impl Write for Script<'_> {
+        fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+            self.1.write(bytes)
+        }
+
+        fn flush(&mut self) -> io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn another_version_is_refused_by_both_ends_and_the_listener_names_its_own() {
+        let identity = Identity { node: NodeId(1), clusters: vec![OnceLock::new()] };
+        let (later, channel) =
+            (b"TSPLPEER\x63\x00", Channel { partition: PartitionId(0), node: NodeId(2), lane: Lane::Raft });
+        assert!(matches!(identity.dial(Script(later, Vec::new()), channel), Err(Refusal::Version(99))));
+
+        let mut dialler = Script(later, Vec::new());
+        assert!(matches!(identity.take(&mut dialler), Err(Refusal::Version(99))));
+        assert_eq!(read_hello(&mut &dialler.1[..]).unwrap().version, PEER_PROTOCOL_VERSION);
     }
 }

@@ -1,30 +1,39 @@
 //! Makes the connections between nodes, on threads that may block, and gives each to the node once it is proved.
 
 mod handshake;
+mod keys;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread::Builder;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tickspool_core::{Code, NodeId, PartitionId};
 use tickspool_shard::Channel;
-use tickspool_shard::runtime::{monotonic_nanos, random};
+use tickspool_shard::runtime::{Socket, monotonic_nanos};
+use tickspool_transport::tls::TlsLayer;
 
-use self::handshake::{Credentials, Refusal};
+use self::handshake::{Identity, Refusal};
+use self::keys::ClusterKeys;
 use super::handle::NodeHandle;
 use super::workers::Workers;
 use crate::config::ClusterConfig;
 use crate::error::{BrokerError, Describe};
 use crate::node::DialFailure;
 
-/// How long to wait for a connection, and for each step of the handshake.
+/// How long to wait for a connection, and then for its handshake.
 const PATIENCE: Duration = Duration::from_secs(2);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// A handshake beyond this many ends the oldest, so that silent connections cannot keep a peer out.
 const HANDSHAKES_MAX: usize = 64;
+
+/// What a node proves, and then says, at the start of a connection.
+struct Credentials {
+    keys: ClusterKeys,
+    identity: Identity,
+}
 
 pub(super) struct PeerNetwork {
     credentials: Arc<Credentials>,
@@ -41,7 +50,8 @@ impl PeerNetwork {
 
     pub(super) fn new(config: &ClusterConfig, partition_count: u16, node: &NodeHandle) -> Result<Self, BrokerError> {
         let clusters = vec![OnceLock::new(); partition_count.into()];
-        let credentials = Arc::new(Credentials { node: config.node, secret: config.secret.0.clone(), clusters });
+        let keys = ClusterKeys::derive(&config.secrets).map_err(io::Error::other).doing("cannot use the secret")?;
+        let credentials = Arc::new(Credentials { keys, identity: Identity { node: config.node, clusters } });
         let mut diallers = BTreeMap::new();
         for (&peer, address) in config.peers.range(..config.node) {
             let (credentials, node, address) = (Arc::clone(&credentials), node.clone(), address.clone());
@@ -50,7 +60,7 @@ impl PeerNetwork {
                     reason: format!("cannot connect to node {peer} at {address}: {refusal}"),
                     is_refusal: !matches!(refusal, Refusal::Io(_)),
                 });
-                node.tell(move |node| node.dialled(channel, outcome.map(Into::into), monotonic_nanos()));
+                node.tell(move |node| node.dialled(channel, outcome, monotonic_nanos()));
             };
             diallers.insert(
                 peer,
@@ -69,7 +79,7 @@ impl PeerNetwork {
     }
 
     pub(super) fn learn_cluster(&self, partition: PartitionId, cluster: u128) {
-        self.credentials.clusters[usize::from(partition.0)].get_or_init(|| cluster);
+        self.credentials.identity.clusters[usize::from(partition.0)].get_or_init(|| cluster);
     }
 
     pub(super) fn dial(&self, channel: Channel) {
@@ -94,11 +104,14 @@ fn listen(listener: &TcpListener, credentials: &Arc<Credentials>, node: &NodeHan
         let (credentials, node, socket) = (Arc::clone(credentials), node.clone(), Arc::new(socket));
         in_progress.push_back(Arc::downgrade(&socket));
         let take = move || {
-            match shake_hands(&socket, |nonce| credentials.take(&*socket, nonce)) {
+            let layer = credentials.keys.for_listener();
+            match shake_hands(&socket, layer, |layer| credentials.identity.take(layer.over(&socket))) {
                 // Another thread holds the socket only while it is ending this handshake.
-                Ok(channel) => Arc::into_inner(socket)
-                    .into_iter()
-                    .for_each(|it| node.tell(move |node| node.peer_connected(channel, it.into()))),
+                Ok((layer, channel)) => {
+                    if let Some(socket) = Arc::into_inner(socket) {
+                        node.tell(move |node| node.peer_connected(channel, Socket::tls(socket, layer)));
+                    }
+                }
                 // This is a port scan or a peer that has timed out, and is not worth a line in the log.
                 Err(Refusal::Io(_)) => {}
                 Err(refusal) => node
@@ -122,22 +135,29 @@ fn end_handshake(socket: Arc<TcpStream>) {
 }
 
 /// The name is looked up each time, since a replaced machine may have another address.
-fn dial(address: &str, channel: Channel, credentials: &Credentials) -> Result<TcpStream, Refusal> {
+fn dial(address: &str, channel: Channel, credentials: &Credentials) -> Result<Socket, Refusal> {
     let mut outcome = Err(io::Error::other("the name has no address"));
     for address in address.to_socket_addrs()? {
         outcome = outcome.or_else(|_| TcpStream::connect_timeout(&address, PATIENCE));
     }
     let socket = outcome?;
-    shake_hands(&socket, |nonce| credentials.dial(&socket, channel, nonce))?;
-    Ok(socket)
+    let greet = |layer: &mut TlsLayer| credentials.identity.dial(layer.over(&socket), channel);
+    let (layer, ()) = shake_hands(&socket, credentials.keys.for_dialler(), greet).map_err(Refusal::explain_silence)?;
+    Ok(Socket::tls(socket, layer))
 }
 
-/// Leaves the socket as a shard needs it.
-fn shake_hands<T>(socket: &TcpStream, exchange: impl FnOnce(u128) -> Result<T, Refusal>) -> Result<T, Refusal> {
+/// Does the TLS handshake and then `greet`, and leaves the socket as a shard needs it.
+fn shake_hands<T>(
+    socket: &TcpStream,
+    layer: Result<TlsLayer, rustls::Error>,
+    greet: impl FnOnce(&mut TlsLayer) -> Result<T, Refusal>,
+) -> Result<(TlsLayer, T), Refusal> {
+    let mut layer = layer.map_err(io::Error::other)?;
     socket.set_nodelay(true)?;
     socket.set_read_timeout(Some(PATIENCE))?;
     socket.set_write_timeout(Some(PATIENCE))?;
-    let outcome = exchange(random()?)?;
+    layer.shake_hands_by(socket, Instant::now() + PATIENCE)?;
+    let outcome = greet(&mut layer)?;
     socket.set_nonblocking(true)?;
-    Ok(outcome)
+    Ok((layer, outcome))
 }

@@ -137,6 +137,7 @@ impl Process {
             let new_client = NewClient {
                 address: ClientAddress::Ipc { pid: 1, number: 1 },
                 anonymous: Rights::all().into(),
+                certified_user: None,
                 is_beyond: None,
             };
             self.node.accept(socket, new_client);
