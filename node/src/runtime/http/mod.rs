@@ -68,7 +68,9 @@ pub(super) fn start(listener: std::net::TcpListener, pages: Pages) -> io::Result
     let [scrapes, health_checks] = [(); 2].map(|()| Arc::new(Semaphore::new(ANSWERS_MAX)));
     let (server, address) = (Arc::new(Server { pages, scrapes, health_checks }), listener.local_addr()?);
     std::thread::Builder::new().name("http-listener".to_owned()).spawn(move || {
-        machine::yield_to_shards();
+        if server.pages.tls().is_some() {
+            machine::yield_to_shards();
+        }
         runtime.block_on(server.listen(listener))
     })?;
     Ok(address)
