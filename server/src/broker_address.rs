@@ -15,7 +15,7 @@ const PASSWORD_VARIABLE: &str = "TICKSPOOL_PASSWORD";
 pub(crate) struct BrokerAddress {
     /// The broker, which may also be tls://HOST:PORT or ipc:PATH; repeat it to name several, which are tried in turn [default: $BMQ_BROKER_URI, or localhost:30114]
     #[arg(long = "broker", value_name = "HOST:PORT", global = true)]
-    brokers: Vec<String>,
+    pub(crate) brokers: Vec<String>,
     /// Authenticate as this user, with the password in $TICKSPOOL_PASSWORD
     #[arg(long, value_name = "NAME", global = true)]
     user: Option<String>,
