@@ -14,10 +14,11 @@ use rustix::process::{self, Pid, Signal};
 use serde::Serialize;
 use serde_json::json;
 use tempfile::TempDir;
+use tickspool_client::Config;
 use tickspool_transport::Address;
 
 use crate::error::cannot;
-use crate::{Control, Cores, Error, Mode, Rate, Transport, Workload, host};
+use crate::{Certificates, Control, Cores, Error, Mode, Rate, Transport, Workload, host};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(10);
 const STOP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -88,6 +89,8 @@ pub struct LocalBroker {
     address: SocketAddr,
     /// The socket for shared memory has a folder of its own, since the data's path may be too long for a socket.
     socket_folder: Option<TempDir>,
+    /// With these, its only listener for clients is the one for TLS.
+    certificates: Option<Certificates>,
     log: PathBuf,
 }
 
@@ -106,7 +109,14 @@ impl LocalBroker {
         let journal_bytes = options.journal_bytes.unwrap_or_else(|| journal_bytes(workload, options));
 
         let mut command = Command::new(&options.program);
-        command.args(["serve", "--listen", "127.0.0.1:0", "--cores", &options.cores.to_string()]);
+        command.args(["serve", "--cores", &options.cores.to_string()]);
+        let certificates = (workload.transport == Transport::Tls).then(|| Certificates::create(folder)).transpose()?;
+        if let Some(Certificates { certificate, key, .. }) = &certificates {
+            command.args(["--listen", "off", "--tls-listen", "127.0.0.1:0"]);
+            command.arg("--tls-cert").arg(certificate).arg("--tls-key").arg(key);
+        } else {
+            command.args(["--listen", "127.0.0.1:0"]);
+        }
         command.args(["--admin-listen", "127.0.0.1:0", "--shutdown-timeout", "0s"]);
         command.arg("--data-dir").arg(folder.join("data")).arg("--domains").arg(domains);
         command.args(["--journal-bytes", &journal_bytes.to_string()]).args(&options.arguments);
@@ -120,21 +130,27 @@ impl LocalBroker {
         host::raise_descriptor_limit();
         let child = command.spawn().map_err(cannot(format!("start {:?}", options.program)))?;
 
-        let mut broker = Self { child, address: ([127, 0, 0, 1], 0).into(), socket_folder, log };
+        let mut broker = Self { child, address: ([127, 0, 0, 1], 0).into(), socket_folder, certificates, log };
         broker.address = broker.await_address(control)?;
         Ok(broker)
     }
 
-    /// Where it listens for TCP.
+    /// Where it listens for TCP, or for TLS if it was started for that.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Its address on the transport of the workload that it was started for.
-    pub fn workload_address(&self) -> String {
-        match &self.socket_folder {
-            Some(folder) => Address::Ipc(folder.path().join(SOCKET_NAME)).to_string(),
-            None => self.address.to_string(),
+    /// The authority that has signed its certificate, if it was started for TLS.
+    pub fn authority(&self) -> Option<&Path> {
+        self.certificates.as_ref().map(|certificates| &*certificates.authority)
+    }
+
+    /// The settings of a client that uses the transport of the workload that it was started for.
+    pub fn client_config(&self) -> Config {
+        match (&self.socket_folder, self.authority()) {
+            (Some(folder), _) => Config::new(Address::Ipc(folder.path().join(SOCKET_NAME))),
+            (None, Some(authority)) => Config::new(Address::Tls(self.address.to_string())).tls_ca(authority),
+            (None, None) => Config::new(self.address),
         }
     }
 
@@ -186,7 +202,10 @@ impl LocalBroker {
                 line => break line.unwrap_or_default(),
             }
         };
-        let address = line.trim_end().strip_prefix("listening on ").and_then(|address| address.parse().ok());
+        let address = line
+            .trim_end()
+            .strip_prefix("listening on ")
+            .and_then(|address| address.trim_start_matches("tls://").parse().ok());
         address.ok_or_else(|| self.failure("did not start".into()))
     }
 

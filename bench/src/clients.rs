@@ -129,8 +129,7 @@ impl Clients {
         control: &Control,
         prepare: impl FnMut(usize, &mut PollClient) -> Result<(), client::Error>,
     ) -> Result<Self, Error> {
-        let config = Config::new(broker.workload_address());
-        let clients = Self::connect_with(config, LocalBroker::DOMAIN, workload, control, prepare)?;
+        let clients = Self::connect_with(broker.client_config(), LocalBroker::DOMAIN, workload, control, prepare)?;
         Ok(Self { server_processes: vec![broker.process_id()], ..clients })
     }
 
@@ -150,7 +149,7 @@ impl Clients {
 
     fn add(&mut self, client: PollClient, mode: Mode) -> Result<(), Error> {
         // Over shared memory, a client that is asked for its descriptor makes a system call in every later poll.
-        if self.transport == Transport::Tcp {
+        if self.transport != Transport::Ipc {
             let socket = client.descriptor().ok_or(client::Error::NotConnected)?;
             let data = epoll::EventData::new_u64(self.connections.len() as u64);
             epoll::add(&self.epoll, socket, data, epoll::EventFlags::IN).map_err(cannot("watch a socket"))?;

@@ -135,7 +135,10 @@ impl LocalCluster {
     /// Asks one node, with `tickspool cluster status`.
     pub fn status(&self, node: usize) -> Result<ClusterStatus, Error> {
         let mut command = Command::new(&self.plans[node].0.program);
-        command.args(["cluster", "status", "--json", "--broker", &self.nodes[node].address().to_string()]);
+        command.args(["cluster", "status", "--json", "--broker"]).args(self.nodes[node].client_config().brokers());
+        if let Some(authority) = self.nodes[node].authority() {
+            command.arg("--tls-ca").arg(authority);
+        }
         let output = command.output().map_err(cannot("ask for the cluster's status"))?;
         serde_json::from_slice(&output.stdout).map_err(|_| self.nodes[node].failure("gave no status".into()))
     }

@@ -17,7 +17,7 @@ const UNACKED_MAX: usize = 16_384;
 const BATCH_MESSAGES: usize = 500;
 
 /// A way of consuming. It returns once its [`Tally`] is done and all that it took is confirmed.
-type Consume = fn(&str, &str, &Path, &mut Tally<'_>) -> Result<(), Error>;
+type Consume = fn(Config, &str, &Path, &mut Tally<'_>) -> Result<(), Error>;
 
 const MODES: [(&str, Consume); 6] = [
     ("at most once", |broker, uri, _, tally| at_most_once(AtMostOnce::open(broker, uri)?, 1, tally)),
@@ -52,14 +52,14 @@ struct ModeRate {
 impl DeliveryRates {
     /// Has each mode consume a backlog of `workload.size` messages, for up to `workload.duration`. The broker's domain
     /// must be a priority one at `quorum`. Logs and output go in `folder`.
-    pub fn measure(broker: &str, folder: &Path, workload: &Workload, control: &Control) -> Result<Self, Error> {
+    pub fn measure(broker: &Config, folder: &Path, workload: &Workload, control: &Control) -> Result<Self, Error> {
         let backlog = (BACKLOG_BYTES / workload.size).clamp(1, BACKLOG_MESSAGES) as u64;
         let mut modes = Vec::new();
         for (index, (mode, consume)) in MODES.into_iter().enumerate() {
             let uri = format!("bmq://{}/mode-{index}", LocalBroker::DOMAIN);
-            let posted = fill(broker, &uri, backlog, workload, control)?;
+            let posted = fill(broker.clone(), &uri, backlog, workload, control)?;
             let mut tally = Tally { taken: 0, posted, began: Instant::now(), workload, control };
-            consume(broker, &uri, folder, &mut tally)?;
+            consume(broker.clone(), &uri, folder, &mut tally)?;
             let (messages, seconds) = (tally.taken, tally.began.elapsed().as_secs_f64());
             modes.push(ModeRate { mode, messages, seconds, per_second: messages as f64 / seconds });
         }
@@ -82,8 +82,8 @@ impl DeliveryRates {
 }
 
 /// Posts up to `count` messages, within the workload's duration, and returns how many.
-fn fill(broker: &str, uri: &str, count: u64, workload: &Workload, control: &Control) -> Result<u64, Error> {
-    let mut client = Client::connect(Config::new(broker).producer("bench"))?;
+fn fill(broker: Config, uri: &str, count: u64, workload: &Workload, control: &Control) -> Result<u64, Error> {
+    let mut client = Client::connect(broker.producer("bench"))?;
     let queue = client.open(uri, QueueOptions::writer())?;
     let (mut payload, began, mut posted) = (payload::template(workload.size), Instant::now(), 0);
     while posted < count && (posted == 0 || began.elapsed() < workload.duration) {
@@ -139,7 +139,7 @@ fn at_least_once(mut consumer: AtLeastOnce, tally: &mut Tally<'_>) -> Result<(),
     Ok(consumer.close()?)
 }
 
-fn exactly_once(broker: &str, uri: &str, folder: &Path, tally: &mut Tally<'_>) -> Result<(), Error> {
+fn exactly_once(broker: Config, uri: &str, folder: &Path, tally: &mut Tally<'_>) -> Result<(), Error> {
     let mut consumer = ExactlyOnce::open(broker, uri, OutputFile::open(folder.join("output"))?)?;
     tally.repeat(|tally, timeout| {
         let Some(mut batch) = consumer.receive(usize::MAX, timeout)? else { return Ok(false) };
@@ -152,7 +152,7 @@ fn exactly_once(broker: &str, uri: &str, folder: &Path, tally: &mut Tally<'_>) -
     Ok(consumer.close()?)
 }
 
-fn checkpointed(broker: &str, uri: &str, folder: &Path, tally: &mut Tally<'_>) -> Result<(), Error> {
+fn checkpointed(broker: Config, uri: &str, folder: &Path, tally: &mut Tally<'_>) -> Result<(), Error> {
     let job = Job::new("count").batch_interval(Duration::from_millis(1));
     let mut stream: Checkpointed<usize> =
         Checkpointed::open(broker, uri, job, FileLog::open(folder.join("checkpoint"))?)?;

@@ -21,6 +21,7 @@
 //! This crate is a part of the `tickspool` program, and its API may change in any release.
 
 mod broker;
+mod certificates;
 mod clients;
 mod cluster;
 mod control;
@@ -39,6 +40,7 @@ mod workload;
 mod yielder;
 
 pub use broker::{Durability, LocalBroker, ServeOptions, tie_to_this_thread};
+pub use certificates::Certificates;
 pub use clients::Clients;
 pub use cluster::{ClusterStatus, Link, LocalCluster, Replicas};
 pub use control::Control;

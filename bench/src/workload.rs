@@ -48,6 +48,8 @@ impl Mode {
 pub enum Transport {
     /// TCP
     Tcp,
+    /// TCP with TLS
+    Tls,
     /// Shared memory
     Ipc,
 }
@@ -55,13 +57,18 @@ pub enum Transport {
 impl Transport {
     /// The transport that a broker's address names. A malformed address is left for the client to explain.
     pub fn of_address(address: &str) -> Self {
-        if matches!(address.parse(), Ok(Address::Ipc(_))) { Self::Ipc } else { Self::Tcp }
+        match address.parse() {
+            Ok(Address::Ipc(_)) => Self::Ipc,
+            Ok(Address::Tls(_)) => Self::Tls,
+            _ => Self::Tcp,
+        }
     }
 
     /// What the floor of this transport is called.
     pub fn floor_name(self) -> &'static str {
         match self {
             Self::Tcp => "bare TCP relay",
+            Self::Tls => "bare TCP relay, no TLS",
             Self::Ipc => "bare polled ring",
         }
     }

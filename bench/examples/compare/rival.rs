@@ -7,7 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use tickspool_bench::tie_to_this_thread;
+use tickspool_bench::{Certificates, tie_to_this_thread};
 
 const START_TIMEOUT: Duration = Duration::from_secs(20);
 pub(crate) const REDIS: &str = "redis-server";
@@ -37,8 +37,11 @@ impl RivalServer {
         Self::start(REDIS, &arguments, folder, "Ready to accept connections")
     }
 
-    pub(crate) fn core_nats(folder: &Path) -> Result<Self> {
-        Self::nats(folder, "")
+    pub(crate) fn core_nats(folder: &Path, tls: Option<&Certificates>) -> Result<Self> {
+        let settings = tls.map(|Certificates { certificate, key, .. }| {
+            format!("tls {{\ncert_file: {certificate:?}\nkey_file: {key:?}\n}}\n")
+        });
+        Self::nats(folder, &settings.unwrap_or_default())
     }
 
     pub(crate) fn jetstream(folder: &Path, syncs: bool) -> Result<Self> {

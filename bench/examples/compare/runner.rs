@@ -76,8 +76,8 @@ impl Runner {
                 self.drive_rival(&server, JetStream::connect(server.address), workload)?
             }
             System::CoreNats => {
-                let server = RivalServer::core_nats(folder)?;
-                self.drive_rival(&server, CoreNats::connect(server.address, workload), workload)?
+                let server = RivalServer::core_nats(folder, None)?;
+                self.drive_rival(&server, CoreNats::connect(server.address, None, workload), workload)?
             }
             System::StandIn(protocol) => {
                 std::thread::scope(|scope| self.rig.run(workload, &mut Driven::stand_in(protocol, scope, workload)?))?

@@ -78,6 +78,10 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+pub(crate) fn median_of<T>(rounds: &[T], figure: impl Fn(&T) -> f64) -> f64 {
+    median(rounds.iter().map(figure).collect())
+}
+
 pub(crate) fn at_most(what: &str, figure: f64, target: f64) {
     println!("{what}: {figure:.2} (target: at most {target}; {})", verdict(figure <= target));
 }

@@ -16,6 +16,9 @@ mod churn;
 mod cost;
 mod crowd;
 mod disturbance;
+#[path = "../compare/drivers/mod.rs"]
+#[expect(dead_code, reason = "the comparison uses the rest")]
+mod drivers;
 mod feeds;
 mod history;
 mod idle;
@@ -27,7 +30,9 @@ mod rig;
 #[path = "../compare/rival.rs"]
 #[expect(dead_code, reason = "the comparison uses the rest")]
 mod rival;
+mod runs;
 mod shared_memory;
+mod tls;
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -171,6 +176,23 @@ enum Scenario {
     IpcCrowd(Rounds),
     /// CPU time of a broker without --poll that has 1, 100 and 1,000 idle clients over shared memory
     IpcIdle(Length<30>),
+    /// The highest rates and latency over TLS and over plain TCP, beside those of core NATS from PATH
+    Tls {
+        #[command(flatten)]
+        rounds: Rounds,
+        #[command(flatten)]
+        length: Length<1>,
+        /// Leave out NATS
+        #[arg(long)]
+        no_rivals: bool,
+    },
+    /// A live queue's latency beside 500 TLS handshakes a second, and without them
+    TlsHandshakes {
+        #[command(flatten)]
+        rounds: Rounds,
+        #[command(flatten)]
+        length: Length<2>,
+    },
 }
 
 #[derive(clap::Args)]
@@ -198,9 +220,13 @@ fn main() -> anyhow::Result<()> {
     let rig = Rig::new(setup)?;
     let Host { cpu, kernel, .. } = Host::detect();
     println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
-    let is_ipc = matches!(scenario, Scenario::SharedMemory { .. } | Scenario::IpcCrowd(_) | Scenario::IpcIdle(_));
-    let level = if is_ipc { "" } else { " at quorum" };
-    println!("128-byte messages{level}{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
+    let load = match scenario {
+        Scenario::Tls { .. } => "messages of 128 bytes and of 1 KiB",
+        Scenario::TlsHandshakes { .. } => "128-byte messages in memory",
+        Scenario::SharedMemory { .. } | Scenario::IpcCrowd(_) | Scenario::IpcIdle(_) => "128-byte messages",
+        _ => "128-byte messages at quorum",
+    };
+    println!("{load}{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
     match scenario {
         Scenario::Queues(Rounds { rounds }) => cost::queues(&rig, rounds),
         Scenario::Unmatched(Rounds { rounds }) => cost::unmatched(&rig, rounds),
@@ -233,5 +259,11 @@ fn main() -> anyhow::Result<()> {
         }
         Scenario::IpcCrowd(Rounds { rounds }) => shared_memory::beside_live_queue(&rig, rounds),
         Scenario::IpcIdle(length) => shared_memory::cpu_time(&rig, length.duration()),
+        Scenario::Tls { rounds: Rounds { rounds }, length, no_rivals } => {
+            tls::compare(&rig, rounds, length.duration(), !no_rivals)
+        }
+        Scenario::TlsHandshakes { rounds: Rounds { rounds }, length } => {
+            tls::beside_handshakes(&rig, rounds, length.duration())
+        }
     }
 }

@@ -27,7 +27,7 @@ impl Pipe {
     /// A producer's end, a consumer's end, and the work of the thread between them.
     pub(super) fn relayed(transport: Transport) -> io::Result<(Self, Self, Copier)> {
         Ok(match transport {
-            Transport::Tcp => {
+            Transport::Tcp | Transport::Tls => {
                 let ((producer, source), (consumer, sink)) = (socket_pair()?, socket_pair()?);
                 (Self::Tcp(producer), Self::Tcp(consumer), Box::new(|| copy_blocking(source, sink)))
             }

@@ -142,7 +142,11 @@ impl Report {
             Rate::Max => format!("highest rate with {} in flight", grouped(self.workload.in_flight() as u64)),
         };
         let replicas = self.setup.replicas.map(|replicas| format!(", {replicas}")).unwrap_or_default();
-        let transport = if transport == Transport::Ipc { ", shared memory" } else { "" };
+        let transport = match transport {
+            Transport::Tcp => "",
+            Transport::Tls => ", TLS",
+            Transport::Ipc => ", shared memory",
+        };
         format!("{}{level}{replicas}{transport}, {}, {rate}", mode.name(), plural(size, "byte"))
     }
 

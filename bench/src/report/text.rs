@@ -86,7 +86,7 @@ impl Report {
     fn histogram_edges(&self, shown: &[Distribution<'_>]) -> Option<Vec<u64>> {
         let each = |percent| shown.iter().map(move |shown| shown.latency.percentile(percent).as_nanos() as u64);
         let (lowest, highest) = (shown.iter().map(|shown| shown.latency.0.min()).min()?, each(100.0).max()?);
-        if self.workload.transport == Transport::Tcp {
+        if self.workload.transport != Transport::Ipc {
             return Some(round_times(lowest, highest, ROWS_MAX + 1).split_off(1));
         }
         let mut edges = even_times(each(1.0).min()?, each(90.0).max()?, ROWS_MAX);

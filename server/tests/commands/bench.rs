@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::Path;
 
+use tickspool_bench::{Control, Cores, LocalBroker, ServeOptions, Transport, Workload};
+
 use crate::harness::{Broker, Process, folder, signal, until};
 
 const BRIEF: [&str; 6] = ["--warmup", "0", "--duration", "200ms", "--timeout", "1m"];
@@ -132,6 +134,25 @@ fn its_own_broker_is_reached_through_shared_memory_and_leaves_no_socket() {
 }
 
 #[test]
+fn tls_carries_a_run_through_its_own_broker_and_through_a_running_one() {
+    let scratch = folder();
+    let text = bench(scratch.path(), "--transport tls --durability in-memory").end().success();
+    for part in ["in-memory, TLS", "bare TCP relay, no TLS", "2,000 sent, 2,000 ACKed", "passed"] {
+        assert!(text.contains(part), "no {part:?} in {text}");
+    }
+    assert!(is_empty(scratch.path()));
+
+    let options = ServeOptions::new(env!("CARGO_BIN_EXE_tickspool"), Cores::allowed().unwrap().first().into());
+    let mut workload = Workload::default();
+    workload.transport = Transport::Tls;
+    let broker = LocalBroker::start(&options, scratch.path(), &workload, &Control::default()).unwrap();
+    let (address, authority) = (broker.address(), broker.authority().unwrap().display());
+    let flags = format!("--broker tls://{address} --tls-ca {authority} --domain bench --no-floors --json -");
+    let json = bench(scratch.path(), &flags).end().success();
+    assert_eq!((counts(&json), value(&json, "transport")), ([2000; 3], "tls"));
+}
+
+#[test]
 fn a_running_broker_is_measured_through_its_own_domains() {
     let broker = Broker::start();
     for (mode, received) in [("priority", 2000), ("fanout", 6000), ("broadcast", 2000)] {
@@ -209,6 +230,8 @@ fn bad_flags_are_explained() {
         ("--in-flight 5", "needs --rate max"),
         ("--transport tcp --broker ipc:socket", "a run has one transport"),
         ("--broker 127.0.0.1:0 --broker ipc:socket", "a run has one transport"),
+        ("--transport tls --broker 127.0.0.1:0", "a run has one transport"),
+        ("--tls-ca ca.pem", "--broker"),
         ("--svg no/such/folder/plot.svg", "there is no folder"),
         ("--no-floors -- --no-such-flag", "--no-such-flag"),
     ];

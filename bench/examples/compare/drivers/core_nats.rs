@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use tickspool_bench::{Tracker, Workload};
+use tickspool_transport::Security;
 
 use super::socket::Socket;
 use super::stand_in::{Imitable, Script};
@@ -16,9 +17,9 @@ pub(crate) struct CoreNats {
 }
 
 impl CoreNats {
-    pub(crate) fn connect(address: SocketAddr, workload: &Workload) -> io::Result<Self> {
-        let listeners = (0..workload.consumers).map(|_| nats::connect(address, Some("q")));
-        Ok(Self::over(nats::connect(address, None)?, listeners.collect::<io::Result<_>>()?))
+    pub(crate) fn connect(address: SocketAddr, tls: Option<&Security>, workload: &Workload) -> io::Result<Self> {
+        let listeners = (0..workload.consumers).map(|_| nats::connect(address, tls, Some("q")));
+        Ok(Self::over(nats::connect(address, tls, None)?, listeners.collect::<io::Result<_>>()?))
     }
 }
 

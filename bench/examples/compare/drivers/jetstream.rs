@@ -28,12 +28,12 @@ pub(crate) struct JetStream {
 
 impl JetStream {
     pub(crate) fn connect(address: SocketAddr) -> io::Result<Self> {
-        let mut producer = nats::connect(address, Some("acks"))?;
+        let mut producer = nats::connect(address, None, Some("acks"))?;
         let stream = json!({ "name": "q", "subjects": ["q"], "retention": "workqueue", "storage": "file" });
         call(&mut producer, "STREAM.CREATE.q", &stream)?;
         let consumer = json!({ "durable_name": "c", "ack_policy": "explicit", "max_ack_pending": 65_536 });
         call(&mut producer, "CONSUMER.DURABLE.CREATE.q.c", &json!({ "stream_name": "q", "config": consumer }))?;
-        Ok(Self::over(producer, vec![nats::connect(address, Some("pulled"))?]))
+        Ok(Self::over(producer, vec![nats::connect(address, None, Some("pulled"))?]))
     }
 }
 

@@ -3,6 +3,8 @@
 use std::io;
 use std::net::SocketAddr;
 
+use tickspool_transport::Security;
+
 use super::socket::{Socket, Stop, counted, line, number};
 
 #[derive(Debug, PartialEq)]
@@ -63,8 +65,13 @@ pub(super) fn write_publish(output: &mut Vec<u8>, subjects: &[u8], payload: &[u8
 }
 
 /// Connects, and waits until the subscription is in force.
-pub(super) fn connect(address: SocketAddr, subscription: Option<&str>) -> io::Result<Socket> {
+pub(super) fn connect(address: SocketAddr, tls: Option<&Security>, subscription: Option<&str>) -> io::Result<Socket> {
     let mut socket = Socket::connect(address)?;
+    if let Some(security) = tls {
+        // The server sends its INFO line in plain text, and then awaits the handshake.
+        socket.wait_for(|input, _| frame(input).map(drop))?;
+        socket.start_tls(security)?;
+    }
     let subscribe = subscription.map(|subject| format!("SUB {subject} 1\r\n")).unwrap_or_default();
     let greeting = format!("CONNECT {{\"verbose\":false,\"pedantic\":false}}\r\n{subscribe}PING\r\n");
     socket.output.extend_from_slice(greeting.as_bytes());

@@ -1,9 +1,13 @@
 //! A non-blocking connection with its two buffers, and what both text protocols are parsed with.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::ops::Range;
 use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use tickspool_transport::Security;
+use tickspool_transport::tls::TlsLayer;
 
 /// No frame may be longer.
 const INPUT_BYTES: usize = 256 << 10;
@@ -50,6 +54,8 @@ pub(super) fn number(digits: &[u8]) -> Option<usize> {
 
 pub(super) struct Socket {
     stream: TcpStream,
+    /// With the buffer that it decrypts into.
+    tls: Option<(TlsLayer, BytesMut)>,
     pub(super) output: Vec<u8>,
     written: usize,
     input: Box<[u8]>,
@@ -61,13 +67,28 @@ impl Socket {
         let stream = TcpStream::connect(address)?;
         stream.set_nodelay(true)?;
         stream.set_nonblocking(true)?;
-        Ok(Self { stream, output: Vec::new(), written: 0, input: vec![0; INPUT_BYTES].into(), unparsed: 0..0 })
+        let input = vec![0; INPUT_BYTES].into();
+        Ok(Self { stream, tls: None, output: Vec::new(), written: 0, input, unparsed: 0..0 })
+    }
+
+    /// Does a TLS handshake, and encrypts all that follows.
+    pub(super) fn start_tls(&mut self, security: &Security) -> io::Result<()> {
+        let mut layer = security.begin_tls(&self.stream.peer_addr()?.to_string())?;
+        self.stream.set_nonblocking(false)?;
+        self.stream.set_read_timeout(Some(TIMEOUT))?;
+        layer.shake_hands_by(&self.stream, Instant::now() + TIMEOUT)?;
+        self.tls = Some((layer, BytesMut::with_capacity(INPUT_BYTES)));
+        self.stream.set_nonblocking(true)
     }
 
     /// Writes as much of the output as the kernel takes.
     pub(super) fn flush(&mut self) -> io::Result<()> {
         if self.written < self.output.len() {
-            self.written += moved(self.stream.write(&self.output[self.written..]))?;
+            let unwritten = &self.output[self.written..];
+            self.written += moved(match &mut self.tls {
+                Some((layer, _)) => layer.write(&self.stream, &[IoSlice::new(unwritten)]),
+                None => self.stream.write(unwritten),
+            })?;
             if self.written >= self.output.len() / 2 {
                 self.output.drain(..std::mem::take(&mut self.written));
             }
@@ -83,7 +104,15 @@ impl Socket {
         if kept == INPUT_BYTES {
             return Err(io::Error::new(ErrorKind::InvalidData, "the server sent a frame of over 256 KiB"));
         }
-        self.unparsed = 0..kept + moved(self.stream.read(&mut self.input[kept..]))?;
+        let room = &mut self.input[kept..];
+        let read = match &mut self.tls {
+            Some((layer, decrypted)) => layer.read(&self.stream, decrypted, room.len()).inspect(|&count| {
+                room[..count].copy_from_slice(decrypted);
+                decrypted.clear();
+            }),
+            None => self.stream.read(room),
+        };
+        self.unparsed = 0..kept + moved(read)?;
         Ok(self.unparsed.end > kept)
     }
 

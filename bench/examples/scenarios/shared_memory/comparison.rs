@@ -12,9 +12,9 @@ use serde::Deserialize;
 use tickspool_bench::units::{grouped, table, time};
 use tickspool_bench::{Durability, Mode, Outcome, Rate, Relay, Transport, tie_to_this_thread};
 
-use super::runs::{Subject, paced};
-use crate::brokers::{at_least, at_most, median};
+use crate::brokers::{at_least, at_most, median, median_of};
 use crate::rig::Rig;
+use crate::runs::{Subject, paced};
 
 /// Each highest rate: its name, its domain, and the multiple of TCP's that shared memory should reach.
 const RATES: [(&str, Mode, Durability, f64); 3] = [
@@ -97,8 +97,7 @@ impl Round {
             let highest = |transport| {
                 let mut workload = paced(transport, duration);
                 (workload.mode, workload.rate) = (mode, Rate::Max);
-                let polls = rig.options.arguments.iter().any(|argument| argument == "--poll");
-                Subject::start(rig, &workload, durability, polls)?.run(rig, &workload)
+                Subject::as_given(rig, &workload, durability)?.run(rig, &workload)
             };
             Ok(Rates { ipc: highest(Transport::Ipc)?, tcp: highest(Transport::Tcp)? })
         };
@@ -132,10 +131,6 @@ fn round_trip(rig: &Rig, program: &Path, rival: &str, duration: Duration) -> Res
     })?;
     ensure!(output.status.success(), "{program:?} ended with {} for {rival}", output.status);
     serde_json::from_slice(&output.stdout).with_context(|| format!("{program:?} printed no percentiles for {rival}"))
-}
-
-fn median_of(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> f64 {
-    median(rounds.iter().map(figure).collect())
 }
 
 fn print_latencies(rounds: &[Round]) {

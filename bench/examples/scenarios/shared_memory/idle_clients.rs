@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use tickspool_bench::units::{grouped, time};
 use tickspool_bench::{Durability, LocalBroker, Transport};
-use tickspool_client::{Client, Config, Queue, QueueOptions};
+use tickspool_client::{Client, Queue, QueueOptions};
 
-use super::runs::{Subject, paced};
 use crate::brokers::{at_most, median, process_counter};
 use crate::idle::await_quiet_disk;
 use crate::rig::Rig;
+use crate::runs::{Subject, paced};
 
 const CROWD: usize = 1000;
 /// Every client sends a heartbeat in this time.
@@ -25,7 +25,7 @@ impl IdleClients {
     fn grow_to(&mut self, count: usize, rig: &Rig, broker: &LocalBroker) -> Result<()> {
         for number in self.0.len()..count {
             rig.control.check()?;
-            let mut client = Client::connect(Config::new(broker.workload_address()).reconnect(false))?;
+            let mut client = Client::connect(broker.client_config().reconnect(false))?;
             let queue = client.open(format!("bmq://{}/idle-{number}", LocalBroker::DOMAIN), QueueOptions::reader())?;
             self.0.push((client, queue));
         }

@@ -2,7 +2,6 @@
 
 mod comparison;
 mod idle_clients;
-mod runs;
 
 pub(crate) use self::comparison::compare;
 pub(crate) use self::idle_clients::{beside_live_queue, cpu_time};

@@ -9,6 +9,7 @@ use bytesize::ByteSize;
 use humantime::parse_duration;
 use tickspool_bench::{Cores, Durability, Link, Mode, Rate, Replicas, ServeOptions, Transport, Workload};
 
+use crate::broker_address::BrokerAddress;
 use crate::commands::Algorithm;
 
 const LOAD: &str = "Load";
@@ -22,9 +23,10 @@ const RESULTS: &str = "Results";
 /// own in a temporary folder. The run fails unless the rate is held, and every message is ACKed, and delivered
 /// once and in order.
 #[derive(Debug, clap::Args)]
-#[command(after_help = "Examples:
+#[command(mut_args = fit_broker_flag, after_help = "Examples:
   tickspool bench
   tickspool bench --rate max --size 1KiB --durability disk --json run.json --svg run.svg
+  tickspool bench --transport tls --rate max
   tickspool bench --transport ipc --durability in-memory --rate 100k -- --poll
   tickspool bench --broker 127.0.0.1:30114 --mode broadcast --consumers 10 --rate 50k")]
 pub(crate) struct Args {
@@ -118,9 +120,8 @@ pub(crate) struct Args {
     #[arg(last = true, value_name = "SERVE FLAGS", conflicts_with = "brokers", help_heading = OWN)]
     serve_flags: Vec<OsString>,
 
-    /// A Tickspool or BlazingMQ broker, as HOST:PORT or ipc:PATH; repeat it to name several, which are tried in turn
-    #[arg(long = "broker", value_name = "ADDRESS", help_heading = RUNNING)]
-    pub(super) brokers: Vec<String>,
+    #[command(flatten)]
+    pub(super) running: BrokerAddress,
 
     /// A domain of that broker, in the chosen mode [default: local.priority, local.fanout or local.broadcast]
     #[arg(long, requires = "brokers", help_heading = RUNNING)]
@@ -167,11 +168,12 @@ impl Args {
 
     fn transport(&self) -> anyhow::Result<Transport> {
         let mut named =
-            self.transport.into_iter().chain(self.brokers.iter().map(|address| Transport::of_address(address)));
+            self.transport.into_iter().chain(self.running.brokers.iter().map(|address| Transport::of_address(address)));
         let transport = named.next().unwrap_or(Transport::Tcp);
         ensure!(
             named.all(|other| other == transport),
-            "a run has one transport: give every --broker as ipc:PATH for --transport ipc, or as HOST:PORT for tcp"
+            "a run has one transport: give every --broker as ipc:PATH for --transport ipc, as tls://HOST:PORT \
+             for tls, or as HOST:PORT for tcp"
         );
         Ok(transport)
     }
@@ -182,7 +184,7 @@ impl Args {
 
     /// How to start a broker, unless one is running.
     pub(super) fn serve_options(&self, allowed: &Cores) -> anyhow::Result<Option<ServeOptions>> {
-        if !self.brokers.is_empty() {
+        if !self.running.brokers.is_empty() {
             return Ok(None);
         }
         let spare = allowed.as_slice().iter().copied().find(|&core| Some(core) != self.generator_core);
@@ -199,6 +201,20 @@ impl Args {
         options.journal_bytes = self.journal_bytes.map(|bytes| bytes.as_u64());
         options.arguments = self.serve_flags.clone();
         Ok(Some(options))
+    }
+}
+
+/// Here the flags of [`BrokerAddress`], which are the only global ones, have no default broker to apply to.
+fn fit_broker_flag(flag: clap::Arg) -> clap::Arg {
+    if flag.get_id() == "brokers" {
+        flag.help_heading(RUNNING).value_name("ADDRESS").help(
+            "A Tickspool or BlazingMQ broker, as HOST:PORT, tls://HOST:PORT or ipc:PATH; repeat it to name several, \
+             which are tried in turn",
+        )
+    } else if flag.is_global_set() {
+        flag.help_heading(RUNNING).requires("brokers")
+    } else {
+        flag
     }
 }
 

@@ -19,7 +19,7 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
 
     let folder = scratch_folder(args.dir.as_deref())?;
     let mut broker = LocalBroker::start(&serve, folder.path(), &workload, &control)?;
-    let measure = || DeliveryRates::measure(&broker.workload_address(), folder.path(), &workload, &control);
+    let measure = || DeliveryRates::measure(&broker.client_config(), folder.path(), &workload, &control);
     let rates = progress::show("consuming in each mode", None, &control, || on_core(core, measure));
     let rates = rates.map_err(|error| broker.explain(error))?;
     broker.stop()?;

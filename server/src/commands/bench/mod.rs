@@ -15,7 +15,6 @@ use tickspool_bench::{
     Clients, Control, Cores, Error, LocalBroker, LocalCluster, Outcome, Replicas, Report, ServeOptions, Setup,
     Workload, on_core, relay_floor, scratch_folder, synced_write_floor,
 };
-use tickspool_client::Config;
 
 pub(crate) use self::args::Args;
 
@@ -68,9 +67,10 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
         (started, outcome)
     } else {
         setup.domain = args.domain.clone().unwrap_or(format!("local.{}", workload.mode.name()));
-        bench.drive(|| Clients::connect(Config::with_brokers(&args.brokers), &setup.domain, &workload, &control))?
+        let config = args.running.config()?;
+        bench.drive(|| Clients::connect(config, &setup.domain, &workload, &control))?
     };
-    setup.brokers = args.brokers.clone();
+    setup.brokers = args.running.brokers.clone();
     setup.durability = serve.map(|serve| serve.durability);
     (setup.broker_cores, setup.generator_core) = (broker_cores, generator_core);
 

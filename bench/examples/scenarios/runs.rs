@@ -1,4 +1,4 @@
-//! The workloads and brokers of the shared-memory scenarios.
+//! The workloads and brokers of the scenarios that compare transports.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tickspool_bench::{Clients, Durability, LocalBroker, Outcome, Rate, Transport
 use crate::rig::Rig;
 
 /// The load under which latency is measured.
-pub(super) fn paced(transport: Transport, duration: Duration) -> Workload {
+pub(crate) fn paced(transport: Transport, duration: Duration) -> Workload {
     let mut workload = Workload::default();
     (workload.transport, workload.rate) = (transport, Rate::PerSecond(100_000));
     (workload.warmup, workload.duration) = (Duration::from_millis(300), duration);
@@ -17,18 +17,23 @@ pub(super) fn paced(transport: Transport, duration: Duration) -> Workload {
 }
 
 /// A new broker for one workload.
-pub(super) struct Subject {
-    pub(super) broker: LocalBroker,
+pub(crate) struct Subject {
+    pub(crate) broker: LocalBroker,
     _folder: TempDir,
 }
 
 impl Subject {
     /// In memory, and with `--poll`.
-    pub(super) fn polling(rig: &Rig, workload: &Workload) -> Result<Self> {
+    pub(crate) fn polling(rig: &Rig, workload: &Workload) -> Result<Self> {
         Self::start(rig, workload, Durability::InMemory, true)
     }
 
-    pub(super) fn start(rig: &Rig, workload: &Workload, durability: Durability, polls: bool) -> Result<Self> {
+    /// With `--poll` only if the command line asks for it.
+    pub(crate) fn as_given(rig: &Rig, workload: &Workload, durability: Durability) -> Result<Self> {
+        Self::start(rig, workload, durability, rig.options.arguments.iter().any(|argument| argument == "--poll"))
+    }
+
+    pub(crate) fn start(rig: &Rig, workload: &Workload, durability: Durability, polls: bool) -> Result<Self> {
         let (folder, mut options) = (rig.folder()?, rig.options.clone());
         options.durability = durability;
         options.arguments.retain(|argument| argument != "--poll");
@@ -36,7 +41,7 @@ impl Subject {
         Ok(Self { broker: LocalBroker::start(&options, folder.path(), workload, &rig.control)?, _folder: folder })
     }
 
-    pub(super) fn run(&self, rig: &Rig, workload: &Workload) -> Result<Outcome> {
+    pub(crate) fn run(&self, rig: &Rig, workload: &Workload) -> Result<Outcome> {
         rig.run(workload, &mut Clients::connect_local(&self.broker, workload, &rig.control)?)
     }
 }
