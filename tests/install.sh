@@ -19,7 +19,7 @@ fi
 
 cargo install --locked --root "$outside/git" --git "file://$checkout" --rev "$(git rev-parse HEAD)" tickspool
 cargo install --locked --root "$outside/path" --path server
-cargo package --locked --allow-dirty --no-verify --package tickspool-wire --package tickspool-client
+cargo package --locked --allow-dirty --no-verify --package tickspool-wire --package tickspool-transport --package tickspool-client
 
 cd "$outside/home"
 for source in git path; do
@@ -28,7 +28,7 @@ done
 
 mkdir -p "$outside/user/src"
 cd "$outside/user"
-for crate in wire client; do
+for crate in wire transport client; do
     version=$(cargo pkgid --manifest-path "$checkout/$crate/Cargo.toml")
     mkdir $crate
     tar --extract --strip-components=1 --directory $crate --file "$CARGO_TARGET_DIR/package/tickspool-$crate-${version##*@}.crate"
@@ -44,6 +44,7 @@ edition = "2024"
 tickspool-client = { path = "client", features = ["tokio"] }
 
 [patch.crates-io]
+tickspool-transport.path = "transport"
 tickspool-wire.path = "wire"
 END
 sed --quiet '/^```rust/,/^```$/{/^```/d;p}' client/README.md >src/main.rs
