@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from certificates import Authority
 from harness import Broker, RustPeer, Sdk
+from tls_harness import TlsBroker
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,18 +25,23 @@ def programs():
 
 
 @pytest.fixture
-def broker(programs):
+def folder(programs):
     # The system's temporary folder may be in memory, which the broker refuses.
     scratch = programs["tickspool"].parents[1] / "tmp"
     scratch.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="interop-", dir=scratch) as folder:
-        broker = Broker(programs["tickspool"], Path(folder))
-        try:
-            broker.start()
-            yield broker
-            broker.stop()
-        finally:
-            broker.kill()
+        yield Path(folder)
+
+
+@pytest.fixture
+def broker(programs, folder):
+    broker = Broker(programs["tickspool"], folder)
+    try:
+        broker.start()
+        yield broker
+        broker.stop()
+    finally:
+        broker.kill()
 
 
 @pytest.fixture
@@ -56,3 +63,29 @@ def connect(broker, monkeypatch):
 @pytest.fixture
 def rust(programs, broker):
     return RustPeer(programs["interop-peer"], broker.address)
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    """The authority that both ends of a TLS test trust."""
+    return Authority(tmp_path_factory.mktemp("authority"))
+
+
+@pytest.fixture(scope="session")
+def stranger(tmp_path_factory):
+    """An authority that nobody trusts."""
+    return Authority(tmp_path_factory.mktemp("stranger"))
+
+
+@pytest.fixture
+def tls_broker(programs, folder, authority):
+    """A broker that is not yet started, so that a test can change its files first."""
+    broker = TlsBroker(programs["tickspool"], folder, authority)
+    try:
+        yield broker
+        if broker.process:
+            broker.stop()
+    finally:
+        broker.kill()
+        broker.stderr.close()
+        print(broker.log())

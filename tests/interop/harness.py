@@ -34,6 +34,8 @@ class Broker:
 
     def __init__(self, program, folder):
         self.program, self.folder, self.process, self.flags = program, folder, None, []
+        # This is a file for the broker's log, or None for the test's own standard error.
+        self.stderr = None
         # The SDK connects only to an address that resolves back to a name, and on loopback only this is sure to.
         self.address = f"127.0.0.1:{free_port()}"
         self.http_address = f"127.0.0.1:{free_port()}"
@@ -60,7 +62,7 @@ class Broker:
         command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]
         command += ["--admin-listen", self.http_address, "--shutdown-timeout", "0s"]
         folders = ["--data-dir", self.folder / "data", "--domains", self.folder / "domains"]
-        self.process = subprocess.Popen(command + folders + self.flags, stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(command + folders + self.flags, stdout=subprocess.PIPE, stderr=self.stderr)
         line = self.process.stdout.readline().decode()
         assert line.startswith("listening on "), "the broker did not start"
         self.address = line.split()[-1]
