@@ -3,7 +3,7 @@
 use std::process::Output;
 
 use tickspool_client::{Client, QueueOptions};
-use tickspool_tests::{Broker, Domain, QUEUE, Role, Setup, run, tickspool};
+use tickspool_tests::{Broker, Domain, QUEUE, Report, Role, Setup, run, tickspool};
 
 use crate::assert_mentions;
 
@@ -124,13 +124,15 @@ fn access_settings_that_are_unsafe_or_could_never_match_are_refused() {
 
 #[test]
 fn a_listener_beyond_loopback_needs_access_settings_and_the_lines_that_are_printed_will_do() {
-    for flag in ["--listen", "--admin-listen"] {
-        let setup = Setup::default();
+    let tls_files = ["--tls-cert", "broker.pem", "--tls-key", "broker.key"];
+    for (flag, files) in [("--listen", &[][..]), ("--tls-listen", &tls_files)] {
+        let setup = Setup::default().over_tls();
         let config = setup.path("config.toml");
         // Both commands refuse the address before anything is bound, and only `check` is run once it would be taken.
         let attempt = |command: &str| {
             let mut program = tickspool();
             program.args([command, flag, "0.0.0.0:0", "--config"]).arg(&config).current_dir(setup.path(""));
+            program.args(files);
             let Output { status, stdout, stderr } = run(&mut program, b"");
             (status.success(), String::from_utf8(if command == "check" { stdout } else { stderr }).unwrap())
         };
@@ -146,6 +148,19 @@ fn a_listener_beyond_loopback_needs_access_settings_and_the_lines_that_are_print
         std::fs::write(&config, lines).unwrap();
         assert!(attempt("check").0);
     }
+}
+
+#[test]
+fn an_admin_listener_beyond_loopback_needs_no_access_settings_and_check_says_what_its_metrics_need() {
+    let setup = Setup::default();
+    // `check` binds nothing.
+    let check = |flags: &[&str]| {
+        let mut program = tickspool();
+        program.args(["check", "--admin-listen", "0.0.0.0:0"]).args(flags).current_dir(setup.path(""));
+        Report::of(run(&mut program, b"")).success()
+    };
+    assert_mentions(&check(&[]), &["warning", "--tls-cert", "--open-metrics"]);
+    check(&["--open-metrics", "--strict"]);
 }
 
 #[test]

@@ -159,3 +159,5 @@ tickspool_tests::repeat_over_ipc!(
     unfinished_events_are_bounded_together_and_the_oldest_goes,
     short_clients_that_leave_amid_deliveries_lose_no_message,
 );
+
+tickspool_tests::repeat_over_tls!(a_connection_beyond_the_limit_is_told_so_and_a_close_frees_a_place);

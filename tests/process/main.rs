@@ -52,6 +52,7 @@ mod space;
 mod startup;
 mod stopping;
 mod subscriptions;
+mod tls;
 mod upgrade;
 mod users;
 

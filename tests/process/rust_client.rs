@@ -133,15 +133,14 @@ fn the_environment_names_the_broker_unless_an_address_is_given() {
 fn a_message_that_is_altered_on_its_way_from_or_to_the_broker_arrives_intact() {
     const PAYLOAD: &str = "PRICE=101.25";
     let broker = Broker::with(Domain::priority());
-    // A connection that names no lane counts as the first.
     let link = Proxy::to(broker.address());
     let mut client = Client::connect(link.address()).unwrap();
     let writer = client.open(QUEUE, QueueOptions::writer()).unwrap();
-    link.flip_once(Proxy::RAFT, PAYLOAD, 6, 8);
+    link.flip_once(PAYLOAD, 6, 8);
     client.send(writer, PAYLOAD).unwrap();
     assert!(link.has_flipped());
 
-    link.flip_once(Proxy::RAFT, PAYLOAD, 6, 8);
+    link.flip_once(PAYLOAD, 6, 8);
     let reader = client.open(QUEUE, QueueOptions::reader()).unwrap();
     let message = client.receive_timeout(PATIENCE).unwrap().unwrap();
     assert_eq!((message.payload(), message.failed_attempts()), (PAYLOAD.as_bytes(), Some(0)));
@@ -167,3 +166,5 @@ tickspool_tests::repeat_over_ipc!(
     a_consumer_that_is_busy_in_its_handler_outlasts_a_silent_peer,
     the_async_client_rides_out_a_kill,
 );
+
+tickspool_tests::repeat_over_tls!(a_stalled_broker_is_back_pressure_and_nothing_is_lost);

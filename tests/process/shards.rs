@@ -160,3 +160,10 @@ tickspool_tests::repeat_over_ipc!(
     a_consumer_that_does_not_read_delays_nobody_and_then_gets_everything,
     connections_that_come_and_go_leave_no_descriptor_behind,
 );
+
+tickspool_tests::repeat_over_tls!(
+    requests_sent_behind_the_first_open_move_with_the_connection,
+    half_an_event_behind_the_first_open_moves_with_the_connection,
+    events_that_arrive_a_byte_at_a_time_are_put_together,
+    a_consumer_that_does_not_read_delays_nobody_and_then_gets_everything,
+);

@@ -6,15 +6,17 @@ use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicU8, Ordering};
 
 use tempfile::TempDir;
 use tickspool_client::{Client, Config};
 use tickspool_wire::control::{AdminCommand, Body};
 
+use crate::loopback::{free_address, private_address};
 use crate::programs::scratch_root;
-use crate::transport::is_over_ipc;
-use crate::{Data, Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until};
+use crate::transport::Transport;
+use crate::{
+    Authority, Data, Dialect, Domain, Endpoint, PATIENCE, Role, Session, Want, host, tickspool, wait_for, wait_until,
+};
 
 /// A queue in the domain `test`, which [`Broker::with`] defines.
 pub const QUEUE: &str = "bmq://test/q";
@@ -29,13 +31,15 @@ pub struct Setup {
     flags: BTreeMap<&'static str, Vec<String>>,
     /// Present if its clients use shared memory.
     socket_folder: Option<TempDir>,
+    /// Present if its clients use TLS, which they then prefer to shared memory.
+    tls_address: Option<SocketAddr>,
 }
 
 impl Default for Setup {
     fn default() -> Self {
         let folder = tempfile::Builder::new().prefix("broker-").tempdir_in(scratch_root()).unwrap();
         let data = folder.path().join("data");
-        let setup = Self { folder, flags: BTreeMap::new(), socket_folder: None }
+        let setup = Self { folder, flags: BTreeMap::new(), socket_folder: None, tls_address: None }
             .flag("--listen", SocketAddr::from((private_address(), 0)))
             .flag("--data-dir", data.display())
             .flag("--journal-bytes", "128MiB")
@@ -43,7 +47,11 @@ impl Default for Setup {
             .flag("--admin-listen", SocketAddr::from((private_address(), 0)))
             .flag("--shutdown-timeout", "0s")
             .cores(2);
-        if is_over_ipc() { setup.over_ipc() } else { setup }
+        match Transport::current() {
+            Transport::Tcp => setup,
+            Transport::Ipc => setup.over_ipc(),
+            Transport::Tls => setup.over_tls(),
+        }
     }
 }
 
@@ -59,6 +67,16 @@ impl Setup {
         self.socket_folder = Some(tempfile::Builder::new().prefix("tickspool-").tempdir_in("/tmp").unwrap());
         let socket = self.socket_path();
         self.flag("--listen-ipc", socket.display())
+    }
+
+    /// Has it listen for TLS, and the harness's clients connect that way.
+    ///
+    /// Its folder gains `broker.pem` and `broker.key`, and the [trusted](Authority::trusted) authority's `ca.pem`.
+    pub fn over_tls(mut self) -> Self {
+        let address = *self.tls_address.insert(free_address());
+        fs::write(self.path("ca.pem"), Authority::trusted().pem()).unwrap();
+        let (certificate, key) = Authority::trusted().issue(address.ip()).write(&self.path("broker"));
+        self.flag("--tls-listen", address).flag("--tls-cert", certificate.display()).flag("--tls-key", key.display())
     }
 
     /// The socket of a broker that is [over shared memory](Self::over_ipc), in a folder of its own.
@@ -154,15 +172,21 @@ impl Broker {
     /// Where it listens for TCP, which a restart does not change.
     #[track_caller]
     pub fn address(&self) -> SocketAddr {
-        assert!(!is_over_ipc(), "a test that is repeated over shared memory must use `client_address`");
+        assert_eq!(Transport::current(), Transport::Tcp, "a test that is repeated must use `client_address`");
         self.address
     }
 
-    /// Where the harness's clients connect: `HOST:PORT`, or `ipc:PATH`.
+    /// Where a broker that is [over TLS](Setup::over_tls) listens for that.
+    pub fn tls_address(&self) -> SocketAddr {
+        self.setup.tls_address.expect("a broker over TLS")
+    }
+
+    /// Where the harness's clients connect: `HOST:PORT`, `tls://HOST:PORT` or `ipc:PATH`.
     pub fn client_address(&self) -> String {
-        match self.setup.socket_folder {
-            Some(_) => format!("ipc:{}", self.socket_path().display()),
-            None => self.address.to_string(),
+        match (self.setup.tls_address, &self.setup.socket_folder) {
+            (Some(address), _) => format!("tls://{address}"),
+            (None, Some(_)) => format!("ipc:{}", self.socket_path().display()),
+            (None, None) => self.address.to_string(),
         }
     }
 
@@ -314,6 +338,9 @@ impl Broker {
     pub fn command_with_input(&self, words: &str, input: impl Display) -> crate::Report {
         let mut command = crate::tickspool();
         command.args(words.split(' ')).args(["--broker", &self.client_address()]);
+        if let Some(file) = self.ca_file() {
+            command.arg("--tls-ca").arg(file);
+        }
         crate::Report::of(crate::run(&mut command, input.to_string().as_bytes()))
     }
 
@@ -346,7 +373,8 @@ impl Broker {
 
     /// The Rust client's settings for this broker.
     pub fn config(&self) -> Config {
-        Config::new(self.client_address()).connect_timeout(PATIENCE).request_timeout(PATIENCE).post_timeout(PATIENCE)
+        let config = self.ca_file().into_iter().fold(Config::new(self.client_address()), Config::tls_ca);
+        config.connect_timeout(PATIENCE).request_timeout(PATIENCE).post_timeout(PATIENCE)
     }
 
     /// The Rust client, connected. It does not reconnect, so a broker that drops it fails the test.
@@ -389,6 +417,10 @@ impl Broker {
         self.session(Dialect::Cpp).try_open(uri, role).expect_err("the open should be refused")
     }
 
+    fn ca_file(&self) -> Option<PathBuf> {
+        self.setup.tls_address.map(|_| self.path("ca.pem"))
+    }
+
     fn whole_log(&self) -> String {
         String::from_utf8_lossy(&fs::read(self.path("log")).unwrap_or_default()).into_owned()
     }
@@ -416,6 +448,10 @@ impl Broker {
             None => fs::read_to_string(&output).ok().filter(|line| line.ends_with('\n')).map(Ok),
         });
         match outcome {
+            Ok(line) if self.setup.flags.get("--listen").is_some_and(|values| values == &["off"]) => {
+                assert_eq!(line, format!("listening on {}\n", self.client_address()));
+                Ok(())
+            }
             Ok(line) => {
                 let address = line.strip_prefix("listening on ").and_then(|rest| rest.trim_end().parse().ok());
                 self.address = address.unwrap_or_else(|| panic!("the broker printed {line:?}"));
@@ -446,14 +482,6 @@ impl Drop for Broker {
             assert!(ended.is_none() && !log.contains("panicked"), "the broker failed ({ended:?}):\n{log}");
         }
     }
-}
-
-/// An address in 127/8 that no other running test has. While a broker is down, nothing else can then take its port,
-/// and a client that reconnects cannot reach the wrong broker.
-pub(crate) fn private_address() -> Ipv4Addr {
-    static NEXT: AtomicU8 = AtomicU8::new(0);
-    let [.., high, low] = std::process::id().to_be_bytes();
-    Ipv4Addr::new(127, 1 + high % 250, low, 1 + NEXT.fetch_add(1, Ordering::Relaxed) % 254)
 }
 
 fn first_cpus(count: usize) -> String {

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::ops::{Index, IndexMut};
-use std::os::fd::OwnedFd;
 
 use serde_json::Value;
 use tickspool_client::Config;
 
-use crate::broker::private_address;
+use crate::loopback::free_address;
 use crate::{Broker, Domain, PATIENCE, Proxy, Setup, host, wait_for, wait_until};
 
 /// Nodes numbered from 1, by which it is indexed. Each has one core, and a file `secret` in its folder.
@@ -230,17 +229,4 @@ impl ClusterStatus {
 
 fn peer_flags(addresses: &[SocketAddr]) -> impl Iterator<Item = String> {
     (1..).zip(addresses).map(|(node, address)| format!("{node}={address}"))
-}
-
-/// Closing the socket would not be enough, since another test's child has a copy of it from its fork until its exec.
-fn free_address() -> SocketAddr {
-    let listener = TcpListener::bind((private_address(), 0)).unwrap();
-    let address = listener.local_addr().unwrap();
-    stop_listening(listener);
-    address
-}
-
-/// This ends an `accept` on any copy of the socket too.
-pub(crate) fn stop_listening(listener: TcpListener) {
-    TcpStream::from(OwnedFd::from(listener)).shutdown(Shutdown::Both).unwrap();
 }

@@ -3,10 +3,11 @@
 use std::io::{ErrorKind, Read, Write};
 
 use bytes::{Bytes, BytesMut};
-use tickspool_transport::BlockingStream;
+use tickspool_transport::{Address, BlockingStream, Security};
 use tickspool_wire::{EventHeader, frame};
 
-use crate::PATIENCE;
+use crate::programs::scratch_root;
+use crate::{Authority, PATIENCE};
 
 /// One event, as it was sent.
 #[derive(Clone, Debug)]
@@ -30,7 +31,7 @@ impl Event {
     }
 }
 
-/// A connection to a broker, over TCP or shared memory.
+/// A connection to a broker, over TCP, TLS or shared memory.
 #[derive(Debug)]
 pub struct Connection {
     stream: BlockingStream,
@@ -40,8 +41,14 @@ pub struct Connection {
 impl Connection {
     /// Connects, and says nothing yet.
     pub fn open(address: impl ToString) -> Self {
-        let stream =
-            BlockingStream::connect(&address.to_string().parse().unwrap(), &Default::default(), PATIENCE).unwrap();
+        let address = address.to_string().parse().unwrap();
+        let ca_file = matches!(address, Address::Tls(_)).then(|| {
+            let mut file = tempfile::NamedTempFile::new_in(scratch_root()).unwrap();
+            file.write_all(Authority::trusted().pem().as_bytes()).unwrap();
+            file
+        });
+        let security = Security { ca_file: ca_file.as_ref().map(|file| file.path().into()), ..Security::default() };
+        let stream = BlockingStream::connect(&address, &security, PATIENCE).unwrap();
         Self { stream, input: BytesMut::new() }
     }
 

@@ -1,20 +1,21 @@
-//! A link between two nodes that a test can cut, slow down or have alter bytes.
+//! A link between two nodes that a test can cut, slow down, tap or have alter bytes.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use crate::broker::private_address;
-use crate::cluster::stop_listening;
+use crate::loopback::{private_address, stop_listening};
 
-/// A node that dials starts with this many bytes, and names the lane of the connection at this offset.
-const HELLO_BYTES: usize = 52;
-const LANE_AT: usize = 18;
+/// Two nodes have this many connections for each partition.
+const LANE_COUNT: u8 = 3;
 
 /// One of the connections that two nodes have for each partition.
+///
+/// They are encrypted, so a proxy tells them apart by their order: a node always dials the first that it lacks. That
+/// holds only in a cluster with one partition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     /// The log and the elections.
@@ -38,14 +39,23 @@ struct Link {
     bytes_per_second: AtomicU64,
     flip: Mutex<Option<Flip>>,
     sockets: Mutex<Vec<Arc<TcpStream>>>,
+    connections: Mutex<Vec<Arc<Carried>>>,
+}
+
+/// One connection through the proxy. Its arrays start with the end that dialled.
+#[derive(Debug)]
+struct Carried {
+    lane: Option<u8>,
+    /// Whether it has ended or is about to, so that the next connection is for its lane.
+    is_over: AtomicBool,
+    /// What each end has sent.
+    sent: [Mutex<Vec<u8>>; 2],
 }
 
 #[derive(Debug)]
-struct Flip {
-    lane: Lane,
-    pattern: Vec<u8>,
-    offset: usize,
-    mask: u8,
+enum Flip {
+    Plain { pattern: Vec<u8>, offset: usize, mask: u8 },
+    Encrypted { lane: Lane, bytes_min: usize },
 }
 
 impl Proxy {
@@ -63,12 +73,11 @@ impl Proxy {
                 let Ok(far) = TcpStream::connect(target) else { continue };
                 let ends = [near, far].map(Arc::new);
                 link.sockets.lock().unwrap().extend(ends.clone());
-                // The dialler speaks first, so the other direction has the lane by the time that it has any bytes.
-                let lane = Arc::new(AtomicU8::new(0));
-                for way in [[0, 1], [1, 0]] {
-                    let [from, to] = way.map(|end| Arc::clone(&ends[end]));
-                    let (link, lane) = (Arc::clone(&link), Arc::clone(&lane));
-                    thread::spawn(move || link.carry(&from, &to, &lane, way[0] == 0));
+                let connection = link.add_connection();
+                for sender in [0, 1] {
+                    let [from, to] = [sender, 1 - sender].map(|end| Arc::clone(&ends[end]));
+                    let (link, connection) = (Arc::clone(&link), Arc::clone(&connection));
+                    thread::spawn(move || link.carry(&from, &to, &connection, sender));
                 }
             }
         });
@@ -95,9 +104,20 @@ impl Proxy {
         self.link.bytes_per_second.store(bytes_per_second, Ordering::SeqCst);
     }
 
-    /// The next time that `pattern` passes on a lane, the bits of `mask` flip in its byte at `offset`.
-    pub fn flip_once(&self, lane: Lane, pattern: impl AsRef<[u8]>, offset: usize, mask: u8) {
-        *self.link.flip.lock().unwrap() = Some(Flip { lane, pattern: pattern.as_ref().to_vec(), offset, mask });
+    /// The next time that `pattern` passes in plain text, the bits of `mask` flip in its byte at `offset`.
+    pub fn flip_once(&self, pattern: impl AsRef<[u8]>, offset: usize, mask: u8) {
+        *self.link.flip.lock().unwrap() = Some(Flip::Plain { pattern: pattern.as_ref().to_vec(), offset, mask });
+    }
+
+    /// The next time that at least `bytes_min` pass together on a lane, a bit flips in the last TLS record among them.
+    pub fn flip_in_record(&self, lane: Lane, bytes_min: usize) {
+        *self.link.flip.lock().unwrap() = Some(Flip::Encrypted { lane, bytes_min });
+    }
+
+    /// All that has been sent on each connection so far, by the end that dialled and by the other.
+    pub fn tapped(&self) -> Vec<[Vec<u8>; 2]> {
+        let connections = self.link.connections.lock().unwrap();
+        connections.iter().map(|it| it.sent.each_ref().map(|bytes| bytes.lock().unwrap().clone())).collect()
     }
 
     /// Whether the last flip that was asked for has happened.
@@ -107,6 +127,7 @@ impl Proxy {
 
     /// Ends every connection. New ones work, unless the link is cut.
     pub fn reset(&self) {
+        self.link.connections.lock().unwrap().iter().for_each(|it| it.is_over.store(true, Ordering::SeqCst));
         self.link.sockets.lock().unwrap().drain(..).for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
     }
 
@@ -125,17 +146,27 @@ impl Drop for Proxy {
 }
 
 impl Link {
-    fn carry(&self, mut from: &TcpStream, mut to: &TcpStream, lane: &AtomicU8, is_from_dialler: bool) {
+    fn add_connection(&self) -> Arc<Carried> {
+        let mut connections = self.connections.lock().unwrap();
+        let is_free =
+            |&lane: &u8| connections.iter().all(|it| it.lane != Some(lane) || it.is_over.load(Ordering::SeqCst));
+        let lane = (0..LANE_COUNT).find(is_free);
+        let connection = Arc::new(Carried { lane, is_over: AtomicBool::new(false), sent: Default::default() });
+        connections.push(Arc::clone(&connection));
+        connection
+    }
+
+    fn carry(&self, mut from: &TcpStream, mut to: &TcpStream, connection: &Carried, sender: usize) {
         let _ = to.set_nodelay(true);
-        let (mut buffer, mut has_gap, mut is_first) = (vec![0; 64 << 10], false, is_from_dialler);
-        let is_cut = || self.cut_lanes.load(Ordering::SeqCst) & 1 << lane.load(Ordering::SeqCst) != 0;
+        let (mut buffer, mut has_gap) = (vec![0; 64 << 10], false);
+        // A node can dial again before the end of its last connection is seen here. No lane is free then, and the new
+        // connection may be for any that is cut.
+        let lanes = connection.lane.map_or(u8::MAX, |lane| 1 << lane);
+        let is_cut = || self.cut_lanes.load(Ordering::SeqCst) & lanes != 0;
         while let Ok(count @ 1..) = from.read(&mut buffer) {
             let bytes = &mut buffer[..count];
-            let is_hello = std::mem::take(&mut is_first) && count == HELLO_BYTES && bytes.starts_with(b"TSPLPEER");
-            if is_hello {
-                lane.store(bytes[LANE_AT], Ordering::SeqCst);
-            }
-            self.alter(bytes, lane.load(Ordering::SeqCst));
+            connection.sent[sender].lock().unwrap().extend_from_slice(bytes);
+            self.alter(bytes, connection);
             // TCP never goes on after a gap.
             has_gap |= is_cut();
             if !has_gap && to.write_all(bytes).is_err() {
@@ -145,18 +176,28 @@ impl Link {
                 thread::sleep(Duration::from_secs_f64(count as f64 / rate as f64));
             }
         }
+        connection.is_over.store(true, Ordering::SeqCst);
         if !is_cut() {
             let _ = to.shutdown(Shutdown::Both);
         }
     }
 
-    fn alter(&self, bytes: &mut [u8], lane: u8) {
+    fn alter(&self, bytes: &mut [u8], connection: &Carried) {
         let mut wanted = self.flip.lock().unwrap();
-        if let Some(flip) = wanted.as_ref().filter(|flip| flip.lane as u8 == lane)
-            && let Some(start) = memchr::memmem::find(bytes, &flip.pattern)
-        {
-            bytes[start + flip.offset] ^= flip.mask;
-            *wanted = None;
+        match &*wanted {
+            Some(Flip::Plain { pattern, offset, mask }) => {
+                let Some(start) = memchr::memmem::find(bytes, pattern) else { return };
+                bytes[start + offset] ^= mask;
+            }
+            Some(Flip::Encrypted { lane, bytes_min })
+                if connection.lane == Some(*lane as u8) && bytes.len() >= *bytes_min =>
+            {
+                // A node writes whole records, so the last byte is not in a header, where it could change a length.
+                bytes[bytes.len() - 1] ^= 1;
+                connection.is_over.store(true, Ordering::SeqCst);
+            }
+            _ => return,
         }
+        *wanted = None;
     }
 }

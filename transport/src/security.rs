@@ -39,3 +39,38 @@ impl Security {
         TlsLayer::for_client(host, self.ca_file.as_deref(), identity_files)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LOCAL: [&str; 5] = ["127.0.0.1:1", "127.9.9.9:1", "[::1]:1", "[::ffff:127.0.0.1]:1", "0.0.0.0:1"];
+    const REMOTE: [&str; 3] = ["192.0.2.1:1", "[2001:db8::1]:1", "[::ffff:192.0.2.1]:1"];
+
+    fn refusal(security: &Security, address: &str) -> Option<String> {
+        security.check_plain(address.parse().unwrap()).err().map(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_guarded_password_goes_in_the_clear_only_to_this_machine() {
+        let guarded = Security { guards_password: true, ..Security::default() };
+        for address in LOCAL {
+            assert_eq!(refusal(&guarded, address), None, "{address}");
+        }
+        for address in REMOTE {
+            assert!(refusal(&guarded, address).is_some_and(|it| it.contains("--allow-plain-password")), "{address}");
+            assert_eq!(refusal(&Security::default(), address), None, "{address}");
+        }
+    }
+
+    #[test]
+    fn tls_files_rule_out_every_plain_address() {
+        let with_ca = Security { ca_file: Some("ca.pem".into()), ..Security::default() };
+        let with_identity = Security { identity_files: Some(("a.pem".into(), "a.key".into())), ..Security::default() };
+        for address in LOCAL.into_iter().chain(REMOTE) {
+            for security in [&with_ca, &with_identity] {
+                assert!(refusal(security, address).is_some_and(|it| it.contains("tls://")), "{address}");
+            }
+        }
+    }
+}

@@ -193,13 +193,16 @@ fn the_example_configuration_is_sound_and_names_every_setting() {
         _ => line,
     });
     let uncommented = Vec::from_iter(uncommented).join("\n");
+    let identity = rcgen::generate_simple_self_signed(["broker".to_owned()]).unwrap();
+    let (certificate, key) = (identity.cert.pem(), identity.signing_key.serialize_pem());
+    let tls_files = [("broker.pem", &*certificate), ("broker.key", &key), ("ca.pem", &certificate)];
     for text in [example.as_str(), &uncommented] {
         // The examples of CPUs, hosts and folders are not this machine's.
         let cpu = tickspool_node::runtime::allowed_cores()[0].to_string();
         let text = &*text.replace("2-5", &cpu).replace("node1.example", "127.0.0.1").replace("/var/lib/", "");
         let text = &*text.replace("/run/tickspool/", "").replace("\"users\"", "0");
         let files = [("broker.toml", text), ("domains/a.json", DOMAIN), ("cluster.secret", "sixteen bytes or more")];
-        check(&files, &["broker.toml", "--strict"]).success();
+        check(&[files, tls_files].concat(), &["broker.toml", "--strict"]).success();
     }
     let named = BTreeSet::from_iter(uncommented.parse::<toml::Table>().unwrap().keys().cloned());
     assert_eq!(named, settings(), "dist/tickspool.toml should have a line for each flag of `serve`");

@@ -1,14 +1,17 @@
 //! Who is let in at a node's port for peers.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{Shutdown, TcpListener, TcpStream};
 
 use tickspool_tests::{Cluster, Domain, Load, PATIENCE, QUEUE, drain};
+use tickspool_transport::tls::HANDSHAKE_BYTE;
 
 use super::{expect_hundred, three_with_messages};
 
-const HELLO_BYTES: usize = 52;
-const LATER_VERSION: &[u8] = b"TSPLPEER\x63\x00";
+/// How the release without TLS begins a connection.
+const PLAIN_HELLO: &[u8] = b"TSPLPEER\x01\x00";
+/// A TLS record starts with its type, a version, and the length of the rest.
+const RECORD_HEADER_BYTES: usize = 5;
 
 /// Starts node 3, which both ends must refuse with this complaint. The others go on.
 #[track_caller]
@@ -69,27 +72,26 @@ fn an_address_that_leads_to_the_wrong_node_or_the_wrong_port_is_named() {
 }
 
 #[test]
-fn another_version_is_refused_by_the_listener_and_by_the_dialler() {
+fn a_release_without_tls_is_refused_by_the_listener_and_by_the_dialler() {
     let mut cluster = Cluster::stopped(3, 1, Domain::priority());
-    let later_release = TcpListener::bind((cluster.peer_address(1).ip(), 0)).unwrap();
-    cluster.divert(2, 1, later_release.local_addr().unwrap());
+    let earlier_release = TcpListener::bind((cluster.peer_address(1).ip(), 0)).unwrap();
+    cluster.divert(2, 1, earlier_release.local_addr().unwrap());
     cluster[2].start();
 
-    let mut hello = [0; HELLO_BYTES];
-    let (mut dialled, _) = later_release.accept().unwrap();
-    dialled.read_exact(&mut hello).and_then(|()| dialled.write_all(LATER_VERSION)).unwrap();
-    assert!(cluster[2].wait_for_log("version 99").contains("cannot connect to node 1"));
+    // That release hangs up on a hello which it does not know.
+    let (mut dialled, _) = earlier_release.accept().unwrap();
+    dialled.read_exact(&mut [0; PLAIN_HELLO.len()]).and_then(|()| dialled.shutdown(Shutdown::Both)).unwrap();
+    assert!(cluster[2].wait_for_log("a release without TLS").contains("cannot connect to node 1"));
 
     let mut dialling = TcpStream::connect(cluster.peer_address(2)).unwrap();
-    let mut answer = Vec::new();
-    dialling.write_all(LATER_VERSION).and_then(|()| dialling.read_to_end(&mut answer)).unwrap();
-    assert_eq!(answer[..LATER_VERSION.len()], hello[..LATER_VERSION.len()], "it should name its own version");
-    cluster[2].wait_for_log(&format!("refused {}: it speaks version 99", dialling.local_addr().unwrap().ip()));
+    dialling.write_all(PLAIN_HELLO).unwrap();
+    let refusal = cluster[2].wait_for_log(&format!("refused {}", dialling.local_addr().unwrap().ip()));
+    crate::assert_mentions(&refusal, &["which is TLS", "run one release on all"]);
 }
 
 #[test]
 fn garbage_and_silent_strangers_disturb_nobody_and_keep_no_peer_out() {
-    let mut cluster = Cluster::start(3, 1, Domain::priority());
+    let mut cluster = Cluster::start_with_proxies(3, 1, Domain::priority());
     let terms = cluster[1].status().terms();
     let load = Load::gentle(cluster[2].config().reconnect(false), QUEUE, 0);
     let port = cluster.peer_address(1);
@@ -98,20 +100,24 @@ fn garbage_and_silent_strangers_disturb_nobody_and_keep_no_peer_out() {
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket
     };
-    // As node 3 would begin its connection for Raft.
-    let hello = [&b"TSPLPEER"[..], &[2, 0, 3, 0, 1, 0, 1, 0], &[0; 36]].concat();
+    // The record with which node 3 began a connection.
+    let [mut hello, _] = cluster.link(1, 3).tapped().remove(0);
+    hello.truncate(RECORD_HEADER_BYTES + usize::from(u16::from_be_bytes([hello[3], hello[4]])));
     let mut random = fastrand::Rng::with_seed(5);
     for _ in 0..200 {
-        let mut bytes = hello[..random.usize(..=HELLO_BYTES)].to_vec();
+        let mut bytes = hello[..random.usize(..=hello.len())].to_vec();
         bytes.extend((0..random.usize(100..2000)).map(|_| random.u8(..)));
         let mut stranger = connect();
-        let _ = stranger.write_all(&bytes).and_then(|()| stranger.read_to_end(&mut Vec::new()));
+        // Random bytes can announce a record that is longer than they are.
+        let sent = stranger.write_all(&bytes).and_then(|()| stranger.shutdown(Shutdown::Write));
+        let _ = sent.and_then(|()| stranger.read_to_end(&mut Vec::new()));
     }
     load.advance(100);
 
     let silent = Vec::from_iter((0..100).map(|_| connect()));
-    let mut peer = connect();
-    peer.write_all(&hello).and_then(|()| peer.read_exact(&mut [0; HELLO_BYTES])).expect("it should be answered");
+    let (mut peer, mut answer) = (connect(), [0]);
+    peer.write_all(&hello).and_then(|()| peer.read_exact(&mut answer)).expect("it should be answered");
+    assert_eq!(answer, [HANDSHAKE_BYTE]);
     assert!(!cluster[1].log().contains("PEER_LOST"));
     cluster[3].crash_and_restart();
     cluster.wait_for_health();

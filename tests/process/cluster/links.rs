@@ -3,16 +3,17 @@
 use tickspool_tests::{Cluster, Dialect, Domain, Proxy, QUEUE, Role, wait_until};
 use tickspool_wire::EventType;
 
-const PRICE: &str = "PRICE=101.25";
+/// Nodes send each other this much at once only when a test gives them cause, so a flip falls in what it has sent.
+const LARGE_BYTES: usize = 2000;
+
+fn large_payload() -> String {
+    "x".repeat(LARGE_BYTES)
+}
 
 /// Three nodes with proxies between them, of which node 1 leads.
 fn three(domain: Domain) -> Cluster {
     Cluster::start_with_proxies(3, 1, domain)
 }
-
-/// Flipping these bits of this byte makes the price 901.25.
-const DIGIT: usize = "PRICE=".len();
-const ONE_TO_NINE: u8 = b'1' ^ b'9';
 
 #[track_caller]
 fn assert_one_bad_frame_at(cluster: &Cluster, node: u16) {
@@ -30,9 +31,9 @@ fn a_put_or_a_push_that_is_altered_between_nodes_arrives_intact_and_once_in_ever
         near.post("held");
         consumer.expect(["held"]);
         for (producer, receiving_node) in [(&mut far, 1), (&mut near, 2)] {
-            cluster.link(1, 2).flip_once(Proxy::CLIENTS, PRICE, DIGIT, ONE_TO_NINE);
-            producer.post_all([PRICE, "next"]);
-            consumer.expect([PRICE, "next"]);
+            cluster.link(1, 2).flip_in_record(Proxy::CLIENTS, LARGE_BYTES);
+            producer.post_all([large_payload(), "next".into()]);
+            consumer.expect([large_payload(), "next".into()]);
             assert_one_bad_frame_at(&cluster, receiving_node);
         }
         consumer.expect_nothing();
@@ -42,14 +43,14 @@ fn a_put_or_a_push_that_is_altered_between_nodes_arrives_intact_and_once_in_ever
 #[test]
 fn a_confirm_that_is_altered_on_its_way_to_the_leader_still_takes_effect() {
     let cluster = three(Domain::priority());
-    cluster[1].producer(QUEUE).post_all(["first", "second"]);
+    cluster[1].producer(QUEUE).post_all(0..300);
     let mut consumer = cluster[2].consumer(QUEUE);
-    let first = consumer.expect(["first", "second"]).remove(0);
-    cluster.link(1, 2).flip_once(Proxy::CLIENTS, first.guid.0, 3, 1);
-    consumer.confirm(&[first]);
+    let deliveries = consumer.expect(0..300);
+    cluster.link(1, 2).flip_in_record(Proxy::CLIENTS, LARGE_BYTES);
+    consumer.confirm(&deliveries[..299]);
     consumer.close();
     assert_one_bad_frame_at(&cluster, 1);
-    cluster[3].consumer(QUEUE).expect(["second"]);
+    cluster[3].consumer(QUEUE).expect([299]);
 }
 
 #[test]
@@ -58,22 +59,22 @@ fn a_range_of_confirms_that_is_altered_on_its_way_to_a_follower_removes_nothing_
     cluster[1].producer(QUEUE).post_all(0..1000);
     let mut consumer = cluster[1].consumer(QUEUE);
     let deliveries = consumer.expect(0..1000);
-    // The range from sequence 1 up to 78 would reach 590.
-    cluster.link(1, 2).flip_once(Proxy::RAFT, [1u64, 78].map(u64::to_le_bytes).concat(), 9, 2);
-    consumer.confirm(&deliveries[..77]);
+    cluster.link(1, 2).flip_in_record(Proxy::RAFT, LARGE_BYTES);
+    // Each of them is a range of its own, which makes the entry large.
+    consumer.confirm(&Vec::from_iter(deliveries.into_iter().step_by(2)));
     consumer.close();
     fail_over_to_node_2(&mut cluster);
-    cluster[2].consumer(QUEUE).expect(77..1000);
+    cluster[2].consumer(QUEUE).expect((1..1000).step_by(2));
     assert_one_bad_frame_at(&cluster, 2);
 }
 
 #[test]
 fn a_payload_that_is_altered_on_its_way_to_a_follower_is_never_stored_there() {
     let mut cluster = three(Domain::priority());
-    cluster.link(1, 2).flip_once(Proxy::RAFT, PRICE, DIGIT, ONE_TO_NINE);
-    cluster[1].producer(QUEUE).post(PRICE);
+    cluster.link(1, 2).flip_in_record(Proxy::RAFT, LARGE_BYTES);
+    cluster[1].producer(QUEUE).post(large_payload());
     fail_over_to_node_2(&mut cluster);
-    cluster[2].consumer(QUEUE).expect([PRICE]);
+    cluster[2].consumer(QUEUE).expect([large_payload()]);
     assert_one_bad_frame_at(&cluster, 2);
     cluster[2].stop();
     cluster[2].data().inspect(&[]).success();

@@ -5,6 +5,7 @@ mod catalog;
 mod copies;
 mod damage;
 mod drives;
+mod encryption;
 mod forwarding;
 mod handshake;
 mod links;

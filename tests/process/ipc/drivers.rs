@@ -1,10 +1,10 @@
-//! Each driver of the Rust client, and both ways in which a shard waits.
+//! Each driver of the Rust client, and both ways in which a shard waits. The drivers' tests are repeated over TLS.
 
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tickspool_client::{AsyncClient, Client, Error, Message, PollClient, QueueOptions};
-use tickspool_tests::{Broker, Domain, PATIENCE, QUEUE, let_pass};
+use tickspool_tests::{Broker, Domain, PATIENCE, QUEUE, let_pass, wait_until};
 use tickspool_wire::DATA_BYTES_MAX;
 
 use super::{setup, with_each_wait};
@@ -179,6 +179,29 @@ fn the_flusher_gets_many_rings_of_posts_through_while_the_application_is_busy() 
 }
 
 #[test]
+fn the_flusher_and_an_application_that_is_reading_share_the_connection() {
+    /// Long enough for the flusher to take over between two calls.
+    const WORK: Duration = Duration::from_millis(3);
+    let broker = quiet_broker();
+    let mut client = broker.client();
+    let (queue, mut received) = (client.open(QUEUE, QueueOptions::read_write()).unwrap(), Received::default());
+    broker.freeze();
+    for number in 0..ROUND_MESSAGES {
+        client.post(queue, &payload(number)).unwrap();
+    }
+    broker.thaw();
+    wait_until("every message", || {
+        let_pass(WORK);
+        if let Some(message) = client.receive_timeout(WORK).unwrap() {
+            received.take(&message);
+            client.confirm(&message).unwrap();
+        }
+        received.0 == ROUND_MESSAGES
+    });
+    client.close().unwrap();
+}
+
+#[test]
 fn the_largest_message_goes_in_and_comes_out() {
     let broker = setup(Domain::priority()).flag("--journal-bytes", "2GiB").start();
     let mut payload = Vec::from_iter(0..=250).repeat(DATA_BYTES_MAX / 250);
@@ -217,3 +240,13 @@ fn clients_that_have_fallen_idle_are_heard_again_among_more_than_a_shard_keeps_p
         },
     );
 }
+
+tickspool_tests::repeat_over_tls!(
+    a_client_that_spins_rides_out_back_pressure_a_kill_and_a_stop,
+    a_client_that_waits_on_its_descriptor_rides_out_back_pressure_a_kill_and_a_stop,
+    the_blocking_client_rides_out_a_kill_and_a_stop,
+    the_async_client_rides_out_a_kill_and_a_stop,
+    the_flusher_gets_many_rings_of_posts_through_while_the_application_is_busy,
+    the_flusher_and_an_application_that_is_reading_share_the_connection,
+    the_largest_message_goes_in_and_comes_out,
+);
