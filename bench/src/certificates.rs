@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, PKCS_ECDSA_P256_SHA256};
 
 use crate::Error;
 use crate::error::cannot;
@@ -35,11 +35,12 @@ impl Certificates {
 
 /// The authority's certificate, the server's, and the server's key.
 fn generate() -> Result<[String; 3], rcgen::Error> {
+    let new_key = || KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256);
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "benchmark authority");
-    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-    let (mut server, key) = (CertificateParams::new(["127.0.0.1".to_owned()])?, KeyPair::generate()?);
+    let authority = CertifiedIssuer::self_signed(authority, new_key()?)?;
+    let (mut server, key) = (CertificateParams::new(["127.0.0.1".to_owned()])?, new_key()?);
     server.distinguished_name.push(DnType::CommonName, "benchmark server");
     Ok([authority.pem(), server.signed_by(&key, &authority)?.pem(), key.serialize_pem()])
 }
