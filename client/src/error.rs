@@ -118,7 +118,7 @@ pub enum Error {
     #[error("the client is reconnecting; unconfirmed messages will be delivered again")]
     NotConnected,
     /// No broker could be reached at first. The text names each address and its failure.
-    #[error("cannot connect to {0}; check the address, and that a broker runs there")]
+    #[error("cannot connect to {0}")]
     Connect(String),
     /// The connection ended, and reconnecting is off or the client was closing.
     #[error("lost the connection to {0}")]

@@ -226,6 +226,10 @@ impl Engine {
             Ok(socket) => {
                 self.connection = Some(Connection { sender: Sender::new(socket.clone()), socket, established: false });
             }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                let cause = format!("{error}; check the address, and that a broker runs there");
+                self.protocol.handle_closed(self.now(), &cause);
+            }
             Err(error) => self.protocol.handle_closed(self.now(), &error.to_string()),
         }
     }
