@@ -3,6 +3,7 @@
 import contextlib
 import select
 import ssl
+import subprocess
 import time
 
 import pytest
@@ -42,6 +43,17 @@ def test_the_broker_speaks_tls_1_3_and_says_why_it_refuses_1_2(tls_broker, autho
     with pytest.raises(ssl.SSLError, match="ALERT_PROTOCOL_VERSION"):
         tls_broker.shake_hands(old)
     tls_broker.wait_for_line("TLS_HANDSHAKE_FAILED", "127.0.0.1", "it lacks TLS 1.3")
+
+
+def test_the_first_key_that_a_client_offers_is_taken(tls_broker):
+    tls_broker.start()
+    command = ["openssl", "s_client", "-connect", f"127.0.0.1:{tls_broker.tls_port}", "-msg"]
+    for groups in ["X25519:P-256:P-384", "P-256:X25519:P-384"]:
+        shown = subprocess.run(
+            [*command, "-groups", groups], input=b"", capture_output=True, timeout=PATIENCE, check=False
+        )
+        assert b"Finished" in shown.stdout, shown.stderr
+        assert shown.stdout.count(b", ClientHello") == 1
 
 
 def test_a_client_certificate_is_the_user_that_it_names(tls_broker, authority):

@@ -22,8 +22,8 @@ pub fn provider() -> Arc<CryptoProvider> {
         use ring::cipher_suite::{TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256};
         // The first is the one that TLS 1.3 requires of everyone, and the quickest.
         let cipher_suites = vec![TLS13_AES_128_GCM_SHA256, TLS13_AES_256_GCM_SHA384, TLS13_CHACHA20_POLY1305_SHA256];
-        // `ring`'s own list starts with P-384, which would be most of a handshake's work.
-        let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1, ring::kx_group::SECP384R1];
+        // With P-384 too, a `rustls` server would ask for that in a second round trip, and it is far slower.
+        let kx_groups = vec![ring::kx_group::X25519, ring::kx_group::SECP256R1];
         Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() })
     });
     Arc::clone(&PROVIDER)
