@@ -140,6 +140,13 @@ impl LocalBroker {
         self.address
     }
 
+    /// Where it serves `/metrics`, as its log says.
+    pub fn http_address(&self) -> Result<SocketAddr, Error> {
+        let log = fs::read_to_string(&self.log).map_err(cannot(format!("read {:?}", self.log)))?;
+        let address = log.split_once("http://").and_then(|(_, rest)| rest.split('/').next()?.parse().ok());
+        address.ok_or_else(|| self.failure("did not say where it serves HTTP".into()))
+    }
+
     /// The authority that has signed its certificate, if it was started for TLS.
     pub fn authority(&self) -> Option<&Path> {
         self.certificates.as_ref().map(|certificates| &*certificates.authority)

@@ -1,11 +1,11 @@
-//! Stops a run from another thread, and shows its progress.
+//! Stops a run from another thread, shows its progress, and says whether it shares its core.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::Error;
 
-/// What other threads may do to a run, and see of it.
+/// How a run gets on with other threads: what they may do to it and see of it, and whether they get its core.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Control {
@@ -13,6 +13,8 @@ pub struct Control {
     pub stop: Arc<AtomicBool>,
     /// The messages that the present run has sent.
     pub sent: AtomicU64,
+    /// Whether the generator spins without ever yielding its core, as a trading client does.
+    pub never_yields: bool,
 }
 
 impl Control {

@@ -19,6 +19,7 @@ const BATCH_MESSAGES: usize = 500;
 /// A way of consuming. It returns once its [`Tally`] is done and all that it took is confirmed.
 type Consume = fn(Config, &str, &Path, &mut Tally<'_>) -> Result<(), Error>;
 
+const AT_MOST_ONCE: usize = 0;
 const MODES: [(&str, Consume); 6] = [
     ("at most once", |broker, uri, _, tally| at_most_once(AtMostOnce::open(broker, uri)?, 1, tally)),
     ("at most once, 500 a call", |broker, uri, _, tally| {
@@ -49,21 +50,38 @@ struct ModeRate {
     per_second: f64,
 }
 
+impl ModeRate {
+    /// `index` is that of the mode in [`MODES`].
+    fn measure(
+        index: usize,
+        broker: &Config,
+        folder: &Path,
+        workload: &Workload,
+        control: &Control,
+    ) -> Result<Self, Error> {
+        let (mode, consume) = MODES[index];
+        let backlog = (BACKLOG_BYTES / workload.size).clamp(1, BACKLOG_MESSAGES) as u64;
+        let uri = format!("bmq://{}/mode-{index}", LocalBroker::DOMAIN);
+        let posted = fill(broker.clone(), &uri, backlog, workload, control)?;
+        let mut tally = Tally { taken: 0, posted, began: Instant::now(), workload, control };
+        consume(broker.clone(), &uri, folder, &mut tally)?;
+        let (messages, seconds) = (tally.taken, tally.began.elapsed().as_secs_f64());
+        Ok(Self { mode, messages, seconds, per_second: messages as f64 / seconds })
+    }
+}
+
 impl DeliveryRates {
     /// Has each mode consume a backlog of `workload.size` messages, for up to `workload.duration`. The broker's domain
     /// must be a priority one at `quorum`. Logs and output go in `folder`.
     pub fn measure(broker: &Config, folder: &Path, workload: &Workload, control: &Control) -> Result<Self, Error> {
-        let backlog = (BACKLOG_BYTES / workload.size).clamp(1, BACKLOG_MESSAGES) as u64;
-        let mut modes = Vec::new();
-        for (index, (mode, consume)) in MODES.into_iter().enumerate() {
-            let uri = format!("bmq://{}/mode-{index}", LocalBroker::DOMAIN);
-            let posted = fill(broker.clone(), &uri, backlog, workload, control)?;
-            let mut tally = Tally { taken: 0, posted, began: Instant::now(), workload, control };
-            consume(broker.clone(), &uri, folder, &mut tally)?;
-            let (messages, seconds) = (tally.taken, tally.began.elapsed().as_secs_f64());
-            modes.push(ModeRate { mode, messages, seconds, per_second: messages as f64 / seconds });
-        }
+        let measure = |index| ModeRate::measure(index, broker, folder, workload, control);
+        let modes = (0..MODES.len()).map(measure).collect::<Result<_, _>>()?;
         Ok(Self { size: workload.size, durability: "quorum", modes })
+    }
+
+    /// Measures only the mode that takes one message a call at most once, and returns its messages a second.
+    pub fn at_most_once(broker: &Config, folder: &Path, workload: &Workload, control: &Control) -> Result<f64, Error> {
+        Ok(ModeRate::measure(AT_MOST_ONCE, broker, folder, workload, control)?.per_second)
     }
 
     /// A table for people.

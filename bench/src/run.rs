@@ -96,7 +96,7 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
     let timeout_ns = workload.timeout.as_nanos() as u64;
     let (mut cpu_at_start, mut cpu_at_end) = (None, None);
     let (mut now_ns, mut answered_ns, mut busy_ns) = (0, 0, 0);
-    let (mut yielder, mut is_spinning) = (Yielder::default(), false);
+    let (mut yielder, mut is_spinning) = (Yielder::new(control), false);
 
     while tracker.in_flight > 0 || !sender.is_done(&tracker, now_ns) {
         control.check()?;

@@ -122,11 +122,11 @@ fn describe(args: &Args, runner: &Runner, plans: &[Plan]) -> Result<Conditions> 
         machine: format!("{cpu}, {cores} cores, Linux {kernel}; loopback TCP{build}"),
         programs: programs.join("; "),
         method: format!(
-            "Medians of {} interleaved rounds of {:?}; servers on core {}, the generator on core {}; a journal of {} MiB",
+            "Medians of {} interleaved rounds of {:?}; servers on core {}, the generator {}; a journal of {} MiB",
             args.rounds,
             args.seconds,
             runner.server_core(),
-            runner.rig.generator_core,
+            runner.rig.describe_generator(),
             args.journal_mib
         ),
     })

@@ -25,12 +25,20 @@ pub(crate) enum Name {
     Synced1k,
     /// Latency at 50,000 synced messages a second, beside the two floors
     SyncedLatency,
+    /// Latency at 10,000 synced messages a second from a generator that never yields, on each of the two cores
+    SpinningLatency,
+    /// The highest synced rate beside that in memory, at 128 bytes and 1 KiB
+    SyncedOverMemory,
+    /// A consumer that takes one message a call at most once, beside the disk's synced writes
+    AtMostOnce,
     /// The highest rate in memory
     Memory,
     /// Latency at 50,000 a second in memory, with --poll and without, beside a bare relay
     MemoryLatency,
     /// The highest rate to 1 listener and to 10
     Broadcast,
+    /// The highest rate to 1 listener beside a bare relay's, at 128 bytes and 1 KiB
+    BroadcastOverRelay,
     /// A queue on the clients' shard, and on another
     Shards,
     /// The same, one message at a time
@@ -45,11 +53,22 @@ pub(crate) enum Name {
     MemorySweep,
 }
 
+/// Where a case's generator runs, and whether it yields.
+#[derive(Clone, Copy)]
+pub(crate) enum Generator {
+    /// As the command line says.
+    AsGiven,
+    Spinning,
+    /// It has the server's usual core, and the server has its own. One of the two may take the disk's interrupt.
+    SpinningWithCoresSwapped,
+}
+
 /// One system under one load.
 #[derive(Clone)]
 pub(crate) struct Case {
     pub(crate) label: String,
     pub(crate) system: System,
+    pub(crate) generator: Generator,
     pub(crate) workload: Workload,
 }
 
@@ -96,9 +115,15 @@ impl Plan {
             Name::Synced => highest_rate("Synced, highest rate").synced(),
             Name::Synced1k => highest_rate("Synced, highest rate, 1 KiB").synced_1k(),
             Name::SyncedLatency => latency("Synced, 50,000 a second", STEADY_RATE).synced_latency(),
+            Name::SpinningLatency => {
+                latency("Synced, 10,000 a second, never yielding", Rate::PerSecond(10_000)).spinning_latency()
+            }
+            Name::SyncedOverMemory => highest_rate("Synced and in memory, highest rate").synced_over_memory(),
+            Name::AtMostOnce => highest_rate("At most once, one message a call").at_most_once(),
             Name::Memory => highest_rate("In memory, highest rate").memory(),
             Name::MemoryLatency => latency("In memory, 50,000 a second", STEADY_RATE).memory_latency(),
             Name::Broadcast => highest_rate("Broadcast, highest rate").broadcast(),
+            Name::BroadcastOverRelay => highest_rate("Broadcast and a bare relay, highest rate").broadcast_over_relay(),
             Name::Shards => highest_rate("Two shards, highest rate").shards(),
             Name::ShardsLatency => latency("Two shards, one message at a time", Rate::PerSecond(200)).shards_latency(),
             Name::Queues => highest_rate("Many queues, highest rate").queues(),
@@ -142,13 +167,48 @@ impl Plan {
         }
         self.add(self.case(System::JetStream));
         let [relay, write] = [System::Relay, System::SyncedWrite].map(|floor| self.add(self.case(floor)));
-        self.goal(Figure::P50, &ours, &[&relay, &write], Bound::AtMost(2.5));
+        self.goal(Figure::P50, &ours, &[&relay, &write], Bound::AtMost(1.4));
+        self
+    }
+
+    fn spinning_latency(mut self) -> Self {
+        for (generator, detail) in
+            [(Generator::Spinning, "cores as given"), (Generator::SpinningWithCoresSwapped, "cores swapped")]
+        {
+            let [ours, redis] = [QUORUM, System::SyncedRedis]
+                .map(|system| self.add(Case { generator, ..self.case(system).with(detail, |_| {}) }));
+            self.goal(Figure::P50, &ours, &[&redis], Bound::AtMost(0.6));
+        }
+        self
+    }
+
+    fn synced_over_memory(self) -> Self {
+        self.rates_at_both_sizes([QUORUM, IN_MEMORY], [0.7, 0.5])
+    }
+
+    fn broadcast_over_relay(mut self) -> Self {
+        self.workload.mode = Mode::Broadcast;
+        self.rates_at_both_sizes([IN_MEMORY, System::Relay], [0.6, 0.8])
+    }
+
+    /// `shares` are the least that the first system's rate should be of the second's, at 128 bytes and at 1 KiB.
+    fn rates_at_both_sizes(mut self, systems: [System; 2], shares: [f64; 2]) -> Self {
+        for ((size, detail), share) in [(128, "128 bytes"), (1024, "1 KiB")].into_iter().zip(shares) {
+            let [ours, other] = systems.map(|system| self.add(self.case(system).with(detail, |it| it.size = size)));
+            self.goal(Figure::Rate, &ours, &[&other], Bound::AtLeast(share));
+        }
+        self
+    }
+
+    fn at_most_once(mut self) -> Self {
+        let [ours, disk] = [System::AtMostOnce, System::SyncedWrite].map(|system| self.add(self.case(system)));
+        self.goal(Figure::Rate, &ours, &[&disk], Bound::AtLeast(0.4));
         self
     }
 
     fn memory(mut self) -> Self {
         let [ours, redis] = [IN_MEMORY, System::Redis].map(|system| self.add(self.case(system)));
-        self.goal(Figure::Rate, &ours, &[&redis], Bound::AtLeast(6.0));
+        self.goal(Figure::Rate, &ours, &[&redis], Bound::AtLeast(15.0));
         self.all(&[System::Relay])
     }
 
@@ -198,7 +258,7 @@ impl Plan {
                 let change = |it: &mut Workload| (it.queues, it.producers, it.consumers) = (count, count, count);
                 self.add(self.case(system).with(detail, change))
             });
-            self.goal(Figure::Rate, &many, &[&one], Bound::AtLeast(0.5));
+            self.goal(Figure::Rate, &many, &[&one], Bound::AtLeast(0.7));
         }
         self
     }
@@ -214,7 +274,7 @@ impl Plan {
     }
 
     fn case(&self, system: System) -> Case {
-        Case { label: system.label(), system, workload: self.workload.clone() }
+        Case { label: system.label(), system, generator: Generator::AsGiven, workload: self.workload.clone() }
     }
 
     fn to_listeners(&self, system: System, listeners: usize) -> Case {

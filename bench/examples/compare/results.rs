@@ -5,6 +5,7 @@ use std::time::Duration;
 use tickspool_bench::{Counts, Latency, Outcome, Rate};
 
 use crate::plan::{Case, Kind};
+use crate::system::System;
 
 /// A system that finishes less than this share of the offered rate is saturated.
 const SUSTAINED_SHARE: f64 = 0.95;
@@ -30,8 +31,9 @@ impl Round {
         Self { per_second: Some(per_second), ..Self::default() }
     }
 
-    pub(crate) fn of_latency(latency: Latency) -> Self {
-        Self { latency: Some(latency), ..Self::default() }
+    /// Each write began when the one before it had ended.
+    pub(crate) fn of_serial_writes(latency: Latency) -> Self {
+        Self { per_second: Some(latency.mean().as_secs_f64().recip()), latency: Some(latency), ..Self::default() }
     }
 
     pub(crate) fn percentile_ns(&self, percent: f64) -> Option<f64> {
@@ -72,7 +74,8 @@ impl Series {
 
     pub(crate) fn is_saturated(&self) -> bool {
         let rates = self.median(|round| round.per_second).zip(self.offered_rate());
-        rates.is_some_and(|(finished, offered)| finished < SUSTAINED_SHARE * offered as f64)
+        self.case.system != System::SyncedWrite
+            && rates.is_some_and(|(finished, offered)| finished < SUSTAINED_SHARE * offered as f64)
     }
 }
 
@@ -162,10 +165,15 @@ mod tests {
     use tickspool_bench::Workload;
 
     use super::*;
-    use crate::system::System;
+    use crate::plan::Generator;
 
     fn series(label: &str, rates: &[f64]) -> Series {
-        let case = Case { label: label.into(), system: System::Relay, workload: Workload::default() };
+        let case = Case {
+            label: label.into(),
+            system: System::Relay,
+            generator: Generator::AsGiven,
+            workload: Workload::default(),
+        };
         Series { case, rounds: rates.iter().map(|&rate| Round::of_rate(rate)).collect() }
     }
 

@@ -9,13 +9,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use tickspool_bench::{
-    Clients, Cores, Durability, LocalBroker, Outcome, Relay, Workload, on_core, scratch_folder, sequential_write_floor,
-    synced_write_floor,
+    Clients, Control, Cores, DeliveryRates, Durability, LocalBroker, Outcome, Relay, Workload, on_core, scratch_folder,
+    sequential_write_floor, synced_write_floor,
 };
 use tickspool_client::{PollClient, QueueOptions};
 
 use crate::drivers::{CoreNats, Driven, Driver, JetStream, Redis};
-use crate::plan::{Case, STEADY_RATE};
+use crate::plan::{Case, Generator, STEADY_RATE};
 use crate::results::Round;
 use crate::rig::Rig;
 use crate::rival::RivalServer;
@@ -43,6 +43,24 @@ struct Stored {
 impl Runner {
     /// Fails unless every message is ACKed, delivered once and in order, and confirmed.
     pub(crate) fn measure(&self, case: &Case) -> Result<Round> {
+        match case.generator {
+            Generator::AsGiven => self.measure_here(case),
+            Generator::Spinning => self.spinning(self.server_core(), self.rig.generator_core).measure_here(case),
+            Generator::SpinningWithCoresSwapped => {
+                self.spinning(self.rig.generator_core, self.server_core()).measure_here(case)
+            }
+        }
+    }
+
+    /// A runner on these cores whose generator never yields.
+    fn spinning(&self, server_core: usize, generator_core: usize) -> Self {
+        let (mut control, mut options) = (Control::default(), self.rig.options.clone());
+        (control.stop, control.never_yields) = (self.rig.control.stop.clone(), true);
+        options.cores = server_core.into();
+        Self { rig: Rig { control, options, generator_core, dir: self.rig.dir.clone() }, ..*self }
+    }
+
+    fn measure_here(&self, case: &Case) -> Result<Round> {
         let folder = scratch_folder(self.rig.dir.as_deref())?;
         // What the last run left unwritten must not be charged to this one.
         rustix::fs::syncfs(File::open(folder.path())?)?;
@@ -66,6 +84,13 @@ impl Runner {
                 self.check_empty(&broker).map(|()| outcome)?
             }
             System::TwoShards(level, placement) => self.drive_two_shards(folder, level, placement, workload)?,
+            System::AtMostOnce => {
+                let broker =
+                    self.start_broker(folder, self.server_core().into(), Durability::Quorum, false, workload)?;
+                let rate =
+                    || Ok(DeliveryRates::at_most_once(&broker.client_config(), folder, workload, &self.rig.control)?);
+                return self.rig.generate(rate).map(Round::of_rate);
+            }
             System::Redis | System::SyncedRedis | System::SyncedRedisInTransactions => {
                 let server = RivalServer::redis(folder, system != System::Redis)?;
                 let driver = Redis::connect(server.address, system == System::SyncedRedisInTransactions);
@@ -84,7 +109,7 @@ impl Runner {
             }
             System::Relay => self.rig.run(workload, &mut Relay::start(workload, None)?)?,
             System::SyncedWrite => {
-                return Ok(Round::of_latency(synced_write_floor(folder, workload.duration, &self.rig.control)?));
+                return Ok(Round::of_serial_writes(synced_write_floor(folder, workload.duration, &self.rig.control)?));
             }
             System::SequentialWrite => {
                 let bytes_per_second = sequential_write_floor(folder, workload.duration, &self.rig.control)?;

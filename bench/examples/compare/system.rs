@@ -7,8 +7,13 @@ use crate::rival;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum System {
-    Tickspool { level: Durability, polls: bool },
+    Tickspool {
+        level: Durability,
+        polls: bool,
+    },
     TwoShards(Durability, Placement),
+    /// A consumer that takes one message a call from a backlog, at most once.
+    AtMostOnce,
     Redis,
     SyncedRedis,
     SyncedRedisInTransactions,
@@ -49,6 +54,7 @@ impl System {
                 return format!("Tickspool, {}{}", level.name(), if polls { ", --poll" } else { "" });
             }
             Self::TwoShards(level, placement) => return format!("Tickspool, {}, {}", level.name(), placement.label()),
+            Self::AtMostOnce => "Tickspool, at most once",
             Self::Redis => "Redis, no persistence",
             Self::SyncedRedis => "Redis, synced",
             Self::SyncedRedisInTransactions => "Redis, synced, MULTI",

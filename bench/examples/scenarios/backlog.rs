@@ -31,7 +31,7 @@ pub(crate) fn measure(rig: &Rig, messages: u64, queues: usize) -> Result<()> {
     println!("{}\n", tickspool_bench::units::table(heading, rows));
     // Both backlogs fill the cache and the deduplication history, so the difference leaves those out.
     let added_bytes = long.resident_bytes - short.resident_bytes;
-    at_most("bytes of memory for each further message", added_bytes / (messages - messages / 10) as f64, 32.0);
+    at_most("bytes of memory for each further message", added_bytes / (messages - messages / 10) as f64, 16.0);
     for (index, how) in ["kill -9", "a stop"].into_iter().enumerate() {
         at_most(&format!("restart after {how}, in seconds"), long.restart[index], 5.0);
         at_most(&format!("restart after {how}, long over short"), long.restart[index] / short.restart[index], 3.0);

@@ -31,7 +31,7 @@ pub(crate) fn uri(domain: &str, queue: usize) -> String {
 
 /// Calls `step` until it yields `None`. It otherwise says whether anything moved.
 pub(crate) fn spin(control: &Control, mut step: impl FnMut() -> Result<Option<bool>>) -> Result<()> {
-    let (mut moved_at, mut yielder) = (Instant::now(), Yielder::default());
+    let (mut moved_at, mut yielder) = (Instant::now(), Yielder::new(control));
     while let Some(has_moved) = step()? {
         control.check()?;
         if has_moved {

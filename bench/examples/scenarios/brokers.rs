@@ -1,6 +1,7 @@
 //! Starts the scenarios' brokers, reads what they use, and states results.
 
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use tempfile::TempDir;
@@ -25,6 +26,16 @@ impl Journal {
 impl Rig {
     pub(crate) fn folder(&self) -> Result<TempDir> {
         Ok(scratch_folder(self.dir.as_deref())?)
+    }
+
+    /// Sleeps, but not through an interruption.
+    pub(crate) fn rest(&self, time: Duration) -> Result<()> {
+        let end = Instant::now() + time;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            self.control.check()?;
+            std::thread::sleep(left.min(Duration::from_millis(100)));
+        }
+        Ok(())
     }
 
     /// Starts a broker with a priority domain, on whatever data `folder` holds.

@@ -13,10 +13,10 @@ use crate::rig::Rig;
 /// How many messages are timed behind the unmatched ones.
 const MATCHED_MESSAGES: u64 = 3_000_000;
 
-pub(crate) fn queues(rig: &Rig, rounds: u32) -> Result<()> {
-    compare("queues", [1_000, 10_000], rounds, |queues| {
+pub(crate) fn queues(rig: &Rig, rounds: u32, duration: Duration) -> Result<()> {
+    compare("queues", [1_000, 10_000], rounds, 1.4, |queues| {
         let mut workload = Workload::default();
-        (workload.rate, workload.queues, workload.duration) = (Rate::Max, queues as usize, Duration::from_secs(3));
+        (workload.rate, workload.queues, workload.duration) = (Rate::Max, queues as usize, duration);
         let folder = rig.folder()?;
         let broker = rig.start(folder.path(), Journal::DEFAULT)?;
         let outcome = rig.run(&workload, &mut Clients::connect_local(&broker, &workload, &rig.control)?)?;
@@ -25,7 +25,7 @@ pub(crate) fn queues(rig: &Rig, rounds: u32) -> Result<()> {
 }
 
 pub(crate) fn unmatched(rig: &Rig, rounds: u32) -> Result<()> {
-    compare("unmatched messages", [100_000, 1_000_000], rounds, |unmatched| {
+    compare("unmatched messages", [100_000, 1_000_000], rounds, 1.5, |unmatched| {
         let folder = rig.folder()?;
         let broker = rig.start(folder.path(), Journal::DEFAULT)?;
         rig.generate(|| cost_behind(rig, &broker, unmatched))
@@ -55,13 +55,19 @@ fn cost_behind(rig: &Rig, broker: &LocalBroker, unmatched: u64) -> Result<f64> {
 }
 
 /// Measures both sizes in each round, so that a change in the machine's speed touches both.
-fn compare(what: &str, [few, many]: [u64; 2], rounds: u32, cost_ns: impl Fn(u64) -> Result<f64>) -> Result<()> {
+fn compare(
+    what: &str,
+    [few, many]: [u64; 2],
+    rounds: u32,
+    target: f64,
+    cost_ns: impl Fn(u64) -> Result<f64>,
+) -> Result<()> {
     let mut ratios = Vec::new();
     for _ in 0..rounds {
         let (low, high) = (cost_ns(few)?, cost_ns(many)?);
         println!("{low:.0} ns a message with {few} {what}, {high:.0} ns with {many}");
         ratios.push(high / low);
     }
-    at_most("\nmedian ratio", median(ratios), 1.5);
+    at_most("\nmedian ratio", median(ratios), target);
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::rig::Rig;
 
 const QUEUES: usize = 1000;
 /// A new journal goes on preparing segments for a moment after its first messages.
-const SETTLING: Duration = Duration::from_secs(5);
+pub(crate) const SETTLING: Duration = Duration::from_secs(5);
 
 pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
     let folder = rig.folder()?;
@@ -36,7 +36,7 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
         let cpu = broker.cpu_time().context("the broker has no CPU clock")?;
         anyhow::Ok((cpu, process_counter(broker, "io", "write_bytes")?, disk_bytes(&folder.path().join("data"))?))
     };
-    await_quiet_disk(&broker, &mut rest)?;
+    await_quiet_disk(&broker, SETTLING, &mut rest)?;
 
     let (began, before) = (Instant::now(), use_so_far(&broker)?);
     rest(duration)?;
@@ -56,11 +56,15 @@ pub(crate) fn measure(rig: &Rig, duration: Duration) -> Result<()> {
     Ok(())
 }
 
-/// Calls `rest` until the broker has written nothing in the meantime.
-pub(crate) fn await_quiet_disk(broker: &LocalBroker, mut rest: impl FnMut(Duration) -> Result<()>) -> Result<()> {
+/// Calls `rest` with `quiet_time` until the broker has written nothing in the meantime.
+pub(crate) fn await_quiet_disk(
+    broker: &LocalBroker,
+    quiet_time: Duration,
+    mut rest: impl FnMut(Duration) -> Result<()>,
+) -> Result<()> {
     loop {
         let written = process_counter(broker, "io", "write_bytes")?;
-        rest(SETTLING)?;
+        rest(quiet_time)?;
         if process_counter(broker, "io", "write_bytes")? == written {
             return Ok(());
         }

@@ -23,6 +23,7 @@ mod feeds;
 mod history;
 mod idle;
 mod keyed;
+mod many_queues;
 mod overload;
 mod paced;
 mod replication;
@@ -41,6 +42,7 @@ use clap::Parser;
 use tickspool_bench::Host;
 
 use self::brokers::MIB;
+use self::replication::Fault;
 use self::rig::{Rig, RigArgs};
 
 /// Measure a broker at scale. Each scenario prints its figures beside their targets
@@ -55,7 +57,15 @@ struct Args {
 #[derive(clap::Subcommand)]
 enum Scenario {
     /// CPU time for each message with 1,000 queues and with 10,000
-    Queues(Rounds),
+    Queues(RoundsOf<1>),
+    /// Idle CPU, the time of `queue list` and `domain purge`, and the size of /metrics, with 100,000 queues and a tenth
+    ManyQueues {
+        /// The larger number
+        #[arg(long, default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(10..=1_000_000))]
+        queues: u32,
+        #[command(flatten)]
+        size: RoundsOf<3>,
+    },
     /// CPU time for each message behind 100,000 that no subscription matches, and behind 1,000,000
     Unmatched(Rounds),
     /// The highest rate of 8 competing workers, with order by key and without it
@@ -116,13 +126,16 @@ enum Scenario {
     },
     /// CPU time for each message of a feed with 10 listeners that have a symbol each, and with 1,000
     Listeners(Rounds),
-    /// The highest rate of one replica, and of three over rings and over TCP
-    Replicas(Rounds),
+    /// The highest rate of one replica, and of three over rings and over TCP; and the latency of those over TCP
+    Replicas(RoundsOf<1>),
     /// The pause that a producer sees when the leader of three nodes is killed, frozen or stopped
     Failover {
         /// How often to measure each case
         #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
         rounds: u32,
+        /// What happens to the leader, separated by commas
+        #[arg(long, value_delimiter = ',', default_value = "killed,frozen,stopped")]
+        leader: Vec<Fault>,
     },
     /// Throughput at half the highest rate, while a node of three that has been down catches up
     Rejoin {
@@ -179,20 +192,13 @@ enum Scenario {
     /// The highest rates and latency over TLS and over plain TCP, beside those of core NATS from PATH
     Tls {
         #[command(flatten)]
-        rounds: Rounds,
-        #[command(flatten)]
-        length: Length<1>,
+        size: RoundsOf<1>,
         /// Leave out NATS
         #[arg(long)]
         no_rivals: bool,
     },
     /// A live queue's latency beside 500 TLS handshakes a second, and without them
-    TlsHandshakes {
-        #[command(flatten)]
-        rounds: Rounds,
-        #[command(flatten)]
-        length: Length<2>,
-    },
+    TlsHandshakes(RoundsOf<2>),
 }
 
 #[derive(clap::Args)]
@@ -209,6 +215,14 @@ struct Length<const DEFAULT: u64> {
     seconds: Option<u64>,
 }
 
+#[derive(clap::Args)]
+struct RoundsOf<const SECONDS: u64> {
+    #[command(flatten)]
+    count: Rounds,
+    #[command(flatten)]
+    length: Length<SECONDS>,
+}
+
 impl<const DEFAULT: u64> Length<DEFAULT> {
     fn duration(&self) -> Duration {
         Duration::from_secs(self.seconds.unwrap_or(DEFAULT))
@@ -219,16 +233,19 @@ fn main() -> anyhow::Result<()> {
     let Args { scenario, setup } = Args::parse();
     let rig = Rig::new(setup)?;
     let Host { cpu, kernel, .. } = Host::detect();
-    println!("{cpu}, Linux {kernel}; broker on core {}, generator on core {}", rig.options.cores, rig.generator_core);
+    println!("{cpu}, Linux {kernel}; broker on core {}, generator {}", rig.options.cores, rig.describe_generator());
     let load = match scenario {
         Scenario::Tls { .. } => "messages of 128 bytes and of 1 KiB",
-        Scenario::TlsHandshakes { .. } => "128-byte messages in memory",
+        Scenario::TlsHandshakes(_) => "128-byte messages in memory",
         Scenario::SharedMemory { .. } | Scenario::IpcCrowd(_) | Scenario::IpcIdle(_) => "128-byte messages",
         _ => "128-byte messages at quorum",
     };
     println!("{load}{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
     match scenario {
-        Scenario::Queues(Rounds { rounds }) => cost::queues(&rig, rounds),
+        Scenario::Queues(size) => cost::queues(&rig, size.count.rounds, size.length.duration()),
+        Scenario::ManyQueues { queues, size } => {
+            many_queues::measure(&rig, queues as usize, size.count.rounds, size.length.duration())
+        }
         Scenario::Unmatched(Rounds { rounds }) => cost::unmatched(&rig, rounds),
         Scenario::OrderByKey { rounds, messages } => keyed::measure(&rig, rounds, messages),
         Scenario::History => history::measure(&rig),
@@ -245,8 +262,8 @@ fn main() -> anyhow::Result<()> {
         Scenario::Retained { messages } => feeds::memory(&rig, messages),
         Scenario::Seek { messages } => feeds::seek(&rig, messages),
         Scenario::Listeners(Rounds { rounds }) => feeds::listeners(&rig, rounds),
-        Scenario::Replicas(Rounds { rounds }) => replication::rates(&rig, rounds),
-        Scenario::Failover { rounds } => replication::failover(&rig, rounds),
+        Scenario::Replicas(size) => replication::compare(&rig, size.count.rounds, size.length.duration()),
+        Scenario::Failover { rounds, leader } => replication::failover(&rig, rounds, &leader),
         Scenario::Rejoin { seconds, journal_mib, backlog } => {
             replication::rejoin(&rig, Duration::from_secs(seconds), u64::from(journal_mib) * MIB, backlog)
         }
@@ -259,11 +276,7 @@ fn main() -> anyhow::Result<()> {
         }
         Scenario::IpcCrowd(Rounds { rounds }) => shared_memory::beside_live_queue(&rig, rounds),
         Scenario::IpcIdle(length) => shared_memory::cpu_time(&rig, length.duration()),
-        Scenario::Tls { rounds: Rounds { rounds }, length, no_rivals } => {
-            tls::compare(&rig, rounds, length.duration(), !no_rivals)
-        }
-        Scenario::TlsHandshakes { rounds: Rounds { rounds }, length } => {
-            tls::beside_handshakes(&rig, rounds, length.duration())
-        }
+        Scenario::Tls { size, no_rivals } => tls::compare(&rig, size.count.rounds, size.length.duration(), !no_rivals),
+        Scenario::TlsHandshakes(size) => tls::beside_handshakes(&rig, size.count.rounds, size.length.duration()),
     }
 }

@@ -58,11 +58,11 @@ impl Paced {
     }
 
     pub(crate) fn run_until(&mut self, is_over: impl Fn() -> bool, control: &Control) -> Result<Stretch> {
-        let (mut stretch, mut yielder) = (Stretch::default(), Yielder::default());
+        let (mut stretch, mut yielder) = (Stretch::default(), Yielder::new(control));
         while !is_over() {
             control.check()?;
             let has_moved = self.turn(&mut stretch)?;
-            if !has_moved && self.is_slow() {
+            if !has_moved && self.is_slow() && !control.never_yields {
                 std::thread::sleep(NAP);
             } else {
                 yielder.end_turn(has_moved);

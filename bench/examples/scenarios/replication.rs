@@ -2,49 +2,86 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use tickspool_bench::{Clients, Link, LocalBroker, Rate, Replicas, Workload};
+use tickspool_bench::units::time;
+use tickspool_bench::{Clients, Link, LocalBroker, Outcome, Rate, Replicas, Workload};
 use tickspool_client::{Config, Error, PollClient, QueueOptions, Subscription};
 
 use crate::backlog_clients::{PAYLOAD_BYTES, Producer, spin};
-use crate::brokers::{GIB, at_least, at_most, median};
+use crate::brokers::{GIB, at_least, at_most, median_of};
 use crate::rig::Rig;
 
 const OVER_RINGS: Replicas = Replicas { count: 3, link: Link::Rings };
 pub(crate) const OVER_TCP: Replicas = Replicas { count: 3, link: Link::Tcp };
 const ROOMY_JOURNAL: u64 = 16 * GIB;
+/// The rate at which three nodes' latency is the baseline for that at half of their highest rate.
+const LIGHT_RATE: u64 = 50_000;
 
-pub(crate) fn rates(rig: &Rig, rounds: u32) -> Result<()> {
-    let mut shares = [Vec::new(), Vec::new()];
+/// What happens to a leader.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Fault {
+    /// SIGKILL
+    Killed,
+    /// SIGSTOP
+    Frozen,
+    /// SIGTERM
+    Stopped,
+}
+
+struct Round {
+    /// Messages a second: of one replica, of three over rings, and of three over TCP.
+    rates: [f64; 3],
+    /// Of three over TCP: at [`LIGHT_RATE`], and at half of their highest rate.
+    p50_ns: [f64; 2],
+}
+
+pub(crate) fn compare(rig: &Rig, rounds: u32, duration: Duration) -> Result<()> {
+    let mut all = Vec::new();
     for round in 1..=rounds {
-        let rates = [peak_rate(rig, Replicas::ONE)?, peak_rate(rig, OVER_RINGS)?, peak_rate(rig, OVER_TCP)?];
-        let [one, rings, tcp] = rates;
+        let highest = |replicas| Ok::<_, anyhow::Error>(run(rig, replicas, Rate::Max, duration)?.messages_per_second);
+        let p50_ns =
+            |rate| run(rig, OVER_TCP, Rate::PerSecond(rate), duration).map(|it| it.delivery.percentile_ns(50.0));
+        let (one, rings, tcp) = (highest(Replicas::ONE)?, highest(OVER_RINGS)?, highest(OVER_TCP)?);
         println!("round {round}: one replica {one:.0} a second, three over rings {rings:.0}, three over TCP {tcp:.0}");
-        shares.iter_mut().zip([rings, tcp]).for_each(|(shares, rate)| shares.push(rate / one));
+        let half = (tcp as u64 / 2).max(1);
+        let (light, loaded) = (p50_ns(LIGHT_RATE)?, p50_ns(half)?);
+        println!("  p50 over TCP: {} at {LIGHT_RATE} a second, {} at {half}", time(light), time(loaded));
+        all.push(Round { rates: [one, rings, tcp], p50_ns: [light, loaded] });
     }
-    for (replicas, shares) in [OVER_RINGS, OVER_TCP].into_iter().zip(shares) {
-        at_least(&format!("median rate of {replicas}, over that of one"), median(shares), 0.2);
+    println!();
+    for (index, replicas, target) in [(1, OVER_RINGS, 0.2), (2, OVER_TCP, 0.55)] {
+        let share = median_of(&all, |it| it.rates[index] / it.rates[0]);
+        at_least(&format!("median rate of {replicas}, over that of one"), share, target);
     }
+    let what = format!("median p50 of {OVER_TCP} at half their highest rate, over that at {LIGHT_RATE} a second");
+    at_most(&what, median_of(&all, |it| it.p50_ns[1] / it.p50_ns[0]), 3.0);
     Ok(())
 }
 
 pub(crate) fn peak_rate(rig: &Rig, replicas: Replicas) -> Result<f64> {
-    let (folder, mut workload) = (rig.folder()?, Workload::default());
-    (workload.rate, workload.duration) = (Rate::Max, Duration::from_secs(3));
-    let cluster = rig.start_cluster(folder.path(), replicas, ROOMY_JOURNAL)?;
-    let mut clients = Clients::connect_cluster(&cluster, &workload, &rig.control)?;
-    Ok(rig.run(&workload, &mut clients)?.messages_per_second)
+    Ok(run(rig, replicas, Rate::Max, Duration::from_secs(3))?.messages_per_second)
 }
 
-pub(crate) fn failover(rig: &Rig, rounds: u32) -> Result<()> {
+fn run(rig: &Rig, replicas: Replicas, rate: Rate, duration: Duration) -> Result<Outcome> {
+    let (folder, mut workload) = (rig.folder()?, Workload::default());
+    (workload.rate, workload.duration) = (rate, duration);
+    let cluster = rig.start_cluster(folder.path(), replicas, ROOMY_JOURNAL)?;
+    rig.run(&workload, &mut Clients::connect_cluster(&cluster, &workload, &rig.control)?)
+}
+
+pub(crate) fn failover(rig: &Rig, rounds: u32, faults: &[Fault]) -> Result<()> {
     println!("the longest time without an ACK, in ms");
-    let faults = [("killed", Signal::KILL, 1000.0), ("frozen", Signal::STOP, 1000.0), ("stopped", Signal::TERM, 100.0)];
-    for (fault, signal, target_ms) in faults {
-        for (place, node) in [("another node", 2), ("the leader's node", 0)] {
+    for fault in faults {
+        // A client of a frozen node must itself notice that the node is silent, which takes longer.
+        let (fault, signal, targets_ms) = match fault {
+            Fault::Killed => ("killed", Signal::KILL, [1000.0, 1000.0]),
+            Fault::Frozen => ("frozen", Signal::STOP, [300.0, 1000.0]),
+            Fault::Stopped => ("stopped", Signal::TERM, [100.0, 100.0]),
+        };
+        for ((place, node), target_ms) in [("another node", 2), ("the leader's node", 0)].into_iter().zip(targets_ms) {
             let pause = |_| Ok(pause_after(rig, signal, node)?.as_secs_f64() * 1e3);
             let pauses = (0..rounds).map(pause).collect::<Result<Vec<_>>>()?;
             let what = format!("leader {fault}, producer on {place}: {pauses:.0?}; the longest");
@@ -92,14 +129,14 @@ pub(crate) fn rejoin(rig: &Rig, downtime: Duration, journal_bytes: u64, backlog:
         let share_since =
             |(at, acked): (Instant, u64)| (feed.now().1 - acked) as f64 / at.elapsed().as_secs_f64() / rate;
         let down = feed.now();
-        rest(rig, downtime)?;
+        rig.rest(downtime)?;
         println!("ACKed while it was down: {:.2} of the offered rate", share_since(down));
 
         let (started, mut window, mut worst) = (feed.now(), feed.now(), f64::MAX);
         cluster.restart(0, &Workload::default(), &rig.control)?;
         let mut caught_up = None;
         loop {
-            rest(rig, Duration::from_millis(250))?;
+            rig.rest(Duration::from_millis(250))?;
             if window.0.elapsed() >= WINDOW {
                 worst = worst.min(share_since(std::mem::replace(&mut window, feed.now())));
             }
@@ -126,15 +163,6 @@ pub(crate) fn rejoin(rig: &Rig, downtime: Duration, journal_bytes: u64, backlog:
 fn send(broker: &LocalBroker, signal: Signal) -> Result<()> {
     let process = Pid::from_raw(broker.process_id().try_into()?).expect("a child's id is positive");
     Ok(kill_process(process, signal)?)
-}
-
-fn rest(rig: &Rig, time: Duration) -> Result<()> {
-    let end = Instant::now() + time;
-    while let Some(left) = end.checked_duration_since(Instant::now()) {
-        rig.control.check()?;
-        sleep(left.min(Duration::from_millis(100)));
-    }
-    Ok(())
 }
 
 /// One client that posts on schedule, and consumes what it posts. Unlike `tickspool bench`, it may lose its node.
@@ -169,7 +197,7 @@ impl Feed {
     fn await_acks(&self, rig: &Rig, count: u64) -> Result<()> {
         let target = self.acked.load(Relaxed) + count;
         while self.acked.load(Relaxed) < target && !self.is_ending.load(Relaxed) {
-            rest(rig, Duration::from_millis(5))?;
+            rig.rest(Duration::from_millis(5))?;
         }
         Ok(())
     }

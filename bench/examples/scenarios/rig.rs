@@ -21,6 +21,9 @@ pub(crate) struct RigArgs {
     /// The generator's core [default: the highest that is allowed and not the broker's]
     #[arg(long, global = true, value_name = "CORE")]
     generator_core: Option<usize>,
+    /// Have the generator spin without ever yielding its core, as trading clients do
+    #[arg(long, global = true)]
+    never_yield: bool,
     /// One more argument for `tickspool serve`, such as --serve=--poll
     #[arg(long = "serve", global = true, value_name = "FLAG")]
     serve_flags: Vec<OsString>,
@@ -35,7 +38,9 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    pub(crate) fn new(RigArgs { program, dir, core, generator_core, serve_flags }: RigArgs) -> Result<Self> {
+    pub(crate) fn new(
+        RigArgs { program, dir, core, generator_core, never_yield, serve_flags }: RigArgs,
+    ) -> Result<Self> {
         let beside = std::env::current_exe()?.ancestors().nth(2).context("no build folder")?.join("tickspool");
         let program = program.unwrap_or(beside);
         ensure!(program.is_file(), "there is no {program:?}; run `cargo build --release`, or give --program");
@@ -45,12 +50,18 @@ impl Rig {
         allowed.require(&[core, generator_core])?;
         let mut options = ServeOptions::new(program, core.into());
         options.arguments = serve_flags;
-        let control = Control::default();
+        let mut control = Control::default();
+        control.never_yields = never_yield;
         // A signal only sets a flag, so that gigabytes of journal are not left behind.
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             signal_hook::flag::register(signal, control.stop.clone())?;
         }
         Ok(Self { control, options, generator_core, dir })
+    }
+
+    /// Where the generator runs, and how.
+    pub(crate) fn describe_generator(&self) -> String {
+        format!("on core {}{}", self.generator_core, if self.control.never_yields { ", never yielding" } else { "" })
     }
 
     /// Does `work` on the generator's core.

@@ -32,6 +32,8 @@ pub struct Setup {
     pub broker_cores: Option<Cores>,
     /// The generator's core.
     pub generator_core: usize,
+    /// Whether the generator never yielded that core.
+    pub never_yields: bool,
 }
 
 /// A run with all that is needed to judge it.
@@ -176,7 +178,9 @@ impl Report {
             Some(cores) => format!("on core{} {cores}", if cores.as_slice().len() == 1 { "" } else { "s" }),
             None => format!("at {} (domain {})", printable(brokers.join(", ")), printable(domain)),
         };
-        format!("broker {broker}, generator on core {generator_core}; {}, Linux {}", self.host.cpu, self.host.kernel)
+        let manner = if self.setup.never_yields { ", never yielding" } else { "" };
+        let Host { cpu, kernel, .. } = &self.host;
+        format!("broker {broker}, generator on core {generator_core}{manner}; {cpu}, Linux {kernel}")
     }
 
     /// Reasons not to trust the figures.

@@ -10,7 +10,7 @@ use tickspool_bench::{Durability, LocalBroker, Transport};
 use tickspool_client::{Client, Queue, QueueOptions};
 
 use crate::brokers::{at_most, median, process_counter};
-use crate::idle::await_quiet_disk;
+use crate::idle::{SETTLING, await_quiet_disk};
 use crate::rig::Rig;
 use crate::runs::{Subject, paced};
 
@@ -29,7 +29,7 @@ impl IdleClients {
             let queue = client.open(format!("bmq://{}/idle-{number}", LocalBroker::DOMAIN), QueueOptions::reader())?;
             self.0.push((client, queue));
         }
-        await_quiet_disk(broker, |duration| rest(rig, duration))
+        await_quiet_disk(broker, SETTLING, |duration| rig.rest(duration))
     }
 
     /// It fails unless the broker still answers each of them.
@@ -48,7 +48,7 @@ pub(crate) fn beside_live_queue(rig: &Rig, rounds: u32) -> Result<()> {
         let (subject, mut clients) = (Subject::polling(rig, &workload)?, IdleClients::default());
         let live_p50 = || subject.run(rig, &workload).map(|outcome| outcome.delivery.percentile_ns(50.0));
         let kib = |field| process_counter(&subject.broker, "status", field).map(|kib| kib as f64);
-        await_quiet_disk(&subject.broker, |duration| rest(rig, duration))?;
+        await_quiet_disk(&subject.broker, SETTLING, |duration| rig.rest(duration))?;
         let (shared_before, private_before) = (kib("RssShmem")?, kib("RssAnon")?);
         let alone = live_p50()?;
         clients.grow_to(CROWD, rig, &subject.broker)?;
@@ -75,18 +75,9 @@ pub(crate) fn cpu_time(rig: &Rig, duration: Duration) -> Result<()> {
     for count in [1, 100, CROWD] {
         clients.grow_to(count, rig, &subject.broker)?;
         let (began, before) = (Instant::now(), cpu_so_far()?);
-        rest(rig, duration)?;
+        rig.rest(duration)?;
         let percent = 100.0 * (cpu_so_far()? - before).div_duration_f64(began.elapsed());
         at_most(&format!("percent of one core with {} idle", grouped(count as u64)), percent, 1.0);
     }
     clients.leave()
-}
-
-fn rest(rig: &Rig, duration: Duration) -> Result<()> {
-    let began = Instant::now();
-    while began.elapsed() < duration {
-        rig.control.check()?;
-        std::thread::sleep(Duration::from_millis(100));
-    }
-    Ok(())
 }

@@ -82,6 +82,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "CORE", help_heading = LOAD)]
     pub(super) generator_core: Option<usize>,
 
+    /// Spin without ever yielding the generator's core, as trading clients do
+    #[arg(long, help_heading = LOAD)]
+    pub(super) never_yield: bool,
+
     /// How long the broker may answer nothing before the run fails
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, help_heading = LOAD)]
     timeout: Duration,
@@ -89,6 +93,7 @@ pub(crate) struct Args {
     /// Report how fast one consumer works through a backlog in each delivery mode, for up to --duration each
     #[arg(long, help_heading = OWN, conflicts_with_all = [
         "brokers", "durability", "rate", "mode", "queues", "producers", "consumers", "compression", "hdr", "svg", "replicas",
+        "never_yield",
     ])]
     pub(super) delivery_modes: bool,
 

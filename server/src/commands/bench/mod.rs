@@ -42,7 +42,8 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     allowed.require(&[generator_core])?;
     let floor_core = broker_cores.as_ref().map_or(allowed.last_except(&[generator_core]), Cores::first);
 
-    let control = control_by_signals()?;
+    let mut control = control_by_signals()?;
+    control.never_yields = args.never_yield;
     let bench = Bench { workload: &workload, control: &control, generator_core };
     // Another broker's disk is unknown, unless --dir names it.
     let folder = (serve.is_some() || args.dir.is_some()).then(|| scratch_folder(args.dir.as_deref())).transpose()?;
@@ -70,6 +71,7 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
         let config = args.running.config()?;
         bench.drive(|| Clients::connect(config, &setup.domain, &workload, &control))?
     };
+    setup.never_yields = args.never_yield;
     setup.brokers = args.running.brokers.clone();
     setup.durability = serve.map(|serve| serve.durability);
     (setup.broker_cores, setup.generator_core) = (broker_cores, generator_core);
