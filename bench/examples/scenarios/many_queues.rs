@@ -2,6 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::TcpStream;
+use std::ops::Range;
 use std::process::Command;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ use crate::rig::Rig;
 
 /// A broker that has written nothing for this long has finished with the posts.
 const QUIET_TIME: Duration = Duration::from_millis(500);
+/// A connection may have 65,536 queues at most.
+const QUEUES_PER_CLIENT: usize = 50_000;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 struct Figures {
@@ -60,17 +63,24 @@ pub(crate) fn measure(rig: &Rig, queues: usize, rounds: u32, idle_time: Duration
 fn measure_one(rig: &Rig, queues: usize, idle_time: Duration) -> Result<Figures> {
     let folder = rig.folder()?;
     let broker = rig.start(folder.path(), Journal::DEFAULT)?;
-    let mut client = rig.generate(|| fill(rig, &broker, queues))?;
-    let (measuring, finished) = mpsc::channel::<()>();
+    let (filled, arrivals) = mpsc::channel::<PollClient>();
     std::thread::scope(|scope| {
         // The broker would drop a client that sent no heartbeats, and its queues would then have no reader.
         let heartbeats = scope.spawn(move || {
-            while finished.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                client.poll()?;
+            let mut clients = Vec::new();
+            loop {
+                match arrivals.recv_timeout(POLL_INTERVAL) {
+                    Ok(client) => clients.push(client),
+                    Err(RecvTimeoutError::Timeout) => clients.iter_mut().try_for_each(|it| it.poll().map(drop))?,
+                    Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                }
             }
-            Ok(())
         });
         let figures = rig.generate(|| {
+            for first in (0..queues).step_by(QUEUES_PER_CLIENT) {
+                let client = fill(rig, &broker, first..queues.min(first + QUEUES_PER_CLIENT))?;
+                filled.send(client).ok().context("a client has lost its connection")?;
+            }
             let idle_percent = idle_percent(rig, &broker, idle_time)?;
             let metrics_mib = metrics_bytes(&broker)? as f64 / MIB as f64;
             let (list_ns, list) = time_command(rig, &broker, &["queue", "list"])?;
@@ -78,18 +88,19 @@ fn measure_one(rig: &Rig, queues: usize, idle_time: Duration) -> Result<Figures>
             let (purge_ns, _) = time_command(rig, &broker, &["domain", "purge", LocalBroker::DOMAIN, "--yes"])?;
             Ok(Figures { idle_percent, list_ns, purge_ns, metrics_mib })
         });
-        drop(measuring);
+        drop(filled);
         heartbeats.join().expect("polling does not panic").and(figures)
     })
 }
 
 /// Returns a client that holds one message of each queue while another waits, so every timer has something to watch.
-fn fill(rig: &Rig, broker: &LocalBroker, count: usize) -> Result<PollClient> {
+fn fill(rig: &Rig, broker: &LocalBroker, numbers: Range<usize>) -> Result<PollClient> {
+    let count = numbers.len();
     let mut client =
         PollClient::connect(broker.client_config().reconnect(false).request_timeout(Duration::from_secs(600)))?;
     let options = QueueOptions::read_write().subscribe(Subscription::all().max_unconfirmed_messages(1));
     let open = |queue| client.start_open(uri(LocalBroker::DOMAIN, queue), options.clone());
-    let queues = (0..count).map(open).collect::<Result<Vec<_>, _>>()?;
+    let queues = numbers.map(open).collect::<Result<Vec<_>, _>>()?;
     let (mut opened, mut posted, mut acked, mut held) = (0, 0, 0, 0);
     spin(&rig.control, || {
         while opened == count && posted < 2 * count {
