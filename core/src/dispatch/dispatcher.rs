@@ -364,12 +364,12 @@ impl Dispatcher {
         });
         // Receipts wait for a commit at every level, since a message may well be more durable than its level promises
         // and would then outlive its confirm. The session's credit waits behind them, which bounds their number.
-        let receipts = (!receipts.is_empty()).then_some(Reply::Receipts(receipts));
-        let settled = clients.count_settled(client, records.len(), proposer.config.is_replicated).map(Reply::Settled);
-        receipts
-            .into_iter()
-            .chain(settled)
-            .for_each(|reply| proposer.log.defer_patiently(Output::Reply(client, reply)));
+        if !receipts.is_empty() {
+            proposer.after_commit(Output::Reply(client, Reply::Receipts(receipts)));
+        }
+        if let Some(bytes) = clients.count_settled(client, records.len(), proposer.config.is_replicated) {
+            proposer.log.defer_patiently(Output::Reply(client, Reply::Settled(bytes)));
+        }
     }
 
     fn open(&mut self, client: ClientId, handle: u32, declaration: &Declaration, profile: Profile, roles: &Roles) {

@@ -1,7 +1,5 @@
 //! What a receipt covers, and what it waits for.
 
-use std::time::Duration;
-
 use tickspool_wire::ConfirmOutcome::{self, AlreadyGone, Foreign, Removed};
 use tickspool_wire::{Confirm, EventWriter, Guid, Position};
 
@@ -64,12 +62,31 @@ fn of_two_consumers_that_confirm_a_message_one_removes_it_and_both_wait_for_the_
     }
 }
 
+/// Whether a request has its decision written at once, and not with whatever comes in the next millisecond.
+fn is_written_at_once(rig: &mut Rig, request: ClientRequest) -> bool {
+    rig.hand_in(1, request);
+    assert!(rig.dispatcher.untaken_bytes() > 0, "nothing was decided");
+    let is_due = rig.dispatcher.take_entry(false).is_some();
+    assert_eq!(is_due, rig.dispatcher.awaits_disk());
+    is_due
+}
+
 #[test]
-fn a_receipt_brings_no_write_forward() {
-    let (mut rig, epoch) = holding_five(Some(Durability::Quorum));
-    let client = ClientId { number: 1, ..ClientId::default() };
-    rig.dispatcher.handle(Request::Client(client, confirms(epoch, &[1])), Ok(()));
-    assert!(rig.dispatcher.take_entry(false).is_none() && !rig.dispatcher.awaits_disk());
-    rig.wait(Duration::from_millis(1));
-    assert_eq!(take_runs(&mut rig), [(1, 1, Removed)]);
+fn a_confirm_is_written_at_once_only_if_a_client_waits_for_it() {
+    let plain_confirm = |epoch| {
+        let (mut writer, position) = (EventWriter::new(), Some(Position { epoch, sequence: 1 }));
+        writer.confirm(&Confirm { queue_id: 0, guid: Guid::ZERO, sub_id: 0, position });
+        ClientRequest::Confirm(body(&writer.take()))
+    };
+    for level in [Durability::Memory, Durability::Disk, Durability::Quorum].map(Some) {
+        let (mut rig, epoch) = holding_five(level);
+        assert!(is_written_at_once(&mut rig, confirms(epoch, &[1])), "{level:?}");
+
+        let close = ClientRequest::Close { handle: 0, roles: Box::new(Rig::reader()) };
+        for waiter in [confirms(epoch, &[1]), close, ClientRequest::Detach { orderly: true }, ClientRequest::Quiesce] {
+            let (mut rig, epoch) = holding_five(level);
+            assert!(!is_written_at_once(&mut rig, plain_confirm(epoch)), "{level:?}");
+            assert!(is_written_at_once(&mut rig, waiter), "{level:?}");
+        }
+    }
 }

@@ -143,7 +143,7 @@ impl Leader {
         }
     }
 
-    /// Proposes an entry that is not one of the dispatcher's, after all of those.
+    /// Proposes an entry that is not one of the dispatcher's, after all of those. An operator may be waiting for it.
     pub(super) fn append_own_entry(
         &mut self,
         kind: u8,
@@ -154,6 +154,7 @@ impl Leader {
         self.append_entries(true, storage, context);
         self.dispatcher.skip_index();
         storage.propose(kind, self.dispatcher.store().time().0, data);
+        storage.journal.write_by(0);
     }
 
     pub(super) fn deliver(
