@@ -154,8 +154,8 @@ impl Config {
     /// How long a broker may be silent before it counts as lost, from 100 ms up to the broker's own limit of about 30
     /// s.
     ///
-    /// By default it is about 1 s if there are several Tickspool nodes to choose from, and otherwise the broker's
-    /// limit. Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
+    /// With several Tickspool nodes to choose from, the default is 250 ms while posts wait and about 1 s otherwise. With
+    /// one it is the broker's limit. Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
         Self { silence_timeout: Some(timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX)), ..self }
     }

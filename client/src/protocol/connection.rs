@@ -9,11 +9,13 @@ use tickspool_wire::control::{
 };
 use tickspool_wire::{Encoding, EventHeader, EventType, EventWriter, Features, printable};
 
+use super::ack_watch::AckWatch;
 use super::inbox::Inbox;
 use super::liveness::{Liveness, Verdict};
 use super::rotation::{Next, Rotation};
 use crate::{Config, Error, Event, StatusCategory};
 
+pub(super) const SILENT: &str = "the broker has fallen silent";
 const NOT_A_BROKER: &str = "the other end is not a broker";
 
 /// Anything that makes the connection unusable.
@@ -86,6 +88,9 @@ pub(super) struct Connection {
     deadline: Option<Duration>,
     rotation: Rotation,
     liveness: Liveness,
+    /// Present while the client is connected to one of several nodes, unless the application chose a silence timeout.
+    ack_watch: Option<AckWatch>,
+    identity_sent_at: Duration,
     /// What the last broker to accept the client has agreed to.
     features: Features,
     actions: VecDeque<Action>,
@@ -114,6 +119,8 @@ impl Connection {
             deadline: None,
             rotation: Rotation::new(&config, identity.seed),
             liveness: Liveness::default(),
+            ack_watch: None,
+            identity_sent_at: Duration::ZERO,
             features: Features::default(),
             actions: VecDeque::new(),
             output: EventWriter::new(),
@@ -153,7 +160,7 @@ impl Connection {
     }
 
     pub(super) fn deadline(&self) -> Option<Duration> {
-        self.deadline
+        self.deadline.into_iter().chain(self.ack_watch.as_ref().and_then(AckWatch::deadline)).min()
     }
 
     pub(super) fn is_moving(&self) -> bool {
@@ -209,6 +216,17 @@ impl Connection {
         &mut self.liveness
     }
 
+    #[inline]
+    pub(super) fn ack_watch(&mut self) -> Option<&mut AckWatch> {
+        self.ack_watch.as_mut()
+    }
+
+    #[inline]
+    pub(super) fn note_input(&mut self, now: Duration) {
+        self.liveness.note_input();
+        self.ack_watch.iter_mut().for_each(|watch| watch.note_input(now));
+    }
+
     pub(super) fn rotation(&mut self) -> &mut Rotation {
         &mut self.rotation
     }
@@ -238,14 +256,15 @@ impl Connection {
         if self.phase == Phase::Connecting {
             self.phase = Phase::Negotiating;
             self.deadline = Some(now + self.rotation.connect_timeout());
-            let Some(credentials) = &self.config.credentials else { return self.send_identity() };
+            let Some(credentials) = &self.config.credentials else { return self.send_identity(now) };
             let request =
                 AuthenticationRequest { mechanism: "BASIC".to_owned(), data: Some(Blob(credentials.0.clone())) };
             self.output.control(&Authentication::Request(request), Encoding::Ber);
         }
     }
 
-    fn send_identity(&mut self) {
+    fn send_identity(&mut self, now: Duration) {
+        self.identity_sent_at = now;
         let known = Features { configure_stream: false, ..Features::ALL };
         let features = if self.config.extensions { known } else { known.standard() };
         let identity = ClientIdentity {
@@ -283,7 +302,7 @@ impl Connection {
                 if response.status.category != StatusCategory::Success {
                     return Err(format!("authentication failed: {}", printable(response.status.message)).into());
                 }
-                self.send_identity();
+                self.send_identity(now);
             }
             EventType::Control => match Negotiation::decode(body, header.encoding)? {
                 Negotiation::BrokerResponse(response) => self.handle_broker_response(now, response, inbox)?,
@@ -307,6 +326,8 @@ impl Connection {
         self.features = if self.config.extensions { offered } else { offered.standard() };
         let can_fail_over = self.features.failover && self.config.reconnect && self.rotation.has_several();
         self.liveness = Liveness::new(&response, self.config.silence_timeout, can_fail_over);
+        let is_watched = can_fail_over && self.config.silence_timeout.is_none();
+        self.ack_watch = is_watched.then(|| AckWatch::new(now - self.identity_sent_at));
         self.deadline = Some(now + self.liveness.check_interval());
         self.rotation.note_accepted();
         self.phase = Phase::Restoring;
@@ -338,7 +359,7 @@ impl Connection {
             }
             Phase::Restoring | Phase::Ready => {
                 match self.liveness.check() {
-                    Verdict::Leave => return Some((Ending::Leave, "the broker has fallen silent")),
+                    Verdict::Leave => return Some((Ending::Leave, SILENT)),
                     Verdict::RequestHeartbeat => self.output.heartbeat_request(),
                     Verdict::SendHeartbeat => self.send_heartbeat(),
                     Verdict::Nothing => {}
@@ -367,7 +388,7 @@ impl Connection {
             }
         }
         let cause = format!("{} ({cause})", self.config.brokers[self.rotation.broker()]);
-        self.output = EventWriter::new();
+        (self.output, self.ack_watch) = (EventWriter::new(), None);
         self.rotation.advance();
         if std::mem::replace(&mut self.phase, Phase::Pausing) >= Phase::Restoring {
             tracing::warn!(cause, "connection lost");
@@ -423,7 +444,7 @@ impl Connection {
         }
         self.stop_lingering();
         (self.is_stopping, self.is_moving, self.deadline) = (true, false, None);
-        (self.outcome, self.output) = (Some(outcome), EventWriter::new());
+        (self.outcome, self.output, self.ack_watch) = (Some(outcome), EventWriter::new(), None);
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::connection::{Ending, Phase};
+use super::ack_watch::Finding;
+use super::connection::{Ending, Phase, SILENT};
 use super::input::InputBuffer;
 use super::requests::Requests;
 use super::timers::{Timer, Timers};
@@ -53,6 +54,28 @@ impl Protocol {
         if (if self.is_connected() { self.outbox.unacked() } else { self.outbox.len() }) == 0 {
             self.connection.disconnect_if_stopping();
         }
+    }
+
+    /// Leaves a node that has fallen silent while it owes ACKs.
+    #[inline]
+    pub(super) fn watch_acks(&mut self) {
+        let is_waiting = self.is_connected() && self.outbox.unacked() > 0;
+        let Some(watch) = self.connection.ack_watch() else { return };
+        watch.set_waiting(is_waiting, self.now);
+        match watch.check(self.now) {
+            Finding::RequestHeartbeat => self.connection.output().heartbeat_request(),
+            Finding::Frozen if self.is_move_harmless() => self.end_connection(Ending::Leave, SILENT),
+            Finding::Frozen | Finding::Nothing => {}
+        }
+    }
+
+    /// So short a silence may be only a lost packet, which must not cost a message or fail a post.
+    fn is_move_harmless(&self) -> bool {
+        !self.queues.iter().any(|state| {
+            let has_posts = state.unacked > 0;
+            (has_posts && state.deduplication_time.is_zero())
+                || (state.is_unstored_broadcast() && (has_posts || state.options.read))
+        })
     }
 
     pub(super) fn end_connection(&mut self, ending: Ending, cause: &str) {

@@ -6,7 +6,7 @@ use tickspool_wire::control::BrokerResponse;
 
 /// Used when the broker names no interval.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(3);
-/// With these, a broker is left after 0.8 to 1 s of silence. Under FAILOVER a live one sends at least every 250 ms.
+/// With these, a broker is left after 0.8 to 1 s of silence. Under FAILOVER a live one sends at least every 100 ms.
 const FAILOVER_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 const FAILOVER_SILENCES_MAX: u32 = 3;
 

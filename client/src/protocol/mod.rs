@@ -13,6 +13,7 @@
 //! Each opens its own queue, which must be the only one that the protocol reads. Call it after steps 3 and 4, and
 //! before taking events, among which is the answer to its open. Its timers are part of the protocol's deadline.
 
+mod ack_watch;
 mod backlog;
 mod connection;
 mod feed_reader;
@@ -97,6 +98,7 @@ impl Protocol {
         let Chunk { bytes, posts_end } = self.take_output(now)?;
         if let Some(end) = posts_end {
             self.outbox.mark_sent(end);
+            self.connection.ack_watch().into_iter().for_each(|watch| watch.set_waiting(true, self.now));
         }
         Some(bytes)
     }
@@ -143,6 +145,7 @@ impl Protocol {
         if let Some((ending, cause)) = self.connection.handle_time(self.now) {
             self.end_connection(ending, cause);
         }
+        self.watch_acks();
         if self.timers.take_due(Timer::Stop, self.now).is_some() {
             self.finish(Err(Error::Timeout));
         }

@@ -22,7 +22,7 @@ impl Protocol {
 
     pub(crate) fn handle_buffered_input(&mut self, now: Duration) {
         self.set_time(now);
-        self.connection.liveness().note_input();
+        self.connection.note_input(self.now);
         while self.connection.phase() >= Phase::Negotiating {
             let Some(event) = self.input.next_event().transpose() else { return };
             match event.map_err(Fault::from).and_then(|(header, event)| self.handle_event(&header, &event)) {

@@ -8,7 +8,7 @@ use tickspool_wire::Features;
 use tickspool_wire::control::{Body, Status};
 
 use crate::mock::Session;
-use crate::pair::{Pair, URI, config, seconds, session};
+use crate::pair::{BROADCAST, Pair, URI, config, seconds, session};
 
 fn two_nodes() -> Config {
     Config::with_brokers(["first:1", "second:1"])
@@ -116,6 +116,53 @@ fn silence_is_borne_for_a_second_only_where_it_cannot_be_back_pressure_and_there
         pair.pass(milliseconds(600));
         assert_eq!(pair.client.is_connected(), !leaves);
     }
+}
+
+#[test]
+fn a_silent_node_that_owes_acks_is_left_after_a_quarter_of_a_second_if_that_loses_nothing() {
+    let forgetful = session(|session| (session.holds_acks, session.deduplication_ms) = (true, Some(0)));
+    for (config, broker, listens, leaves) in [
+        (two_nodes(), holding(), false, true),
+        (two_nodes(), holding(), true, false),
+        (two_nodes(), forgetful, false, false),
+        (two_nodes().silence_timeout(seconds(5)), holding(), false, false),
+        (config(), holding(), false, false),
+    ] {
+        let mut pair = Pair::with(config, broker);
+        let queue = pair.open(URI, QueueOptions::writer());
+        if listens {
+            pair.open(BROADCAST, QueueOptions::reader());
+        }
+        pair.client.post(queue, "x").unwrap();
+        pair.mute = true;
+        pair.pass(milliseconds(249));
+        assert!(pair.client.is_connected());
+        pair.pass(milliseconds(1));
+        assert_eq!(pair.client.is_connected(), !leaves);
+        if leaves {
+            arrive(&mut pair, Session::default());
+            assert!(pair.acks()[0].is_success());
+        }
+    }
+}
+
+#[test]
+fn posts_stay_with_a_node_that_is_slow_or_distant_and_while_the_program_is_paused() {
+    let mut pair = Pair::unconnected(two_nodes(), holding());
+    while pair.broker.output.is_empty() {
+        pair.step();
+    }
+    pair.now += milliseconds(100);
+    pair.run();
+    let queue = pair.open(URI, QueueOptions::writer());
+    pair.client.post(queue, "x").unwrap();
+    pair.pass(seconds(10));
+    pair.mute = true;
+    pair.now += seconds(600);
+    pair.pass(milliseconds(250));
+    assert!(pair.client.is_connected());
+    pair.pass(milliseconds(200));
+    assert!(!pair.client.is_connected());
 }
 
 #[test]

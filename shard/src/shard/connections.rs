@@ -12,7 +12,7 @@ use crate::network::Network;
 use crate::session::{Context, Session};
 
 /// A session that has nothing to answer shows that the broker is alive within two of these.
-const SIGN_OF_LIFE_NANOS: u64 = 120_000_000;
+const SIGN_OF_LIFE_NANOS: u64 = 50_000_000;
 
 /// A connection's number is also its socket's token.
 pub(super) struct Connections<Socket> {
@@ -154,6 +154,11 @@ impl<Socket> Connections<Socket> {
                 }
                 self.lists.add_to_reassure(number, entry, false, context.now);
                 self.lists.add(number, entry);
+            }
+            // Among many busy connections, one can wait for its turn to be read for longer than its client would.
+            for number in Vec::from(self.lists.to_read.clone()) {
+                let Some(entry) = self.entries.get_mut(&number) else { continue };
+                self.lists.add_to_reassure(number, entry, true, context.now);
             }
         }
     }

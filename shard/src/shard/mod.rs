@@ -29,8 +29,9 @@ const TURN_READ_BYTES_MAX: usize = 1 << 20;
 const OVERFLOW_RETRY_NANOS: u64 = 50_000;
 /// How often a shard that is stopping asks what its clients still hold.
 const DRAIN_POLL_NANOS: u64 = 10_000_000;
-/// A member with peers takes a turn at least every 25 ms, so a gap of this length means that it was frozen.
-const FROZEN_NANOS: u64 = 500_000_000;
+/// A member with peers takes a turn at least every 25 ms, so a gap of this length means that it was frozen. Its clients
+/// may leave it after 250 ms.
+const FROZEN_NANOS: u64 = 200_000_000;
 /// Marks the number of a client that is really one of the node's queries.
 const FROM_NODE: u64 = 1 << 63;
 

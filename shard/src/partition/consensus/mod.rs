@@ -3,20 +3,20 @@
 mod checksums;
 mod convert;
 mod divergence;
+mod election;
 mod tail;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hash::BuildHasher;
 
 use bytes::Bytes;
 use raft::eraftpb::{self, ConfChange, ConfChangeType, ConfState, Message, MessageType};
 use raft::{GetEntriesContext, RaftState, RawNode, StateRole};
-use rustc_hash::FxBuildHasher;
 use tickspool_core::{LogIndex, PartitionId, Place, RECORD_VERSION, Watermarks};
 use tickspool_journal::{CheckpointMeta, Entry, HardState, Journal, Position, SegmentId, WriteMark};
 
 pub(super) use self::checksums::LogChecksums;
 use self::convert::{from_raft_entry, from_raft_message, to_raft_entry, to_raft_message};
+use self::election::{ELECTION_TICKS, TIMEOUT_TICKS_MAX};
 use self::tail::Tail;
 use super::error::PartitionError;
 use super::membership::Membership;
@@ -28,9 +28,6 @@ pub(super) const MEMBERSHIP: u8 = 1;
 
 pub(super) const TICK_NANOS: u64 = 25_000_000;
 const HEARTBEAT_TICKS: usize = 2;
-/// A follower waits this long for its leader, plus a little for each voter ahead of it in the line of succession.
-const ELECTION_TICKS: usize = 16;
-const ELECTION_TICKS_PER_RANK: usize = 3;
 /// Together these bound what a leader has on its way to a follower that has stopped answering.
 const APPEND_BYTES_MAX: u64 = 256 << 10;
 const APPENDS_IN_FLIGHT_MAX: usize = 128;
@@ -131,6 +128,7 @@ impl Consensus {
             id: identity.replica.0,
             applied: commit,
             election_tick: ELECTION_TICKS,
+            max_election_tick: TIMEOUT_TICKS_MAX,
             heartbeat_tick: HEARTBEAT_TICKS,
             max_size_per_msg: APPEND_BYTES_MAX,
             max_inflight_msgs: APPENDS_IN_FLIGHT_MAX,
@@ -145,7 +143,7 @@ impl Consensus {
         if membership.as_ref().is_some_and(is_alone) {
             node.campaign().expect("a lone voter may campaign");
         }
-        let mut consensus = Self {
+        Ok(Self {
             node,
             identity,
             membership,
@@ -154,9 +152,7 @@ impl Consensus {
             fetching: None,
             is_superseded: false,
             outbox: VecDeque::new(),
-        };
-        consensus.set_election_timeout();
-        Ok(consensus)
+        })
     }
 
     pub(super) fn replica(&self) -> ReplicaId {
@@ -259,28 +255,6 @@ impl Consensus {
         self.voters().cycle().skip(usize::from(self.identity.partition.0) % count.max(1)).take(count)
     }
 
-    pub(super) fn tick(&mut self, may_campaign: bool) {
-        if self.is_leader() && !self.voters().any(|voter| voter == self.identity.replica) {
-            // It was elected before it knew of its own removal. Raft would let it keep the lead, and take no proposal.
-            let term = self.term();
-            self.node.raft.become_follower(term, raft::INVALID_ID);
-        } else if may_campaign || self.is_leader() {
-            self.node.tick();
-        } else {
-            // It must still notice that its leader is gone, or it would refuse its vote to the next.
-            self.node.raft.election_elapsed = ELECTION_TICKS.min(self.node.raft.election_elapsed + 1);
-        }
-        self.set_election_timeout();
-    }
-
-    /// A replica's connection has closed. If it was the leader, an election can start without waiting for the timeout.
-    /// If only our own link broke, the other replicas refuse the pre-vote and nothing changes.
-    pub(super) fn suspect(&mut self, replica: ReplicaId) {
-        if self.leader() == Some(replica) {
-            self.node.raft.election_elapsed = self.node.raft.election_elapsed.max(ELECTION_TICKS);
-        }
-    }
-
     /// A large message is arriving from a replica. If that one leads, this counts as its heartbeat, and the result is true.
     pub(super) fn hear_bytes_from(&mut self, replica: ReplicaId) -> bool {
         let is_leader = self.leader() == Some(replica);
@@ -320,7 +294,6 @@ impl Consensus {
             // The first entry founded the cluster. Every replica has the same one, so it counts as committed.
             self.node.raft.raft_log.commit_to(1);
         }
-        self.set_election_timeout();
         Ok(())
     }
 
@@ -489,14 +462,5 @@ impl Consensus {
             self.node.apply_conf_change(&change).expect("each step keeps a voter and changes at most one");
         }
         self.membership = Some(new);
-    }
-
-    /// Raft draws a random timeout at each change of role. Ours follows the line of succession, so that two seldom
-    /// campaign at once, and comes from the seed, so that a simulation can be replayed.
-    fn set_election_timeout(&mut self) {
-        let rank = self.line_of_succession().position(|voter| voter == self.identity.replica).unwrap_or(0);
-        let jitter = FxBuildHasher.hash_one((self.identity.seed, self.term())) as usize % ELECTION_TICKS_PER_RANK;
-        let ticks = ELECTION_TICKS + (rank * ELECTION_TICKS_PER_RANK + jitter) % ELECTION_TICKS;
-        self.node.raft.set_randomized_election_timeout(ticks);
     }
 }

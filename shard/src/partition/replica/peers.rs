@@ -209,8 +209,11 @@ impl Replica {
         if message.term > self.storage.consensus.term() {
             self.flush(context);
         }
+        let is_rival = message.kind == RaftKind::PreVote && self.may_campaign(context);
+        let rivals_log = is_rival.then_some((message.index, message.log_term));
         let consensus = &mut self.storage.consensus;
         consensus.step(message)?;
+        rivals_log.into_iter().for_each(|(index, term)| consensus.campaign_if_ahead_of(index, term));
         if let Some((replica, term, index)) =
             acknowledged.filter(|it| consensus.is_leader() && it.1 == consensus.term())
         {

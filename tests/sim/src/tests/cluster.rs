@@ -287,15 +287,53 @@ fn a_rolling_restart_loses_nothing_at_any_level_and_pauses_briefly() {
 }
 
 #[test]
-fn producers_pause_for_under_a_second_when_the_leader_dies_or_freezes() {
-    for seed in 0..SEEDS {
-        let mut world = cluster(plan(seed, 3, Pace::Prompt), 2);
+fn producers_on_any_node_pause_for_under_300_ms_when_the_leader_freezes_and_less_when_it_dies() {
+    for (seed, clients_at) in (0..SEEDS).zip([2, 0, 1, 0]) {
+        let mut world = cluster(plan(seed, 3, Pace::Prompt), clients_at);
+        world.longest_pause(200 * MILLISECOND);
         world.members[0].pause(world.env.now + 2 * SECOND);
-        assert!(world.longest_pause(6 * SECOND) < 800 * MILLISECOND);
+        let pause = world.longest_pause(6 * SECOND);
+        assert!(pause <= 300 * MILLISECOND, "seed {seed} pauses for {pause} ns");
         assert_eq!(world.leader_of(0), Some(0));
         world.take_down(0, Crash::Kill);
-        assert!(world.longest_pause(SECOND) < 300 * MILLISECOND);
+        assert!(world.longest_pause(SECOND) < 100 * MILLISECOND);
         world.bring_up(0);
+        world.finish();
+    }
+}
+
+#[test]
+fn a_frozen_leader_is_replaced_as_soon_when_the_first_in_line_lacks_entries() {
+    for seed in 0..SEEDS {
+        let mut world = cluster(plan(seed, 3, Pace::Prompt), 2);
+        world.longest_pause(200 * MILLISECOND);
+        world.fabric.block(0, 1, world.env.now + 2 * SECOND, &world.env);
+        world.post_exactly(1);
+        world.run_for(5 * MILLISECOND);
+        world.members[0].pause(world.env.now + 2 * SECOND);
+        let pause = world.longest_pause(SECOND);
+        assert!(pause <= 300 * MILLISECOND, "seed {seed} pauses for {pause} ns");
+        assert_eq!(world.leader_of(0), Some(2));
+        world.finish();
+    }
+}
+
+#[test]
+fn no_election_follows_a_short_pause_of_the_leader_a_slow_disk_or_a_pause_of_any_other_set_of_nodes() {
+    for seed in 0..SEEDS {
+        let mut world = cluster(plan(seed, 3, Pace::Prompt), 0);
+        let elections = world.count(LEADING);
+        world.longest_pause(200 * MILLISECOND);
+        for (members, milliseconds) in [(&[0][..], 220), (&[1], 900), (&[2], 900), (&[1, 2], 330), (&[0, 1, 2], 900)] {
+            let until = world.env.now + milliseconds * MILLISECOND;
+            members.iter().for_each(|&member| world.members[member].pause(until));
+            world.longest_pause((milliseconds + 300) * MILLISECOND);
+            assert_eq!(world.count(LEADING), elections, "seed {seed}, after a pause of {members:?}");
+        }
+        world.members.iter_mut().for_each(|member| member.stall_disks(world.env.now + SECOND));
+        let lost_connections = world.count(Count::LostConnections);
+        world.longest_pause(1300 * MILLISECOND);
+        assert_eq!((world.count(LEADING), world.count(Count::LostConnections)), (elections, lost_connections));
         world.finish();
     }
 }
