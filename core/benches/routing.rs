@@ -62,6 +62,7 @@ impl Partition {
                 app: DEFAULT_APP_ID.to_owned(),
                 is_exclusive: false,
                 key_claim: None,
+                values_held: Default::default(),
                 feed: None,
             });
             let roles = Box::new(Roles { writer: handle == 0, reader, ..Roles::default() });

@@ -45,7 +45,7 @@ pub use record::{Failure, RECORD_VERSION};
 pub use request::{
     BatchAddress, CatalogRequest, ClientRequest, DeadLetter, Declaration, ExtentBounds, KeyClaim, LetterRefusal,
     Output, PartitionRequest, Placed, Profile, PutBatch, Reader, ReaderPosition, Redelivery, Refusals, Reply, Request,
-    Roles, Subscription, Unresolved,
+    Roles, Subscription, Unresolved, ValuesHeld,
 };
 pub use store::checkpoint::Checkpoint;
 pub use store::last_values::LAST_VALUES_MAX;

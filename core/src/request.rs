@@ -133,7 +133,7 @@ pub enum Reply {
     Receipts(Vec<Receipt>),
     /// This many bytes of CONFIRM and REJECT events have taken effect, durably. Small amounts are added up first.
     Settled(usize),
-    /// A new leader has refused to reopen one of the client's queues, for this reason. Its connection must end.
+    /// A leader cannot go on serving one of the client's queues, for this reason. Its connection must end.
     Evicted(String),
     /// Nothing more will come from this partition.
     Detached,
@@ -239,6 +239,8 @@ pub struct Reader {
     pub is_exclusive: bool,
     /// What the last leader said of it, if a relay is repeating the open.
     pub key_claim: Option<KeyClaim>,
+    /// What it has of the last values, if a relay is repeating the open.
+    pub values_held: ValuesHeld,
     /// What it asks for if it reads the queue as a feed. A broadcast queue's readers all do, whether they ask or not.
     pub feed: Option<FeedRequest>,
 }
@@ -271,6 +273,17 @@ pub struct ReaderPosition {
     pub after: Option<Position>,
     /// See [`FeedRequest::newest_conflated`].
     pub newest_conflated: Option<Position>,
+    /// What it has of the last values.
+    pub values_held: ValuesHeld,
+}
+
+/// Lets a new leader tell whether a reader of last values can go on from its position.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ValuesHeld {
+    /// A digest of the filter that its last snapshot was taken with.
+    pub(crate) filter: Option<u64>,
+    /// Whether it is a stock listener that has been sent a key, which it keeps until it is told to drop that.
+    pub(crate) has_keys: bool,
 }
 
 /// Lets a consumer keep its keys under a leader that has not seen what it was sent.

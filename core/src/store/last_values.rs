@@ -55,6 +55,8 @@ pub(crate) struct LastValue {
 pub(crate) struct LastValues {
     /// The values are those of the messages from here on.
     since: Sequence,
+    /// No message from this one on has deleted a key. A checkpoint leaves it out, so it is `None` until the next batch.
+    deletes_end: Option<Sequence>,
     chunks: Vec<Chunk>,
     free_slots: Vec<u32>,
     /// Each key's slot, with the part of its hash that the table needs to grow.
@@ -115,11 +117,16 @@ impl LastValue {
 impl LastValues {
     pub(crate) fn new(since: Sequence) -> Self {
         let (chunks, free_slots, tables, usage, unrestored) = Default::default();
-        Self { since, chunks, free_slots, tables, usage, unrestored }
+        Self { since, deletes_end: Some(since), chunks, free_slots, tables, usage, unrestored }
     }
 
     pub(crate) fn since(&self) -> Sequence {
         self.since
+    }
+
+    /// No message from this one on has deleted a key, in a queue whose next message is `next`.
+    pub(crate) fn deletes_end(&self, next: Sequence) -> Sequence {
+        self.deletes_end.unwrap_or(next)
     }
 
     pub(crate) fn usage(&self) -> Usage {
@@ -152,6 +159,7 @@ impl LastValues {
     /// Takes in a batch of a domain whose key is the property `name`.
     pub(crate) fn update(&mut self, batch: &Batch<'_>, name: &str) {
         let stamp = batch.stamp();
+        self.deletes_end.get_or_insert(stamp.first);
         let sequenced = batch.messages().zip((stamp.first.0..).map(Sequence));
         let mut updates = sequenced.filter_map(|(message, sequence)| Update::of(message, sequence, name)).peekable();
         let mut group = [None; GROUP_UPDATES];
@@ -189,6 +197,7 @@ impl LastValues {
     fn apply(&mut self, update: &Update<'_>, epoch: Epoch, arrival: Timestamp) {
         let &Update { message, sequence, ref key, address, is_delete } = update;
         if is_delete {
+            self.deletes_end = Some(sequence + 1);
             return self.remove_at(key, address);
         }
         let slot = self.slot_for(key, address);
@@ -254,7 +263,7 @@ impl LastValues {
     /// Adds a part of a checkpoint, in a domain whose key is the property `name`.
     pub(crate) fn restore(&mut self, kind: u32, from: &mut Decoder<'_>, name: &str) -> Result<(), Malformed> {
         if kind == VALUES_SINCE {
-            self.since = Sequence(from.u64()?);
+            (self.since, self.deletes_end) = (Sequence(from.u64()?), None);
             return Ok(());
         }
         let mut bytes = std::mem::take(&mut self.unrestored);

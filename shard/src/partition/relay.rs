@@ -278,9 +278,10 @@ impl Client {
     }
 
     fn advance_readers(&mut self) {
-        for ReaderPosition { handle, sub_id, after, newest_conflated } in self.coming_positions.drain(..) {
+        for ReaderPosition { handle, sub_id, after, newest_conflated, values_held } in self.coming_positions.drain(..) {
             let mut readers = self.handles.get_mut(&handle).into_iter().flat_map(|it| &mut it.readers);
             if let Some((reader, _)) = readers.find(|(reader, _)| reader.sub_id == sub_id) {
+                reader.values_held = values_held;
                 let request = reader.feed.get_or_insert_default();
                 (request.resumes_after, request.newest_conflated) = (after, newest_conflated);
             }

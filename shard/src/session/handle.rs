@@ -42,6 +42,7 @@ fn reader_of(parameters: &QueueHandleParameters) -> Reader {
         app: info.app_id,
         is_exclusive: parameters.flags & QueueHandleParameters::EXCLUSIVE != 0,
         key_claim: None,
+        values_held: Default::default(),
         feed: parameters.feed.as_ref().map(Into::into),
     }
 }

@@ -438,9 +438,11 @@ impl Session {
             }
             (Phase::Client, Reply::Settled(bytes)) => self.routes.settled(from, bytes),
             (Phase::Client | Phase::Leaving { .. }, Reply::Evicted(reason)) => {
+                // The client is not at fault, so the messages that it holds count no failed attempt.
+                self.detach(true, context);
                 self.close(
                     Code::ClientEvicted,
-                    &format!("dropped, as a new leader could not take it back: {reason}"),
+                    &format!("dropped, as it has to open its queues anew: {reason}"),
                     context,
                 );
             }

@@ -38,6 +38,11 @@ impl Screen {
         assert_eq!(self.prices, expected.collect());
     }
 
+    /// Reads to the end of its connection.
+    fn expect_eviction(self) {
+        self.listener.session.into_connection().wait_for_close();
+    }
+
     fn apply(&mut self, delivery: &Delivery) {
         let symbol = delivery.property("sym").as_str().unwrap().to_owned();
         if is_marked(delivery, DELETE_PROPERTY) || is_marked(delivery, LEFT_PROPERTY) {
@@ -168,4 +173,58 @@ fn a_new_leader_tells_it_of_the_keys_that_went_meanwhile_and_of_a_later_purge() 
     purge(&cluster[follower]);
     writer.quote("END", 999);
     screens.iter_mut().for_each(|screen| screen.expect(("END", 999), &[]));
+}
+
+#[test]
+fn a_new_leader_that_lacks_its_keys_ends_its_connection_unless_it_has_none() {
+    let mut cluster = Cluster::start(3, 1, keyed(Domain::broadcast()));
+    let leader = cluster.leader(0);
+    let follower = leader % 3 + 1;
+    let mut writer = Writer::new(cluster.config(follower));
+    let [mut all, mut dear] = [Want::all(), Want::matching("px > 500")].map(|it| Screen::new(&cluster[follower], it));
+    writer.quote("BP", 150);
+    all.expect(("BP", 150), &[]);
+
+    cluster[leader].kill();
+    all.expect_eviction();
+    cluster[follower].wait_for_log("may have keys that have been deleted");
+    writer.quote("END", 999);
+    dear.expect(("END", 999), &[]);
+}
+
+#[test]
+fn one_that_is_behind_without_retention_loses_its_connection_to_a_new_leader_only_if_it_has_missed_a_delete() {
+    let mut cluster = Cluster::start(3, 1, keyed(Domain::priority().set("mode", json!({ "broadcast": {} }))));
+    let leader = cluster.leader(0);
+    let follower = leader % 3 + 1;
+    let mut writer = Writer::new(cluster.config(follower));
+    quote_all(&mut writer, &[("BP", 150), ("VOD", 200)]);
+    let [mut behind, mut ahead] = [(); 2].map(|()| Screen::new(&cluster[follower], Want::all()));
+    behind.expect(("VOD", 200), &[("BP", 150)]);
+
+    // Each flood fills the sockets of a listener that is not being read.
+    flood(&mut writer, 40);
+    writer.delete("BP");
+    writer.quote("VOD", 201);
+    ahead.expect(("VOD", 201), &[("BULK", 500)]);
+    flood(&mut writer, 20);
+    writer.quote("VOD", 202);
+    cluster[leader].kill();
+    writer.quote("END", 999);
+    ahead.expect(("END", 999), &[("BULK", 500), ("VOD", 202)]);
+    behind.expect_eviction();
+}
+
+#[test]
+fn once_last_values_are_turned_off_no_key_leaves_a_filter_and_turning_them_on_again_ends_the_connection() {
+    let broker = Broker::with(keyed(stream()));
+    let mut writer = Writer::new(broker.config());
+    let mut screen = Screen::new(&broker, Want::matching("px > 100"));
+    writer.quote("BP", 150);
+    screen.expect(("BP", 150), &[]);
+    broker.reconfigure(stream().set("key", "sym"));
+    quote_all(&mut writer, &[("BP", 50), ("END", 999)]);
+    screen.expect(("END", 999), &[("BP", 150)]);
+    broker.reconfigure(keyed(stream()));
+    screen.expect_eviction();
 }

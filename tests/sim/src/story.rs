@@ -107,6 +107,7 @@ impl World {
             feeds.post_last_messages(&self.plan, &self.env);
         }
         self.run_for(SECOND);
+        self.feeds.iter().for_each(FeedClients::check_stock_listeners);
         let Some(FeedClients { mut ledger, .. }) = self.feeds.take() else { return };
         ledger.judge(&self.ledger, &mut self.env);
         assert_eq!(ledger.unfinished(), None, "a reading never gets its feed's last message");

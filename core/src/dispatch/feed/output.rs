@@ -9,7 +9,7 @@ use crate::dispatch::push_writer::Push;
 use crate::dispatch::round::Round;
 use crate::id::{Epoch, Sequence, Timestamp};
 use crate::record::batch::Message;
-use crate::request::ReaderPosition;
+use crate::request::{Output, ReaderPosition, Reply, ValuesHeld};
 
 /// The most that is written ahead of a conflating reader's application. Credit alone would allow a megabyte, and the
 /// sockets' buffers several more.
@@ -33,6 +33,7 @@ pub(super) struct ReaderOutput {
     pub(super) target: PushTarget,
     sub_id: u32,
     pub(super) takes_marks: bool,
+    has_relay: bool,
     /// Its relay must be able to tell the next leader where it had come to.
     tells_relay: bool,
     echoes: Option<Echoes>,
@@ -46,6 +47,7 @@ pub(super) struct ReaderOutput {
     pub(super) newest_conflated: Option<Position>,
     /// Present if it follows last values and takes no marks.
     pub(super) sent_keys: Option<Box<SentKeys>>,
+    pub(super) values_held: ValuesHeld,
 }
 
 /// Counts of bytes since the reader attached.
@@ -64,7 +66,8 @@ impl ReaderOutput {
         target: PushTarget,
         sub_id: u32,
         takes_marks: bool,
-        tells_relay: bool,
+        has_relay: bool,
+        is_stored: bool,
         echo_token: Option<u64>,
     ) -> Self {
         let echoes = echo_token.map(|token| Echoes { token, ..Echoes::default() });
@@ -72,13 +75,15 @@ impl ReaderOutput {
             target,
             sub_id,
             takes_marks,
-            tells_relay,
+            has_relay,
+            tells_relay: has_relay && is_stored,
             echoes,
             lost: 0,
             unreported: 0,
             told: None,
             newest_conflated: None,
             sent_keys: None,
+            values_held: ValuesHeld::default(),
         }
     }
 
@@ -103,6 +108,7 @@ impl ReaderOutput {
     #[inline]
     pub(super) fn push(&mut self, posted: &Posted<'_>, subscription: u32, feed: FeedFlags, round: &mut Round<'_>) {
         let (epoch, sequence, arrival_ns) = (posted.epoch.0, posted.sequence.0, posted.arrival.0);
+        self.note_sending(round.clients);
         if feed.is_in_sequence() {
             self.advance(Some(Position { epoch, sequence }), round.clients);
         }
@@ -129,6 +135,19 @@ impl ReaderOutput {
             let token = Position { epoch: echoes.token, sequence: echoes.written };
             self.write_mark(MarkKind::Echo, token, round.clients);
         }
+    }
+
+    /// Messages are about to be written. Follow it with [`advance`](Self::advance) unless they are from a snapshot.
+    #[inline]
+    pub(super) fn note_sending(&mut self, clients: &mut Clients) {
+        if self.sent_keys.is_some() && !std::mem::replace(&mut self.values_held.has_keys, true) && self.has_relay {
+            self.note_position(None, clients);
+        }
+    }
+
+    /// Ends the client's connection.
+    pub(super) fn evict(&self, reason: String, round: &mut Round<'_>) {
+        round.outputs.push_back(Output::Reply(round.clients.id_of(self.target), Reply::Evicted(reason)));
     }
 
     /// Tells the client, if it takes marks, and its relay in any case.
@@ -160,9 +179,15 @@ impl ReaderOutput {
     #[inline]
     fn tell_relay(&self, after: Option<Position>, clients: &mut Clients) {
         if self.tells_relay {
-            let Self { target, sub_id, newest_conflated, .. } = *self;
-            clients.note_position(target, ReaderPosition { handle: target.handle, sub_id, after, newest_conflated });
+            self.note_position(after, clients);
         }
+    }
+
+    #[inline]
+    fn note_position(&self, after: Option<Position>, clients: &mut Clients) {
+        let Self { target, sub_id, newest_conflated, values_held, .. } = *self;
+        let position = ReaderPosition { handle: target.handle, sub_id, after, newest_conflated, values_held };
+        clients.note_position(target, position);
     }
 
     fn write_mark(&self, kind: MarkKind, position: Position, clients: &mut Clients) {

@@ -108,11 +108,11 @@ impl Feed {
         queue: &Queue,
         proposer: &Proposer,
     ) -> usize {
-        let tells_relay = proposer.config.is_replicated && queue.settings().is_journaled();
+        let (has_relay, is_stored) = (proposer.config.is_replicated, queue.settings().is_journaled());
         let echo_token = placement.request.conflates.then_some(proposer.now.0);
         let reader = Reader::new(
             placement,
-            ReaderOutput::new(target, sub_id, placement.takes_marks, tells_relay, echo_token),
+            ReaderOutput::new(target, sub_id, placement.takes_marks, has_relay, is_stored, echo_token),
             queue,
         );
         self.listeners += usize::from(reader.is_listener());

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::id::Sequence;
 use crate::key::Key;
@@ -46,6 +47,11 @@ impl Selection {
         &self.served
     }
 
+    /// The same on every node for the same served expressions.
+    pub(super) fn digest(&self) -> u64 {
+        self.served.iter().fold(0, |digest, it| xxh3_64_with_seed(it.expression.text().as_bytes(), digest))
+    }
+
     pub(super) fn is_settled(&self) -> bool {
         self.earlier.is_empty() && self.held_keys.as_ref().is_none_or(|held| held.unsure_below.is_none())
     }
@@ -86,6 +92,11 @@ impl Selection {
         let key = key.filter(|key| self.can_lose(key));
         self.held_keys =
             key.map(|name| HeldKeys { name: name.into(), hashes: FxHashSet::default(), unsure_below: None });
+    }
+
+    /// The queue keeps no last values, so no key leaves the filter any more.
+    pub(super) fn forget_keys(&mut self) {
+        self.held_keys = None;
     }
 
     /// The reader goes on without a snapshot. The keys that it may have and that exist at `end` are [assumed](Self::assume).

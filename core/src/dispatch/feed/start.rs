@@ -5,7 +5,7 @@ use tickspool_wire::{FeedRequest, Position, Start, Until};
 
 use crate::domain::Mode;
 use crate::id::{Epoch, Sequence, Timestamp};
-use crate::request::{Placed, Profile, Reader};
+use crate::request::{Placed, Profile, Reader, ValuesHeld};
 use crate::store::archive::Archive;
 use crate::store::last_values::LastValues;
 use crate::store::queue::Queue;
@@ -23,6 +23,7 @@ pub(in crate::dispatch) struct Placement {
     pub(super) wants_values: bool,
     /// It is resuming, and the last values that it has are still good.
     pub(super) has_values: bool,
+    pub(super) values_held: ValuesHeld,
     pub(super) is_rewound: bool,
 }
 
@@ -64,6 +65,7 @@ impl Placement {
             takes_marks: profile.features.feed,
             wants_values,
             has_values,
+            values_held: reader.values_held,
             is_rewound,
         }))
     }

@@ -215,8 +215,14 @@ impl Rig {
     }
 
     pub(super) fn reader() -> Roles {
-        let reader =
-            Reader { sub_id: 0, app: DEFAULT_APP_ID.to_owned(), is_exclusive: false, key_claim: None, feed: None };
+        let reader = Reader {
+            sub_id: 0,
+            app: DEFAULT_APP_ID.to_owned(),
+            is_exclusive: false,
+            key_claim: None,
+            values_held: Default::default(),
+            feed: None,
+        };
         Roles { reader: Some(reader), ..Roles::default() }
     }
 

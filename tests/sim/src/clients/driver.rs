@@ -86,6 +86,11 @@ impl Driver {
         self.protocol = new_protocol(self.protocol.config().clone().broadcast_bytes_max(bytes), self.id, env);
     }
 
+    /// Has a client that has done nothing yet speak as a stock SDK does.
+    pub(super) fn drop_extensions(&mut self, env: &mut Env) {
+        self.protocol = new_protocol(self.protocol.config().clone().extensions(false), self.id, env);
+    }
+
     /// The process dies, and another takes its place.
     pub(super) fn restart(&mut self, env: &mut Env) {
         *self = Self::start(self.name, None, self.network, self.members, env);

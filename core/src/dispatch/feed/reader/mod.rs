@@ -11,7 +11,7 @@ use bytes::Bytes;
 use tickspool_wire::{FeedFlags, MarkKind, Position, Start, Until};
 
 use self::sink::Sink;
-use self::stock::{Recall, Sweep};
+use self::stock::{Recall, Sweep, UnknownKeys};
 use self::walk::Walk;
 pub(super) use self::walk::{Log, Stop};
 use super::output::{Posted, ReaderOutput};
@@ -37,6 +37,10 @@ pub(super) struct Reader {
     values: Values,
     /// It is a stock listener that has last values from an earlier leader, and this one has yet to learn their keys.
     recall: Option<Box<Recall>>,
+    /// Present for a stock listener that has been sent keys which this leader has not seen it get.
+    unknown_keys: Option<UnknownKeys>,
+    /// Where it had come to in the log when a snapshot last became due.
+    left_log_at: Sequence,
     is_rewound: bool,
     /// The first message of a loss that it has not been told of.
     lost_from: Option<Sequence>,
@@ -68,8 +72,8 @@ enum CatchingUp {
 
 impl Reader {
     pub(super) fn new(placement: &Placement, mut output: ReaderOutput, queue: &Queue) -> Self {
-        let &Placement { request, next, until, wants_values, has_values, is_rewound, .. } = placement;
-        output.newest_conflated = request.newest_conflated;
+        let &Placement { request, next, until, wants_values, has_values, values_held, is_rewound, .. } = placement;
+        (output.newest_conflated, output.values_held) = (request.newest_conflated, values_held);
         let from = if let Start::Time(time) = request.start { time } else { 0 };
         let to = if let Some(Until::Time(time)) = request.until { time } else { u64::MAX };
         let values = match (wants_values, has_values || !queue.settings().keeps_last_values) {
@@ -88,6 +92,8 @@ impl Reader {
             is_rewound: is_rewound && !matches!(values, Values::Due),
             values,
             recall,
+            unknown_keys: values_held.has_keys.then_some(UnknownKeys::Untraceable),
+            left_log_at: next,
             lost_from: None,
             catching_up: if placement.is_listener() { CatchingUp::Done } else { CatchingUp::Behind },
             has_ended: false,
@@ -168,7 +174,8 @@ impl Reader {
         // Which keys a reader has is not kept across connections, so one that can lose keys starts again. A stock
         // listener reads on from the log instead, since a snapshot would not tell it of the deletes that lie there.
         let can_lose_keys = queue.settings().last_value_key().is_some_and(|key| self.sink.selection.can_lose(key));
-        let can_read_on = !can_lose_keys || self.recall.is_some();
+        let is_filter_kept = self.sink.output.values_held.filter.is_none_or(|it| it == self.sink.selection.digest());
+        let can_read_on = (!can_lose_keys || self.recall.is_some()) && is_filter_kept;
         match self.values {
             Values::Resumed if can_read_on && !self.served().is_empty() => self.values = Values::Sent,
             Values::Resumed => self.restart_values(queue),
@@ -181,7 +188,10 @@ impl Reader {
     pub(super) fn restart_values(&mut self, queue: &Queue) {
         if !queue.settings().keeps_last_values {
             (self.recall, self.sink.output.sent_keys) = (None, None);
-        } else if !matches!(self.values, Values::Unwanted) {
+            self.unknown_keys = self.sink.output.values_held.has_keys.then_some(UnknownKeys::Untraceable);
+            self.sink.selection.forget_keys();
+        } else if !matches!(self.values, Values::Unwanted | Values::Due) {
+            self.left_log_at = self.walk.next;
             (self.values, self.lost_from, self.is_rewound) = (Values::Due, None, false);
             (self.sink.line, self.walk.ahead) = Default::default();
         }
@@ -319,7 +329,7 @@ impl Reader {
             if let Some(stop) = recall.advance(&mut self.sink, log, round) {
                 return Some(stop);
             }
-            self.recall = None;
+            (self.unknown_keys, self.recall) = (self.unknown_keys.and(Some(recall.missed)), None);
         }
         if matches!(self.values, Values::Due) {
             let Some(values) = log.values else {
@@ -330,6 +340,13 @@ impl Reader {
             if self.served().is_empty() || !self.sink.output.is_open(round.clients) {
                 return Some(Stop::Blocked);
             }
+            if self.unknown_keys.take().is_some_and(|keys| keys.remain_at(self.left_log_at)) {
+                let reason = format!("its listener of {} may have keys that have been deleted", round.queue.uri());
+                self.sink.output.evict(reason, round);
+                self.has_ended = true;
+                return Some(Stop::Blocked);
+            }
+            self.sink.output.values_held.filter = Some(self.sink.selection.digest());
             let snapshot = log.snapshots.take(values, self.served(), round.queue);
             let key = round.queue.settings().last_value_key();
             self.sink.selection.restart(key);

@@ -1,4 +1,8 @@
 //! Keeps a stock listener's keys right across a new snapshot and a change of leader.
+//!
+//! A snapshot can only delete the keys that this leader knows the listener to have. A new leader learns them from the
+//! last values, and the listener learns of those deleted meanwhile from the log. Where that fails, the one thing left
+//! that makes a stock listener drop its keys is the end of its connection.
 
 use tickspool_wire::{FeedFlags, Format, Guid, PropertyStyle, crc32c};
 
@@ -18,12 +22,29 @@ const DELETE_PAYLOAD: &[u8] = b"deleted";
 /// Stands for the broker where a GUID names its client.
 const GUID_SOURCE: [u8; 6] = *b"delete";
 
+/// A listener may have keys that this leader does not know of.
+#[derive(Clone, Copy)]
+pub(super) enum UnknownKeys {
+    /// Each has a delete in the log below this message.
+    DeletedBelow(Sequence),
+    Untraceable,
+}
+
+impl UnknownKeys {
+    /// Whether a listener can still have some once it has read the log up to `next`.
+    pub(super) fn remain_at(self, next: Sequence) -> bool {
+        !matches!(self, Self::DeletedBelow(end) if end <= next)
+    }
+}
+
 /// Works out which keys a listener has from an earlier leader. It may count some that the listener never had.
 pub(super) struct Recall {
     /// The first message that the earlier leader did not send.
     resumed_at: Sequence,
     /// The values, and the first slot that has not been looked at.
     progress: Option<(FrozenValues, usize)>,
+    /// The keys that it has not found, once it is done.
+    pub(super) missed: UnknownKeys,
 }
 
 /// Sends the deletes that go before a snapshot. If they went after it, a listener that is overtaken in one snapshot after
@@ -35,13 +56,20 @@ pub(super) struct Sweep {
 
 impl Recall {
     pub(super) fn new(resumed_at: Sequence) -> Self {
-        Self { resumed_at, progress: None }
+        Self { resumed_at, progress: None, missed: UnknownKeys::Untraceable }
     }
 
     /// `None` once it is done.
     pub(super) fn advance(&mut self, sink: &mut Sink, log: &mut Log<'_>, round: &mut Round<'_>) -> Option<Stop> {
         let (name, values) = round.queue.settings().last_value_key().zip(log.values)?;
+        // The values show neither what another filter chose, nor what a purge has removed.
+        let is_purged = self.progress.is_none() && values.since() >= self.resumed_at;
+        if is_purged || sink.output.values_held.filter != Some(sink.selection.digest()) {
+            self.missed = UnknownKeys::Untraceable;
+            return None;
+        }
         let (values, next_slot) = self.progress.get_or_insert_with(|| {
+            self.missed = UnknownKeys::DeletedBelow(values.deletes_end(round.queue.next));
             sink.selection.resume(name, round.queue.next);
             (values.freeze(), 0)
         });

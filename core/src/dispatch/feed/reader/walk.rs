@@ -158,6 +158,7 @@ impl Walk {
             Some((encodings, key)) => {
                 round.clients.flush_one(target, round.outputs);
                 if let Some(events) = encodings.get(key) {
+                    sink.output.note_sending(round.clients);
                     sink.output.advance(Some(Position { epoch: stamp.epoch.0, sequence: end.0 - 1 }), round.clients);
                     round.clients.push_again(target, events, round.outputs);
                     sink.output.sent_keys.iter_mut().for_each(|keys| keys.note_batch(&batch));

@@ -3,6 +3,7 @@
 mod handles;
 mod publisher;
 mod reader;
+mod stock_listener;
 
 use tickspool_client::{Start, Until};
 use tickspool_core::Mode;
@@ -10,11 +11,12 @@ use tickspool_wire::admin::Command;
 
 use self::publisher::Publisher;
 use self::reader::Reader;
+use self::stock_listener::StockListener;
 use crate::checks::Ledger;
-use crate::checks::feed::{FeedLedger, Quote, Request};
+use crate::checks::feed::{FeedLedger, Filter, Quote, Request};
 use crate::env::{Env, MILLISECOND, NEVER};
 use crate::member::{CommandState, Member};
-use crate::plan::{PAYLOAD_BYTES_MIN, Plan, feed_domain_name};
+use crate::plan::{PAYLOAD_BYTES_MIN, Plan, feed_domain_name, pick};
 
 const ROAMING_READERS: usize = 6;
 
@@ -22,6 +24,7 @@ pub(crate) struct FeedClients {
     pub(crate) ledger: FeedLedger,
     publisher: Publisher,
     readers: Vec<Reader>,
+    stock_listeners: Vec<StockListener>,
     purge_due: u64,
     purging: Option<Purging>,
 }
@@ -40,7 +43,14 @@ impl FeedClients {
         });
         let readers = witnesses.chain([None; ROAMING_READERS]).map(|request| Reader::new(request, plan, env)).collect();
         let (ledger, publisher) = (FeedLedger::new(plan), Publisher::new(plan, env));
-        Self { ledger, publisher, readers, purge_due: NEVER, purging: None }
+        let mut stock_listeners = Vec::new();
+        for (number, feed) in plan.feeds.iter().enumerate() {
+            if feed.mode == Mode::Broadcast && feed.keeps_last_values {
+                let filters = [Filter::All, pick(&mut env.rng, &Filter::EACH)];
+                stock_listeners.extend(filters.map(|filter| StockListener::new(number, filter, plan, env)));
+            }
+        }
+        Self { ledger, publisher, readers, stock_listeners, purge_due: NEVER, purging: None }
     }
 
     pub(crate) fn begin_storm(&mut self, plan: &Plan, env: &mut Env) {
@@ -56,7 +66,10 @@ impl FeedClients {
 
     pub(crate) fn is_settled(&self, env: &Env) -> bool {
         let is_idle = self.ledger.unanswered == 0 && self.purging.is_none();
-        is_idle && self.publisher.is_up() && self.readers.iter().all(|reader| reader.is_settled(env))
+        is_idle
+            && self.publisher.is_up()
+            && self.readers.iter().all(|reader| reader.is_settled(env))
+            && self.stock_listeners.iter().all(|listener| listener.is_settled(env))
     }
 
     /// Has all that each feed keeps read once more.
@@ -67,6 +80,18 @@ impl FeedClients {
                 let request = Request { until: Some(Until::Now), ..Request::plain(number, start) };
                 self.readers.push(Reader::new(Some(request), plan, env));
             }
+        }
+        let late =
+            Vec::from_iter(self.stock_listeners.iter().map(|it| StockListener::new(it.feed, it.filter, plan, env)));
+        self.stock_listeners.extend(late);
+    }
+
+    /// Each stock listener that has been through the storm must have the view of the one that came after it.
+    pub(crate) fn check_stock_listeners(&self) {
+        let (early, late) = self.stock_listeners.split_at(self.stock_listeners.len() / 2);
+        for (early, late) in early.iter().zip(late) {
+            let StockListener { feed, filter, .. } = early;
+            assert_eq!(early.view, late.view, "a stock listener of feed {feed} with {filter:?} has a wrong view");
         }
     }
 
@@ -79,7 +104,11 @@ impl FeedClients {
     }
 
     pub(crate) fn due(&self) -> u64 {
-        self.readers.iter().map(Reader::due).fold(self.publisher.due().min(self.purge_due), u64::min)
+        self.readers
+            .iter()
+            .map(Reader::due)
+            .chain(self.stock_listeners.iter().map(StockListener::due))
+            .fold(self.publisher.due().min(self.purge_due), u64::min)
     }
 
     pub(crate) fn step(&mut self, plan: &Plan, env: &mut Env, members: &mut [Member], queues: &Ledger) {
@@ -87,6 +116,8 @@ impl FeedClients {
             self.publisher.step(env, members, &mut self.ledger, queues);
         } else if let Some(reader) = self.readers.iter_mut().find(|reader| reader.due() <= env.now) {
             reader.step(plan, env, members, &mut self.ledger);
+        } else if let Some(listener) = self.stock_listeners.iter_mut().find(|listener| listener.due() <= env.now) {
+            listener.step(env, members);
         } else {
             self.purge(plan, env, members);
         }
