@@ -151,15 +151,30 @@ pub struct FrozenThread {
     _stays_here: std::marker::PhantomData<*const ()>,
 }
 
-/// Halts the thread with this name. A signal would halt them all, so it is traced, which a parent needs no privilege for.
+/// Halts the shard's thread with this name where a stalled drive or socket would: in one of its waits for the kernel.
+///
+/// At an arbitrary instruction it could be holding a lock of the allocator. The other members of the process free
+/// buffers that it has allocated, so they would halt too.
 pub fn freeze_thread(pid: u32, name: &str) -> FrozenThread {
+    const WAITS: [libc::c_long; 3] = [libc::SYS_epoll_pwait, libc::SYS_epoll_pwait2, libc::SYS_io_uring_enter];
     let mut tasks = fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
     let task = tasks.find(|task| fs::read_to_string(task.path().join("comm")).is_ok_and(|it| it.trim_end() == name));
     let id = task.and_then(|task| task.file_name().to_str()?.parse().ok()).expect("a thread of that name");
-    trace(libc::PTRACE_SEIZE.into(), id).and_then(|()| trace(libc::PTRACE_INTERRUPT.into(), id)).unwrap();
-    // SAFETY: the call takes a null pointer for a status that is not wanted.
-    assert_eq!(unsafe { libc::waitpid(id, std::ptr::null_mut(), libc::__WALL) }, id);
-    FrozenThread { id, _stays_here: std::marker::PhantomData }
+    crate::wait_for("the thread to be in a wait", || {
+        let frozen = FrozenThread::new(id);
+        let call = fs::read_to_string(format!("/proc/{pid}/task/{id}/syscall")).unwrap();
+        WAITS.contains(&call.split(' ').next()?.parse().ok()?).then_some(frozen)
+    })
+}
+
+impl FrozenThread {
+    /// A signal would halt every thread, so this one is traced, which a parent needs no privilege for.
+    fn new(id: libc::pid_t) -> Self {
+        trace(libc::PTRACE_SEIZE.into(), id).and_then(|()| trace(libc::PTRACE_INTERRUPT.into(), id)).unwrap();
+        // SAFETY: the call takes a null pointer for a status that is not wanted.
+        assert_eq!(unsafe { libc::waitpid(id, std::ptr::null_mut(), libc::__WALL) }, id);
+        Self { id, _stays_here: std::marker::PhantomData }
+    }
 }
 
 impl Drop for FrozenThread {
