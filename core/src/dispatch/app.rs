@@ -277,7 +277,7 @@ impl App {
                 Some(keyed) => keyed.oldest_undelivered(state, visible),
                 None => self.router.oldest_undelivered(state, visible),
             };
-            oldest.and_then(|sequence| queue.run_of(sequence)).is_some_and(|run| now.since(run.arrival) >= idle_max)
+            oldest.and_then(|sequence| queue.runs.get(sequence)).is_some_and(|run| now.since(run.arrival) >= idle_max)
                 || (self.held() > 0 && now.since(self.progress_at) >= idle_max)
         });
         (std::mem::replace(&mut self.is_stuck, is_stuck) != is_stuck).then(|| {

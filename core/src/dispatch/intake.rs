@@ -122,7 +122,7 @@ impl Intake {
         if end.is_some() && durability.is_none() {
             let bytes = self.buffer.split().freeze();
             feed.into_iter().for_each(|feed| feed.push(bytes.clone()));
-            if proposer.queue(offer.queue).runs.last().is_some_and(|run| run.first == stamp.first) {
+            if proposer.queue(offer.queue).runs.get(stamp.first).is_some() {
                 proposer.store.payloads.pin((offer.queue, stamp.first), bytes);
             }
         }

@@ -104,13 +104,13 @@ impl<'a> Cursor<'a> {
         loader: &mut Loader,
         outputs: &mut VecDeque<Output>,
     ) -> Option<OpenBatch<'a>> {
-        let run = self.queue.run_of(sequence).expect("a message that is wanted has a run");
+        let run = self.queue.runs.get(sequence).expect("a message that is wanted has a run");
         let held = self.payloads.get((self.queue.id, run.first));
         let is_due = self.bookmark.batch != run.first && self.bookmark.look_ahead_at <= run.first;
         if held.is_none_or(|held| held.was_read_back && is_due) {
             let covered = loader.read_from(self.queue, run.first, self.payloads, outputs);
-            let again = self.queue.runs_from(run.first).nth(covered / READ_AHEAD_STEPS);
-            self.bookmark.look_ahead_at = again.unwrap_or(run).first;
+            let again = self.queue.runs.iter_from(run.first).nth(covered / READ_AHEAD_STEPS);
+            self.bookmark.look_ahead_at = again.map_or(run.first, |again| again.first);
         }
         let (bytes, was_read_back) = (&held?.bytes, held?.was_read_back);
         let stamp = Batch::parse(bytes).expect("only whole batches are held").stamp();
@@ -133,7 +133,7 @@ impl Loader {
         let bytes_max = payloads.reads_bytes_max();
         let mut ahead = READ_AHEAD_BYTES_MAX.min(bytes_max / self.cold.len() as u64);
         let mut covered = 0;
-        for run in queue.runs_from(first).take(READ_AHEAD_BATCHES_MAX) {
+        for run in queue.runs.iter_from(first).take(READ_AHEAD_BATCHES_MAX) {
             let (key, cost) = ((queue.id, run.first), Payloads::read_cost(run.length));
             let is_needed_now = run.first == first;
             if run.place.0 == 0 || (cost > ahead && !is_needed_now) {

@@ -136,7 +136,7 @@ impl Sender {
     fn begin(&mut self, id: QueueId, asker: ClientId, order: RedriveOrder, live: &LiveQueue, proposer: &mut Proposer) {
         let (queue, mut letters, mut held) = (proposer.queue(id), Sequences::new(), 0);
         for &(sequence, arrival) in order.letters.iter().take(BATCH_MESSAGES_MAX) {
-            let is_same = queue.run_of(sequence).is_some_and(|run| run.arrival == arrival);
+            let is_same = queue.runs.get(sequence).is_some_and(|run| run.arrival == arrival);
             if !is_same || !queue.apps.iter().any(|app| app.pending.contains(&sequence)) {
                 continue;
             }

@@ -101,7 +101,7 @@ impl Store {
 
     /// A queue's pending batches in order, each with the time at which it arrived.
     pub fn batches_of(&self, queue: QueueId) -> impl Iterator<Item = (BatchAddress, Timestamp)> {
-        let runs = self.queues.get(&queue).into_iter().flat_map(|queue| queue.runs.iter());
+        let runs = self.queues.get(&queue).into_iter().flat_map(|queue| queue.runs.iter_from(Sequence::FIRST));
         runs.map(move |run| (run.address(queue), run.arrival))
     }
 

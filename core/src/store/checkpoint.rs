@@ -14,10 +14,10 @@ use super::frames::{Step, put_list, step};
 use super::history::{HISTORY_PARTS, restore_format_1_guids};
 use super::last_values::{FrozenValues, VALUES, VALUES_SINCE};
 use super::queue::{Letter, Queue, Usage};
-use super::run::{Run, Sizes};
+use super::runs::{FORMAT_1_RUNS, PACKED_RUNS};
 use super::{DomainShare, Store};
 use crate::catalog::CatalogRecord;
-use crate::id::{DomainId, Epoch, OwnerId, PartitionId, Place, QueueId, Sequence, Timestamp};
+use crate::id::{DomainId, Epoch, OwnerId, PartitionId, QueueId, Sequence, Timestamp};
 use crate::key_slot::KeySlots;
 use crate::record::codec::{Decoder, Encode, Malformed, framed, frames};
 use crate::record::{Failure, Redrive, Structure};
@@ -35,7 +35,6 @@ pub(crate) const QUEUE: u32 = 107;
 const EPOCHS: u32 = 108;
 const PENDING: u32 = 109;
 const ATTEMPTS: u32 = 110;
-const RUNS: u32 = 111;
 const OUTBOX: u32 = 112;
 const LETTERS_RECEIVED: u32 = 113;
 const HISTORY_ROOM: u32 = 116;
@@ -114,7 +113,7 @@ impl Store {
                 .map(|app| 40 + 17 * app.pending.len() + 18 * app.attempts.len() + 154 * app.key_owners.len());
             let letters = queue.outbox.front().map_or(0, |letter| 32 + letter.app.len()) * queue.outbox.len();
             let marks = 17 * queue.epochs.len() + 19 * queue.letters_received.len();
-            let large = queue.index_bytes + queue.index_bytes / 64 + queue.history.size().checkpoint_bytes();
+            let large = queue.runs.checkpoint_bytes() + queue.history.size().checkpoint_bytes();
             let sent = queue.redrive.iter().map(|it| 48 + it.origin_uri.len() + it.app.len() + 16 * it.letters.len());
             let redrives = sent.chain(queue.redrives_received.values().map(|(_, refused)| 40 + 16 * refused.len()));
             let large = large + queue.archive.as_ref().map_or(0, |archive| archive.checkpoint_bytes());
@@ -200,9 +199,7 @@ fn queue_steps((queue, values): (Rc<Queue>, Option<FrozenValues>)) -> impl Itera
         true => queue,
         false => Rc::new(Queue::new(queue.id, queue.name.clone(), Arc::clone(&queue.domain))),
     };
-    let id = queue.id.0.to_le_bytes();
-    let runs = queue.runs.clone().into_chunks();
-    let runs = runs.map(move |chunk| step(move |out| put_list(out, (RUNS, &id), chunk.iter(), put_run)));
+    let runs = queue.runs.clone().into_steps(queue.id);
     let history = queue.history.clone().into_steps(queue.id);
     let queue_id = queue.id;
     let archive = queue.archive.clone().into_iter().flat_map(move |archive| archive.into_steps(queue_id));
@@ -261,32 +258,6 @@ fn put_queue(out: &mut BytesMut, queue: &Queue) {
     }
 }
 
-fn put_run(out: &mut BytesMut, run: &Run) {
-    out.put_u64_le(run.first.0);
-    out.put_u64_le(run.arrival.0);
-    out.put_u64_le(run.place.0);
-    out.put_u16_le(run.count);
-    out.put_u16_le(run.live);
-    match &run.sizes {
-        Sizes::Same(size) => out.put_u32_le(*size),
-        // No message is empty, so zero is free to say that each has its own size.
-        Sizes::Each(sizes) => once(&0).chain(sizes.iter()).for_each(|&size| out.put_u32_le(size)),
-    }
-}
-
-fn run(from: &mut Decoder<'_>) -> Result<Run, Malformed> {
-    let (first, arrival, place) = (Sequence(from.u64()?), Timestamp(from.u64()?), Place(from.u64()?));
-    let (count, live) = (from.u16()?, from.u16()?);
-    let sizes = match from.u32()? {
-        0 => {
-            let (sizes, _) = from.bytes(4 * usize::from(count))?.as_chunks();
-            Sizes::Each(sizes.iter().copied().map(u32::from_le_bytes).collect())
-        }
-        size => Sizes::Same(size),
-    };
-    Ok(Run { place, live, ..Run::new(first, arrival, count, sizes) })
-}
-
 fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<(), Malformed> {
     match kind {
         EPOCHS => queue.epochs.extend(from.until_end(|from| Ok((Sequence(from.u64()?), Epoch(from.u64()?))))?),
@@ -303,12 +274,7 @@ fn restore_part(queue: &mut Queue, kind: u32, from: &mut Decoder<'_>) -> Result<
             let owner = |from: &mut Decoder<'_>| Ok((OwnerId(from.u64()?), KeySlots::from_bytes(from.array()?)));
             app.key_owners.extend(from.until_end(owner)?);
         }
-        RUNS => {
-            for run in from.until_end(run)? {
-                queue.index_bytes += run.checkpoint_bytes();
-                queue.runs.push(run);
-            }
-        }
+        FORMAT_1_RUNS | PACKED_RUNS => queue.runs.restore(kind, from)?,
         OUTBOX => {
             let letter = |from: &mut Decoder<'_>| {
                 let (number, sequence, app) = (from.u64()?, Sequence(from.u64()?), from.text()?);

@@ -75,6 +75,14 @@ impl<T: Clone, const N: usize> Chunks<T, N> {
         self.chunks.get(slot.chunk)?.get(slot.item)
     }
 
+    /// The item before the one in `slot`.
+    pub(crate) fn before(&self, slot: Slot) -> Option<&T> {
+        match slot.item.checked_sub(1) {
+            Some(item) => self.get(Slot { item, ..slot }),
+            None => self.chunks.get(slot.chunk.checked_sub(1)?)?.back(),
+        }
+    }
+
     pub(crate) fn get_mut(&mut self, slot: Slot) -> Option<&mut T> {
         Rc::make_mut(self.chunks.get_mut(slot.chunk)?).get_mut(slot.item)
     }
@@ -149,6 +157,7 @@ mod tests {
                 let (frozen, before) = (chunks.clone(), model.clone());
                 let (slot, index) = (chunks.seek(|&item| item < key), model.partition_point(|&item| item < key));
                 prop_assert!(chunks.iter_from(slot).eq(&model[index..]));
+                prop_assert_eq!(chunks.before(slot), model[..index].last());
                 match action {
                     0 => prop_assert_eq!(chunks.remove(slot), (index < model.len()).then(|| model.remove(index))),
                     1 if key < 8 => {

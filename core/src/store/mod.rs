@@ -15,7 +15,7 @@ pub(crate) mod payloads;
 pub(crate) mod queue;
 pub(crate) mod relocate;
 pub(crate) mod retention;
-pub(crate) mod run;
+pub(crate) mod runs;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -286,7 +286,7 @@ impl Store {
     fn set_place(&mut self, batch: &Batch<'_>, place: Place, entry_bytes: usize) -> Option<Kept> {
         let Stamp { queue: id, first, .. } = batch.stamp();
         let queue = Rc::make_mut(self.queues.get_mut(&id)?);
-        let has_run = queue.run_mut(first).map(|run| run.place = place).is_some();
+        let has_run = queue.runs.set_place(first, place);
         let is_feed = queue.settings().is_feed();
         if queue.archive.is_some() {
             self.retain(batch, place, entry_bytes);

@@ -9,10 +9,9 @@ use tickspool_wire::Position;
 pub(crate) use tickspool_wire::admin::Usage;
 
 use super::archive::Archive;
-use super::chunks::Chunks;
 use super::history::History;
 use super::payloads::Payloads;
-use super::run::Run;
+use super::runs::{Run, Runs};
 use crate::domain::{Domain, Mode, Settings, dead_letter_domain};
 use crate::id::{Epoch, OwnerId, QueueId, Sequence, Timestamp};
 use crate::key_slot::KeySlots;
@@ -33,13 +32,11 @@ pub(crate) struct Queue {
     pub(crate) domain: Arc<Domain>,
     pub(crate) next: Sequence,
     pub(crate) usage: Usage,
-    pub(crate) runs: Chunks<Run, 64>,
+    pub(crate) runs: Runs,
     /// Present while the domain has retention.
     pub(crate) archive: Option<Box<Archive>>,
     /// What its last values take. They are in the store, since they are too large to copy with the queue.
     pub(crate) values_usage: Usage,
-    /// The sum of [`Run::checkpoint_bytes`].
-    pub(crate) index_bytes: u64,
     /// The sequence at which each epoch began. The latest stays even when its messages are gone.
     pub(crate) epochs: VecDeque<(Sequence, Epoch)>,
     /// In the order of the domain's settings.
@@ -138,8 +135,7 @@ impl Queue {
             domain,
             next: Sequence::FIRST,
             usage: Usage::default(),
-            runs: Chunks::default(),
-            index_bytes: 0,
+            runs: Runs::default(),
             epochs: VecDeque::new(),
             outbox: VecDeque::new(),
             in_outbox: BTreeMap::new(),
@@ -209,19 +205,6 @@ impl Queue {
         !self.is_kept && !has_exposed_sequences && self.history.size() == Default::default()
     }
 
-    /// The runs that hold `sequence` or a later one.
-    pub(crate) fn runs_from(&self, sequence: Sequence) -> impl Iterator<Item = &Run> {
-        self.runs.iter_from(self.runs.seek(|run| run.end() <= sequence))
-    }
-
-    pub(crate) fn run_of(&self, sequence: Sequence) -> Option<&Run> {
-        self.runs.get(self.runs.seek(|run| run.end() <= sequence)).filter(|run| run.first <= sequence)
-    }
-
-    pub(crate) fn run_mut(&mut self, first: Sequence) -> Option<&mut Run> {
-        self.runs.get_mut(self.runs.seek(|run| run.first < first)).filter(|run| run.first == first)
-    }
-
     pub(crate) fn latest_epoch(&self) -> Option<Epoch> {
         self.epochs.back().map(|&(_, epoch)| epoch)
     }
@@ -251,10 +234,10 @@ impl Queue {
     pub(crate) fn expired_under(&self, settings: &Settings, now: Timestamp) -> Option<Sequence> {
         let lifetime = settings.lifetime()?;
         let has_expired = |run: &Run| run.arrival + lifetime <= now;
-        if !has_expired(self.runs.first()?) {
+        if !has_expired(&self.runs.first()?) {
             return None;
         }
-        let below = self.runs.get(self.runs.seek(has_expired)).map_or(self.next, |run| run.first);
+        let below = self.runs.seek(has_expired).map_or(self.next, |run| run.first);
         (self.oldest_pending()? < below).then_some(below)
     }
 
@@ -270,9 +253,8 @@ impl Queue {
         }
         let run = Run::of(batch);
         self.usage += Usage { messages: run.count.into(), bytes: run.bytes(&run.sequences()) };
-        self.index_bytes += run.checkpoint_bytes();
         self.apps.iter_mut().for_each(|app| app.pending.insert(run.sequences()));
-        self.runs.push(run);
+        self.runs.push(run, self.settings().is_journaled());
     }
 
     pub(crate) fn change(&mut self, change: &Change<impl AsRef<[Range<Sequence>]>>, payloads: &mut Payloads) {
@@ -413,18 +395,17 @@ impl Queue {
 
     fn free(&mut self, mut range: Range<Sequence>, payloads: &mut Payloads) {
         while !range.is_empty() {
-            let slot = self.runs.seek(|run| run.end() <= range.start);
-            let run = self.runs.get_mut(slot).expect("a message that was wanted has a run");
-            let part = clip(&run.sequences(), &range);
-            let messages = part.end - part.start;
-            self.usage -= Usage { messages, bytes: run.bytes(&part) };
-            run.live -= messages as u16;
-            if run.live == 0 {
-                self.index_bytes -= run.checkpoint_bytes();
-                payloads.remove((self.id, run.first));
-                self.runs.remove(slot);
-            }
-            range.start = part.end;
+            let free_part = |run: &mut Run| {
+                let part = clip(&run.sequences(), &range);
+                let messages = part.end - part.start;
+                self.usage -= Usage { messages, bytes: run.bytes(&part) };
+                run.live -= messages as u16;
+                if run.live == 0 {
+                    payloads.remove((self.id, run.first));
+                }
+                part.end
+            };
+            range.start = self.runs.update(range.start, free_part).expect("a message that was wanted has a run");
         }
     }
 }

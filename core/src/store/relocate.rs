@@ -9,7 +9,7 @@ use bytes::{Bytes, BytesMut};
 
 use super::Store;
 use super::queue::Queue;
-use super::run::Run;
+use super::runs::Run;
 use crate::id::{Place, Sequence};
 use crate::record;
 use crate::record::batch::{Batch, BatchWriter, Stamp};
@@ -37,8 +37,8 @@ impl Iterator for Census {
         while self.ahead.is_empty() {
             let queue = self.queues.last()?;
             // The newest batches may have no place yet, since the leader applies before it appends.
-            for run in queue.runs_from(self.next_pending).take(LOOK_AHEAD).filter(|run| run.place.0 != 0) {
-                self.ahead.push((run.address(queue.id), queue.repacked_bytes(run).unwrap_or(run.length.into())));
+            for run in queue.runs.iter_from(self.next_pending).take(LOOK_AHEAD).filter(|run| run.place.0 != 0) {
+                self.ahead.push((run.address(queue.id), queue.repacked_bytes(&run).unwrap_or(run.length.into())));
                 self.next_pending = run.end();
             }
             if let Some(archive) = queue.archive.as_ref().filter(|_| self.ahead.is_empty()) {
@@ -77,8 +77,8 @@ impl Queue {
         (run.live < run.count).then(bytes).filter(|&bytes: &u64| bytes * 4 <= u64::from(run.length) * 3)
     }
 
-    fn run_at(&self, address: BatchAddress) -> Option<&Run> {
-        self.run_of(address.first).filter(|run| (run.first, run.place) == (address.first, address.place))
+    fn run_at(&self, address: BatchAddress) -> Option<Run> {
+        self.runs.get(address.first).filter(|run| (run.first, run.place) == (address.first, address.place))
     }
 
     fn holds(&self, address: BatchAddress) -> bool {
@@ -156,7 +156,7 @@ impl Store {
         let batch = address.verify(bytes)?;
         let Some(queue) = self.queues.get(&address.queue) else { return Ok(None) };
         let Some(run) = queue.run_at(address) else { return Ok(None) };
-        let Some(length) = queue.repacked_bytes(run) else { return Ok(Some(bytes.clone())) };
+        let Some(length) = queue.repacked_bytes(&run) else { return Ok(Some(bytes.clone())) };
         let mut out = BytesMut::with_capacity(length as usize);
         let (mut messages, mut next) = (batch.messages(), run.first);
         for part in queue.wanted_parts(run.sequences()) {
@@ -177,17 +177,13 @@ impl Store {
                 .update_archive(address.queue, |archive, retention| archive.relocate(address.first, place, retention));
         }
         let queue = Rc::make_mut(queue);
-        let slot_of = |queue: &Queue, first| queue.runs.seek(|run| run.first < first);
-        queue.index_bytes -= queue.runs.remove(slot_of(queue, address.first)).map_or(0, |run| run.checkpoint_bytes());
         self.payloads.remove((address.queue, address.first));
-        for (span, batch) in record::batches(repacked) {
+        let parts = record::batches(repacked).filter_map(|(span, batch)| {
             // More may have been confirmed while the copy was being written.
             let live = queue.wanted_parts(batch.sequences()).map(|part| part.end - part.start).sum::<u64>() as u16;
-            if live > 0 {
-                let run = Run { place: Place(place.0 + span.start as u64), live, ..Run::of(&batch) };
-                queue.index_bytes += run.checkpoint_bytes();
-                queue.runs.insert(slot_of(queue, run.first), run);
-            }
-        }
+            (live > 0).then(|| Run { place: Place(place.0 + span.start as u64), live, ..Run::of(&batch) })
+        });
+        let parts = parts.collect();
+        queue.runs.replace(address.first, parts);
     }
 }

@@ -29,7 +29,7 @@ fn depths(rig: &Rig) -> [u64; 2] {
 }
 
 fn redrive(rig: &mut Rig) {
-    let runs = rig.dispatcher.store().queues[&LETTERS].runs_from(Sequence::FIRST);
+    let runs = rig.dispatcher.store().queues[&LETTERS].runs.iter_from(Sequence::FIRST);
     let order = RedriveOrder {
         origin: QueueAddress { partition: PartitionId::CATALOG, queue: ORIGIN },
         origin_uri: "bmq://d/q".to_owned(),

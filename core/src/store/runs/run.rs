@@ -78,12 +78,11 @@ impl Run {
         HEADER_BYTES as u64 + MESSAGE_HEADER_BYTES as u64 * (part.end - part.start) + self.bytes(part)
     }
 
-    /// What the run adds to a checkpoint.
-    pub(crate) fn checkpoint_bytes(&self) -> u64 {
-        const FIXED: u64 = 32;
+    /// How many sizes it lists.
+    pub(super) fn listed_sizes(&self) -> u64 {
         match &self.sizes {
-            Sizes::Same(_) => FIXED,
-            Sizes::Each(sizes) => FIXED + 4 * sizes.len() as u64,
+            Sizes::Same(_) => 0,
+            Sizes::Each(sizes) => sizes.len() as u64,
         }
     }
 }
