@@ -68,6 +68,8 @@ pub struct ServeOptions {
     pub cores: Cores,
     /// The level of its one domain.
     pub durability: Durability,
+    /// Whether that domain keeps the newest message of each of the workload's keys.
+    pub keeps_last_values: bool,
     /// Its disk budget. By default, enough to hold the whole run.
     pub journal_bytes: Option<u64>,
     /// More arguments for `serve`.
@@ -77,7 +79,14 @@ pub struct ServeOptions {
 impl ServeOptions {
     /// The options for a broker at `quorum`.
     pub fn new(program: impl Into<PathBuf>, cores: Cores) -> Self {
-        Self { program: program.into(), cores, durability: Durability::Quorum, journal_bytes: None, arguments: vec![] }
+        Self {
+            program: program.into(),
+            cores,
+            durability: Durability::Quorum,
+            keeps_last_values: false,
+            journal_bytes: None,
+            arguments: vec![],
+        }
     }
 }
 
@@ -101,7 +110,7 @@ impl LocalBroker {
     /// Starts a broker for `workload` with its data, domain file and log in `folder`, and waits until it listens.
     pub fn start(options: &ServeOptions, folder: &Path, workload: &Workload, control: &Control) -> Result<Self, Error> {
         let (domains, log) = (folder.join("domains"), folder.join("broker.log"));
-        let definition = domain_file(workload, options.durability);
+        let definition = domain_file(workload, options);
         let log_file = fs::create_dir_all(&domains)
             .and_then(|()| fs::write(domains.join(format!("{}.json", Self::DOMAIN)), definition))
             .and_then(|()| File::create(&log))
@@ -266,7 +275,8 @@ pub fn tie_to_this_thread(command: &mut Command) {
     command.process_group(0);
 }
 
-fn domain_file(workload: &Workload, durability: Durability) -> String {
+fn domain_file(workload: &Workload, options: &ServeOptions) -> String {
+    let durability = options.durability;
     let mode = if workload.mode == Mode::Fanout { json!({ "appIDs": workload.apps }) } else { json!({}) };
     let storage = if durability == Durability::InMemory { "inMemory" } else { "fileBacked" };
     let consistency = if durability == Durability::Quorum { "strong" } else { "eventual" };
@@ -279,6 +289,10 @@ fn domain_file(workload: &Workload, durability: Durability) -> String {
     });
     if durability == Durability::Memory {
         parameters["durability"] = "memory".into();
+    }
+    if let Some((name, _)) = workload.properties.keys() {
+        parameters["key"] = name.into();
+        parameters["lastValue"] = options.keeps_last_values.into();
     }
     json!({ "definition": { "location": "local", "parameters": parameters } }).to_string()
 }
@@ -299,12 +313,13 @@ fn journal_bytes(workload: &Workload, options: &ServeOptions) -> u64 {
         Rate::PerSecond(rate) => rate as f64,
         Rate::Max => MESSAGES_PER_SECOND,
     };
+    let message_bytes = (workload.size + workload.properties.encoded_bytes()) as f64;
     // At a low rate, each message and each confirm has a frame to itself.
-    let per_second = (rate * (workload.size as f64 + RECORD_OVERHEAD_BYTES)).min(BYTES_PER_SECOND)
+    let per_second = (rate * (message_bytes + RECORD_OVERHEAD_BYTES)).min(BYTES_PER_SECOND)
         + (2.0 * rate).min(FRAMES_PER_SECOND) * FRAME_PADDING_BYTES;
     let run = per_second * (workload.warmup + workload.duration).as_secs_f64();
     // The journal keeps a reserve, and its segments, a sixteenth of it each, must hold a message.
-    let partition = (run * 2.0).max(workload.size as f64 * 64.0).clamp(PARTITION_BYTES_MIN, PARTITION_BYTES_MAX);
+    let partition = (run * 2.0).max(message_bytes * 64.0).clamp(PARTITION_BYTES_MIN, PARTITION_BYTES_MAX);
     // One partition may get all the load.
     (partition as u64).next_multiple_of(1 << 20) * options.cores.as_slice().len() as u64
 }

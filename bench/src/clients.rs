@@ -2,7 +2,8 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
@@ -11,7 +12,10 @@ use tickspool_client::{
 };
 
 use crate::error::cannot;
-use crate::{Control, Error, LocalBroker, LocalCluster, Mode, Target, Tracker, Transport, Workload, host};
+use crate::{
+    Control, Counts, Error, LocalBroker, LocalCluster, Mode, PropertyPlan, Target, Topology, Tracker, Transport,
+    Workload, Yielder, host, payload,
+};
 
 /// Up to here, reading every socket on every turn is quicker than asking which to read.
 const WITHOUT_EPOLL_MAX: usize = 4;
@@ -40,8 +44,13 @@ pub struct Clients {
     connections: Vec<Connection>,
     producers: usize,
     streams: Vec<(usize, Queue)>,
+    /// The consumers' queues, each with the index of its connection.
+    read_queues: Vec<(usize, Queue)>,
+    topology: Topology,
     transport: Transport,
     compression: Compression,
+    properties: Arc<PropertyPlan>,
+    has_deduplication_keys: bool,
     /// It watches the TCP sockets. Over shared memory it is empty, and a wait on it is only a pause.
     epoll: OwnedFd,
     /// The connections that are known to have work for the next turn.
@@ -73,8 +82,12 @@ impl Clients {
             connections: Vec::with_capacity(count),
             producers: workload.producers,
             streams: Vec::new(),
+            read_queues: Vec::new(),
+            topology: topology.clone(),
             transport: workload.transport,
             compression: workload.compression,
+            properties: workload.properties.clone(),
+            has_deduplication_keys: workload.has_deduplication_keys,
             epoll: epoll::create(epoll::CreateFlags::CLOEXEC).map_err(cannot("create an epoll instance"))?,
             listed: Vec::with_capacity(count),
             timers_due_ns: 0,
@@ -89,18 +102,17 @@ impl Clients {
         }
 
         let prefix = format!("bmq://{domain}/bench-{:08x}", fastrand::u32(..));
-        // Wide enough that the consumers' windows never set the pace.
-        let window = Subscription::all()
-            .max_unconfirmed_messages((2 * workload.in_flight() as u64).max(65_536))
-            .max_unconfirmed_bytes(256 << 20);
+        let subscription = workload.properties.expression().map_or_else(Subscription::all, Subscription::matching);
+        let subscription = with_wide_window(subscription, workload);
         for (index, reader) in topology.readers().iter().enumerate() {
             let app = reader.app.filter(|_| workload.mode == Mode::Fanout);
             let query = app.map(|app| format!("?id={}", workload.apps[app])).unwrap_or_default();
             let Connection { client, readers, .. } = &mut clients.connections[workload.producers + reader.consumer];
-            let options = QueueOptions::reader().subscribe(window.clone());
+            let options = QueueOptions::reader().subscribe(subscription.clone());
             let queue = client.start_open(format!("{prefix}-{}{query}", reader.queue), options)?;
             readers.resize(readers.len().max(queue.index() + 1), 0);
             readers[queue.index()] = index;
+            clients.read_queues.push((workload.producers + reader.consumer, queue));
         }
         for stream in topology.streams() {
             let client = &mut clients.connections[stream.producer].client;
@@ -137,6 +149,61 @@ impl Clients {
     pub fn connect_cluster(cluster: &LocalCluster, workload: &Workload, control: &Control) -> Result<Self, Error> {
         let clients = Self::connect_local(&cluster.nodes()[0], workload, control)?;
         Ok(Self { server_processes: cluster.nodes().iter().map(LocalBroker::process_id).collect(), ..clients })
+    }
+
+    /// After a run without faults, consumes the messages that the filter left in the queues, and adds to `counts` what
+    /// is wrong with them. Otherwise they would hold a part of the domain's quota for good.
+    pub fn drain_filtered_out(
+        &mut self,
+        workload: &Workload,
+        counts: &mut Counts,
+        control: &Control,
+    ) -> Result<(), Error> {
+        if workload.mode == Mode::Broadcast || counts.filtered_out == 0 {
+            return Ok(());
+        }
+        for &(index, queue) in &self.read_queues {
+            self.connections[index].client.start_configure(queue, [with_wide_window(Subscription::all(), workload)])?;
+        }
+        // A bit for each app that has had the message.
+        let apps = (self.topology.consumers() / workload.consumers) as u64;
+        let mut taken = vec![0u8; (counts.sent * apps).div_ceil(8) as usize];
+        let (mut missing, mut moved_at, mut yielder) = (counts.filtered_out, Instant::now(), Yielder::new(control));
+        while missing > 0 && moved_at.elapsed() < workload.timeout {
+            control.check()?;
+            let missing_before = missing;
+            for Connection { client, readers, .. } in &mut self.connections {
+                client.poll()?;
+                while let Some(event) = client.next_event() {
+                    if let Event::Completed { result, .. } = event {
+                        result?;
+                    }
+                }
+                while let Some(message) = client.next_message().transpose()? {
+                    client.confirm(&message)?;
+                    let stamp = payload::read_stamp(message.payload());
+                    let Some((number, _)) = stamp.filter(|&(number, _)| number < counts.sent) else {
+                        counts.foreign += 1;
+                        continue;
+                    };
+                    let app = self.topology.readers()[readers[message.queue().index()]].app.unwrap_or(0);
+                    let place = number * apps + app as u64;
+                    let (byte, bit) = (&mut taken[(place / 8) as usize], 1 << (place % 8));
+                    if *byte & bit != 0 || self.properties.is_wanted(|| self.topology.turn(number)) {
+                        counts.duplicated += 1;
+                    } else {
+                        *byte |= bit;
+                        missing -= 1;
+                    }
+                }
+            }
+            if missing != missing_before {
+                moved_at = Instant::now();
+            }
+            yielder.end_turn(missing != missing_before);
+        }
+        counts.filtered_out_lost = missing;
+        Ok(())
     }
 
     /// Sends the last confirms and disconnects.
@@ -213,6 +280,13 @@ impl Clients {
     }
 }
 
+/// The window is wide enough that it never sets the pace.
+fn with_wide_window(subscription: Subscription, workload: &Workload) -> Subscription {
+    subscription
+        .max_unconfirmed_messages((2 * workload.in_flight() as u64).max(65_536))
+        .max_unconfirmed_bytes(256 << 20)
+}
+
 impl Connection {
     #[inline]
     fn poll(&mut self, index: usize, tracker: &mut Tracker) -> Result<(), Error> {
@@ -270,7 +344,15 @@ impl Target for Clients {
     fn post(&mut self, stream: usize, payload: &[u8]) -> Result<bool, Error> {
         let (producer, queue) = self.streams[stream];
         self.list(producer);
-        match self.connections[producer].client.post(queue, Post::new(payload).compression(self.compression)) {
+        let (client, post) = (&mut self.connections[producer].client, Post::new(payload).compression(self.compression));
+        let number = || payload::read_stamp(payload).expect("the generator stamps each payload").0;
+        let post = if self.has_deduplication_keys { post.key(number().to_le_bytes()) } else { post };
+        let result = if self.properties.is_empty() {
+            client.post(queue, post)
+        } else {
+            self.properties.with(self.topology.turn(number()), |pairs| client.post(queue, post.properties(pairs)))
+        };
+        match result {
             Ok(_) => Ok(true),
             Err(client::Error::Full) => Ok(false),
             Err(error) => Err(error.into()),

@@ -37,6 +37,9 @@ pub enum Error {
         /// The last line of its log.
         last_log_line: String,
     },
+    /// The messages' properties break a rule of the protocol.
+    #[error("the properties cannot be sent: {0}")]
+    Properties(tickspool_wire::PropertyError),
     /// A client failed.
     #[error(transparent)]
     Client(#[from] tickspool_client::Error),

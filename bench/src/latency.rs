@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-const HIGHEST_NS: u64 = 3600 * 1_000_000_000;
+pub(crate) const HIGHEST_NS: u64 = 3600 * 1_000_000_000;
 /// The percentiles in tables and in JSON.
 pub(crate) const PERCENTILES: [(&str, f64); 6] =
     [("p50", 50.0), ("p90", 90.0), ("p99", 99.0), ("p99.9", 99.9), ("p99.99", 99.99), ("max", 100.0)];
@@ -54,35 +54,5 @@ impl Latency {
     /// The mean.
     pub fn mean(&self) -> Duration {
         Duration::from_nanos(self.0.mean() as u64)
-    }
-}
-
-/// Builds a [`Latency`]. The messages of a batch share one latency, so it enters each run of equal values at once.
-#[derive(Debug, Default)]
-pub(crate) struct Recorder {
-    latency: Latency,
-    last_ns: u64,
-    repeats: u64,
-}
-
-impl Recorder {
-    #[inline]
-    pub(crate) fn record(&mut self, nanoseconds: u64) {
-        if nanoseconds != self.last_ns {
-            self.end_run();
-            self.last_ns = nanoseconds;
-        }
-        self.repeats += 1;
-    }
-
-    pub(crate) fn finish(mut self) -> Latency {
-        self.end_run();
-        self.latency
-    }
-
-    fn end_run(&mut self) {
-        if self.repeats > 0 {
-            self.latency.0.saturating_record_n(self.last_ns, std::mem::take(&mut self.repeats));
-        }
     }
 }

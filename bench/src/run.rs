@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::units::grouped;
 use crate::{
-    Control, Counts, Error, Latency, Rate, Sample, Topology, Tracker, Transport, Workload, Yielder, host, payload,
+    Control, Counts, Error, Latency, Rate, Sample, Timeline, Topology, Tracker, Transport, Workload, Yielder, host,
+    payload,
 };
 
 /// What one producer posts in a turn at most, so that reading is never put off for long.
@@ -42,12 +43,17 @@ pub struct Outcome {
     pub counts: Counts,
     /// Why the first refused message was refused.
     pub first_refusal: Option<String>,
-    /// Messages that were both ACKed and delivered to all their readers, in each second.
+    /// Messages that were both ACKed and delivered to all their readers, in each second. A message that the filter
+    /// leaves out has no readers.
     pub messages_per_second: f64,
     /// From when a message was due to its ACK.
     pub ack: Latency,
     /// From when a message was due to each of its deliveries.
     pub delivery: Latency,
+    /// The values of `ack`, by when the ACK came.
+    pub ack_timeline: Timeline,
+    /// The values of `delivery`, by when the delivery came.
+    pub delivery_timeline: Timeline,
     /// From when a message was due to the turn that posted it. It is part of the other two, and empty at `Rate::Max`.
     pub lateness: Latency,
     /// The deliveries in `delivery`, as they came, if [`Workload::keeps_samples`] asked for them.
@@ -77,6 +83,8 @@ impl Outcome {
             (duplicated, "duplicated"),
             (reordered, "out of order"),
             (foreign, "received but never sent"),
+            (self.counts.unwanted, "delivered in spite of the filter"),
+            (self.counts.filtered_out_lost, "left out by the filter and then lost"),
         ];
         faults
             .iter()
@@ -144,13 +152,16 @@ pub fn run(workload: &Workload, target: &mut impl Target, control: &Control) -> 
         (end_ns > start_ns).then_some(end?.checked_sub(start?)?.as_nanos() as f64 / (end_ns - start_ns) as f64)
     });
     tracker.counts.unsent = sender.schedule.map_or(0, |schedule| schedule.messages - tracker.counts.sent);
+    let (ack_timeline, delivery_timeline) = (tracker.ack.finish(), tracker.delivery.finish());
     Ok(Outcome {
         counts: tracker.counts,
         first_refusal: tracker.first_refusal,
         messages_per_second: tracker.finished_in_window as f64 / workload.duration.as_secs_f64(),
-        ack: tracker.ack.finish(),
-        delivery: tracker.delivery.finish(),
-        lateness: tracker.lateness.finish(),
+        ack: ack_timeline.total(),
+        delivery: delivery_timeline.total(),
+        ack_timeline,
+        delivery_timeline,
+        lateness: tracker.lateness.finish().total(),
         samples: tracker.samples.unwrap_or_default(),
         generator_busy: busy_ns as f64 / workload.duration.as_nanos() as f64,
         server_cores_used,
@@ -235,7 +246,7 @@ impl Sender {
     fn record_lateness(&self, first: u64, tracker: &mut Tracker, posted_ns: u64) {
         for due_ns in (first..tracker.counts.sent).map_while(|number| self.due_ns(number)) {
             if tracker.window_ns.contains(&due_ns) {
-                tracker.lateness.record(posted_ns - due_ns);
+                tracker.lateness.record(posted_ns, posted_ns - due_ns);
             }
         }
     }

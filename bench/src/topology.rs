@@ -94,6 +94,13 @@ impl Topology {
         self.consumers
     }
 
+    /// Chooses a message's properties. It counts up within each stream, and neighbouring streams are one apart.
+    #[inline]
+    pub(crate) fn turn(&self, number: u64) -> u64 {
+        let (burst, streams) = (self.burst as u64, self.streams.len() as u64);
+        number / burst / streams * burst + number % burst + number / burst % streams
+    }
+
     /// The number in the run of the message that `producer` posted after `earlier` others.
     #[inline]
     pub(crate) fn message_number(&self, producer: usize, earlier: u64) -> u64 {

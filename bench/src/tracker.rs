@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Instant;
 
 use serde::Serialize;
 
-use crate::latency::Recorder;
+use crate::timeline::Recorder;
 use crate::workload::OPEN_MESSAGES_MAX;
-use crate::{Error, Topology, Workload, payload};
+use crate::{Error, PropertyPlan, Topology, Workload, payload};
 
 /// While it spins for a delivery, the generator reads its clock once for this many polls of a consumer.
 const POLLS_PER_CLOCK_READ: usize = 16;
@@ -23,7 +24,7 @@ pub struct Counts {
     pub acked: u64,
     /// Messages that the target refused.
     pub refused: u64,
-    /// Deliveries due: one to each app or listener, for each message not refused.
+    /// Deliveries due: one to each app or listener, for each message that is not refused and matches the filter.
     pub expected: u64,
     /// Deliveries, not counting duplicates.
     pub received: u64,
@@ -33,6 +34,12 @@ pub struct Counts {
     pub reordered: u64,
     /// Deliveries that match nothing that was sent to their queue.
     pub foreign: u64,
+    /// Deliveries that were not due, because their message does not match the filter.
+    pub filtered_out: u64,
+    /// Deliveries of such messages all the same.
+    pub unwanted: u64,
+    /// Those left out that a queue should have kept, but that [a drain](crate::Clients::drain_filtered_out) did not get.
+    pub filtered_out_lost: u64,
     /// Messages that were due, but so far behind schedule that the run ended without them.
     pub unsent: u64,
 }
@@ -68,6 +75,7 @@ impl Entry {
 #[derive(Debug)]
 pub struct Tracker {
     topology: Topology,
+    properties: Arc<PropertyPlan>,
     size: usize,
     started: Instant,
     now_ns: u64,
@@ -96,10 +104,12 @@ pub struct Tracker {
 impl Tracker {
     pub(crate) fn new(workload: &Workload, topology: Topology) -> Self {
         let streams_per_queue = topology.streams().len().div_ceil(workload.queues);
+        let window_ns = workload.warmup.as_nanos() as u64..(workload.warmup + workload.duration).as_nanos() as u64;
         Self {
+            properties: workload.properties.clone(),
             size: workload.size,
             now_ns: 0,
-            window_ns: workload.warmup.as_nanos() as u64..(workload.warmup + workload.duration).as_nanos() as u64,
+            window_ns: window_ns.clone(),
             spin_until_ns: 0,
             entries: VecDeque::with_capacity(workload.in_flight()),
             first: 0,
@@ -110,9 +120,9 @@ impl Tracker {
             counts: Counts::default(),
             finished_in_window: 0,
             first_refusal: None,
-            ack: Recorder::default(),
-            delivery: Recorder::default(),
-            lateness: Recorder::default(),
+            ack: Recorder::by_second(window_ns.clone()),
+            delivery: Recorder::by_second(window_ns.clone()),
+            lateness: Recorder::whole(window_ns),
             samples: workload.keeps_samples.then(Vec::new),
             started: Instant::now(),
         }
@@ -132,7 +142,7 @@ impl Tracker {
         let (due_ns, finished) = (entry.due_ns, entry.is_finished());
         self.counts.acked += 1;
         if self.window_ns.contains(&due_ns) {
-            self.ack.record(self.now_ns.saturating_sub(due_ns));
+            self.ack.record(self.now_ns, self.now_ns.saturating_sub(due_ns));
         }
         if finished {
             self.finish();
@@ -158,6 +168,10 @@ impl Tracker {
             self.counts.foreign += 1;
             return;
         };
+        if !self.is_wanted(number) {
+            self.counts.unwanted += 1;
+            return;
+        }
         let Some(entry) = number.checked_sub(self.first).map(|index| &mut self.entries[index as usize]) else {
             self.counts.duplicated += 1;
             return;
@@ -181,7 +195,7 @@ impl Tracker {
         entry.copies_awaited -= 1;
         if self.window_ns.contains(&due_ns) {
             let latency_ns = self.now_ns.saturating_sub(due_ns);
-            self.delivery.record(latency_ns);
+            self.delivery.record(self.now_ns, latency_ns);
             if let Some(samples) = &mut self.samples {
                 samples.push(Sample { due_ns, latency_ns });
             }
@@ -217,7 +231,9 @@ impl Tracker {
     /// Enters the next message.
     #[inline]
     pub(crate) fn sent(&mut self, stream: usize, due_ns: u64) {
-        let copies_awaited = self.topology.streams()[stream].copies;
+        let copies = self.topology.streams()[stream].copies;
+        let copies_awaited = if self.is_wanted(self.counts.sent) { copies } else { 0 };
+        self.counts.filtered_out += u64::from(copies - copies_awaited);
         self.entries.push_back(Entry {
             due_ns,
             apps_served: 0,
@@ -249,6 +265,11 @@ impl Tracker {
     #[inline]
     pub(crate) fn answers(&self) -> u64 {
         self.counts.acked + self.counts.refused + self.counts.received
+    }
+
+    #[inline]
+    fn is_wanted(&self, number: u64) -> bool {
+        self.properties.is_wanted(|| self.topology.turn(number))
     }
 
     /// Marks a post as answered, unless it already was.

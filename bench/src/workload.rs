@@ -1,13 +1,14 @@
 //! What a run sends, how fast, and between how many parties.
 
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 use tickspool_client::Compression;
 use tickspool_transport::Address;
 
-use crate::{Error, payload};
+use crate::{Error, PropertyPlan, payload};
 
 /// The most messages from the oldest unfinished one to the newest. At this limit the generator waits.
 pub(crate) const OPEN_MESSAGES_MAX: usize = 1 << 22;
@@ -75,7 +76,7 @@ impl Transport {
 }
 
 /// When messages are due.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rate {
     /// At even intervals, whatever the target does. All producers share this rate.
     PerSecond(u64),
@@ -136,6 +137,10 @@ pub struct Workload {
     pub in_flight_max: Option<usize>,
     /// The hint given with each message.
     pub compression: Compression,
+    /// The messages' properties and keys, and the consumers' filter.
+    pub properties: Arc<PropertyPlan>,
+    /// Whether each message has a deduplication key of its own, which the broker must remember.
+    pub has_deduplication_keys: bool,
     /// How long the target may answer nothing before the run gives up on what is missing.
     pub timeout: Duration,
     /// Whether to list each measured delivery in [`Outcome::samples`](crate::Outcome::samples), at 16 bytes each.
@@ -157,6 +162,8 @@ impl Default for Workload {
             apps: ["a", "b", "c"].map(String::from).into(),
             in_flight_max: None,
             compression: Compression::None,
+            properties: Arc::default(),
+            has_deduplication_keys: false,
             timeout: Duration::from_secs(10),
             keeps_samples: false,
         }
@@ -183,6 +190,8 @@ impl Workload {
             "there must be 1 to 4,096 producers, and 1 to 4,096 consumers over all apps"
         } else if !(1..=OPEN_MESSAGES_MAX).contains(&self.in_flight()) {
             "the messages in flight must number 1 to 4,194,304"
+        } else if self.has_deduplication_keys && self.mode == Mode::Broadcast {
+            "deduplication keys need priority or fanout mode"
         } else if self.duration.is_zero() || self.timeout.is_zero() {
             "the duration and the timeout must be above zero"
         } else if self.duration.max(self.warmup).max(self.timeout) > TIME_MAX {

@@ -1,7 +1,7 @@
 //! A transport's floor: a thread that copies bytes from one connection to another.
 
 use std::io::{self, ErrorKind};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 
 use bytes::BytesMut;
 
@@ -20,6 +20,7 @@ pub fn relay_floor(workload: &Workload, core: Option<usize>, control: &Control) 
         queues: 1,
         producers: 1,
         consumers: 1,
+        properties: Arc::default(),
         warmup: workload.warmup.min(DURATION_MAX / 5),
         duration: workload.duration.min(DURATION_MAX),
         ..workload.clone()

@@ -1,7 +1,9 @@
 //! The results of a benchmark, and the forms that they are written in.
 
 mod data;
+mod over_time;
 mod plot;
+mod sweep;
 mod text;
 
 use std::time::{Duration, SystemTime};
@@ -9,7 +11,9 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 use tickspool_wire::printable;
 
+use self::over_time::OverTime;
 pub use self::plot::{Curve, percentile_plot, rate_plot};
+pub use self::sweep::Sweep;
 use crate::units::{self, grouped, plural};
 use crate::{Cores, Durability, Host, Latency, Mode, Outcome, Rate, Replicas, Transport, Workload};
 
@@ -26,6 +30,8 @@ pub struct Setup {
     pub domain: String,
     /// The domain's level, if the benchmark started the broker.
     pub durability: Option<Durability>,
+    /// Whether that domain kept each key's last value.
+    pub last_values: bool,
     /// The replicas, if the benchmark started several.
     pub replicas: Option<Replicas>,
     /// The broker's cores, if the benchmark started it.
@@ -104,6 +110,15 @@ impl Report {
         percentile_plot(&self.headline(), &[self.parties(), self.machine()], curves.collect())
     }
 
+    /// Latency over time, as an SVG image.
+    pub fn timeline_svg(&self) -> String {
+        self.over_time().svg(&self.headline(), &[self.parties(), self.machine()])
+    }
+
+    fn over_time(&self) -> OverTime {
+        OverTime::of(&self.outcome.delivery_timeline)
+    }
+
     /// What was measured, then the floors.
     fn distributions(&self) -> impl Iterator<Item = Distribution<'_>> {
         let all = [
@@ -136,20 +151,25 @@ impl Report {
     }
 
     fn headline(&self) -> String {
-        let Workload { mode, transport, size, rate, .. } = self.workload;
-        let level = self.setup.durability.filter(|_| mode != Mode::Broadcast);
-        let level = level.map(|durability| format!(", {}", durability.name())).unwrap_or_default();
-        let rate = match rate {
+        let rate = match self.workload.rate {
             Rate::PerSecond(rate) => format!("{} a second", plural(rate as usize, "message")),
             Rate::Max => format!("highest rate with {} in flight", grouped(self.workload.in_flight() as u64)),
         };
+        format!("{}, {}, {rate}", self.service(), plural(self.workload.size, "byte"))
+    }
+
+    /// What the broker did for each message, whatever its size and the rate.
+    fn service(&self) -> String {
+        let Workload { mode, transport, .. } = self.workload;
+        let level = self.setup.durability.filter(|_| mode != Mode::Broadcast);
+        let level = level.map(|durability| format!(", {}", durability.name())).unwrap_or_default();
         let replicas = self.setup.replicas.map(|replicas| format!(", {replicas}")).unwrap_or_default();
         let transport = match transport {
             Transport::Tcp => "",
             Transport::Tls => ", TLS",
             Transport::Ipc => ", shared memory",
         };
-        format!("{}{level}{replicas}{transport}, {}, {rate}", mode.name(), plural(size, "byte"))
+        format!("{}{level}{replicas}{transport}", mode.name())
     }
 
     fn parties(&self) -> String {
@@ -161,12 +181,21 @@ impl Report {
             }
             Mode::Broadcast => plural(workload.consumers, "listener"),
         };
-        let compression = Some(workload.compression_name()).filter(|&name| name != "none");
+        let (keys, properties) = (workload.properties.keys(), workload.properties.names().len());
+        let others = properties - usize::from(keys.is_some());
+        let extras = [
+            Some(workload.compression_name().to_owned()).filter(|name| name != "none"),
+            keys.map(|(_, count)| plural(count, "key")),
+            self.setup.last_values.then(|| "last values".into()),
+            (others > 0).then(|| format!("{others} {}", if others == 1 { "property" } else { "properties" })),
+            workload.has_deduplication_keys.then(|| "deduplication keys".into()),
+            workload.properties.expression().map(|_| "a filter".into()),
+        ];
         format!(
             "{}, {}, {consumers}{}; {:?} after a warm-up of {:?}",
             plural(workload.queues, "queue"),
             plural(workload.producers, "producer"),
-            compression.map(|name| format!(", {name}")).unwrap_or_default(),
+            String::from_iter(extras.iter().flatten().map(|extra| format!(", {extra}"))),
             workload.duration,
             workload.warmup,
         )

@@ -136,6 +136,9 @@ impl Report {
             generator += ", and sent none of the messages that were to be measured";
         }
         add(&palette.strong, "generator", generator);
+        if let Some(slowest) = self.over_time().slowest() {
+            add(&palette.strong, "slowest", slowest);
+        }
         if let Some(elections) = self.elections {
             add(if elections == 0 { &palette.strong } else { &palette.wary }, "elections", elections.to_string());
         }
@@ -143,6 +146,9 @@ impl Report {
         let [sent, acked, received, expected] =
             [counts.sent, counts.acked, counts.received, counts.expected].map(grouped);
         add(&palette.strong, "messages", format!("{sent} sent, {acked} ACKed, {received} of {expected} received"));
+        if self.workload.properties.expression().is_some() {
+            add(&palette.strong, "filter", format!("{} left out", grouped(counts.filtered_out)));
+        }
         match &self.failures()[..] {
             [] => add(&palette.good, "passed", "nothing lost, duplicated or out of order".into()),
             faults => add(&palette.bad, "FAILED", faults.join(", ")),

@@ -9,7 +9,7 @@ use tickspool_bench::{
     synced_write_floor,
 };
 
-use crate::model::{Mishap, brief, drive};
+use crate::model::{Mishap, brief, drive, drive_filtered};
 
 #[test]
 fn a_faithful_target_passes_in_every_shape() {
@@ -47,6 +47,24 @@ fn every_way_of_mishandling_one_message_fails_the_run() {
         let mut workload = brief();
         (workload.mode, workload.consumers) = (mode, consumers);
         assert_eq!(drive(&workload, mishap).0.faults(), faults, "{mode:?} {mishap:?}");
+    }
+}
+
+#[test]
+fn a_filter_excuses_only_the_messages_that_it_leaves_out() {
+    let counts = drive_filtered(4, Mishap::None).counts;
+    assert_eq!((counts.acked, counts.expected, counts.received, counts.filtered_out), (200, 50, 50, 150));
+    // The tenth message has the first of three keys, and the second of four.
+    let cases: [(usize, Mishap, &[&str]); 6] = [
+        (3, Mishap::None, &[]),
+        (3, Mishap::CopyLost, &["1 never delivered"]),
+        (3, Mishap::CopyRepeated, &["1 duplicated"]),
+        (3, Mishap::Overtaken, &["1 out of order"]),
+        (4, Mishap::AckLost, &["1 never ACKed"]),
+        (4, Mishap::Unfiltered, &["1 delivered in spite of the filter"]),
+    ];
+    for (keys, mishap, faults) in cases {
+        assert_eq!(drive_filtered(keys, mishap).faults(), faults, "{mishap:?}");
     }
 }
 

@@ -1,8 +1,9 @@
 //! A target in memory that routes as a broker does, and can be told to misbehave.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tickspool_bench::{Control, Error, Outcome, Rate, Target, Topology, Tracker, Workload, run};
+use tickspool_bench::{Control, Error, Outcome, PropertyPlan, Rate, Target, Topology, Tracker, Workload, run};
 
 /// What happens to the tenth message.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,12 +21,16 @@ pub(crate) enum Mishap {
     Damaged,
     /// The call that posts it takes this long.
     Stall(Duration),
+    /// It is delivered, whatever the filter says.
+    Unfiltered,
     /// It is never taken.
     Blocked,
 }
 
 pub(crate) struct Model {
     topology: Topology,
+    /// If there is a filter, it lets through only every `stride`th message.
+    stride: u64,
     mishap: Mishap,
     posted: u64,
     posted_by: Vec<u64>,
@@ -46,8 +51,20 @@ pub(crate) fn brief() -> Workload {
 }
 
 pub(crate) fn drive(workload: &Workload, mishap: Mishap) -> (Outcome, Model) {
+    drive_with_stride(workload, 1, mishap)
+}
+
+/// Drives [`brief`] with this many keys, and a filter for the first of them.
+pub(crate) fn drive_filtered(keys: usize, mishap: Mishap) -> Outcome {
+    let (mut workload, plan) = (brief(), PropertyPlan::new(Some(("sym", keys)), &[]).unwrap());
+    workload.properties = Arc::new(plan.filtered(r#"sym == "K0""#, |it| it.get("sym") == Some("K0".into())).unwrap());
+    drive_with_stride(&workload, keys as u64, mishap).0
+}
+
+fn drive_with_stride(workload: &Workload, stride: u64, mishap: Mishap) -> (Outcome, Model) {
     let topology = workload.topology().unwrap();
     let mut model = Model {
+        stride,
         mishap,
         posted: 0,
         posted_by: vec![0; workload.producers],
@@ -77,9 +94,13 @@ impl Target for Model {
         let mut acks = vec![(stream.producer, self.posted_by[stream.producer], mishap != Mishap::Refused)];
         let mut copies: Vec<_> =
             self.route(stream.queue).into_iter().map(|reader| (reader, payload.to_vec())).collect();
-        copies.extend(self.overtaken.take());
+        if self.posted.is_multiple_of(self.stride) {
+            copies.extend(self.overtaken.take());
+        } else if mishap != Mishap::Unfiltered {
+            copies.clear();
+        }
         match mishap {
-            Mishap::None => {}
+            Mishap::None | Mishap::Unfiltered => {}
             Mishap::Refused => copies.clear(),
             Mishap::AckLost => acks.clear(),
             Mishap::AckRepeated => acks.push(acks[0]),

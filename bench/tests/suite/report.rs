@@ -7,7 +7,7 @@ use base64::Engine;
 use hdrhistogram::Histogram;
 use hdrhistogram::serialization::Deserializer;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
-use tickspool_bench::{Curve, Latency, Report, Setup, Transport, rate_plot};
+use tickspool_bench::{Curve, Latency, Rate, Report, Setup, Sweep, Transport, rate_plot};
 
 use crate::model::{Mishap, brief, drive};
 
@@ -90,18 +90,98 @@ fn the_json_gives_the_same_figures() {
     assert_eq!((&json["passed"], &json["counts"]["received"]), (&false.into(), &199.into()));
 }
 
-#[test]
-fn the_log_holds_each_whole_histogram() {
-    let mut log = Vec::new();
-    report(Mishap::None).write_histogram_log(&mut log).unwrap();
-    let intervals = IntervalLogIterator::new(&log).filter_map(|entry| {
+/// Each interval's tag, its start in milliseconds, and its histogram.
+fn intervals(log: &[u8]) -> Vec<(&str, u128, Histogram<u64>)> {
+    let intervals = IntervalLogIterator::new(log).filter_map(|entry| {
         let LogEntry::Interval(interval) = entry.unwrap() else { return None };
         let bytes = base64::prelude::BASE64_STANDARD.decode(interval.encoded_histogram()).unwrap();
-        let histogram: Histogram<u64> = Deserializer::new().deserialize(&mut &bytes[..]).unwrap();
-        Some((interval.tag().unwrap().as_str(), histogram.len(), histogram.max()))
+        let histogram = Deserializer::new().deserialize(&mut &bytes[..]).unwrap();
+        Some((interval.tag().unwrap().as_str(), interval.start_timestamp().as_millis(), histogram))
     });
-    let expected = [("ack", 1000, 1000), ("delivery", 1000, 2000), ("relay", 1, 100), ("synced_write", 1, 500)];
-    assert_eq!(intervals.collect::<Vec<_>>(), expected);
+    intervals.collect()
+}
+
+fn words(svg: &str) -> Vec<String> {
+    assert!(!svg.contains("NaN"));
+    let image = roxmltree::Document::parse(svg).unwrap();
+    let texts = image.descendants().filter(|node| node.has_tag_name("text")).filter_map(|node| node.text());
+    texts.map(|text| text.trim().to_owned()).collect()
+}
+
+#[test]
+fn a_spike_shows_in_the_second_in_which_it_ended() {
+    // The tenth message is due after 0.9 s, and it and the next are held up until the second second.
+    let mut workload = brief();
+    (workload.rate, workload.duration) = (Rate::PerSecond(10), Duration::from_millis(1100));
+    let mut report = report(Mishap::None);
+    report.outcome = drive(&workload, Mishap::Stall(Duration::from_millis(150))).0;
+    report.workload = workload;
+
+    let mut log = Vec::new();
+    report.write_histogram_log(&mut log).unwrap();
+    let intervals = intervals(&log);
+    let tags = Vec::from_iter(intervals.iter().map(|&(tag, start_ms, _)| (tag, start_ms)));
+    assert_eq!(
+        tags,
+        [("relay", 0), ("synced_write", 0), ("ack", 0), ("delivery", 0), ("ack", 1000), ("delivery", 1000)]
+    );
+    let [relay, first, second] = [0, 3, 5].map(|index| &intervals[index].2);
+    assert_eq!((relay.max(), first.len() + second.len()), (100, 11));
+    assert!(second.len() >= 2 && second.max() >= 150_000_000);
+
+    let json: serde_json::Value = serde_json::from_str(&report.json()).unwrap();
+    let interval = &json["timeline_ns"][1];
+    assert_eq!((&interval["start_seconds"], &interval["max"]), (&1.0.into(), &second.max().into()));
+    let spike = tickspool_bench::units::time(first.max().max(second.max()) as f64);
+    assert!(words(&report.timeline_svg()).contains(&spike));
+    assert!(words_after(&report.text(false), "slowest").join(" ").starts_with(&spike));
+}
+
+/// Every step finishes 10,000 messages a second.
+fn sweep(sizes: &[usize], rates: &[Rate], mishap: Mishap) -> Sweep {
+    let mut step = report(mishap);
+    step.outcome.messages_per_second = 10_000.0;
+    let pairs = sizes.iter().flat_map(|&size| rates.iter().map(move |&rate| (size, rate)));
+    let steps = pairs.map(|pair| {
+        (step.workload.size, step.workload.rate) = pair;
+        step.clone()
+    });
+    Sweep::new(steps.collect()).unwrap()
+}
+
+#[test]
+fn a_sweep_marks_a_rate_that_was_not_sustained_and_fails_only_for_a_fault() {
+    let rates = [Rate::Max, Rate::PerSecond(20_000), Rate::PerSecond(10_000)];
+    let passed = sweep(&[64, 1024], &rates, Mishap::None);
+    let (text, json) = (passed.text(), serde_json::from_str::<serde_json::Value>(&passed.json()).unwrap());
+    assert_eq!(words_after(&text, "1,024")[..5], ["10,000", "10,000", "10.2", "1.50", "µs"]);
+    assert_eq!((text.matches("not sustained").count(), &json["passed"]), (2, &true.into()));
+    let sustained = json["steps"].as_array().unwrap().iter().map(|step| step["sustained"] == true);
+    assert_eq!(Vec::from_iter(sustained), [true, false, true, true, false, true]);
+
+    let mut log = Vec::new();
+    passed.write_histogram_log(&mut log).unwrap();
+    let tags = BTreeSet::from_iter(intervals(&log).into_iter().map(|(tag, ..)| tag));
+    assert!(tags.len() == 6 * 4 && tags.contains("delivery-1024-20000") && tags.contains("ack-64-max"), "{tags:?}");
+
+    let failed = sweep(&[64], &rates[..1], Mishap::CopyLost);
+    assert_eq!(failed.failures(), ["64 bytes at max: 1 never delivered"]);
+    assert!(failed.text().contains("FAILED"));
+}
+
+#[test]
+fn a_sweep_is_plotted_against_what_varies() {
+    let (slow, fast) = (Rate::PerSecond(10_000), Rate::PerSecond(20_000));
+    let cases: [(&[usize], &[Rate], &[&str]); 4] = [
+        (&[64, 1024], &[slow, fast], &["64 bytes", "1,024 bytes", "20,000"]),
+        (&[64], &[slow, Rate::Max], &["64 bytes", "highest rate with 64 bytes: 10,000 a second"]),
+        (&[64, 1024], &[slow], &["10,000 a second", "64", "1,024"]),
+        (&[64, 1024], &[Rate::Max], &["messages a second, at the highest rate", "64", "1,024", "10,000"]),
+    ];
+    for (sizes, rates, expected) in cases {
+        let words = words(&sweep(sizes, rates, Mishap::None).svg());
+        assert!(expected.iter().all(|&part| words.contains(&part.into())), "{words:?}");
+    }
 }
 
 #[test]
@@ -125,7 +205,7 @@ fn extreme_and_empty_distributions_still_render() {
         (report.relay, report.synced_write) = (None, None);
         for transport in [Transport::Tcp, Transport::Ipc] {
             report.workload.transport = transport;
-            for form in [report.text(true), report.svg(), report.json()] {
+            for form in [report.text(true), report.svg(), report.timeline_svg(), report.json()] {
                 assert!(!form.contains("NaN") && !form.contains("inf"), "{form}");
             }
         }
@@ -139,11 +219,8 @@ fn the_rate_plot_names_each_curves_highest_sustained_step() {
         curves[0].push_rate(rate, p50_ns, 2.0 * p50_ns, is_saturated);
     }
     curves[1].push_rate(1000, 0.0, 1e9, true);
-    let svg = rate_plot("title", &[], &curves);
-    let image = roxmltree::Document::parse(&svg).unwrap();
-    let words =
-        image.descendants().filter(|node| node.has_tag_name("text")).filter_map(|node| node.text()).map(str::trim);
-    let legend: Vec<_> = words.skip_while(|&word| word != "<fast>").collect();
+    let words = words(&rate_plot("title", &[], &curves));
+    let legend: Vec<_> = words.iter().skip_while(|&word| word != "<fast>").collect();
     assert_eq!(legend, ["<fast>", "2,000", "150 ns", "300 ns", "hopeless", "empty"]);
     for first in 0..=curves.len() {
         assert!(!rate_plot("title", &[], &curves[first..]).contains("NaN"));

@@ -4,6 +4,7 @@ pub(crate) mod bench;
 mod connection;
 pub(crate) mod consume;
 pub(crate) mod post;
+mod property;
 mod subscription;
 
 use tickspool_client::Compression;

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use tickspool_bench::{Control, Cores, LocalBroker, ServeOptions, Transport, Workload};
 
 use crate::harness::{Broker, Process, folder, signal, until};
@@ -68,11 +69,20 @@ fn three_replicas_of_its_own_carry_a_run_over_rings_and_over_tcp() {
 #[test]
 fn a_run_prints_its_report_writes_its_files_and_tidies_up() {
     let (scratch, results) = (folder(), folder());
-    let [json, hdr, svg] = ["json", "hdr", "svg"].map(|kind| results.path().join(kind).display().to_string());
+    let [json, hdr, svg, timeline] =
+        ["json", "hdr", "svg", "timeline"].map(|kind| results.path().join(kind).display().to_string());
     let flags = ["bench", "--dir", scratch.path().to_str().unwrap(), "--json", &json, "--hdr", &hdr, "--svg", &svg];
-    let text = Process::start(&[&flags[..], &BRIEF].concat()).end().success();
-    for part in ["priority, quorum, 128 bytes", "█", "p99.99", "sum of the two", "2,000 sent, 2,000 ACKed", "passed"]
-    {
+    let text =
+        Process::start(&[&flags[..], &["--timeline", &timeline, "--never-yield"], &BRIEF].concat()).end().success();
+    for part in [
+        "never yielding",
+        "priority, quorum, 128 bytes",
+        "█",
+        "p99.99",
+        "sum of the two",
+        "2,000 sent, 2,000 ACKed",
+        "passed",
+    ] {
         assert!(text.contains(part), "no {part:?} in {text}");
     }
     let json = fs::read_to_string(json).unwrap();
@@ -80,7 +90,93 @@ fn a_run_prints_its_report_writes_its_files_and_tidies_up() {
     assert!(value(&json, "broker_cores_used").parse::<f64>().unwrap() > 0.0);
     assert!(fs::read_to_string(hdr).unwrap().contains("Tag=delivery,"));
     assert!(fs::read_to_string(svg).unwrap().starts_with("<svg"));
+    assert!(fs::read_to_string(timeline).unwrap().contains("seconds after the warm-up"));
     assert!(is_empty(scratch.path()));
+}
+
+#[test]
+fn lists_make_a_sweep_with_a_run_for_each_pair() {
+    let (scratch, results) = (folder(), folder());
+    let [json, svg] = ["json", "svg"].map(|kind| results.path().join(kind).display().to_string());
+    let flags = format!("--size 1KiB,64 --rate 1k,2k --durability in-memory --no-floors --json {json} --svg {svg}");
+    let text = bench(scratch.path(), &flags).end().success();
+    assert_eq!(text.lines().filter(|line| line.starts_with("64 ") || line.starts_with("1,024 ")).count(), 4, "{text}");
+    let json = fs::read_to_string(json).unwrap();
+    let steps = json.split("\"counts\"").skip(1).map(|step| (value(step, "size"), counts(step)));
+    assert_eq!(Vec::from_iter(steps), [("64", [200; 3]), ("64", [400; 3]), ("1024", [200; 3]), ("1024", [400; 3])]);
+    assert!(fs::read_to_string(svg).unwrap().contains("1,024 bytes") && is_empty(scratch.path()));
+}
+
+#[test]
+fn a_fault_ends_a_sweep_but_not_its_report() {
+    let flags = ["bench", "--no-floors", "--size", "64,128", "--rate", "max", "--json", "-"];
+    let ended = Broker::with_quota(10).command(&flags).end();
+    ended.assert_failure("64 bytes at max");
+    assert_eq!(ended.output.matches("\"sustained\": false").count(), 1, "{ended:?}");
+}
+
+#[test]
+fn a_filter_gets_its_share_and_the_rest_is_not_left_in_the_queues() {
+    let broker = Broker::start();
+    let content = "--keys 10 --property px=99.5 --property px=101.25 --property venue=XLON --no-floors --json -";
+    let filter = ["--subscription", r#"sym in ("K1", "K7") && px > 100 && venue == "XLON""#];
+    for (flags, copies) in [
+        ("--queues 2 --consumers 4 --producers 2 --deduplication-keys", 1),
+        ("--mode fanout", 3),
+        ("--mode broadcast --consumers 2", 2),
+    ] {
+        let flags = Vec::from_iter(["bench", content, flags].into_iter().flat_map(str::split_whitespace));
+        let json = broker.command(&[&flags[..], &filter, &BRIEF].concat()).end().success();
+        assert_eq!(counts(&json), [2000, 2000, 200 * copies]);
+        assert_eq!(value(&json, "filtered_out"), (1800 * copies).to_string());
+    }
+    let list = broker.command(&["queue", "list", "--json"]).end().success();
+    let stored = Vec::from_iter(list.split("\"stored\"").skip(1).map(|queue| value(queue, "messages")));
+    assert!(stored.len() >= 3 && stored.iter().all(|&messages| messages == "0"), "{list}");
+}
+
+#[test]
+fn its_own_broker_can_keep_the_last_value_of_each_key() {
+    let scratch = folder();
+    let json = bench(scratch.path(), "--keys 100 --key-property id --last-values --no-floors --json -").end().success();
+    assert_eq!((counts(&json), value(&json, "keys"), value(&json, "last_values")), ([2000; 3], "100", "true"));
+}
+
+#[test]
+fn a_secured_broker_takes_a_password_or_a_certificate_and_nothing_less() {
+    let (scratch, mut workload) = (folder(), Workload::default());
+    let file = |name: &str, contents: String| {
+        fs::write(scratch.path().join(name), contents).unwrap();
+        scratch.path().join(name).display().to_string()
+    };
+    let mut authority = CertificateParams::default();
+    authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let (mut client, key) = (CertificateParams::default(), KeyPair::generate().unwrap());
+    client.distinguished_name.push(DnType::CommonName, "gateway");
+    let certificate = file("gateway.pem", client.signed_by(&key, &authority).unwrap().pem());
+    let key = file("gateway.key", key.serialize_pem());
+    let hash = Process::start(&["hash-password"]).feed("sesame\n").success();
+    let rights = "read = ['bench']\nwrite = ['bench']";
+    let users =
+        format!("[access.users.gateway]\n{rights}\n[access.users.trader]\n{rights}\npassword = '{}'", hash.trim());
+
+    let mut options = ServeOptions::new(env!("CARGO_BIN_EXE_tickspool"), Cores::allowed().unwrap().first().into());
+    let (config, client_ca) = (file("tickspool.toml", users), file("clients.pem", authority.pem()));
+    options.arguments = ["--config", &config, "--tls-client-ca", &client_ca].map(Into::into).into();
+    workload.transport = Transport::Tls;
+    let broker = LocalBroker::start(&options, scratch.path(), &workload, &Control::default()).unwrap();
+    let (address, authority) = (broker.address(), broker.authority().unwrap().display());
+    let log_in = |flags: &str, password: &str| {
+        let flags =
+            format!("bench --broker tls://{address} --tls-ca {authority} --domain bench --no-floors --json - {flags}");
+        let flags = Vec::from_iter(flags.split_whitespace().chain(BRIEF));
+        Process::start_with(&flags, |command| _ = command.env("TICKSPOOL_PASSWORD", password)).end()
+    };
+    assert_eq!(counts(&log_in("--user trader", "sesame").success()), [2000; 3]);
+    assert_eq!(counts(&log_in(&format!("--tls-cert {certificate} --tls-key {key}"), "").success()), [2000; 3]);
+    log_in("--user trader", "wrong").assert_failure("password");
+    log_in("", "").assert_failure("authenticate");
 }
 
 #[test]
@@ -224,6 +320,23 @@ fn bad_flags_are_explained() {
     let cases = [
         ("--size 8", "16 bytes"),
         ("--rate 0", "`max`"),
+        ("--rate 10k,fast", "\"fast\": give 1 to"),
+        ("--rate 10,000", "write a number without one"),
+        ("--rate 10k,", "a value on each side"),
+        ("--size 1KiB,1024", "the same value twice"),
+        ("--size 64,8", "16 bytes"),
+        ("--size 64,128 --timeline t.svg", "one size and one rate"),
+        ("--size 64,128 --delivery-modes", "needs one size"),
+        ("--svg same --hdr same", "two flags name it"),
+        ("--keys 0", "number of keys"),
+        ("--keys 5 --property sym=A", "the one for the keys"),
+        ("--keys 5 --key-property _id", "properties cannot be sent"),
+        ("--last-values", "--keys"),
+        ("--property qty", "NAME=VALUE"),
+        ("--property qty=1 --subscription qty>", "the subscription is not valid"),
+        ("--property qty=1 --subscription qty>1", "matches none of the messages"),
+        ("--mode broadcast --deduplication-keys", "priority or fanout"),
+        ("--broker 127.0.0.1:0 --tls-cert me.pem", "both --tls-cert and --tls-key"),
         ("--queues 0", "number of queues"),
         ("--cores 1000", "core 1000 is not available"),
         ("--mode broadcast --durability quorum", "never stored"),

@@ -2,17 +2,22 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use humantime::parse_duration;
-use tickspool_bench::{Cores, Durability, Link, Mode, Rate, Replicas, ServeOptions, Transport, Workload};
+use tickspool_bench::{Cores, Durability, Link, Mode, PropertyPlan, Rate, Replicas, ServeOptions, Transport, Workload};
+use tickspool_core::Expression;
 
+use super::list::List;
 use crate::broker_address::BrokerAddress;
-use crate::commands::Algorithm;
+use crate::commands::property::Property;
+use crate::commands::{Algorithm, subscription};
 
 const LOAD: &str = "Load";
+const CONTENT: &str = "Properties and filters";
 const OWN: &str = "A broker of its own";
 const RUNNING: &str = "A running broker";
 const RESULTS: &str = "Results";
@@ -21,22 +26,25 @@ const RESULTS: &str = "Results";
 ///
 /// Messages are sent on a fixed schedule and timed from when they were due. Without --broker, it starts a broker of its
 /// own in a temporary folder. The run fails unless the rate is held, and every message is ACKed, and delivered
-/// once and in order.
+/// once and in order. Lists of sizes and rates make a sweep, with a run for each pair.
 #[derive(Debug, clap::Args)]
 #[command(mut_args = fit_broker_flag, after_help = "Examples:
   tickspool bench
   tickspool bench --rate max --size 1KiB --durability disk --json run.json --svg run.svg
+  tickspool bench --size 64,1KiB --rate 10k,100k,1M --svg sweep.svg
+  tickspool bench --duration 1m --timeline spikes.svg --hdr run.hlog
+  tickspool bench --mode broadcast --keys 1000 --subscription 'sym in (\"K1\", \"K2\")'
   tickspool bench --transport tls --rate max
   tickspool bench --transport ipc --durability in-memory --rate 100k -- --poll
   tickspool bench --broker 127.0.0.1:30114 --mode broadcast --consumers 10 --rate 50k")]
 pub(crate) struct Args {
-    /// Messages a second from all producers, such as 50k or 1.5M; or `max` for the highest rate
+    /// Messages a second from all producers, such as 50k or 1.5M; or `max` for the highest rate. A list, such as 10k,100k,max, makes a sweep
     #[arg(long, default_value = "10k", help_heading = LOAD)]
-    rate: Rate,
+    rate: List<Rate>,
 
-    /// The size of each payload, from 16 bytes
+    /// The size of each payload, from 16 bytes. A list, such as 64,1KiB, makes a sweep
     #[arg(long, value_name = "BYTES", default_value = "128", help_heading = LOAD)]
-    size: ByteSize,
+    size: List<ByteSize>,
 
     /// How long to measure
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = time, help_heading = LOAD)]
@@ -90,16 +98,40 @@ pub(crate) struct Args {
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = time, help_heading = LOAD)]
     timeout: Duration,
 
+    /// A property for every message, as for `post`; repeat it for more. A name that is repeated takes its values in turn
+    #[arg(long = "property", value_name = "NAME=VALUE", help_heading = CONTENT)]
+    properties: Vec<Property>,
+
+    /// Give each message one of this many keys, which are the strings K0, K1 and so on
+    #[arg(long, value_name = "N", help_heading = CONTENT)]
+    keys: Option<usize>,
+
+    /// The property that holds the key
+    #[arg(long, value_name = "NAME", default_value = "sym", requires = "keys", help_heading = CONTENT)]
+    key_property: String,
+
+    /// Give each message a deduplication key of its own
+    #[arg(long, help_heading = CONTENT)]
+    deduplication_keys: bool,
+
+    /// Have every consumer read through this filter, or that in @FILE
+    #[arg(long, value_name = "EXPRESSION", value_parser = subscription::parse, help_heading = CONTENT)]
+    subscription: Option<String>,
+
     /// Report how fast one consumer works through a backlog in each delivery mode, for up to --duration each
     #[arg(long, help_heading = OWN, conflicts_with_all = [
         "brokers", "durability", "rate", "mode", "queues", "producers", "consumers", "compression", "hdr", "svg", "replicas",
-        "never_yield",
+        "never_yield", "timeline", "properties", "keys", "deduplication_keys", "subscription",
     ])]
     pub(super) delivery_modes: bool,
 
     /// What ACKs and deliveries wait for [default: quorum; in broadcast mode, in-memory]
     #[arg(long, value_name = "LEVEL", conflicts_with = "brokers", help_heading = OWN)]
     durability: Option<Durability>,
+
+    /// Have the domain keep the newest message of each key
+    #[arg(long, requires = "keys", conflicts_with = "brokers", help_heading = OWN)]
+    pub(super) last_values: bool,
 
     /// The broker's cores, such as 2,3 or 2-5 [default: the lowest that is allowed]
     #[arg(long, conflicts_with = "brokers", help_heading = OWN)]
@@ -140,35 +172,63 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE", help_heading = RESULTS)]
     pub(super) json: Option<PathBuf>,
 
-    /// Write an HdrHistogram log
+    /// Write an HdrHistogram log, with an interval for each second
     #[arg(long, value_name = "FILE", help_heading = RESULTS)]
     pub(super) hdr: Option<PathBuf>,
 
-    /// Write an SVG plot of latency by percentile
+    /// Write an SVG plot of latency by percentile, or of the sweep
     #[arg(long, value_name = "FILE", help_heading = RESULTS)]
     pub(super) svg: Option<PathBuf>,
+
+    /// Write an SVG plot of latency over time
+    #[arg(long, value_name = "FILE", help_heading = RESULTS)]
+    pub(super) timeline: Option<PathBuf>,
 }
 
 impl Args {
-    pub(super) fn workload(&self) -> anyhow::Result<Workload> {
+    /// A workload for each size at each rate. All are checked before any is run.
+    pub(super) fn workloads(&self) -> anyhow::Result<Vec<Workload>> {
+        let (shared, mut workloads) = (self.shared_workload()?, Vec::new());
+        for size in &self.size.0 {
+            for &rate in &self.rate.0 {
+                let mut workload = shared.clone();
+                (workload.size, workload.rate) = (size.as_u64().try_into()?, rate);
+                workload.in_flight_max = self.in_flight.filter(|_| rate == Rate::Max);
+                workload.topology()?;
+                workloads.push(workload);
+            }
+        }
+        ensure!(workloads.len() == 1 || self.timeline.is_none(), "--timeline needs one size and one rate");
+        Ok(workloads)
+    }
+
+    fn shared_workload(&self) -> anyhow::Result<Workload> {
         ensure!(self.apps.is_none() || self.mode == Mode::Fanout, "--apps needs --mode fanout");
-        ensure!(self.in_flight.is_none() || self.rate == Rate::Max, "--in-flight needs --rate max");
+        ensure!(self.in_flight.is_none() || self.rate.0.contains(&Rate::Max), "--in-flight needs --rate max");
         let mut workload = Workload::default();
         workload.mode = self.mode;
         workload.transport = self.transport()?;
-        workload.rate = self.rate;
-        workload.size = self.size.as_u64().try_into()?;
         workload.warmup = self.warmup;
         workload.duration = self.duration;
         workload.queues = self.queues;
         workload.producers = self.producers;
         workload.consumers = self.consumers;
         workload.apps = self.apps.clone().unwrap_or(workload.apps);
-        workload.in_flight_max = self.in_flight;
+        workload.properties = Arc::new(self.property_plan()?);
+        workload.has_deduplication_keys = self.deduplication_keys;
         workload.compression = self.compression.into();
         workload.timeout = self.timeout;
-        workload.topology()?;
         Ok(workload)
+    }
+
+    fn property_plan(&self) -> anyhow::Result<PropertyPlan> {
+        // The values are sent until the process ends, so they are never freed.
+        let given = Vec::from_iter(self.properties.clone().leak().iter().map(Property::as_pair));
+        let plan = PropertyPlan::new(self.keys.map(|count| (&*self.key_property, count)), &given)?;
+        let Some(text) = &self.subscription else { return Ok(plan) };
+        ensure!(!text.trim().is_empty(), "the subscription is empty; to take every message, leave out --subscription");
+        let expression = Expression::compile(text).context("the subscription is not valid")?;
+        Ok(plan.filtered(text, |properties| expression.matches(properties))?)
     }
 
     fn transport(&self) -> anyhow::Result<Transport> {
@@ -203,6 +263,7 @@ impl Args {
             !is_broadcast || options.durability == Durability::InMemory,
             "broadcast messages are never stored; leave out --durability"
         );
+        options.keeps_last_values = self.last_values;
         options.journal_bytes = self.journal_bytes.map(|bytes| bytes.as_u64());
         options.arguments = self.serve_flags.clone();
         Ok(Some(options))

@@ -1,15 +1,14 @@
 //! `tickspool bench --delivery-modes`: the rate of each of the client's delivery modes.
 
-use std::io::{self, Write};
-use std::path::Path;
-
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use tickspool_bench::{Cores, DeliveryRates, LocalBroker, Rate, on_core, scratch_folder};
 
-use super::{Args, control_by_signals, progress};
+use super::{Args, control_by_signals, output, progress};
 
 pub(super) fn run(args: &Args) -> anyhow::Result<()> {
-    let (mut workload, allowed) = (args.workload()?, Cores::allowed()?);
+    let (mut workloads, allowed) = (args.workloads()?, Cores::allowed()?);
+    ensure!(workloads.len() == 1, "--delivery-modes needs one size");
+    let mut workload = workloads.remove(0);
     // The journal is sized by this.
     workload.rate = Rate::Max;
     let serve = args.serve_options(&allowed)?.context("--delivery-modes needs a broker of its own")?;
@@ -24,9 +23,5 @@ pub(super) fn run(args: &Args) -> anyhow::Result<()> {
     let rates = rates.map_err(|error| broker.explain(error))?;
     broker.stop()?;
 
-    let json = args.json.as_deref();
-    let printed = if json == Some(Path::new("-")) { rates.json() } else { rates.text() };
-    io::stdout().write_all(printed.as_bytes()).context("cannot write to standard output")?;
-    let file = json.filter(|&path| path != Path::new("-"));
-    file.map_or(Ok(()), |path| std::fs::write(path, rates.json()).with_context(|| format!("cannot write {path:?}")))
+    output::publish(args, &rates.text(), &rates.json(), &[])
 }

@@ -1,39 +1,58 @@
-//! `tickspool bench`: measures the floors, runs a workload through a broker, and reports.
+//! `tickspool bench`: measures the floors, runs one workload or a sweep through a broker, and reports.
 
 mod args;
 mod delivery;
+mod list;
+mod output;
 mod progress;
 
-use std::fs;
-use std::io::{self, IsTerminal, Write};
 use std::path::Path;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tickspool_bench::{
-    Clients, Control, Cores, Error, LocalBroker, LocalCluster, Outcome, Replicas, Report, ServeOptions, Setup,
+    Clients, Control, Cores, Error, LocalBroker, LocalCluster, Outcome, Replicas, Report, ServeOptions, Setup, Sweep,
     Workload, on_core, relay_floor, scratch_folder, synced_write_floor,
 };
 
 pub(crate) use self::args::Args;
 
 pub(crate) fn run(args: Args) -> anyhow::Result<()> {
-    for path in [&args.json, &args.hdr, &args.svg].into_iter().flatten() {
-        check_destination(path)?;
-    }
+    output::check_destinations(&args)?;
     if args.delivery_modes {
         return delivery::run(&args);
     }
-    let report = measure(&args)?;
-    publish(&args, &report)?;
-    let faults = report.failures();
+    let (workloads, mut control) = (args.workloads()?, control_by_signals()?);
+    control.never_yields = args.never_yield;
+    let faults = if let [workload] = &workloads[..] {
+        let report = measure(&args, workload.clone(), "", &control)?;
+        output::publish_run(&args, &report)?;
+        report.failures()
+    } else {
+        sweep(&args, &workloads, &control)?
+    };
     ensure!(faults.is_empty(), "the run failed: {}", faults.join(", "));
     Ok(())
 }
 
-fn measure(args: &Args) -> anyhow::Result<Report> {
-    let workload = args.workload()?;
+/// Returns the faults, the first of which ends it. However it ends, the steps that were finished are published.
+fn sweep(args: &Args, workloads: &[Workload], control: &Control) -> anyhow::Result<Vec<String>> {
+    let (mut steps, mut ending) = (Vec::<Report>::new(), Ok(()));
+    for (workload, number) in workloads.iter().zip(1..) {
+        let step = format!("step {number} of {}", workloads.len());
+        ending = measure(args, workload.clone(), &format!("{step}: "), control).map(|it| steps.push(it)).context(step);
+        if ending.is_err() || steps.last().is_some_and(|last| !last.outcome.faults().is_empty()) {
+            break;
+        }
+    }
+    let Some(sweep) = Sweep::new(steps) else { return ending.map(|()| Vec::new()) };
+    ending.and(output::publish_sweep(args, &sweep)).map(|()| sweep.failures())
+}
+
+/// `prefix` begins each line of progress.
+fn measure(args: &Args, workload: Workload, prefix: &str, control: &Control) -> anyhow::Result<Report> {
+    let config = args.running.config()?;
     let allowed = Cores::allowed()?;
     let serve = args.serve_options(&allowed)?;
     let broker_cores = serve.as_ref().map(|serve| serve.cores.clone());
@@ -42,19 +61,17 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
     allowed.require(&[generator_core])?;
     let floor_core = broker_cores.as_ref().map_or(allowed.last_except(&[generator_core]), Cores::first);
 
-    let mut control = control_by_signals()?;
-    control.never_yields = args.never_yield;
-    let bench = Bench { workload: &workload, control: &control, generator_core };
+    let bench = Bench { workload: &workload, control, generator_core, prefix };
     // Another broker's disk is unknown, unless --dir names it.
     let folder = (serve.is_some() || args.dir.is_some()).then(|| scratch_folder(args.dir.as_deref())).transpose()?;
     let folder = folder.as_ref().map(|folder| folder.path());
 
     let (mut relay, mut synced_write) = (None, None);
     if !args.no_floors {
-        let floor = || relay_floor(&workload, Some(floor_core), &control);
+        let floor = || relay_floor(&workload, Some(floor_core), control);
         relay = Some(bench.step("measuring a bare relay", generator_core, floor)?);
         if let Some(folder) = folder.filter(|_| serve.as_ref().is_none_or(|serve| serve.durability.waits_for_disk())) {
-            let floor = || synced_write_floor(folder, workload.duration, &control);
+            let floor = || synced_write_floor(folder, workload.duration, control);
             synced_write = Some(bench.step("measuring a synced write", floor_core, floor)?);
         }
     }
@@ -68,10 +85,9 @@ fn measure(args: &Args) -> anyhow::Result<Report> {
         (started, outcome)
     } else {
         setup.domain = args.domain.clone().unwrap_or(format!("local.{}", workload.mode.name()));
-        let config = args.running.config()?;
-        bench.drive(|| Clients::connect(config, &setup.domain, &workload, &control))?
+        bench.drive(|| Clients::connect(config, &setup.domain, &workload, control))?
     };
-    setup.never_yields = args.never_yield;
+    (setup.never_yields, setup.last_values) = (args.never_yield, args.last_values);
     setup.brokers = args.running.brokers.clone();
     setup.durability = serve.map(|serve| serve.durability);
     (setup.broker_cores, setup.generator_core) = (broker_cores, generator_core);
@@ -94,16 +110,21 @@ struct Bench<'a> {
     workload: &'a Workload,
     control: &'a Control,
     generator_core: usize,
+    prefix: &'a str,
 }
 
 impl Bench<'_> {
     fn step<T: Send>(
         &self,
-        what: &'static str,
+        what: &str,
         core: usize,
         work: impl FnOnce() -> Result<T, Error> + Send,
     ) -> Result<T, Error> {
-        progress::show(what, None, self.control, || on_core(core, work))
+        self.show(what, None, || on_core(core, work))
+    }
+
+    fn show<T>(&self, what: &str, expected: Option<Duration>, work: impl FnOnce() -> T) -> T {
+        progress::show(&format!("{}{what}", self.prefix), expected, self.control, work)
     }
 
     /// With several replicas, it also counts their elections.
@@ -114,7 +135,7 @@ impl Bench<'_> {
         folder: &Path,
     ) -> Result<(SystemTime, Outcome, Option<u64>), Error> {
         let start = || LocalCluster::start(serve, replicas, folder, self.workload, self.control);
-        let mut cluster = progress::show("starting a broker", None, self.control, start)?;
+        let mut cluster = self.show("starting a broker", None, start)?;
         let before = (replicas.count > 1).then(|| cluster.status(0)).transpose()?;
         let driven = self.drive(|| Clients::connect_cluster(&cluster, self.workload, self.control));
         let (started, outcome) = driven.map_err(|error| cluster.explain(error))?;
@@ -129,39 +150,15 @@ impl Bench<'_> {
         let mut clients = self.step("opening queues", self.generator_core, connect)?;
         let (started, length) = (SystemTime::now(), self.workload.warmup + self.workload.duration);
         let run = || on_core(self.generator_core, || tickspool_bench::run(self.workload, &mut clients, self.control));
-        let outcome = progress::show("running", Some(length), self.control, run)?;
+        let mut outcome = self.show("running", Some(length), run)?;
+        if outcome.faults().is_empty() {
+            let drain = || clients.drain_filtered_out(self.workload, &mut outcome.counts, self.control);
+            self.step("taking what the filter left", self.generator_core, drain)?;
+        }
         // A broker that has stopped answering must not keep the report from the user.
         if outcome.faults().is_empty() {
             clients.close()?;
         }
         Ok((started, outcome))
     }
-}
-
-/// Finds a mistyped path before the run, and not after it.
-fn check_destination(path: &Path) -> anyhow::Result<()> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    ensure!(folder.is_dir(), "cannot write {path:?}: there is no folder {folder:?}");
-    ensure!(!path.is_dir(), "cannot write {path:?}: it is a folder");
-    Ok(())
-}
-
-/// Tries every output, so that one failure does not cost the others.
-fn publish(args: &Args, report: &Report) -> anyhow::Result<()> {
-    let prints_json = args.json.as_deref() == Some(Path::new("-"));
-    let colored = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let printed = if prints_json { report.json() } else { report.text(colored) };
-    let mut result = io::stdout().write_all(printed.as_bytes()).context("cannot write to standard output");
-
-    let mut log = Vec::new();
-    report.write_histogram_log(&mut log)?;
-    let json = args.json.as_ref().filter(|_| !prints_json);
-    for (path, contents) in
-        [(json, report.json().into()), (args.hdr.as_ref(), log), (args.svg.as_ref(), report.svg().into())]
-    {
-        if let Some(path) = path {
-            result = result.and(fs::write(path, contents).with_context(|| format!("cannot write {path:?}")));
-        }
-    }
-    result
 }

@@ -11,12 +11,7 @@ use tickspool_bench::Control;
 const DRAW_INTERVAL: Duration = Duration::from_millis(500);
 
 /// Does `work` under a line that names it, with a bar if its length is `expected`. Only a terminal gets one.
-pub(super) fn show<T>(
-    what: &'static str,
-    expected: Option<Duration>,
-    control: &Control,
-    work: impl FnOnce() -> T,
-) -> T {
+pub(super) fn show<T>(what: &str, expected: Option<Duration>, control: &Control, work: impl FnOnce() -> T) -> T {
     let (bar, template) = match expected {
         Some(expected) => (ProgressBar::new(expected.as_millis() as u64), "{prefix} {bar:32.cyan/blue} {msg}"),
         None => (ProgressBar::new_spinner(), "{prefix} {spinner}"),
@@ -25,7 +20,7 @@ pub(super) fn show<T>(
         return work();
     }
     let style = ProgressStyle::with_template(template).expect("the template is valid").progress_chars("━╸─");
-    let bar = bar.with_style(style).with_prefix(what);
+    let bar = bar.with_style(style).with_prefix(what.to_owned());
     control.sent.store(0, Relaxed);
     let (working, finished) = mpsc::channel::<()>();
     std::thread::scope(|scope| {

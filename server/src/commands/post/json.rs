@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::value::RawValue;
 use tickspool_wire::{parse_decimal, printable};
 
-use super::property::Property;
+use crate::commands::property::Property;
 
 /// The keys with which other commands describe a stored message. They are ignored, since a new message gets its own.
 const IGNORED_KEYS: [&str; 12] = [

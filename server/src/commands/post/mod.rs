@@ -3,7 +3,6 @@
 mod json;
 mod lines;
 mod poster;
-mod property;
 mod resume;
 mod tally;
 
@@ -12,9 +11,9 @@ use tickspool_client::{Config, PollClient, QueueOptions, Uri};
 
 use self::lines::Lines;
 use self::poster::Poster;
-use self::property::Property;
 use self::resume::Mismatch;
 use super::{Algorithm, connection};
+use crate::commands::property::Property;
 use crate::terminal::warn;
 
 /// No more input is read while this much awaits its ACK.

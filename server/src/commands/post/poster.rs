@@ -11,9 +11,9 @@ use tickspool_client::{Error, MessageError, PollClient, Post, Queue, Value};
 use super::Args;
 use super::json::Record;
 use super::lines::Lines;
-use super::property::Property;
 use super::resume::{self, Line, Past, Resume};
 use super::tally::{Failure, Tally};
+use crate::commands::property::Property;
 use crate::terminal::{self, SIGNAL_CHECK_INTERVAL, warn};
 
 const READ_BYTES: usize = 256 << 10;
