@@ -12,7 +12,7 @@ use crate::catalog::{Binding, FileKey, FileReader, NameInfo, User, Users};
 use crate::domain::{Domain, DomainFile};
 use crate::id::{ClientId, NodeId, QueueAddress, QueueId, Sequence, Timestamp};
 
-/// The most queues in one [`QueryAnswer::Queues`], so that a long list takes many short turns.
+/// The most queues in one [`QueryAnswer::Queues`], purge or deletion, so that a long list takes many short turns.
 pub const QUEUES_PER_PAGE: usize = 128;
 /// The most messages in one [`QueryAnswer::Messages`].
 pub const PEEK_MESSAGES_MAX: usize = 100_000;

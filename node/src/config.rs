@@ -26,6 +26,8 @@ pub struct BrokerConfig {
     pub admin_listen: Option<SocketAddr>,
     /// Whether anyone may read `/metrics` even at an address that is not loopback.
     pub open_metrics: bool,
+    /// The most queues that have series of their own in `/metrics`.
+    pub metrics_queues_max: usize,
     /// Who may do what.
     pub access: Access,
     /// The most clients at once. The limit on open files may lower it.
@@ -97,6 +99,7 @@ impl BrokerConfig {
             "tls-cert": self.tls.as_ref().map(|tls| tls.certificate.to_string_lossy()),
             "tls-client-ca": self.tls.as_ref().and_then(|tls| Some(tls.client_ca.as_ref()?.to_string_lossy())),
             "open-metrics": self.open_metrics,
+            "metrics-queues": self.metrics_queues_max,
             "listen-ipc": self.ipc.as_ref().map(|ipc| ipc.path.to_string_lossy()),
             "ipc-group": self.ipc.as_ref().and_then(|ipc| ipc.group),
             "admin-listen": self.admin_listen,

@@ -29,6 +29,7 @@ fn config(folder: &Path) -> BrokerConfig {
         listen: Some(any_port),
         tls: None,
         open_metrics: false,
+        metrics_queues_max: 1000,
         ipc: None,
         admin_listen: Some(any_port),
         access: Access::open(),

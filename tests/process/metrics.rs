@@ -42,6 +42,25 @@ fn counters_gauges_and_histograms_follow_the_messages() {
 }
 
 #[test]
+fn only_the_neediest_queues_have_series_and_a_domains_totals_cover_all_even_once_deleted() {
+    let broker = Setup::with(Domain::priority().queue_messages(4)).flag("--metrics-queues", 2).start();
+    for (name, count) in [("a", 1), ("b", 3), ("c", 2), ("d", 1)] {
+        broker.producer(&format!("bmq://test/{name}")).offer_all(vec!["text"; count]);
+    }
+    wait_until("the producers to leave", || !broker.command("client list --json").success().contains("bmq://"));
+    let page = broker.metrics();
+    assert_eq!(page.sum("tickspool_queue_messages"), 5.0);
+    assert_eq!(page.sum("tickspool_queue_messages{domain=\"test\",queue=\"b\"}"), 3.0);
+    let totals = ["queues", "queues_omitted", "messages", "bytes", "fullest_queue_ratio"];
+    assert_eq!(totals.map(|name| page.sum(&format!("tickspool_domain_{name}"))), [4.0, 2.0, 7.0, 28.0, 0.75]);
+
+    broker.command("domain purge test --yes").success();
+    broker.command("queue delete bmq://test/a --yes").success();
+    wait_until("the totals", || broker.metrics().sum("tickspool_domain_put_messages_total") == 7.0);
+    assert_eq!(broker.metrics().sum("tickspool_domain_queues"), 3.0);
+}
+
+#[test]
 fn each_domains_use_of_its_room_for_deduplication_is_shown() {
     let broker = Setup::with(Domain::priority()).small_journal("64MiB").flag("--deduplication-bytes", "48KiB").start();
     let mut client = broker.client();

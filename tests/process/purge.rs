@@ -1,6 +1,7 @@
 //! The admin command that drops a queue's backlog.
 
-use tickspool_tests::{Broker, Domain, QUEUE, Want};
+use tickspool_client::QueueOptions;
+use tickspool_tests::{Broker, Domain, QUEUE, Setup, Want};
 
 use crate::assert_mentions;
 
@@ -67,4 +68,23 @@ fn a_queue_whose_domain_file_is_gone_can_be_purged() {
     std::fs::remove_file(broker.path("domains/test.json")).unwrap();
     broker.crash_and_restart();
     assert_eq!(broker.admin("DOMAINS DOMAIN test QUEUE q PURGE *"), "Purged 3 message(s)");
+}
+
+#[test]
+fn a_domain_with_several_pages_of_queues_is_listed_purged_and_removed_whole() {
+    let broker = Setup::with(Domain::priority()).cores(1).start();
+    let mut client = broker.client();
+    let uris = (0..300).map(|number| format!("bmq://test/q{number}"));
+    let queues = Vec::from_iter(uris.map(|uri| client.open(uri, QueueOptions::writer()).unwrap()));
+    let mut fill = || {
+        queues.iter().for_each(|&queue| drop(client.post(queue, "text").unwrap()));
+        client.wait_for_acks().unwrap();
+    };
+    fill();
+    assert_eq!(broker.command("queue list").success().matches("bmq://test/q").count(), 300);
+    assert_mentions(&broker.command("domain purge test --yes").success(), &["300"]);
+    fill();
+    client.close().unwrap();
+    assert_mentions(&broker.command("domain remove test --yes").success(), &["300"]);
+    assert!(!broker.command("queue list").success().contains("bmq://"));
 }

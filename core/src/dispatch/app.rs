@@ -271,15 +271,7 @@ impl App {
         }
         self.deliveries.release_memory();
 
-        let idle_max = Duration::from_secs(queue.settings().idle_seconds_max.into());
-        let is_stuck = state.filter(|state| !idle_max.is_zero() && !state.pending.is_empty()).is_some_and(|state| {
-            let oldest = match &self.keyed {
-                Some(keyed) => keyed.oldest_undelivered(state, visible),
-                None => self.router.oldest_undelivered(state, visible),
-            };
-            oldest.and_then(|sequence| queue.runs.get(sequence)).is_some_and(|run| now.since(run.arrival) >= idle_max)
-                || (self.held() > 0 && now.since(self.progress_at) >= idle_max)
-        });
+        let is_stuck = self.stuck_at(queue, visible).is_some_and(|at| at <= now);
         (std::mem::replace(&mut self.is_stuck, is_stuck) != is_stuck).then(|| {
             let backlog = state.map_or(0, |state| count_of(&state.pending));
             let (uri, name, consumers, held) = (queue.uri(), &self.name, self.consumers.len(), self.held());
@@ -287,6 +279,23 @@ impl App {
                 format!("{uri}: the app {name:?} has {consumers} consumers, which hold {held} of {backlog} messages");
             if is_stuck { Notice::alarm(Code::QueueStuck, text) } else { Notice::info(Code::QueueUnstuck, text) }
         })
+    }
+
+    /// When the app will become stuck, if it is not and nothing happens.
+    pub(super) fn sweep_due(&mut self, queue: &Queue, visible: Sequence) -> Option<Timestamp> {
+        if self.is_stuck { None } else { self.stuck_at(queue, visible) }
+    }
+
+    /// From when on a message has waited, or the consumers have held theirs, for as long as the domain allows.
+    fn stuck_at(&mut self, queue: &Queue, visible: Sequence) -> Option<Timestamp> {
+        let idle_max = Duration::from_secs(queue.settings().idle_seconds_max.into());
+        let state = self.state(queue).filter(|state| !idle_max.is_zero() && !state.pending.is_empty())?;
+        let oldest = match &self.keyed {
+            Some(keyed) => keyed.oldest_undelivered(state, visible),
+            None => self.router.oldest_undelivered(state, visible),
+        };
+        let arrival = oldest.and_then(|sequence| queue.runs.get(sequence)).map(|run| run.arrival);
+        arrival.into_iter().chain((self.held() > 0).then_some(self.progress_at)).min().map(|since| since + idle_max)
     }
 
     /// Why the app's messages are not going out, if they are not.

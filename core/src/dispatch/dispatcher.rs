@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use tickspool_wire::AckCause;
-use tickspool_wire::admin::{DeduplicationUsage, Latencies, QueueSummary};
+use tickspool_wire::admin::{DeduplicationUsage, DomainCounters, Latencies, QueueSummary};
 
 use super::admin::{self, Admin};
 use super::clients::{Attachment, Clients};
@@ -22,7 +22,6 @@ use super::quota::Quotas;
 use super::redrive::{self, Redrives};
 use super::schedule::Schedule;
 use super::settle::{Settlement, Settler};
-use super::sweep::Sweep;
 use crate::controller::Controller;
 use crate::id::{ClientId, Generation, LogIndex, PartitionId, Place, QueueId, Timestamp};
 use crate::query::Query;
@@ -33,6 +32,8 @@ use crate::request::{
     Reply, Request, Roles, Subscription,
 };
 use crate::store::Store;
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The leader of one partition.
 ///
@@ -60,7 +61,7 @@ pub struct Dispatcher {
     loader: Loader,
     schedule: Schedule,
     pace: Pace,
-    sweep: Sweep,
+    housekeeping_due: Timestamp,
     latencies: Latencies,
 }
 
@@ -94,7 +95,7 @@ impl Dispatcher {
             loader: Loader::default(),
             schedule,
             pace: Pace::default(),
-            sweep: Sweep::new(now),
+            housekeeping_due: now + HOUSEKEEPING_INTERVAL,
             latencies: Latencies::default(),
         }
     }
@@ -144,6 +145,11 @@ impl Dispatcher {
     /// How much of its room for deduplication each domain has used.
     pub fn deduplication_usage(&self) -> Vec<DeduplicationUsage> {
         admin::deduplication_usage(self.store())
+    }
+
+    /// What each domain's queues have counted since this leader took over. It is up to a second behind.
+    pub fn domain_counters(&self) -> Vec<DomainCounters> {
+        admin::domain_counters(&self.queues, self.store())
     }
 
     /// Moves the clock forward.
@@ -264,7 +270,7 @@ impl Dispatcher {
             return *now;
         }
         let timers = [self.schedule.next_timer(), log.deadline(), self.quotas.share_due(), store.forgetting_due()];
-        timers.into_iter().flatten().fold(self.sweep.due(), Timestamp::min)
+        timers.into_iter().chain([self.queues.sweep_due()]).flatten().fold(self.housekeeping_due, Timestamp::min)
     }
 
     fn handle_client(&mut self, client: ClientId, request: ClientRequest, space: Space) {
@@ -437,7 +443,7 @@ impl Dispatcher {
         while let Some(milestone) = self.proposer.take_milestone() {
             match milestone {
                 Milestone::Stored(stored) => {
-                    if let Some(live) = self.queues.get_mut(stored.queue) {
+                    if let Some(live) = self.queues.note_change(stored.queue, self.proposer.now) {
                         live.publish(&stored, &mut self.latencies, self.proposer.now);
                     }
                     stored.end.into_iter().for_each(|_| self.schedule.mark_ready(stored.queue));
@@ -466,22 +472,21 @@ impl Dispatcher {
             self.quotas.share_usage(false, &mut self.proposer);
         }
         self.proposer.store.forget_expired_guids(now);
-        if self.sweep.due() <= now {
-            if self.sweep.begin_round_if_over(self.queues.ids()) {
-                self.do_housekeeping();
-            }
-            for id in self.sweep.take_step(now) {
-                self.queues.sweep(id, &mut self.proposer);
-                // Letters that were in an outbox at the start of the term have nothing else to set them going.
-                if self.proposer.store.queues.get(&id).is_some_and(|queue| queue.has_letters_to_send()) {
-                    self.schedule.mark_ready(id);
-                }
+        if self.housekeeping_due <= now {
+            self.housekeeping_due = now + HOUSEKEEPING_INTERVAL;
+            self.do_housekeeping();
+        }
+        for id in self.queues.sweep_some(&mut self.proposer) {
+            // Letters that were in an outbox at the start of the term have nothing else to set them going.
+            if self.proposer.store.queues.get(&id).is_some_and(|queue| queue.has_letters_to_send()) {
+                self.schedule.mark_ready(id);
             }
         }
     }
 
-    /// Runs about once a second.
+    /// It must not look at every queue, since an idle one is to cost nothing.
     fn do_housekeeping(&mut self) {
+        std::mem::take(&mut self.proposer.store.shed_empty).into_iter().for_each(|id| self.schedule.mark_ready(id));
         self.quotas.watch_histories(&mut self.proposer);
         if self.proposer.config.is_replicated {
             self.quotas.share_usage(true, &mut self.proposer);

@@ -22,6 +22,7 @@ use super::proposer::Proposer;
 use super::quota::Quotas;
 use super::round::Round;
 use super::settle::{ReaderRecords, Settlement};
+use super::sweep::SweepTime;
 use crate::domain::{Domain, Durability, Mode};
 use crate::id::{QueueId, Sequence, Timestamp};
 use crate::notice::{Code, Notice};
@@ -44,8 +45,11 @@ pub(super) struct LiveQueue {
     /// Its listeners and replaying readers, while it has any.
     feed: Option<Box<Feed>>,
     intake: Intake,
-    /// When the queue last had a message or a client.
+    /// When the queue last had a message or a client, if it has neither now.
     used_at: Timestamp,
+    /// The last sweep found a message or a client, and no client has left since.
+    was_in_use: bool,
+    pub(super) sweep_time: SweepTime,
     /// When to look next for messages that have been held for too long.
     timeouts_due: Option<Timestamp>,
     /// The messages that have expired, and that were given up on, since the last sweep.
@@ -54,6 +58,8 @@ pub(super) struct LiveQueue {
     /// The count of messages without a key when that was last warned of, and the time.
     keyless_warning: Option<(u64, Timestamp)>,
     counters: QueueCounters,
+    /// As much of `counters` as has been added to the domain's totals.
+    totalled: QueueCounters,
 }
 
 /// The outcome of [`LiveQueue::deliver`].
@@ -75,11 +81,14 @@ impl LiveQueue {
             feed: None,
             intake: Intake::new(now),
             used_at: now,
+            was_in_use: false,
+            sweep_time: SweepTime::NEVER,
             timeouts_due: None,
             expired: 0,
             poisoned: 0,
             keyless_warning: None,
             counters: QueueCounters::default(),
+            totalled: QueueCounters::default(),
         };
         live.follow(queue, now);
         live
@@ -116,6 +125,11 @@ impl LiveQueue {
 
     pub(super) fn counters(&self) -> QueueCounters {
         self.counters
+    }
+
+    /// Adds what has been counted since the last call to its domain's totals.
+    pub(super) fn add_to_totals(&mut self, totals: &mut QueueCounters) {
+        totals.add_growth(&std::mem::replace(&mut self.totalled, self.counters), &self.counters);
     }
 
     pub(super) fn writers(&self) -> u32 {
@@ -236,7 +250,7 @@ impl LiveQueue {
     /// Ends a handle's roles. Unless that is orderly, each message that its readers held has failed an attempt.
     pub(super) fn leave(&mut self, attachment: &Attachment, is_orderly: bool, proposer: &mut Proposer) {
         self.writers -= u32::from(attachment.is_writer);
-        self.used_at = proposer.now;
+        (self.used_at, self.was_in_use) = (proposer.now, false);
         for &reader @ ReaderKey { app, consumer, .. } in &attachment.readers {
             if let Some(feed) = self.feed.as_mut().filter(|_| reader.app == ReaderKey::FEED) {
                 feed.detach(consumer, proposer.queue(self.id));
@@ -353,8 +367,9 @@ impl LiveQueue {
         self.counters.expired += count;
     }
 
-    /// Runs about once a second. It reports what would be too much to log as it happens, and watches for stuck apps.
-    pub(super) fn sweep(&mut self, Proposer { store, outputs, now, .. }: &mut Proposer) {
+    /// Reports what would be too much to log as it happens, and watches for stuck apps. Returns when it has more of that
+    /// to do, if nothing happens to the queue.
+    pub(super) fn sweep(&mut self, Proposer { store, outputs, now, .. }: &mut Proposer) -> Option<Timestamp> {
         let queue = &store.queues[&self.id];
         let mut notify = |notice| outputs.push_back(Output::Notice(notice));
         if let count @ 1.. = std::mem::take(&mut self.expired) {
@@ -383,9 +398,13 @@ impl LiveQueue {
             ));
         }
         self.apps.iter_mut().filter_map(|(_, app)| app.sweep(queue, self.visible, *now)).for_each(notify);
-        if !queue.is_empty() || self.is_attached() {
+        let is_in_use = !queue.is_empty() || self.is_attached();
+        if std::mem::replace(&mut self.was_in_use, is_in_use) || is_in_use {
             self.used_at = *now;
         }
+        let unwarned = self.keyless_warning.filter(|&(warned, _)| warned < self.counters.keyless);
+        let stuck = self.apps.iter_mut().filter_map(|(_, app)| app.sweep_due(queue, self.visible));
+        stuck.chain(unwarned.map(|(_, at)| at + KEYLESS_WARNING_EVERY)).min()
     }
 
     fn feed_of(&mut self, reader: ReaderKey) -> Option<&mut Feed> {

@@ -17,7 +17,7 @@ pub(crate) mod relocate;
 pub(crate) mod retention;
 pub(crate) mod runs;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -60,6 +60,8 @@ pub struct Store {
     /// Ids are given out in order, so this has at most one range more than there are queues.
     pub(crate) retired: RangeSet<QueueId>,
     pub(crate) forgetting: Schedule,
+    /// The queues that have given up their last retained message for room, which no record tells a leader of.
+    pub(crate) shed_empty: BTreeSet<QueueId>,
     /// See [`StoreLimits::history_bytes_max`].
     pub(crate) history_bytes_proposed: u64,
     pub(crate) payloads: Payloads,
@@ -115,6 +117,7 @@ impl Store {
             domains: BTreeMap::new(),
             retired: RangeSet::new(),
             forgetting: Schedule::default(),
+            shed_empty: BTreeSet::new(),
             history_bytes_proposed: limits.history_bytes_max,
             payloads: Payloads::new(limits.cache_bytes_max),
             time: Timestamp(0),
@@ -247,6 +250,10 @@ impl Store {
     pub(crate) fn restructure(&mut self, structure: Structure) {
         match structure {
             Structure::Settings(domain) => {
+                let remembered_ms = self.domains.get(&domain.id).map(|share| share.domain.settings.deduplication_ms);
+                if remembered_ms.is_some_and(|old_ms| old_ms == 0 || old_ms > domain.settings.deduplication_ms) {
+                    self.forgetting.sweep_all_soon();
+                }
                 for id in self.queues_of(domain.id) {
                     let has_new_key = self.queues[&id].settings().last_value_key() != domain.settings.last_value_key();
                     let now = self.time;
@@ -272,6 +279,7 @@ impl Store {
                 self.last_values.remove(&queue);
                 self.update(queue, |queue, _| (queue.history, queue.archive) = Default::default());
                 self.queues.remove(&queue);
+                self.shed_empty.remove(&queue);
                 self.retired.insert(queue..QueueId(queue.0 + 1));
             }
             Structure::Catalog(record) => Rc::make_mut(&mut self.catalog).apply(record),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rangemap::{RangeMap, RangeSet};
 use tickspool_wire::Position;
@@ -189,6 +190,16 @@ impl Queue {
         self.archive.as_ref()?.floor_under(self.settings().retention?, now)
     }
 
+    /// When its oldest message outlives its TTL or its retention, which may be now.
+    pub(crate) fn expiry_due(&self, now: Timestamp) -> Option<Timestamp> {
+        let pending = self.settings().lifetime().and_then(|lifetime| Some(self.runs.first()?.arrival + lifetime));
+        let retained = self.archive.as_ref().zip(self.settings().retention).and_then(|(archive, retention)| {
+            let by_age = || Some(archive.oldest()?.last_arrival + retention.lifetime()?);
+            archive.floor_under(retention, now).map(|_| now).or_else(by_age)
+        });
+        pending.into_iter().chain(retained).min()
+    }
+
     pub(crate) fn has_letters_to_send(&self) -> bool {
         !self.outbox.is_empty()
     }
@@ -200,9 +211,20 @@ impl Queue {
     /// Whether a new queue in its place would do as well once it is empty: it would store no post twice, and no reader
     /// would lose its place. Readers of exposed sequence numbers use stock SDKs, and so cannot ask for it to be kept.
     pub(crate) fn is_replaceable(&self) -> bool {
+        !self.is_relied_on() && self.history.size() == Default::default()
+    }
+
+    /// A time before which it will not be replaceable, unless time alone will never make it so.
+    pub(crate) fn replaceable_due(&self) -> Option<Timestamp> {
+        let due_ms = if self.history.size().has_guids() { self.history.due_ms() } else { 0 };
+        (!self.is_relied_on()).then(|| Timestamp(0) + Duration::from_millis(due_ms))
+    }
+
+    /// Whether a reader or a named producer keeps its place by this queue.
+    fn is_relied_on(&self) -> bool {
         let settings = self.settings();
         let has_exposed_sequences = settings.expose_sequence && settings.is_journaled() && self.next > Sequence::FIRST;
-        !self.is_kept && !has_exposed_sequences && self.history.size() == Default::default()
+        self.is_kept || has_exposed_sequences || self.history.size().progresses > 0
     }
 
     pub(crate) fn latest_epoch(&self) -> Option<Epoch> {

@@ -36,6 +36,7 @@ impl Shedding {
                 dropped = Some((extent.address(id), extent.record_bytes()));
             });
             if dropped.is_some() {
+                store.shed_empty.extend(store.queues[&id].is_empty().then_some(id));
                 return dropped;
             }
         }

@@ -142,11 +142,8 @@ pub(super) async fn remove(cluster: &Cluster, operator: &Operator, name: String)
     if cluster.lookup(&name).await?.binding != Some(Binding::Removed) {
         return Err(CommandError::Conflict(name));
     }
-    let purged = cluster
-        .count(
-            located.into_iter().map(|(partition, queues)| (partition, Query::Delete { queues, with_messages: true })),
-        )
-        .await?;
+    let purged =
+        queues::count_in_pages(cluster, located, |queues| Query::Delete { queues, with_messages: true }).await?;
     cluster.log(Notice::info(Code::DomainRemoved, format!("{name} is removed, with {purged} messages")));
     for _ in 0..RELEASE_POLLS {
         if !cluster.lookup(&name).await.is_ok_and(|info| info.with_queues.is_some()) {

@@ -69,11 +69,8 @@ pub(super) async fn purge(
     app: Option<String>,
 ) -> Result<Answer, CommandError> {
     operator.domain_to_change(cluster, name).await?;
-    let located = locate(cluster, name, queue).await?.into_iter();
-    cluster
-        .count(located.map(|(partition, queues)| (partition, Query::Purge { queues, app: app.clone() })))
-        .await
-        .map(Answer::Purged)
+    let located = locate(cluster, name, queue).await?;
+    count_in_pages(cluster, located, |queues| Query::Purge { queues, app: app.clone() }).await.map(Answer::Purged)
 }
 
 pub(super) async fn delete(
@@ -114,6 +111,23 @@ pub(super) async fn locate(
         Some(queue) if located.is_empty() => Err(no_such_queue(domain, queue)),
         _ => Ok(located),
     }
+}
+
+/// Puts a query about many queues to their leaders a page at a time, so that no turn of a shard is long. Returns the sum
+/// of what they count.
+pub(super) async fn count_in_pages(
+    cluster: &Cluster,
+    located: BTreeMap<PartitionId, Vec<QueueId>>,
+    query: impl Fn(Vec<QueueId>) -> Query,
+) -> Result<u64, CommandError> {
+    let count_on = async |(partition, ids): (PartitionId, Vec<QueueId>)| {
+        let mut count = 0;
+        for page in ids.chunks(QUEUES_PER_PAGE) {
+            count += cluster.count([(partition, query(page.to_vec()))]).await?;
+        }
+        Ok(count)
+    };
+    join_all(located.into_iter().map(|located| count_on(located))).await.into_iter().sum()
 }
 
 /// Asks the leader of the partition that holds a queue.

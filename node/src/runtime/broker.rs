@@ -76,7 +76,7 @@ impl Broker {
         let shard_count = shard_counts().map(|(_, count)| count).sum();
         let guard = machine.config.guards_metrics().then(|| http::Guard::new(Arc::clone(&machine.passwords.known)));
         let scheme = if guard.is_some() { "https" } else { "http" };
-        let pages = http::Pages::new(handle.clone(), shard_count, tls, guard);
+        let pages = http::Pages::new(handle.clone(), shard_count, tls, guard, machine.config.metrics_queues_max);
         let http = http.and_then(|listener| http::start(listener, pages).doing("cannot serve HTTP"));
 
         let mut wiring =

@@ -41,6 +41,10 @@ pub(super) struct Settings {
     /// Let anyone read /metrics, without TLS or a password, even at an address that is not loopback
     #[arg(long)]
     open_metrics: bool,
+    /// The most queues that have series of their own in /metrics [default: 1000]
+    #[arg(long, value_name = "N")]
+    #[serde(deserialize_with = "as_flag")]
+    metrics_queues: Option<u32>,
     /// The most clients at once [default: 32768]
     #[arg(long, value_name = "N")]
     #[serde(deserialize_with = "as_flag")]
@@ -175,6 +179,7 @@ impl Settings {
             tls_key: self.tls_key.or(fallback.tls_key),
             tls_client_ca: self.tls_client_ca.or(fallback.tls_client_ca),
             open_metrics: self.open_metrics || fallback.open_metrics,
+            metrics_queues: self.metrics_queues.or(fallback.metrics_queues),
             max_connections: self.max_connections.or(fallback.max_connections),
             shutdown_timeout: self.shutdown_timeout.or(fallback.shutdown_timeout),
             access: fallback.access,
@@ -243,6 +248,7 @@ impl Settings {
             ipc: self.listen_ipc.map(|path| IpcConfig { path: path.0, group: self.ipc_group.map(|group| group.0) }),
             admin_listen,
             open_metrics: self.open_metrics,
+            metrics_queues_max: self.metrics_queues.unwrap_or(1000) as usize,
             access: access::resolve(listen, tls_listen, self.access)?,
             connections_max: self.max_connections.map_or(32_768, |count| count.get() as usize),
             shutdown_timeout: self.shutdown_timeout.map_or(Duration::from_secs(20), |span| span.0),

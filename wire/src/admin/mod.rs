@@ -31,7 +31,8 @@ pub use self::queue::{
     StoredMessage, WindowDetail,
 };
 pub use self::stats::{
-    DeduplicationUsage, Histogram, Latencies, LeaderSample, PartitionSample, QueueCounters, ShardSample, Stages,
+    DeduplicationUsage, DomainCounters, Histogram, Latencies, LeaderSample, PartitionSample, QueueCounters,
+    ShardSample, Stages,
 };
 pub use self::usage::Usage;
 pub use self::user::{Rights, UserChange, UserList};

@@ -55,6 +55,34 @@ pub struct QueueCounters {
     pub confirm_seconds: f64,
 }
 
+impl QueueCounters {
+    /// Adds what a queue has counted between two moments.
+    pub fn add_growth(&mut self, before: &Self, after: &Self) {
+        self.puts += after.puts - before.puts;
+        self.put_bytes += after.put_bytes - before.put_bytes;
+        self.acks += after.acks - before.acks;
+        self.nacks += after.nacks - before.nacks;
+        self.pushes += after.pushes - before.pushes;
+        self.push_bytes += after.push_bytes - before.push_bytes;
+        self.confirms += after.confirms - before.confirms;
+        self.poisoned += after.poisoned - before.poisoned;
+        self.expired += after.expired - before.expired;
+        self.keyless += after.keyless - before.keyless;
+        self.ack_seconds += after.ack_seconds - before.ack_seconds;
+        self.queue_seconds += after.queue_seconds - before.queue_seconds;
+        self.confirm_seconds += after.confirm_seconds - before.confirm_seconds;
+    }
+}
+
+/// The totals of one domain's queues on one partition, with those that have since been deleted.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct DomainCounters {
+    /// The domain.
+    pub domain: String,
+    /// Since the partition's leader took over. They are up to a second behind the queues' own.
+    pub counters: QueueCounters,
+}
+
 /// One partition's times, for each message.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Latencies {
@@ -112,6 +140,8 @@ pub struct PartitionSample {
     pub no_quorum_nacks: u64,
     /// Each domain's use of its room for deduplication, if it leads.
     pub deduplication: Vec<DeduplicationUsage>,
+    /// Each domain's totals, if it leads.
+    pub domains: Vec<DomainCounters>,
     /// If it leads: since it took over.
     pub leader: Option<LeaderSample>,
 }

@@ -1,6 +1,8 @@
 //! Describes queues for an operator.
 
-use tickspool_wire::admin::{AppSummary, ConsumerDetail, DeduplicationUsage, QueueDetail, QueueSummary, WindowDetail};
+use tickspool_wire::admin::{
+    AppSummary, ConsumerDetail, DeduplicationUsage, DomainCounters, QueueDetail, QueueSummary, WindowDetail,
+};
 
 use crate::dispatch::app::App;
 use crate::dispatch::clients::{Clients, PushTarget};
@@ -24,19 +26,15 @@ pub(in crate::dispatch) fn list_queues(
     queues: &LiveQueues,
     proposer: &Proposer,
 ) -> Vec<QueueSummary> {
-    // A queue is looked at only for its domain, since following each queue's pointer costs a cache miss.
-    let listed = proposer
-        .store
-        .queues
-        .iter()
-        .filter(|&(&id, queue)| id > after && domain.is_none_or(|name| name == queue.domain.name));
-    let mut ids = Vec::from_iter(listed.map(|(&id, _)| id));
-    if ids.len() > QUEUES_PER_PAGE {
-        ids.select_nth_unstable(QUEUES_PER_PAGE);
-        ids.truncate(QUEUES_PER_PAGE);
-    }
-    ids.sort_unstable();
-    ids.into_iter().map(|id| summarise(id, &queues[id], proposer)).collect()
+    let id_of = |name| proposer.store.domains.iter().find(|(_, share)| share.domain.name == name).map(|(&id, _)| id);
+    let wanted = domain.map(id_of);
+    let listed = queues.ids_after(after).filter(|&(_, domain)| wanted.is_none_or(|wanted| wanted == Some(domain)));
+    listed.take(QUEUES_PER_PAGE).map(|(id, _)| summarise(id, &queues[id], proposer)).collect()
+}
+
+pub(in crate::dispatch) fn domain_counters(queues: &LiveQueues, store: &Store) -> Vec<DomainCounters> {
+    let shares = store.domains.iter();
+    shares.map(|(&id, it)| DomainCounters { domain: it.domain.name.clone(), counters: queues.totals(id) }).collect()
 }
 
 pub(in crate::dispatch) fn deduplication_usage(store: &Store) -> Vec<DeduplicationUsage> {

@@ -6,14 +6,14 @@ mod purge;
 
 use std::time::Duration;
 
-pub(super) use self::describe::{deduplication_usage, list_queues};
+pub(super) use self::describe::{deduplication_usage, domain_counters, list_queues};
 use self::peek::{Peek, PeekProgress};
 use super::clients::Clients;
 use super::loader::Loader;
 use super::proposer::Proposer;
 use super::queues::LiveQueues;
 use super::schedule::Schedule;
-use crate::id::ClientId;
+use crate::id::{ClientId, QueueId};
 use crate::query::{Query, QueryAnswer};
 use crate::request::{Declaration, Output, Reply};
 
@@ -71,7 +71,7 @@ impl Admin {
                 counts.sum::<Result<_, _>>().map(QueryAnswer::Count)
             }
             Query::Collect => {
-                let ids = Vec::from_iter(queues.ids()).into_iter();
+                let ids = Vec::from_iter(queues.ids_after(QueueId(0)).map(|(id, _)| id)).into_iter();
                 let collected = ids.filter(|&id| queues.collect_if_unused_for(id, Duration::ZERO, proposer));
                 Ok(QueryAnswer::Count(collected.count() as u64))
             }

@@ -3,6 +3,7 @@
 mod durability;
 mod feeds;
 mod history;
+mod idle;
 mod keyed;
 mod model;
 mod pace;

@@ -44,6 +44,7 @@ pub(super) struct Rig {
     /// By client, as a relay keeps them.
     claims: BTreeMap<u64, KeyClaim>,
     answer: Option<QueryAnswer>,
+    pub(super) notices: Vec<Notice>,
     pub(super) loads: usize,
     pub(super) closes: usize,
     /// A client that gives no credit back.
@@ -133,6 +134,7 @@ impl Rig {
             refusals: Vec::new(),
             claims: BTreeMap::new(),
             answer: None,
+            notices: Vec::new(),
             loads: 0,
             closes: 0,
             stalled: None,
@@ -193,6 +195,26 @@ impl Rig {
         self.now = self.now + duration;
         self.dispatcher.set_time(self.now);
         self.settle();
+    }
+
+    /// Lets time pass, with turns only when the dispatcher asks for them. Returns how often it did.
+    pub(super) fn idle(&mut self, duration: Duration) -> usize {
+        let (end, mut wake_ups) = (self.now + duration, 0);
+        while self.dispatcher.deadline() <= end {
+            self.wait(self.dispatcher.deadline().since(self.now));
+            wake_ups += 1;
+        }
+        self.now = end;
+        self.dispatcher.set_time(end);
+        wake_ups
+    }
+
+    /// Makes another queue, which [`PRODUCER`] has open in place of the last.
+    pub(super) fn add_queue(&mut self, name: &str) {
+        self.ask(PRODUCER, ClientRequest::Detach { orderly: true });
+        let uri = Box::new(format!("bmq://d/{name}").parse().unwrap());
+        self.ask(PRODUCER, ClientRequest::Resolve { handle: 0, uri });
+        self.open(PRODUCER, Roles { writer: true, ..Roles::default() });
     }
 
     pub(super) fn ask(&mut self, client: u64, request: ClientRequest) {
@@ -305,7 +327,8 @@ impl Rig {
                     (&self.log[(address.place.0 >> 32) as usize - 1], address.place.0 as u32 as usize);
                 self.dispatcher.loaded(address, entry.data.slice(offset..offset + address.length as usize)).unwrap();
             }
-            Output::Notice(_) | Output::DomainWanted(_) => {}
+            Output::Notice(notice) => self.notices.push(notice),
+            Output::DomainWanted(_) => {}
         }
     }
 

@@ -1,6 +1,7 @@
 //! What each path answers. All of these wait for the node thread.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use hyper::StatusCode;
 use hyper::header::HeaderValue;
@@ -8,7 +9,7 @@ use tickspool_core::Code;
 use tickspool_wire::admin::{Answer, Command, ShardSample};
 
 use super::guard::{Guard, Link, Refusal};
-use crate::metrics::{self, CertificateExpiry};
+use crate::metrics::{self, CertificateExpiry, QueueSelection};
 use crate::runtime::handle::NodeHandle;
 use crate::runtime::tls::{Settings, SettingsInForce};
 
@@ -18,6 +19,8 @@ pub(in crate::runtime) struct Pages {
     tls: Option<SettingsInForce>,
     /// Without one, anyone may read the metrics.
     guard: Option<Guard>,
+    selection: Mutex<QueueSelection>,
+    started: Instant,
 }
 
 impl Pages {
@@ -26,8 +29,10 @@ impl Pages {
         shard_count: usize,
         tls: Option<SettingsInForce>,
         guard: Option<Guard>,
+        queues_max: usize,
     ) -> Self {
-        Self { node, shard_count, tls, guard }
+        let selection = Mutex::new(QueueSelection::new(queues_max));
+        Self { node, shard_count, tls, guard, selection, started: Instant::now() }
     }
 
     pub(super) fn tls(&self) -> Option<Arc<Settings>> {
@@ -52,7 +57,8 @@ impl Pages {
         let run = |command| self.node.run(command).map_err(unavailable);
         match (run(Command::ClusterStatus)?, run(Command::ListOwnQueues)?) {
             (Answer::Cluster(status), Answer::Queues(queues)) => {
-                Ok(metrics::page(&status, &samples, self.shard_count - samples.len(), &queues, certificates))
+                let shown = self.selection.lock().expect("no scrape panics").choose(&queues, self.started.elapsed());
+                Ok(metrics::page(&status, &samples, self.shard_count - samples.len(), &queues, &shown, certificates))
             }
             other => unreachable!("the node has answered {other:?}"),
         }

@@ -180,6 +180,7 @@ impl Replica {
             checkpoints: counters.checkpoints,
             no_quorum_nacks,
             deduplication: self.dispatcher().map(|dispatcher| dispatcher.deduplication_usage()).unwrap_or_default(),
+            domains: self.dispatcher().map(Dispatcher::domain_counters).unwrap_or_default(),
             leader: match &self.role {
                 Role::Leading(leader) => {
                     Some(LeaderSample { latencies: *leader.dispatcher.latencies(), stages: leader.stage_timer.stages })

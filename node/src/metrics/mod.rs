@@ -1,11 +1,15 @@
 //! The figures that Prometheus scrapes. They are copies that shards have sent, so there is no registry to keep.
 
+mod selection;
+
 use prometheus::TextEncoder;
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use tickspool_wire::admin::{
     AppSummary, ClusterStatus, DeduplicationUsage, Histogram, LeaderSample, PartitionSample, PartitionStatus,
-    QueueSummary, Retained, ShardSample, Usage,
+    QueueCounters, QueueSummary, Retained, ShardSample, Usage,
 };
+
+pub(crate) use self::selection::QueueSelection;
 
 /// Something that has figures, with its labels.
 type Subject<'a, T> = (Vec<LabelPair>, &'a T);
@@ -27,20 +31,62 @@ impl CertificateExpiry {
     }
 }
 
+/// The sums and extremes over those of a domain's queues that this node leads.
+#[derive(Default)]
+struct DomainQueues {
+    queues: usize,
+    omitted: usize,
+    stored: Usage,
+    retained: Usage,
+    last_values: Usage,
+    unconfirmed: u64,
+    producers: u64,
+    consumers: u64,
+    oldest_age_ms: u64,
+    reader_lag_max: u64,
+    quota_share_max: f64,
+}
+
+impl DomainQueues {
+    fn of(queues: &[QueueSummary], shown: usize) -> Self {
+        let mut all = Self { queues: queues.len(), omitted: queues.len() - shown, ..Self::default() };
+        for queue in queues {
+            let mut charged = queue.last_values.unwrap_or_default();
+            all.last_values += charged;
+            charged += queue.stored;
+            all.stored += queue.stored;
+            all.retained += queue.retained.map(|it| it.usage).unwrap_or_default();
+            all.unconfirmed += queue.apps.iter().map(|app| app.unconfirmed).sum::<u64>();
+            all.producers += u64::from(queue.producers);
+            all.consumers += u64::from(queue.consumers);
+            all.oldest_age_ms = all.oldest_age_ms.max(queue.oldest_age_ms.unwrap_or(0));
+            all.reader_lag_max = all.reader_lag_max.max(queue.reader_lag_max.unwrap_or(0));
+            for (used, limit) in [(charged.messages, queue.limit.messages), (charged.bytes, queue.limit.bytes)] {
+                all.quota_share_max = all.quota_share_max.max(used as f64 / limit.max(1) as f64);
+            }
+        }
+        all
+    }
+}
+
 const CERTIFICATES: [Family<CertificateExpiry, f64>; 1] =
     [("certificate_expiry_timestamp_seconds", "When a certificate in force expires.", |it| it.not_after as f64)];
+/// These and `TIMES` are shown for each queue and each domain, with `queue_` or `domain_` before their names.
 #[rustfmt::skip]
-const QUEUES: [Family<QueueSummary, f64>; 17] = [
-    ("queue_put_messages_total", "PUTs received.", |it| it.counters.puts as f64),
-    ("queue_put_bytes_total", "Their properties and payloads, as sent.", |it| it.counters.put_bytes as f64),
-    ("queue_ack_messages_total", "PUTs accepted.", |it| it.counters.acks as f64),
-    ("queue_nack_messages_total", "PUTs refused, for quota or space.", |it| it.counters.nacks as f64),
-    ("queue_push_messages_total", "Deliveries, repeats included.", |it| it.counters.pushes as f64),
-    ("queue_push_bytes_total", "Their properties and payloads.", |it| it.counters.push_bytes as f64),
-    ("queue_confirm_messages_total", "Deliveries confirmed by their holders.", |it| it.counters.confirms as f64),
-    ("queue_poison_messages_total", "Messages given up on.", |it| it.counters.poisoned as f64),
-    ("queue_expired_messages_total", "Messages that outlived their TTL.", |it| it.counters.expired as f64),
-    ("queue_keyless_messages_total", "Messages posted without their domain's key.", |it| it.counters.keyless as f64),
+const COUNTERS: [Family<QueueCounters, f64>; 10] = [
+    ("put_messages_total", "PUTs received.", |it| it.puts as f64),
+    ("put_bytes_total", "Their properties and payloads, as sent.", |it| it.put_bytes as f64),
+    ("ack_messages_total", "PUTs accepted.", |it| it.acks as f64),
+    ("nack_messages_total", "PUTs refused, for quota or space.", |it| it.nacks as f64),
+    ("push_messages_total", "Deliveries, repeats included.", |it| it.pushes as f64),
+    ("push_bytes_total", "Their properties and payloads.", |it| it.push_bytes as f64),
+    ("confirm_messages_total", "Deliveries confirmed by their holders.", |it| it.confirms as f64),
+    ("poison_messages_total", "Messages given up on.", |it| it.poisoned as f64),
+    ("expired_messages_total", "Messages that outlived their TTL.", |it| it.expired as f64),
+    ("keyless_messages_total", "Messages posted without their domain's key.", |it| it.keyless as f64),
+];
+#[rustfmt::skip]
+const QUEUES: [Family<QueueSummary, f64>; 7] = [
     ("queue_messages", "Messages pending.", |it| it.stored.messages as f64),
     ("queue_bytes", "Their size against the quota.", |it| it.stored.bytes as f64),
     ("queue_limit_messages", "The quota in messages.", |it| it.limit.messages as f64),
@@ -50,10 +96,26 @@ const QUEUES: [Family<QueueSummary, f64>; 17] = [
     ("queue_consumers", "Readers attached.", |it| it.consumers.into()),
 ];
 #[rustfmt::skip]
-const QUEUE_TIMES: [Family<QueueSummary, (f64, u64)>; 3] = [
-    ("queue_ack_time_seconds", "From a PUT's admission to its ACK.", |it| (it.counters.ack_seconds, it.counters.acks)),
-    ("queue_wait_time_seconds", "From arrival to a PUSH.", |it| (it.counters.queue_seconds, it.counters.pushes)),
-    ("queue_confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| (it.counters.confirm_seconds, it.counters.confirms)),
+const TIMES: [Family<QueueCounters, (f64, u64)>; 3] = [
+    ("ack_time_seconds", "From a PUT's admission to its ACK.", |it| (it.ack_seconds, it.acks)),
+    ("wait_time_seconds", "From arrival to a PUSH.", |it| (it.queue_seconds, it.pushes)),
+    ("confirm_time_seconds", "From a PUSH to its CONFIRM.", |it| (it.confirm_seconds, it.confirms)),
+];
+#[rustfmt::skip]
+const DOMAINS: [Family<DomainQueues, f64>; 13] = [
+    ("domain_queues", "The domain's queues that this node leads.", |it| it.queues as f64),
+    ("domain_queues_omitted", "Those of them that have no series of their own; see --metrics-queues.", |it| it.omitted as f64),
+    ("domain_messages", "Messages pending in all of them.", |it| it.stored.messages as f64),
+    ("domain_bytes", "Their size against the quota.", |it| it.stored.bytes as f64),
+    ("domain_unconfirmed_messages", "Deliveries that consumers hold.", |it| it.unconfirmed as f64),
+    ("domain_oldest_message_age_seconds", "The age of the oldest pending message.", |it| it.oldest_age_ms as f64 / 1e3),
+    ("domain_producers", "Writers attached.", |it| it.producers as f64),
+    ("domain_consumers", "Readers attached.", |it| it.consumers as f64),
+    ("domain_retained_messages", "Messages that a replay can read.", |it| it.retained.messages as f64),
+    ("domain_retained_bytes", "Their properties and payloads.", |it| it.retained.bytes as f64),
+    ("domain_last_value_keys", "Keys that have a last value.", |it| it.last_values.messages as f64),
+    ("domain_reader_lag_messages", "How far the slowest listener or replay is behind.", |it| it.reader_lag_max as f64),
+    ("domain_fullest_queue_ratio", "The largest share of its quota that any queue uses.", |it| it.quota_share_max),
 ];
 #[rustfmt::skip]
 const RETAINED: [Family<Retained, f64>; 3] = [
@@ -122,12 +184,14 @@ const REPLICAS: [Family<u64, f64>; 1] =
         lag as f64
     })];
 
-/// The page for `queues`, which this node leads. `silent` shards have sent no sample.
+/// The page for `queues`, which this node leads, with series for those in `shown`. Both are in order of domain. `silent`
+/// shards have sent no sample.
 pub(crate) fn page(
     status: &ClusterStatus,
     samples: &[ShardSample],
     silent: usize,
     queues: &[QueueSummary],
+    shown: &[&QueueSummary],
     mut certificates: Vec<CertificateExpiry>,
 ) -> String {
     let (mut page, unlabelled) = (Page::default(), [(Vec::new(), &(status.healthy, silent))]);
@@ -188,18 +252,22 @@ pub(crate) fn page(
     });
     page.add(&DEDUPLICATION, &Vec::from_iter(usages));
 
-    let domains = Vec::from_iter(queues.chunk_by(|a, b| a.domain == b.domain));
-    let domains = Vec::from_iter(domains.iter().map(|queues| (vec![label("domain", &queues[0].domain)], queues)));
-    page.add(
-        &[("domain_queues", "The domain's queues that this node leads.", |queues: &&[QueueSummary]| {
-            queues.len() as f64
-        })],
-        &domains,
-    );
+    let totals = Vec::from_iter(replicas.iter().flat_map(|(_, replica)| {
+        let labels = |domain| vec![label("domain", domain), label("partition", replica.partition)];
+        replica.domains.iter().map(move |it| (labels(&it.domain), &it.counters))
+    }));
+    page.add_counters("domain_", &totals);
+
+    let domains = Vec::from_iter(queues.chunk_by(|a, b| a.domain == b.domain).map(|queues| {
+        let name = &queues[0].domain;
+        let shown = shown.partition_point(|it| it.domain <= *name) - shown.partition_point(|it| it.domain < *name);
+        (name, DomainQueues::of(queues, shown))
+    }));
+    page.add(&DOMAINS, &Vec::from_iter(domains.iter().map(|(name, it)| (vec![label("domain", name)], it))));
     let queues =
-        Vec::from_iter(queues.iter().map(|it| (vec![label("domain", &it.domain), label("queue", &it.name)], it)));
+        Vec::from_iter(shown.iter().map(|&it| (vec![label("domain", &it.domain), label("queue", &it.name)], it)));
+    page.add_counters("queue_", &parts(&queues, |it| Some(&it.counters)));
     page.add(&QUEUES, &queues);
-    page.add(&QUEUE_TIMES, &queues);
     page.add(&RETAINED, &parts(&queues, |it| it.retained.as_ref()));
     page.add(&RETAINED_SINCE, &parts(&queues, |it| it.retained.as_ref()?.oldest_arrival_ns.as_ref()));
     page.add(&LAST_VALUES, &parts(&queues, |it| it.last_values.as_ref()));
@@ -234,9 +302,18 @@ struct Page(String);
 
 impl Page {
     fn add<T, V: Figure>(&mut self, families: &[Family<T, V>], subjects: &[Subject<'_, T>]) {
+        self.add_prefixed("", families, subjects);
+    }
+
+    fn add_counters(&mut self, prefix: &str, subjects: &[Subject<'_, QueueCounters>]) {
+        self.add_prefixed(prefix, &COUNTERS, subjects);
+        self.add_prefixed(prefix, &TIMES, subjects);
+    }
+
+    fn add_prefixed<T, V: Figure>(&mut self, prefix: &str, families: &[Family<T, V>], subjects: &[Subject<'_, T>]) {
         for (name, help, figure) in families.iter().filter(|_| !subjects.is_empty()) {
             let mut family = MetricFamily::default();
-            family.set_name(format!("tickspool_{name}"));
+            family.set_name(format!("tickspool_{prefix}{name}"));
             family.set_help((*help).to_owned());
             for (labels, subject) in subjects {
                 let mut metric = Metric::from_label(labels.clone());
