@@ -336,11 +336,28 @@ impl PutBatch {
 
     /// Each message, with the step of a named producer if it states one.
     pub(crate) fn puts(&self) -> impl Iterator<Item = (Message<'_>, Option<Step>)> {
-        PutIter::new(&self.messages).flatten().zip(0..).map(|(put, position)| {
-            let guid =
-                self.first_tick.map_or(put.guid, |tick| Self::guid_for(tick.wrapping_add(position), self.producer));
-            (Message { guid, format: put.format, crc: put.crc, data: put.data }, put.step)
-        })
+        Puts { puts: PutIter::new(&self.messages), next_tick: self.first_tick, producer: self.producer }
+    }
+}
+
+/// A type of its own, since a closure's call cannot be made to inline.
+struct Puts<'a> {
+    puts: PutIter<'a>,
+    next_tick: Option<u64>,
+    producer: [u8; 6],
+}
+
+impl<'a> Iterator for Puts<'a> {
+    type Item = (Message<'a>, Option<Step>);
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let put = self.puts.next()?.ok()?;
+        let guid = match &mut self.next_tick {
+            None => put.guid,
+            Some(tick) => PutBatch::guid_for(std::mem::replace(tick, tick.wrapping_add(1)), self.producer),
+        };
+        Some((Message { guid, format: put.format, crc: put.crc, data: put.data }, put.step))
     }
 }
 

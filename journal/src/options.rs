@@ -50,6 +50,8 @@ pub struct Options {
     pub preallocate: bool,
     /// The least time between the starts of two frame writes, unless the frame is full. 0 by default.
     pub write_interval_min: u64,
+    /// Start a small frame's write while others are in flight, as a large one's always does. Off by default.
+    pub overlap_writes: bool,
     /// How long a surplus segment file waits to be reused before it is removed. 30 s by default.
     pub spare_linger: u64,
     /// The first value of [`Journal::set_checkpoint_estimate`](crate::Journal::set_checkpoint_estimate). 0 by default.
@@ -69,6 +71,7 @@ impl Options {
             budget_bytes,
             preallocate: false,
             write_interval_min: 0,
+            overlap_writes: false,
             spare_linger: 30_000_000_000,
             checkpoint_estimate: 0,
             identity: Identity { incarnation: member.incarnation, partition },

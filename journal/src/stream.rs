@@ -50,6 +50,10 @@ impl Frame {
 pub(crate) struct Stream {
     context: StreamContext,
     frame_bytes_max: u32,
+    /// The most frames that are written at once.
+    in_flight_max: u32,
+    /// No frame that is sealed from now on is written before this one is durable.
+    barrier: u64,
     head: Option<SegmentKey>,
     previous_segment: Option<(SegmentId, u32)>,
     /// Where the sealed frames end in the head segment.
@@ -72,10 +76,12 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(context: StreamContext, frame_bytes_max: u32) -> Self {
+    pub(crate) fn new(context: StreamContext, frame_bytes_max: u32, in_flight_max: u32) -> Self {
         Self {
             context,
             frame_bytes_max,
+            in_flight_max,
+            barrier: 0,
             head: None,
             previous_segment: None,
             offset: 0,
@@ -97,6 +103,7 @@ impl Stream {
         self.head = Some(head);
         self.offset = end.offset;
         self.next_number = end.frame;
+        self.barrier = end.frame - 1;
         self.previous_checksum = previous_checksum;
         self.sealed_bytes = sealed_bytes;
         self.sealed_commit = self.hard_state.commit;
@@ -141,6 +148,24 @@ impl Stream {
         self.sealed.front().or(self.open.as_ref())
     }
 
+    /// The newest frame that must be durable before [the next](Self::peek) is written.
+    pub(crate) fn next_awaits(&self) -> Option<u64> {
+        let sealed = self.sealed.front().map(|frame| frame.header.vouches_for());
+        sealed.or_else(|| self.open.as_ref().map(|open| self.awaited_by(open)))
+    }
+
+    /// Every frame up to `number` is durable, so later ones can vouch for it.
+    pub(crate) fn note_durable(&mut self, number: u64) {
+        self.barrier = self.barrier.max(number);
+    }
+
+    /// A segment's first frame is written alone. A crash then leaves holes only in the middle of one segment, and a
+    /// segment's header proves that the segment before it is whole.
+    fn awaited_by(&self, frame: &Frame) -> u64 {
+        let in_flight_max = if frame.offset == 0 { 1 } else { self.in_flight_max };
+        self.barrier.max(frame.header.number.saturating_sub(in_flight_max.into()))
+    }
+
     /// The most data that one entry in a new frame of the head segment could hold, if a frame fits at all.
     pub(crate) fn head_room(&self) -> Option<u32> {
         self.head?;
@@ -175,6 +200,7 @@ impl Stream {
             let header = FrameHeader {
                 key: self.head.expect("the stream has a segment"),
                 number: self.next_number,
+                overlap: 0,
                 boot: self.context.boot,
                 length: FRAME_HEADER_BYTES,
                 previous: self.previous_checksum,
@@ -221,6 +247,10 @@ impl Stream {
         let Some(mut frame) = self.open.take() else { return };
         frame.header.hard_state = self.hard_state;
         frame.header.last_index = self.last_index;
+        frame.header.overlap = (frame.header.number - 1 - self.awaited_by(&frame)) as u32;
+        if frame.offset == 0 {
+            self.barrier = frame.header.number;
+        }
         let (header, checksum) = frame.header.encode(frame_offset(frame.offset));
         frame.parts[0] = if frame.offset == 0 {
             let mut bytes = SegmentHeader {

@@ -50,6 +50,8 @@ pub struct BrokerConfig {
     pub preallocate: bool,
     /// The least time between two writes of a partition's log.
     pub write_interval_min: Duration,
+    /// Whether a small write of a partition's log may start while others are in flight.
+    pub overlap_writes: bool,
     /// Each partition's cache of messages.
     pub cache_bytes: u64,
     /// The room that is proposed for each domain's deduplication history on each partition. A small journal lowers it.
@@ -109,6 +111,7 @@ impl BrokerConfig {
             "journal-bytes": self.journal_bytes,
             "preallocate": self.preallocate,
             "write-interval": time(self.write_interval_min),
+            "overlap-writes": self.overlap_writes,
             "cache-bytes": self.cache_bytes,
             "deduplication-bytes": self.deduplication_bytes,
             "poll": self.poll,

@@ -43,6 +43,7 @@ fn config(folder: &Path) -> BrokerConfig {
         journal_bytes: 256 << 20,
         preallocate: false,
         write_interval_min: Duration::ZERO,
+        overlap_writes: false,
         cache_bytes: 128 << 20,
         deduplication_bytes: 32 << 20,
         accept_clock: false,

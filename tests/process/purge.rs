@@ -77,7 +77,9 @@ fn a_domain_with_several_pages_of_queues_is_listed_purged_and_removed_whole() {
     let uris = (0..300).map(|number| format!("bmq://test/q{number}"));
     let queues = Vec::from_iter(uris.map(|uri| client.open(uri, QueueOptions::writer()).unwrap()));
     let mut fill = || {
-        queues.iter().for_each(|&queue| drop(client.post(queue, "text").unwrap()));
+        for &queue in &queues {
+            client.post(queue, "text").unwrap();
+        }
         client.wait_for_acks().unwrap();
     };
     fill();

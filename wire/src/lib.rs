@@ -30,6 +30,7 @@
 
 pub mod admin;
 mod cause;
+mod checksum;
 mod compression;
 pub mod control;
 mod decimal;
@@ -71,10 +72,10 @@ pub use writer::EventWriter;
 // Only Tickspool's own crates need these.
 #[doc(hidden)]
 pub use {
+    checksum::{crc32c, crc32c_append, crc32c_combine},
     compression::{Compressor, Decompressor},
     decimal::{DecimalText, exact_decimal, parse_decimal},
     event::{CONTROL_EVENT_BYTES_MAX, DATA_EVENT_BYTES_MAX, padding},
-    message::crc32c,
     printable::printable,
     properties::{PROPERTIES_MAX, turn_decimals_into_strings},
     uri::{is_valid_app_id, is_valid_domain},

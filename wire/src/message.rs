@@ -11,16 +11,11 @@
 use zerocopy::big_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use crate::checksum::crc32c;
 use crate::event::unpad;
 use crate::{Compression, DATA_BYTES_MAX, ExpandError, Format, FrameError, Properties, PropertyError, PropertyStyle};
 
 const FLAG_PROPERTIES: u8 = 2;
-
-/// The CRC-32C that a PUT carries for its application data.
-#[inline]
-pub fn crc32c(data: &[u8]) -> u32 {
-    crc32c::crc32c(data)
-}
 
 /// A fault in one message. Its neighbours are unaffected.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -100,7 +95,7 @@ impl Prefix {
         (self.flags_and_words.get() >> 28) as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn format(&self, schema_id: u16) -> Result<Format, MessageError> {
         let code = (self.layout.get() >> 5) as u8 & 7;
         let compression = Compression::from_code(code).ok_or(MessageError::UnknownCompression(code))?;
@@ -122,7 +117,7 @@ pub(crate) fn schema_id(format: Format) -> u16 {
 }
 
 /// Takes the next message off the front of `rest`, which is left empty after an error.
-#[inline]
+#[inline(always)]
 pub(crate) fn next_message<'a>(rest: &mut &'a [u8]) -> Option<Result<(&'a [u8], Parts<'a>), FrameError>> {
     if rest.is_empty() {
         return None;
@@ -138,7 +133,7 @@ pub(crate) fn next_message<'a>(rest: &mut &'a [u8]) -> Option<Result<(&'a [u8], 
     Some(Err(FrameError::BadMessageLength { length, remaining: bytes.len() }))
 }
 
-#[inline]
+#[inline(always)]
 fn split<'a>(prefix: &Prefix, raw: &'a [u8]) -> Parts<'a> {
     let layout = prefix.layout.get() as usize;
     let (header_bytes, option_bytes) = ((layout & 0x1f) * 4, (layout >> 8) * 4);
@@ -155,7 +150,7 @@ fn split<'a>(prefix: &Prefix, raw: &'a [u8]) -> Parts<'a> {
 }
 
 /// Copies a header out. Fields beyond its stated size read as 0.
-#[inline]
+#[inline(always)]
 pub(crate) fn read_header<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
     #[cold]
     fn read_short<T: FromBytes + IntoBytes>(bytes: &[u8]) -> T {
@@ -174,7 +169,7 @@ pub(crate) fn check_crc(stated: u32, data: &[u8]) -> Result<(), MessageError> {
 
 /// Checks that there is a payload, and the properties if they can be read without expanding anything. Returns whether
 /// it saw a decimal.
-#[inline]
+#[inline(always)]
 pub(crate) fn check_data(format: Format, data: &[u8]) -> Result<bool, MessageError> {
     let (mut payload, mut has_decimal) = (data, false);
     if format.style != PropertyStyle::None && !format.hides_properties() {

@@ -66,7 +66,7 @@ impl Stamp {
         Position { epoch: self.epoch, sequence: self.sequence }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self) -> StampLayout {
         StampLayout {
             epoch: U64::new(self.epoch),
@@ -104,7 +104,7 @@ impl PushHeader {
         size_of::<PushLayout>() + extensions + size_of::<OptionLayout>()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self, data_len: usize) -> (PushLayout, OptionLayout) {
         let flags = if self.out_of_order { FLAG_OUT_OF_ORDER } else { 0 };
         let options = size_of::<OptionLayout>();
@@ -145,7 +145,7 @@ pub struct Push<'a> {
 
 impl Push<'_> {
     /// Checks the layout, any CRC, the compression type and properties, without allocating or expanding anything.
-    #[inline]
+    #[inline(always)]
     pub fn validate(&self) -> Result<(), MessageError> {
         self.fault.map_or(Ok(()), Err)?;
         self.crc.map_or(Ok(()), |crc| check_crc(crc, self.data))?;
@@ -164,7 +164,7 @@ impl<'a> SubscriptionIds<'a> {
     /// No option, and the packed one, both stand for id 0.
     const DEFAULT: Self = Self { items: &[0; 4], item_bytes: 4 };
 
-    #[inline]
+    #[inline(always)]
     fn find(mut options: &'a [u8]) -> Option<Self> {
         while let Some(word) = options.first_chunk() {
             let word = u32::from_be_bytes(*word);
@@ -187,7 +187,7 @@ impl<'a> SubscriptionIds<'a> {
 impl Iterator for SubscriptionIds<'_> {
     type Item = u32;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<u32> {
         let id = u32::from_be_bytes(*self.items.first_chunk()?);
         self.items = self.items.get(self.item_bytes..).unwrap_or_default();
@@ -218,7 +218,7 @@ impl<'a> PushIter<'a> {
 impl<'a> Iterator for PushIter<'a> {
     type Item = Result<Push<'a>, FrameError>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         Some(next_message(&mut self.rest)?.map(|(raw, parts)| {
             let header: PushLayout = read_header(parts.header);

@@ -47,7 +47,7 @@ pub struct Step {
 }
 
 impl Step {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self) -> StepLayout {
         [self.producer, self.after, self.reaches.number, self.reaches.digest].map(U64::new)
     }
@@ -89,7 +89,7 @@ pub struct Put<'a> {
 
 impl<'a> Put<'a> {
     /// A message to write, with its CRC computed and an ACK requested.
-    #[inline]
+    #[inline(always)]
     pub fn new(queue_id: u32, guid: Guid, format: Format, data: &'a [u8]) -> Self {
         let (correlation_id, crc) = (correlation_id(guid), crc32c(data));
         Self {
@@ -117,7 +117,7 @@ impl<'a> Put<'a> {
     }
 
     /// Does what [`validate`](Self::validate) does, and checks that a client with these features may send the message.
-    #[inline]
+    #[inline(always)]
     pub fn validate_from(&self, client: &Features) -> Result<(), MessageError> {
         if let Some(fault) = self.fault {
             return Err(fault);
@@ -135,7 +135,7 @@ impl<'a> Put<'a> {
         size_of::<PutLayout>() + self.step.map_or(0, |_| size_of::<StepLayout>())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self) -> PutLayout {
         let numbered = if self.is_numbered { RESUME_NUMBERED } else { 0 };
         let flags = if self.ack_requested { FLAG_ACK_REQUESTED } else { 0 };
@@ -162,7 +162,7 @@ pub struct PutIter<'a> {
 
 impl<'a> PutIter<'a> {
     /// Reads an event's body, or any run of whole messages cut from one.
-    #[inline]
+    #[inline(always)]
     pub fn new(body: &'a [u8]) -> Self {
         Self { rest: body }
     }
@@ -177,7 +177,7 @@ impl<'a> PutIter<'a> {
 impl<'a> Iterator for PutIter<'a> {
     type Item = Result<Put<'a>, FrameError>;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         Some(next_message(&mut self.rest)?.map(|(raw, parts)| {
             let header: PutLayout = read_header(parts.header);

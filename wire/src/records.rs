@@ -106,7 +106,7 @@ impl<'a> Records<'a> {
     }
 
     /// The next record's standard fields, and whatever follows them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next<Layout: FromBytes + KnownLayout + Immutable>(&mut self) -> Option<(&'a Layout, &'a [u8])> {
         Layout::ref_from_prefix(self.rest.split_off(..self.record_bytes)?).ok()
     }
@@ -133,7 +133,7 @@ impl<'a> AckIter<'a> {
 impl Iterator for AckIter<'_> {
     type Item = Ack;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Ack> {
         let (record, extension) = self.0.next::<RecordLayout>()?;
         let status = match record.first.get() >> 24 & 0xf {
@@ -182,7 +182,7 @@ impl<'a> ConfirmIter<'a> {
 impl Iterator for ConfirmIter<'_> {
     type Item = Confirm;
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Confirm> {
         let (record, extension) = self.0.next::<RecordLayout>()?;
         let position = PositionLayout::ref_from_prefix(extension)

@@ -74,7 +74,7 @@ impl EventWriter {
     ///
     /// # Panics
     /// If the data could not fit any event.
-    #[inline]
+    #[inline(always)]
     pub fn put(&mut self, put: &Put<'_>) {
         self.make_room(Batch::of(EventType::Put, 0), put.header_len() + put.data.len() + 4);
         self.buffer.extend_from_slice(put.layout().as_bytes());
@@ -88,7 +88,7 @@ impl EventWriter {
     ///
     /// # Panics
     /// If the data could not fit any event.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, header: &PushHeader, data: &[u8]) {
         self.make_room(Batch::of(EventType::Push, 0), header.len() + data.len() + 4);
         self.push_front(header, data.len());
@@ -112,7 +112,7 @@ impl EventWriter {
     }
 
     /// Appends an ACK.
-    #[inline]
+    #[inline(always)]
     pub fn ack(&mut self, ack: &Ack) {
         let record_bytes = RECORD_BYTES + ack.cause.map_or(0, |_| size_of::<CauseLayout>());
         self.make_room(Batch::of(EventType::Ack, record_bytes), record_bytes);
@@ -123,7 +123,7 @@ impl EventWriter {
     }
 
     /// Appends a CONFIRM.
-    #[inline]
+    #[inline(always)]
     pub fn confirm(&mut self, confirm: &Confirm) {
         self.settle(EventType::Confirm, 0, confirm);
     }
@@ -208,7 +208,7 @@ impl EventWriter {
         self.buffer.advance(count);
     }
 
-    #[inline]
+    #[inline(always)]
     fn settle(&mut self, event_type: EventType, flags: u8, record: &Confirm) {
         let record_bytes = RECORD_BYTES + record.position.map_or(0, |_| size_of::<PositionLayout>());
         self.make_room(Batch { flags, ..Batch::of(event_type, record_bytes) }, record_bytes);
@@ -218,7 +218,7 @@ impl EventWriter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_front(&mut self, header: &PushHeader, data_len: usize) {
         let (layout, option) = header.layout(data_len);
         self.buffer.extend_from_slice(layout.as_bytes());
@@ -231,7 +231,7 @@ impl EventWriter {
         self.buffer.extend_from_slice(option.as_bytes());
     }
 
-    #[inline]
+    #[inline(always)]
     fn padded(&mut self, content: &[u8]) {
         self.buffer.extend_from_slice(content);
         // A whole word, cut back, is one store; a copy of 1 to 4 bytes would be a call.
@@ -241,7 +241,7 @@ impl EventWriter {
     }
 
     /// Makes sure that an event of this kind is open and can take `bytes` more.
-    #[inline]
+    #[inline(always)]
     fn make_room(&mut self, batch: Batch, bytes: usize) {
         if self.open != Some(batch) || self.buffer.len() - self.open_start + bytes > BATCH_BYTES_MAX {
             self.open_batch(batch, bytes);

@@ -28,7 +28,7 @@ macro_rules! shared_methods {
         }
 
         /// The next message of any queue, if one has arrived. An `Err` concerns that message alone.
-        #[inline]
+        #[inline(always)]
         pub fn next_message(&mut self) -> Option<Result<$crate::Message, $crate::Error>> {
             self.engine.protocol.next_message()
         }

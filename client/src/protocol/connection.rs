@@ -181,10 +181,12 @@ impl Connection {
 
     #[inline]
     pub(super) fn check_running(&self) -> Result<(), Error> {
-        if !self.is_stopping {
-            return Ok(());
-        }
-        Err(self.outcome.clone().and_then(Result::err).unwrap_or(Error::Stopped))
+        if self.is_stopping { Err(self.cause_of_stop()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn cause_of_stop(&self) -> Error {
+        self.outcome.clone().and_then(Result::err).unwrap_or(Error::Stopped)
     }
 
     #[inline]

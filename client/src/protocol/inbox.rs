@@ -127,7 +127,7 @@ impl Inbox {
         Ok(None)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_push(
         &mut self,
         event: &Bytes,
@@ -207,7 +207,7 @@ impl Inbox {
         !self.completions.is_empty() || !self.notices.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, arrival: Arrival) {
         self.backlog.add(arrival.bound, arrival.bytes());
         self.arrivals.push_back(arrival);
@@ -231,7 +231,7 @@ impl Inbox {
     }
 
     /// Takes the next arrival if it is a message that is ready as it is. That spares it the moves of becoming an update.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_plain_message(&mut self) -> Option<Message> {
         let Content::Message(message, None) = &self.arrivals.front()?.content else { return None };
         if message.format.compression != Compression::None {

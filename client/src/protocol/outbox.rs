@@ -261,7 +261,7 @@ impl Outbox {
         Ok(Format { style, compression })
     }
 
-    #[inline]
+    #[inline(always)]
     fn append(
         &mut self,
         now: Duration,
@@ -386,7 +386,7 @@ impl Outbox {
     }
 
     /// Resolves the post that an ACK names, if one awaits it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn acknowledge(&mut self, record: &tickspool_wire::Ack) -> AckOutcome {
         let &tickspool_wire::Ack { queue_id, guid, status, cause, .. } = record;
         let is_it = |token: &u64| {
@@ -440,7 +440,7 @@ impl Outbox {
     }
 
     /// Ends a post's wait. The ACK that this gives says that its result is unknown.
-    #[inline]
+    #[inline(always)]
     fn resolve(&mut self, token: u64) -> Ack {
         let entry = &mut self.entries[(token - self.first) as usize];
         self.unacked -= usize::from(entry.awaits == Awaits::Ack);

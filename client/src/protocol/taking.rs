@@ -14,7 +14,7 @@ impl Protocol {
     /// The next message of any queue. An [`Error::Unreadable`] concerns that message alone.
     ///
     /// What a feed says between its messages is left to [`next_event`](Self::next_event).
-    #[inline]
+    #[inline(always)]
     pub fn next_message(&mut self) -> Option<Result<Message, Error>> {
         if self.inbox.is_settled() {
             return None;

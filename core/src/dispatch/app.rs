@@ -221,7 +221,7 @@ impl App {
 
     /// Settles a delivery, and returns when it was made if `consumer` was its holder. Any other holder keeps it against its
     /// window until it confirms too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn confirm(&mut self, consumer: usize, sequence: Sequence) -> Option<Timestamp> {
         let delivery = self.deliveries.get_mut(sequence);
         if let Some(keyed) = &mut self.keyed {
@@ -443,7 +443,7 @@ fn has_room(consumers: &Slab<Consumer>, clients: &Clients) -> impl Fn(Holder) ->
 }
 
 /// Ends a delivery's hold on its consumer's window.
-#[inline]
+#[inline(always)]
 fn release(consumers: &mut Slab<Consumer>, sequence: Sequence, delivery: &mut Delivery) {
     let Some(holder) = delivery.holder.take() else { return };
     let consumer = &mut consumers[holder.consumer as usize];

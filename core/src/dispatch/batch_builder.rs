@@ -74,7 +74,7 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
     }
 
     /// A message that no app wants is a success, and is stored only if the queue is a feed too.
-    #[inline]
+    #[inline(always)]
     pub(super) fn offer(&mut self, message: &Message<'_>, step: Option<&Step>) -> Result<(), AckCause> {
         self.history.check_new(message.guid, step)?;
         let is_wanted = self.is_wanted(message);
@@ -104,7 +104,7 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
         (self.writer, BatchChanges { keyless: self.keys.map_or(0, |keys| keys.keyless), ..self.changes })
     }
 
-    /// Returns what the message would cost against the quota. As a call, this is 5% of a broadcast's time.
+    /// Returns what the message would cost against the quota.
     #[inline(always)]
     fn check(&mut self, message: &Message<'_>, is_pending: bool) -> Result<Usage, AckCause> {
         let mut cost = self.keys.as_mut().map_or(Ok(Usage::default()), |keys| keys.check(message))?;
@@ -126,7 +126,7 @@ impl<'out, 'store> BatchBuilder<'out, 'store> {
         self.declining.len() < apps.len()
     }
 
-    #[inline]
+    #[inline(always)]
     fn store(&mut self, message: &Message<'_>, cost: Usage) {
         for &app in &self.declining {
             if self.changes.declined.len() <= app {

@@ -216,7 +216,7 @@ impl Clients {
 
     /// # Errors
     /// The message cannot be put in a form that the client reads.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         target: PushTarget,
@@ -278,7 +278,7 @@ impl Clients {
         self.clients.iter_mut().for_each(|(_, client)| client.pushes = PushWriter::new(client.profile.features));
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_unflushed(&mut self, target: PushTarget) {
         let client = &self.clients[target.client as usize];
         if client.pushes.len() == 0 && client.positions.is_empty() {

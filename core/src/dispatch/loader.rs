@@ -72,7 +72,7 @@ impl<'a> Cursor<'a> {
     }
 
     /// The stored message `sequence`. If it is not in memory, its queue is served again when it is.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(
         &mut self,
         sequence: Sequence,

@@ -1,22 +1,47 @@
 //! Counts what a leader does, for a queue and its partition at once.
 
-use tickspool_wire::admin::{Latencies, QueueCounters};
+use tickspool_wire::admin::{Histogram, Latencies, QueueCounters};
 
-#[inline]
-fn seconds(nanos: u64, count: u64) -> f64 {
-    nanos as f64 * count as f64 * 1e-9
-}
-
+/// The counts are complete once it is dropped.
 pub(super) struct Meter<'a> {
-    pub(super) counters: &'a mut QueueCounters,
-    pub(super) latencies: &'a mut Latencies,
+    counters: &'a mut QueueCounters,
+    latencies: &'a mut Latencies,
+    pushes: Streak,
+    confirms: Streak,
 }
 
-impl Meter<'_> {
+/// Consecutive messages with the same latency, as those of one batch have. They are recorded together.
+#[derive(Default)]
+struct Streak {
+    nanos: u64,
+    count: u64,
+}
+
+impl Streak {
+    #[inline]
+    fn add(&mut self, nanos: u64, count: u64, sum_seconds: &mut f64, histogram: &mut Histogram) {
+        if nanos != self.nanos {
+            std::mem::replace(self, Self { nanos, count: 0 }).record(sum_seconds, histogram);
+        }
+        self.count += count;
+    }
+
+    fn record(&self, sum_seconds: &mut f64, histogram: &mut Histogram) {
+        if self.count > 0 {
+            *sum_seconds += self.nanos as f64 * self.count as f64 * 1e-9;
+            histogram.record(self.nanos, self.count);
+        }
+    }
+}
+
+impl<'a> Meter<'a> {
+    pub(super) fn new(counters: &'a mut QueueCounters, latencies: &'a mut Latencies) -> Self {
+        Self { counters, latencies, pushes: Streak::default(), confirms: Streak::default() }
+    }
+
     pub(super) fn acked(&mut self, count: u64, nanos: u64) {
         self.counters.acks += count;
-        self.counters.ack_seconds += seconds(nanos, count);
-        self.latencies.ack.record(nanos, count);
+        Streak { nanos, count }.record(&mut self.counters.ack_seconds, &mut self.latencies.ack);
     }
 
     #[inline]
@@ -26,10 +51,8 @@ impl Meter<'_> {
 
     #[inline]
     pub(super) fn pushed_together(&mut self, count: u64, bytes: usize, nanos: u64) {
-        self.counters.pushes += count;
-        self.counters.push_bytes += bytes as u64;
-        self.counters.queue_seconds += seconds(nanos, count);
-        self.latencies.queue.record(nanos, count);
+        self.replayed(count, bytes);
+        self.pushes.add(nanos, count, &mut self.counters.queue_seconds, &mut self.latencies.queue);
     }
 
     /// Counts PUSHes of old messages, whose age says nothing of the broker's latency.
@@ -42,7 +65,13 @@ impl Meter<'_> {
     #[inline]
     pub(super) fn confirmed(&mut self, nanos: u64) {
         self.counters.confirms += 1;
-        self.counters.confirm_seconds += seconds(nanos, 1);
-        self.latencies.confirm.record(nanos, 1);
+        self.confirms.add(nanos, 1, &mut self.counters.confirm_seconds, &mut self.latencies.confirm);
+    }
+}
+
+impl Drop for Meter<'_> {
+    fn drop(&mut self) {
+        self.pushes.record(&mut self.counters.queue_seconds, &mut self.latencies.queue);
+        self.confirms.record(&mut self.counters.confirm_seconds, &mut self.latencies.confirm);
     }
 }

@@ -60,7 +60,7 @@ impl Outlet<'_> {
         due.filter(|&due| due > round.now)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         holder: Holder,

@@ -15,6 +15,12 @@ const BUFFER_BYTES: usize = 1 << 20;
 const SMALL_RECORD_BYTES: usize = 256;
 /// How long a decision that nobody waits for, such as a confirm, may go unwritten.
 const WRITE_DELAY: Duration = Duration::from_millis(1);
+/// With peers, decisions gather in one entry while this many have yet to reach the level that they wait for, up to
+/// [`WRITE_DELAY`]. Each entry costs every replica a write and two messages, so entries must grow with the load.
+const REPLICATED_ENTRIES_IN_FLIGHT_MAX: u64 = 2;
+/// A draft that grows this large meanwhile shows a heavy load, under which it may gather for this much longer.
+const BUSY_DRAFT_BYTES: usize = 32 << 10;
+const BUSY_DELAY: Duration = Duration::from_millis(3);
 
 /// The decisions of one turn.
 #[derive(Clone, Debug)]
@@ -82,6 +88,7 @@ pub(super) struct Proposals {
     watermarks: Watermarks,
     term_start: LogIndex,
     entry_bytes_target: usize,
+    entries_in_flight_max: u64,
     draft: BytesMut,
     draft_write_by: Timestamp,
     sealed: VecDeque<Entry>,
@@ -94,8 +101,9 @@ pub(super) struct Proposals {
 }
 
 impl Proposals {
-    pub(super) fn new(last: LogIndex, entry_bytes_target: usize) -> Self {
+    pub(super) fn new(last: LogIndex, entry_bytes_target: usize, is_replicated: bool) -> Self {
         Self {
+            entries_in_flight_max: if is_replicated { REPLICATED_ENTRIES_IN_FLIGHT_MAX } else { u64::MAX },
             watermarks: Watermarks { appended: last, durable: last, committed: last },
             term_start: last,
             entry_bytes_target,
@@ -203,8 +211,20 @@ impl Proposals {
     }
 
     fn draft_due(&self) -> Option<Timestamp> {
-        let is_awaited = || self.waiting.iter().filter_map(VecDeque::back).any(|&(index, _)| index > self.last_sealed);
-        (!self.draft.is_empty()).then(|| if is_awaited() { Timestamp(0) } else { self.draft_write_by })
+        let has_room = |level| self.last_sealed.0.saturating_sub(self.watermark(level).0) < self.entries_in_flight_max;
+        let is_urgent = |level: Durability| {
+            self.waiting[level as usize].back().is_some_and(|&(index, _)| index > self.last_sealed)
+                && (level == Durability::Memory || has_room(level))
+        };
+        if self.draft.is_empty() {
+            None
+        } else if LEVELS.into_iter().any(is_urgent) {
+            Some(Timestamp(0))
+        } else if self.draft.len() >= BUSY_DRAFT_BYTES && !has_room(Durability::Quorum) {
+            Some(self.draft_write_by + BUSY_DELAY)
+        } else {
+            Some(self.draft_write_by)
+        }
     }
 
     fn seal(&mut self, now: Timestamp) {
@@ -235,8 +255,25 @@ mod tests {
     use super::*;
 
     #[test]
+    fn with_peers_decisions_share_an_entry_until_a_commit_or_the_delay() {
+        let mut proposals = Proposals::new(LogIndex(0), 1 << 20, true);
+        let decide = |proposals: &mut Proposals, level| {
+            proposals.draft(1, Timestamp(1)).extend_from_slice(b"x");
+            proposals.defer(Some(level), Deferred::Output(Output::DomainWanted(String::new())));
+            proposals.take_entry(Timestamp(1), false).map(|entry| entry.data.len())
+        };
+        assert_eq!([(); 4].map(|()| decide(&mut proposals, Durability::Quorum)), [Some(1), Some(1), None, None]);
+        assert_eq!(proposals.deadline(), Some(Timestamp(1) + WRITE_DELAY));
+        proposals.advance(Watermarks { appended: LogIndex(2), durable: LogIndex(2), committed: LogIndex(1) });
+        assert_eq!([(); 2].map(|()| decide(&mut proposals, Durability::Quorum)), [Some(3), None]);
+        assert_eq!(decide(&mut proposals, Durability::Memory), Some(2), "this level waits for no replica");
+        proposals.draft(BUSY_DRAFT_BYTES, Timestamp(1)).resize(BUSY_DRAFT_BYTES, 0);
+        assert_eq!(proposals.deadline(), Some(Timestamp(1) + WRITE_DELAY + BUSY_DELAY));
+    }
+
+    #[test]
     fn each_level_waits_for_its_own_watermark() {
-        let mut proposals = Proposals::new(LogIndex(7), 1 << 10);
+        let mut proposals = Proposals::new(LogIndex(7), 1 << 10, false);
         let waiter = |level| Deferred::Output(Output::DomainWanted(format!("{level:?}")));
         assert!(
             proposals.defer(Some(Durability::Quorum), waiter(Durability::Quorum)).is_some(),

@@ -28,7 +28,7 @@ pub(super) struct Proposer {
 impl Proposer {
     pub(super) fn new(config: DispatchConfig, store: Store, last_index: LogIndex, now: Timestamp) -> Self {
         let (log, (outputs, milestones, changed)) =
-            (Proposals::new(last_index, config.entry_bytes_target), Default::default());
+            (Proposals::new(last_index, config.entry_bytes_target, config.is_replicated), Default::default());
         Self { config, now, store, log, outputs, milestones, changed }
     }
 

@@ -16,6 +16,7 @@ use crate::record::batch::Message;
 const SHARED_BYTES_MIN: usize = 32 << 10;
 
 /// One message on its way to one subscription.
+#[derive(Clone, Copy)]
 pub(super) struct Push<'a> {
     pub(super) message: Message<'a>,
     /// The batch that `message` borrows from, if that can be shared.
@@ -57,7 +58,7 @@ impl PushWriter {
 
     /// # Errors
     /// The message had to be rewritten for this client, and its data is corrupt. Nothing is written.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(
         &mut self,
         handle: u32,
@@ -75,11 +76,11 @@ impl PushWriter {
             crc: self.features.checksum.then_some(crc),
         };
         if push.exposes_sequence || self.label(push).is_some() || !format.is_readable_by(&self.features) {
-            self.rewrite(header, push, transcoder)?;
+            self.rewrite(header, *push, transcoder)?;
         } else if data.len() < SHARED_BYTES_MIN || push.batch.is_none() {
             self.copy(&header, data);
         } else {
-            return Ok(Written::HeaderOnly(self.events.push_header(&header, data.len())));
+            return Ok(Written::HeaderOnly(self.events.push_header(&{ header }, data.len())));
         }
         Ok(Written::Copied)
     }
@@ -98,7 +99,7 @@ impl PushWriter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn copy(&mut self, header: &PushHeader, data: &[u8]) {
         // The official SDKs drop the rest of an event after a payload that will not expand, so each gets its own event.
         let stands_alone = header.format.compression != Compression::None && header.stamp.is_none();
@@ -111,13 +112,10 @@ impl PushWriter {
         }
     }
 
+    /// It takes copies, since a reference would make the usual path keep its own in memory.
+    #[cold]
     #[inline(never)]
-    fn rewrite(
-        &mut self,
-        header: PushHeader,
-        push: &Push<'_>,
-        transcoder: &mut Transcoder,
-    ) -> Result<(), MessageError> {
+    fn rewrite(&mut self, header: PushHeader, push: Push<'_>, transcoder: &mut Transcoder) -> Result<(), MessageError> {
         let (Message { format, crc, data, .. }, features) = (push.message, self.features);
         // The new CRC vouches for the data from here on, so the producer's must hold up to here.
         let actual = header.crc.map_or(crc, |_| crc32c(data));
@@ -125,7 +123,7 @@ impl PushWriter {
             return Err(MessageError::Crc { stated: crc, actual });
         }
         let rewritten = |format, data: &[u8]| PushHeader { format, crc: header.crc.map(|_| crc32c(data)), ..header };
-        let label = self.label(push);
+        let label = self.label(&push);
         let added = [
             ("tickspool.epoch", Value::Int64(push.stamp.epoch as i64)),
             ("tickspool.sequence", Value::Int64(push.stamp.sequence as i64)),
@@ -151,6 +149,7 @@ mod tests {
 
     use super::*;
 
+    #[inline(always)]
     fn write(data: &[u8], crc: u32, exposes_sequence: bool) -> (Result<Written, MessageError>, Bytes) {
         let message = Message { guid: Guid([1; 16]), format: Format::PLAIN, crc, data };
         let stamp = Stamp { epoch: 2, sequence: 9, arrival_ns: 3, ..Stamp::default() };

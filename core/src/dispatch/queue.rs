@@ -276,7 +276,7 @@ impl LiveQueue {
 
     /// Lets consumers see a batch that has become durable.
     pub(super) fn publish(&mut self, stored: &Stored, latencies: &mut Latencies, now: Timestamp) {
-        Meter { counters: &mut self.counters, latencies }.acked(stored.successes, now.0 - stored.arrival.0);
+        Meter::new(&mut self.counters, latencies).acked(stored.successes, now.0 - stored.arrival.0);
         self.visible = self.visible.max(stored.end.unwrap_or_default());
     }
 
@@ -301,7 +301,7 @@ impl LiveQueue {
             clients,
             loader,
             outputs: &mut proposer.outputs,
-            meter: Meter { counters: &mut self.counters, latencies },
+            meter: Meter::new(&mut self.counters, latencies),
             now,
             backlog_steps_max: pace.backlog_steps_max(now),
             steps: 0,
@@ -321,6 +321,7 @@ impl LiveQueue {
             pace.taken(round.steps - steps_before);
         }
         let (steps, has_letters) = (round.steps, queue.has_letters_to_send());
+        drop(round);
         if steps > 0 && self.timeouts_due.is_none() {
             self.timeouts_due = queue.settings().confirm_timeout().map(|timeout| now + timeout);
         }
@@ -343,7 +344,7 @@ impl LiveQueue {
             return proposer.note_changed(self.id, proposer.queue(self.id).domain.id);
         }
         let Some(app) = self.apps.get_mut(reader.app) else { return records.skip() };
-        let (meter, settlement) = (Meter { counters: &mut self.counters, latencies }, records.settlement);
+        let (meter, settlement) = (Meter::new(&mut self.counters, latencies), records.settlement);
         let ranges = records.apply(app, reader.consumer, proposer.queue(self.id), self.visible, meter, proposer.now);
         if !ranges.is_empty() {
             app.note_progress(settlement == Settlement::Confirm, proposer.now);

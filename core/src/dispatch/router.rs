@@ -95,7 +95,7 @@ impl Candidate {
 
 impl Group {
     /// Moves the turn on to a member with room, if there is one.
-    #[inline]
+    #[inline(always)]
     fn find_room(&mut self, has_room: &impl Fn(Holder) -> bool) -> Option<Holder> {
         for _ in 0..self.members.len() {
             if self.turn >= self.members.len() {
@@ -113,7 +113,7 @@ impl Group {
 
 impl Router {
     /// The oldest message that might go out now.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_candidate(
         &mut self,
         scan: &mut Scan,
@@ -146,7 +146,7 @@ impl Router {
     }
 
     /// Chooses a subscription for the candidate. If none can take it now, the candidate is set aside.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose(
         &mut self,
         candidate: Candidate,
@@ -177,7 +177,7 @@ impl Router {
     }
 
     /// The candidate has been pushed to the subscription that was chosen.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pushed(&mut self, candidate: Candidate, choice: Choice) {
         self.groups[choice.group].turn += 1;
         self.remove(candidate);
@@ -282,7 +282,7 @@ impl Router {
     }
 
     /// Moves `roomy` on to a group that has room, if there is one.
-    #[inline]
+    #[inline(always)]
     fn find_roomy_group(&mut self, has_room: &impl Fn(Holder) -> bool) -> Option<Holder> {
         for _ in 0..self.groups.len() {
             if let Some(holder) = self.groups[self.roomy].find_room(has_room) {
@@ -324,7 +324,7 @@ impl Router {
     }
 
     /// Takes a candidate out of the place where it was found.
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, Candidate { sequence, source }: Candidate) {
         match source {
             Source::Cursor => self.cursor = sequence + 1,

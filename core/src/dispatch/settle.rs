@@ -1,6 +1,5 @@
 //! Works out what the records of a CONFIRM or REJECT event mean for the messages that they name.
 
-use std::iter::Peekable;
 use std::ops::Range;
 
 use tickspool_wire::{Confirm, ConfirmIter, ConfirmOutcome, Position, Receipt};
@@ -30,7 +29,7 @@ pub(super) struct Settler {
 /// The records at the front of an event that come from one reader.
 pub(super) struct ReaderRecords<'a, 'event> {
     pub(super) settlement: Settlement,
-    records: &'a mut Peekable<ConfirmIter<'event>>,
+    records: &'a mut ConfirmIter<'event>,
     /// The reader's handle and sub id.
     reader: (u32, u32),
     receipts: Option<&'a mut Vec<Receipt>>,
@@ -48,11 +47,10 @@ impl Settler {
         mut apply: impl FnMut(QueueId, ReaderKey, &mut ReaderRecords<'_, '_>),
     ) -> Vec<Receipt> {
         let mut receipts = Vec::new();
-        let Ok(records) = ConfirmIter::new(body) else { return receipts };
+        let Ok(mut records) = ConfirmIter::new(body) else { return receipts };
         let wants_receipts =
             settlement == Settlement::Confirm && records.wants_receipt() && clients.takes_receipts(client);
-        let mut records = records.peekable();
-        while let Some(&Confirm { queue_id, sub_id, .. }) = records.peek() {
+        while let Some(Confirm { queue_id, sub_id, .. }) = records.clone().next() {
             let (records, receipts) = (&mut records, wants_receipts.then_some(&mut receipts));
             let mut records =
                 ReaderRecords { settlement, records, reader: (queue_id, sub_id), receipts, settler: self };
@@ -134,8 +132,11 @@ impl ReaderRecords<'_, '_> {
         self.receipts.as_ref().is_some_and(|receipts| receipts.iter().any(|it| it.outcome == ConfirmOutcome::Foreign))
     }
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Confirm> {
-        self.records.next_if(|record| (record.queue_id, record.sub_id) == self.reader)
+        let mut rest = self.records.clone();
+        let record = rest.next().filter(|record| (record.queue_id, record.sub_id) == self.reader)?;
+        *self.records = rest;
+        Some(record)
     }
 }

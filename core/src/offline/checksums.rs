@@ -5,7 +5,7 @@
 //! follows from the CRCs of its parts. With the producer's CRC standing in for the damaged data, both checksums can be
 //! worked out as they were, and they then prove everything else at their full strength.
 
-use crc32c::{crc32c, crc32c_append, crc32c_combine};
+use tickspool_wire::{crc32c, crc32c_append, crc32c_combine};
 
 use crate::record::batch::{Batch, HEADER_BYTES, Message, message_at};
 use crate::record::codec::{Malformed, frames};

@@ -237,7 +237,7 @@ mod tests {
         writer.push(&Message {
             guid: Guid([1; 16]),
             format: Format::PLAIN,
-            crc: crc32c::crc32c(b"data"),
+            crc: tickspool_wire::crc32c(b"data"),
             data: b"data",
         });
         let (first, epoch, arrival) = (store.queues[&queue].next, Epoch(2), Timestamp(3));

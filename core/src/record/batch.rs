@@ -111,7 +111,7 @@ impl<'a> Batch<'a> {
     /// Views bytes that were read from disk on their own.
     pub(crate) fn verify(bytes: &'a [u8]) -> Result<Self, Malformed> {
         let batch = Self::parse(bytes)?;
-        let is_intact = batch.header.checksum == crc32c::crc32c(&bytes[CHECKED_FROM..]);
+        let is_intact = batch.header.checksum == tickspool_wire::crc32c(&bytes[CHECKED_FROM..]);
         if is_intact { Ok(batch) } else { Err(Malformed("a batch whose checksum fails")) }
     }
 
@@ -150,16 +150,19 @@ impl<'a> Batch<'a> {
 
     pub(crate) fn messages(&self) -> impl Iterator<Item = Message<'a>> + Clone + use<'a> {
         let (bytes, mut offset) = (self.bytes, HEADER_BYTES);
-        std::iter::from_fn(move || {
-            let message;
-            (message, offset) = message_at(bytes, offset)?;
-            Some(message)
-        })
+        std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let message;
+                (message, offset) = message_at(bytes, offset)?;
+                Some(message)
+            },
+        )
     }
 }
 
 /// The message at `offset` in a batch, and the offset of the next.
-#[inline]
+#[inline(always)]
 pub(crate) fn message_at(batch: &[u8], offset: usize) -> Option<(Message<'_>, usize)> {
     let (header, rest) = MessageHeader::ref_from_prefix(batch.get(offset..)?).ok()?;
     let data = rest.get(..header.length.get() as usize)?;
@@ -182,7 +185,7 @@ impl<'a> BatchWriter<'a> {
         Self { out, start, count: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, message: &Message<'_>) {
         let header = MessageHeader {
             guid: message.guid.0,
@@ -220,7 +223,7 @@ impl<'a> BatchWriter<'a> {
         };
         bytes[..HEADER_BYTES].copy_from_slice(header.as_bytes());
         if is_journaled {
-            let checksum = crc32c::crc32c(&bytes[CHECKED_FROM..]);
+            let checksum = tickspool_wire::crc32c(&bytes[CHECKED_FROM..]);
             bytes[CHECKED_FROM - 4..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
         }
         Batch::parse(bytes).ok()

@@ -48,7 +48,7 @@ fn a_put_has_its_golden_bytes_and_notices_any_flipped_bit() {
     put(&mut out);
     let checked = "0100 bbbbbbbbbbbb 0700000000000000 0100000000000000 0400000000000000 0500000000000000 06000000 \
         aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa 02000000 01020304 00 6869";
-    let checksum = hex(&crc32c::crc32c(&out[12..]).to_le_bytes());
+    let checksum = hex(&tickspool_wire::crc32c(&out[12..]).to_le_bytes());
     assert_eq!(hex(&out), format!("01000000 53000000 {checksum} {checked}").replace(' ', ""));
     let batch = Batch::verify(&out).unwrap();
     assert_eq!((batch.stamp(), Vec::from_iter(batch.messages())), (STAMP, vec![MESSAGE]));

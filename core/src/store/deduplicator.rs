@@ -33,7 +33,7 @@ impl<'a> Deduplicator<'a> {
     }
 
     /// Passes a message that has certainly not been accepted before, and whose condition holds if it has one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_new(&self, guid: Guid, step: Option<&Step>) -> Result<(), AckCause> {
         match self.batch.judge(guid) {
             Verdict::New => step.map_or(Ok(()), |step| self.check_step(step)),
@@ -43,7 +43,7 @@ impl<'a> Deduplicator<'a> {
     }
 
     /// Passes a message whose GUID there is room to remember.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_room(&self, guid: Guid) -> Result<(), AckCause> {
         match (self.remembers_guids, self.batch.is_key(guid)) {
             (true, true) if self.domain_size().keys >= self.room.keys => Err(AckCause::KeysFull(self.room.keys as u64)),
@@ -52,7 +52,7 @@ impl<'a> Deduplicator<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remember(&mut self, guid: Guid) {
         if self.remembers_guids {
             self.batch.remember(guid);

@@ -312,7 +312,7 @@ impl FrozenValues {
 /// Whether a checkpoint's frame of values begins with a whole, intact value, and so not with the rest of an earlier one.
 pub(crate) fn begins_with_value(piece: &[u8]) -> bool {
     let first = split_value(piece).and_then(|(value, _)| decode_value(value).ok());
-    first.is_some_and(|(message, _)| !message.data.is_empty() && crc32c::crc32c(message.data) == message.crc)
+    first.is_some_and(|(message, _)| !message.data.is_empty() && tickspool_wire::crc32c(message.data) == message.crc)
 }
 
 fn split_value(bytes: &[u8]) -> Option<(&[u8], &[u8])> {

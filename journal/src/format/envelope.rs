@@ -37,7 +37,7 @@ pub(super) fn wrap(magic: [u8; 8], version: u32, body: &[&[u8]]) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(length);
     bytes.extend_from_slice(envelope.as_bytes());
     body.iter().for_each(|part| bytes.extend_from_slice(part));
-    let checksum = crc32c::crc32c(&bytes[CHECKED_FROM..]);
+    let checksum = crc_fast::crc32_iscsi(&bytes[CHECKED_FROM..]);
     bytes[magic.len()..CHECKED_FROM].copy_from_slice(&checksum.to_le_bytes());
     bytes
 }
@@ -50,7 +50,7 @@ pub(super) fn open(magic: [u8; 8], newest: u32, bytes: &[u8]) -> Result<(u32, &[
     let (envelope, _) = Envelope::ref_from_prefix(bytes).map_err(|_| FormatError::Damaged)?;
     let length = envelope.length.get() as usize;
     let body = bytes.get(size_of::<Envelope>()..length).ok_or(FormatError::Damaged)?;
-    if crc32c::crc32c(&bytes[CHECKED_FROM..length]) != envelope.checksum.get() {
+    if crc_fast::crc32_iscsi(&bytes[CHECKED_FROM..length]) != envelope.checksum.get() {
         return Err(FormatError::Damaged);
     }
     match (envelope.version.get(), envelope.required_features.get()) {

@@ -3,8 +3,8 @@
 //! ```text
 //! frame   0       4          8         16     24       32     36     40       44         48
 //!         | magic | checksum | segment | salt | number | kind | boot | length | previous |
-//!         48                 52         56     64     72       80           88
-//!         | entries checksum | reserved | term | vote | commit | last index | entries ... | zeros to 4 KiB
+//!         48                 52        56     64     72       80           88
+//!         | entries checksum | overlap | term | vote | commit | last index | entries ... | zeros to 4 KiB
 //!
 //! entry   0          4       6      7         8        12              16      24     32     40
 //!         | checksum | magic | kind | version | length | data checksum | index | term | time | data ...
@@ -14,7 +14,7 @@
 //! covers its entries' checksums: data is summed once, yet two torn writes cannot combine into a frame.
 
 use bytes::{Bytes, BytesMut};
-use crc32c::{crc32c, crc32c_append};
+use crc_fast::{CrcAlgorithm, Digest, crc32_iscsi as crc32c};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -45,7 +45,7 @@ struct RawFrame {
     length: U32,
     previous: U32,
     entries_checksum: U32,
-    reserved: U32,
+    overlap: U32,
     term: U64,
     vote: U64,
     commit: U64,
@@ -69,6 +69,12 @@ struct RawEntry {
 const _: () = assert!(size_of::<RawFrame>() == FRAME_HEADER_BYTES as usize);
 const _: () = assert!(size_of::<RawEntry>() == ENTRY_HEADER_BYTES as usize);
 
+fn crc32c_append(crc: u32, bytes: &[u8]) -> u32 {
+    let mut digest = Digest::new_with_init_state(CrcAlgorithm::Crc32Iscsi, (!crc).into());
+    digest.update(bytes);
+    digest.finalize() as u32
+}
+
 fn salted(salt: u64, offset: u32, bytes: &[u8]) -> u32 {
     crc32c_append(crc32c([U64::new(salt), U64::new(offset.into())].as_bytes()), bytes)
 }
@@ -86,8 +92,10 @@ pub(crate) fn frame_offset(offset: u32) -> u32 {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct FrameHeader {
     pub(crate) key: SegmentKey,
-    /// Counts the frames of one kind. A frame is written only once the one before it is durable.
+    /// Counts the frames of one kind.
     pub(crate) number: u64,
+    /// How many of the frames just before it may not have been durable yet when its write began.
+    pub(crate) overlap: u32,
     pub(crate) boot: u32,
     /// This header and the entries, without the padding.
     pub(crate) length: u32,
@@ -113,7 +121,7 @@ impl FrameHeader {
             length: self.length.into(),
             previous: self.previous.into(),
             entries_checksum: self.entries_checksum.into(),
-            reserved: 0.into(),
+            overlap: self.overlap.into(),
             term: self.hard_state.term.into(),
             vote: self.hard_state.vote.into(),
             commit: self.hard_state.commit.into(),
@@ -136,6 +144,7 @@ impl FrameHeader {
         let header = Self {
             key: SegmentKey::from_fields(raw.segment, raw.kind, raw.salt)?,
             number: raw.number.get(),
+            overlap: raw.overlap.get(),
             boot: raw.boot.get(),
             length: raw.length.get(),
             previous: raw.previous.get(),
@@ -144,6 +153,11 @@ impl FrameHeader {
             last_index: raw.last_index.get(),
         };
         Some((header, raw.checksum.get()))
+    }
+
+    /// The newest frame that was durable, with all before it, when this one's write began.
+    pub(crate) fn vouches_for(&self) -> u64 {
+        self.number.saturating_sub(1 + u64::from(self.overlap))
     }
 
     pub(crate) fn padded_length(&self) -> u32 {

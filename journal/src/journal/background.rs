@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytes::Bytes;
 
 use super::event::Counters;
-use super::log::LogActivity;
+use super::log::{BUSY_FRAME_BYTES, LogActivity};
 use super::segments::Segments;
 use super::timer::{Phase, Timer};
 use crate::format::manifest::SegmentFile;
@@ -29,8 +29,6 @@ const WRITE_BYTES_MAX: u32 = 1 << 20;
 const PAUSE: u64 = 1_000_000;
 /// The log counts as active for this long after a frame.
 const LOG_ACTIVE: u64 = 20_000_000;
-/// Frames this large mean that the log wants the disk's whole rate, and gains little from a written segment.
-const SATURATED_FRAME_BYTES: u32 = 48 << 10;
 /// Zeros in the head segment keep this far ahead of the log, so that it seldom has to wait for them.
 const ZERO_LEAD_BYTES: u32 = 512 << 10;
 
@@ -44,6 +42,8 @@ pub(super) struct BackgroundWriter {
     /// Whether a write has completed since the last poll.
     pause_pending: bool,
     resume_at: u64,
+    /// The log's [total](LogActivity::total_bytes) when zeros were last written.
+    log_bytes_at_zeros: u64,
 }
 
 #[derive(Debug)]
@@ -151,7 +151,11 @@ impl BackgroundWriter {
     ) -> Option<DiskOp> {
         let (lead, bytes_max) = match phase {
             Phase::Starting if self.preallocate => (0, WRITE_BYTES_MAX),
-            Phase::Running if timer.now() < active_until(log) => (ZERO_LEAD_BYTES, ZERO_BYTES_MIN),
+            // Twice what the log has taken meanwhile, so that the zeros draw ahead of it.
+            Phase::Running if timer.now() < active_until(log) => {
+                let bytes = 2 * (log.total_bytes - self.log_bytes_at_zeros);
+                (ZERO_LEAD_BYTES, bytes.clamp(ZERO_BYTES_MIN.into(), FRAME_BYTES_MAX.into()) as u32)
+            }
             Phase::Running => (ZERO_LEAD_BYTES, FRAME_BYTES_MAX),
             _ => return None,
         };
@@ -165,8 +169,9 @@ impl BackgroundWriter {
             .chain(spares)
             .map(|(file, segment, from)| (file, segment, file.written_bytes.max(from)))
             .find(|(_, _, start)| *start < self.segment_bytes)?;
-        let saturated = log.frame_bytes_mean >= SATURATED_FRAME_BYTES;
-        if !timer.is_due(self.resume_at.max(if saturated { active_until(log) } else { 0 })) {
+        // A busy log wants the disk's whole rate, and gains little from a written segment.
+        let is_busy = log.frame_bytes_mean >= BUSY_FRAME_BYTES;
+        if !timer.is_due(self.resume_at.max(if is_busy { active_until(log) } else { 0 })) {
             return None;
         }
         let range = start..self.segment_bytes.min(start + bytes_max);
@@ -175,6 +180,7 @@ impl BackgroundWriter {
             segments.hold(id);
         }
         self.in_flight = Some(Write::Zeros { slot: file.slot, segment, range });
+        self.log_bytes_at_zeros = log.total_bytes;
         Some(op)
     }
 
@@ -212,7 +218,8 @@ mod tests {
     #[test]
     fn zeros_keep_ahead_of_the_log_and_pause_between_writes() {
         let (mut writer, (_, mut segments)) = (BackgroundWriter::new(1 << 20, false), with_spares(1));
-        let log = LogActivity { head: segments.begin_log(), end: 8192, last_write_at: Some(0), frame_bytes_mean: 0 };
+        let head = segments.begin_log();
+        let log = LogActivity { head, end: 8192, last_write_at: Some(0), frame_bytes_mean: 0, total_bytes: 8192 };
         let offsets = [0, 0, PAUSE].map(|now| {
             let op = writer.poll(Phase::Running, &log, false, &mut segments, &mut Timer::at(now))?;
             assert!(writer.complete(&mut segments, &mut Counters::default()).is_none());

@@ -133,7 +133,7 @@ impl Checkpoints {
         assert!(!self.in_progress(), "a checkpoint is in progress");
         assert!(meta.is_within_limits(), "the membership or the checksums are too long");
         self.draft = Some(Draft {
-            stream: Stream::new(self.context, FRAME_BYTES_MAX),
+            stream: Stream::new(self.context, FRAME_BYTES_MAX, 1),
             meta,
             start,
             log_bytes,

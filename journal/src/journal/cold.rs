@@ -32,7 +32,7 @@ pub(super) struct ColdWriter {
 
 impl ColdWriter {
     pub(super) fn new(context: StreamContext) -> Self {
-        let stream = Stream::new(context, FRAME_BYTES_MAX);
+        let stream = Stream::new(context, FRAME_BYTES_MAX, 1);
         Self { stream, counts: ColdCounts::default(), began_segment: false, pending: VecDeque::new() }
     }
 

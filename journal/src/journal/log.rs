@@ -1,4 +1,4 @@
-//! Appends to the log, and writes its frames one at a time.
+//! Appends to the log, and writes its frames: a few at once, which count as durable in their order.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -11,10 +11,18 @@ use super::timer::{Phase, Timer};
 use crate::format::frame::{FRAME_HEADER_BYTES, frame_offset};
 use crate::format::manifest::{LogPoint, Manifest, SegmentFile};
 use crate::stream::{Frame, Stream, StreamContext};
-use crate::{DiskOp, Entry, HardState, Location, Position, SegmentId};
+use crate::{DiskOp, Entry, HardState, Location, Options, Position, SegmentId};
 
 /// A frame this large already writes at the disk's full rate.
 const FRAME_BYTES_MAX: u32 = 1 << 20;
+/// With one write at a time, a message waits for half of the write in flight before its own begins. With three, little
+/// of that wait is left, if the drive works on them side by side. One that takes them in turn only makes the wait longer,
+/// so small frames overlap only where [`Options::overlap_writes`] asks for it.
+const FRAMES_IN_FLIGHT_MAX: u32 = 3;
+/// A frame that is this large, or full, gains nothing by waiting for more entries, so it may always overlap.
+const LARGE_FRAME_BYTES: u32 = 512 << 10;
+/// A log whose frames average this much is busy, and its core has better things to do than start more small writes.
+pub(super) const BUSY_FRAME_BYTES: u32 = 24 << 10;
 /// How long an append waits when nobody calls `write_by`.
 const WRITE_DELAY_MAX: u64 = 1_000_000;
 /// How long the log is idle before an empty frame is written to vouch for the last one: to prove that it was durable.
@@ -53,6 +61,8 @@ pub(crate) struct Replayed {
     /// The space that the log takes after the checkpoint.
     pub(crate) log_bytes: u64,
     pub(crate) torn_tail: Option<Location>,
+    /// Where the headers of frames lie that were written beside a missing one, and are dropped with it.
+    pub(crate) stranded: Vec<u32>,
 }
 
 impl Replayed {
@@ -68,6 +78,7 @@ impl Replayed {
             vouched_frame: manifest.vouched_frame,
             log_bytes: 0,
             torn_tail: None,
+            stranded: Vec::new(),
         }
     }
 }
@@ -79,11 +90,23 @@ pub(super) struct LogActivity {
     pub(super) end: u32,
     pub(super) last_write_at: Option<u64>,
     pub(super) frame_bytes_mean: u32,
+    /// The space that it has taken, from some origin.
+    pub(super) total_bytes: u64,
+}
+
+/// A frame whose write has begun, without its parts.
+#[derive(Debug)]
+struct Writing {
+    frame: Frame,
+    began: u64,
+    /// Its own write has completed. It counts as durable once those before it have too.
+    is_complete: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct LogWriter {
     write_interval_min: u64,
+    overlaps_small_frames: bool,
     stream: Stream,
     terms: Terms,
     durable: Durable,
@@ -99,10 +122,10 @@ pub(super) struct LogWriter {
     commit: u64,
     /// For each supersede that is not durable yet: its frame, and the last index that it kept.
     supersedes: VecDeque<(u64, u64)>,
-    /// The frame being written, without its parts.
-    writing: Option<Frame>,
+    /// Oldest first, and the oldest is not complete.
+    writing: VecDeque<Writing>,
     write_by: Option<u64>,
-    /// Whether `vouched_frame` is the last frame, so that nothing on disk proves yet that it was durable.
+    /// Whether nothing on disk proves yet that `vouched_frame` was durable.
     unvouched: bool,
     idle_since: Option<u64>,
     needs_manifest_update: bool,
@@ -110,19 +133,15 @@ pub(super) struct LogWriter {
 }
 
 impl LogWriter {
-    pub(super) fn new(
-        context: StreamContext,
-        write_interval_min: u64,
-        replayed: Replayed,
-        segments: &Segments,
-    ) -> Self {
+    pub(super) fn new(context: StreamContext, options: &Options, replayed: Replayed, segments: &Segments) -> Self {
         let Replayed { end, hard_state, last_index, terms, vouched_frame, .. } = replayed;
-        let mut stream = Stream::new(context, FRAME_BYTES_MAX);
+        let mut stream = Stream::new(context, FRAME_BYTES_MAX, FRAMES_IN_FLIGHT_MAX);
         (stream.hard_state, stream.last_index) = (hard_state, last_index);
         stream.resume(segments[end.segment].key, end, replayed.previous_checksum.unwrap_or(0), replayed.log_bytes);
         let (term, mark) = (terms.of(last_index), WriteMark(end.frame - 1));
         Self {
-            write_interval_min,
+            write_interval_min: options.write_interval_min,
+            overlaps_small_frames: options.overlap_writes,
             stream,
             durable: Durable { index: last_index, term, hard_state, mark, write_began: 0 },
             terms,
@@ -132,7 +151,7 @@ impl LogWriter {
             is_ended: false,
             commit: hard_state.commit,
             supersedes: VecDeque::new(),
-            writing: None,
+            writing: VecDeque::new(),
             write_by: None,
             unvouched: false,
             idle_since: None,
@@ -163,16 +182,17 @@ impl LogWriter {
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.writing.is_none() && self.stream.peek().is_none()
+        self.writing.is_empty() && self.stream.peek().is_none()
     }
 
     pub(super) fn unwritten_bytes(&self) -> u64 {
-        self.stream.queued_bytes() + self.writing.as_ref().map_or(0, |frame| frame.header.length.into())
+        self.stream.queued_bytes() + self.writing.iter().map(|it| u64::from(it.frame.header.length)).sum::<u64>()
     }
 
     pub(super) fn activity(&self) -> LogActivity {
         let Self { last_write_at, frame_bytes_mean, .. } = *self;
-        LogActivity { head: self.head(), end: self.stream.end(), last_write_at, frame_bytes_mean }
+        let (end, total_bytes) = (self.stream.end(), self.stream.sealed_bytes());
+        LogActivity { head: self.head(), end, last_write_at, frame_bytes_mean, total_bytes }
     }
 
     /// Whether the manifest must be updated for the log's sake. If so, the caller must begin that update.
@@ -256,7 +276,7 @@ impl LogWriter {
 
     /// Returns whether the log is idle and its last frame now needs a successor, for [`Self::vouch`].
     ///
-    /// Until a frame has a successor, damage to it looks like a torn write, and recovery would drop it.
+    /// Until a later frame vouches for a frame, damage to it looks like a torn write, and recovery would drop it.
     pub(super) fn poll_vouch(&mut self, phase: Phase, timer: &mut Timer) -> bool {
         if !self.is_idle() {
             return false;
@@ -280,23 +300,27 @@ impl LogWriter {
         }
     }
 
-    /// Starts the next frame's write if it is due. `is_zeroing` tells whether zeros are on their way to a range.
+    /// Starts the next frame's write if it is due, and returns its number too. `is_zeroing` tells whether zeros are on
+    /// their way to a range.
     pub(super) fn poll(
         &mut self,
         phase: Phase,
         is_zeroing: impl Fn(SegmentFile, &Range<u32>) -> bool,
         segments: &Segments,
         timer: &mut Timer,
-    ) -> Option<DiskOp> {
+    ) -> Option<(DiskOp, u64)> {
         let latest = timer.now().saturating_add(WRITE_DELAY_MAX);
-        if self.writing.is_some() {
-            // The open frame's delay runs during this write too.
+        let frame = self.stream.peek()?;
+        let may_overlap = (self.overlaps_small_frames && self.frame_bytes_mean < BUSY_FRAME_BYTES)
+            || frame.header.length >= LARGE_FRAME_BYTES
+            || self.stream.has_sealed();
+        if self.stream.next_awaits()? > self.durable.mark.0 || !(may_overlap || self.writing.is_empty()) {
+            // The open frame's delay runs during this wait too.
             if self.stream.has_open() {
                 self.write_by(latest);
             }
             return None;
         }
-        let frame = self.stream.peek()?;
         let (segment, range) = (&segments[frame.header.key.id], frame.offset..frame.end());
         // Recovery looks only in listed segments, and zeros that landed after the frame would erase it.
         let file = segment.file.filter(|file| segment.listed && !is_zeroing(*file, &range))?;
@@ -312,19 +336,29 @@ impl LogWriter {
             self.write_by = None;
         }
         let op = DiskOp::Write { file: file.name(), offset: frame.offset.into(), parts: mem::take(&mut frame.parts) };
-        self.writing = Some(frame);
+        let number = frame.header.number;
+        self.writing.push_back(Writing { frame, began: timer.now(), is_complete: false });
         self.last_write_at = Some(timer.now());
-        Some(op)
+        Some((op, number))
     }
 
-    pub(super) fn complete(&mut self, phase: Phase, segments: &mut Segments, counters: &mut Counters) {
-        let frame = self.writing.take().expect("a frame was being written");
+    /// The write of the frame `number` has completed.
+    pub(super) fn complete(&mut self, number: u64, phase: Phase, segments: &mut Segments, counters: &mut Counters) {
+        self.writing[(number - self.durable.mark.0 - 1) as usize].is_complete = true;
+        while let Some(written) = self.writing.pop_front_if(|oldest| oldest.is_complete) {
+            self.advance(written, phase, segments, counters);
+        }
+    }
+
+    fn advance(&mut self, written: Writing, phase: Phase, segments: &mut Segments, counters: &mut Counters) {
+        let Writing { frame, began, .. } = written;
         let (header, bytes) = (frame.header, frame.end() - frame.offset);
         let (old, new) = (self.durable.hard_state, header.hard_state);
-        self.unvouched = header.length > FRAME_HEADER_BYTES || (new.term, new.vote) != (old.term, old.vote);
-        if self.unvouched {
+        if header.length > FRAME_HEADER_BYTES || (new.term, new.vote) != (old.term, old.vote) {
             self.vouched_frame = header.number;
         }
+        self.unvouched = self.vouched_frame > header.vouches_for();
+        self.stream.note_durable(header.number);
         while self.supersedes.pop_front_if(|(frame, _)| *frame <= header.number).is_some() {}
         let index = self.supersedes.iter().fold(header.last_index, |index, (_, kept)| index.min(*kept));
         self.durable = Durable {
@@ -332,7 +366,7 @@ impl LogWriter {
             term: self.terms.of(index),
             hard_state: new,
             mark: WriteMark(header.number),
-            write_began: self.last_write_at.unwrap_or(0),
+            write_began: began,
         };
         self.terms.forget_before(new.commit);
         self.idle_since = None;
@@ -350,13 +384,19 @@ impl LogWriter {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::MemberFile;
     use crate::journal::segments::tests::with_spares;
 
     #[test]
     fn a_frame_waits_for_its_segment_to_be_listed_and_a_supersede_lowers_the_durable_index() {
         let (manifest, mut segments) = with_spares(1);
         let head = segments.begin_log();
-        let mut log = LogWriter::new(StreamContext::of(&manifest), 0, Replayed::at_checkpoint(&manifest), &segments);
+        let (partition_count, segment_bytes) = (1, manifest.geometry.segment_bytes);
+        let member =
+            MemberFile { cluster_id: 0, member_id: 0, incarnation: 1, partition_count, segment_bytes, formatted: true };
+        let options = Options::new(&member, 0, 0, 0);
+        let mut log =
+            LogWriter::new(StreamContext::of(&manifest), &options, Replayed::at_checkpoint(&manifest), &segments);
         let entry = |index, term| Entry { index, term, ..Entry::default() };
         log.append(&entry(1, 1), &mut segments);
         log.append(&entry(2, 1), &mut segments);
@@ -365,7 +405,7 @@ mod tests {
         assert!(!writes(0, &segments));
         segments.mark_listed(head);
         assert_eq!([0, WRITE_DELAY_MAX].map(|at| writes(at, &segments)), [false, true]);
-        log.complete(Phase::Running, &mut segments, &mut Counters::default());
+        log.complete(1, Phase::Running, &mut segments, &mut Counters::default());
         assert_eq!(log.durable().index, 2);
         log.append(&entry(2, 2), &mut segments);
         assert_eq!((log.durable().index, log.durable().term), (1, 1));

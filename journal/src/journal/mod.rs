@@ -53,7 +53,8 @@ use crate::{
 /// Which part of the journal waits for a request.
 #[derive(Debug)]
 enum Purpose {
-    Frame,
+    /// The log's frame with this number.
+    Frame(u64),
     Read(Span),
     Manifest,
     Allocation,
@@ -118,7 +119,7 @@ impl Journal {
             phase: if mode == OpenMode::ReadOnly { Phase::ReadOnly } else { Phase::Starting },
             close_pending: false,
             failure: None,
-            log: LogWriter::new(context, options.write_interval_min, replayed, &segments),
+            log: LogWriter::new(context, &options, replayed, &segments),
             cold: ColdWriter::new(context),
             checkpoints: Checkpoints::new(&manifest, options.checkpoint_estimate),
             manifest: ManifestWriter::new(&manifest),
@@ -163,8 +164,8 @@ impl Journal {
     /// Asks the parts in order of urgency.
     fn next_operation(&mut self) -> Option<(DiskOp, Purpose)> {
         let writes = !matches!(self.phase, Phase::ReadOnly | Phase::Closed);
-        if writes && let Some(op) = self.poll_log() {
-            return Some((op, Purpose::Frame));
+        if writes && let Some((op, number)) = self.poll_log() {
+            return Some((op, Purpose::Frame(number)));
         }
         let read = self.reads.poll().map(|(op, span)| (op, Purpose::Read(span)));
         if read.is_some() || !writes {
@@ -185,7 +186,7 @@ impl Journal {
         Some((op, Purpose::Background))
     }
 
-    fn poll_log(&mut self) -> Option<DiskOp> {
+    fn poll_log(&mut self) -> Option<(DiskOp, u64)> {
         if self.log.poll_vouch(self.phase, &mut self.timer) {
             self.log.vouch(self.essential_room() > 0, &mut self.segments);
         }
@@ -251,7 +252,9 @@ impl Journal {
                 }
             }
             (_, Err(error)) => self.fail(JournalError::Disk { verb, file, error }),
-            (Purpose::Frame, Ok(_)) => self.log.complete(self.phase, &mut self.segments, &mut self.counters),
+            (Purpose::Frame(number), Ok(_)) => {
+                self.log.complete(number, self.phase, &mut self.segments, &mut self.counters)
+            }
             (Purpose::Manifest, Ok(_)) => self.manifest_written(),
             (Purpose::Background, Ok(_)) => self.background_written(),
             (Purpose::Read(span), Ok(reply)) => {
@@ -389,7 +392,7 @@ impl Journal {
         self.log.set_hard_state(hard_state, &mut self.segments);
     }
 
-    /// Starts writing everything appended so far no later than `deadline`, or as soon as the write in flight is done.
+    /// Starts writing everything appended so far no later than `deadline`, or as soon as a write in flight makes way.
     pub fn write_by(&mut self, deadline: u64) {
         self.log.write_by(deadline);
         self.timer.wake();

@@ -1,7 +1,7 @@
 //! Decides what it means that the next frame of the log is not where the last one ended.
 
 use crate::format::Geometry;
-use crate::format::frame::frame_offset;
+use crate::format::frame::{FrameHeader, frame_offset};
 use crate::format::manifest::{ListedSegment, LogPoint, Manifest};
 use crate::format::segment::SegmentHeader;
 use crate::reader::Reader;
@@ -33,8 +33,16 @@ impl SegmentStart {
     }
 }
 
-/// The log has no intact frame `end.frame`. Fails if anything vouches for that frame (cases L6 to L9); otherwise
-/// returns the place of a torn write, if one left a trace (cases L1 to L4).
+/// What unfinished writes have left after the end of the log.
+pub(super) struct TornTail {
+    /// Where they start, if they left a trace.
+    pub(super) location: Option<Location>,
+    /// The offsets of the frames that were written beside the missing one, and whose headers arrived.
+    pub(super) stranded: Vec<u32>,
+}
+
+/// The log has no intact frame `frame`. Fails if anything vouches for that frame (cases L6 to L9); otherwise the log
+/// ends before it (cases L1 to L4, and L10).
 ///
 /// `reader` and `offset` are where the frame should be, in the first of `segments`; the others are the later ones.
 pub(super) async fn classify(
@@ -44,13 +52,14 @@ pub(super) async fn classify(
     (mut reader, offset): (Reader, u32),
     frame: u64,
     mut damage: Corruption,
-) -> Result<Option<Location>, JournalError> {
+) -> Result<TornTail, JournalError> {
     let geometry = manifest.geometry;
-    let mut trace = (damage.fault == Fault::Entry).then_some(damage.location);
-    let mut newest = newest_frame(&mut reader, &segments[0], offset, geometry).await?;
-    if newest.is_some() || (offset == 0 && damage.fault != Fault::SegmentHeader) {
-        trace = Some(Location { file: reader.file, offset: offset.into() });
+    let mut location = (damage.fault == Fault::Entry).then_some(damage.location);
+    let traces = frame_headers(&mut reader, &segments[0], offset, geometry).await?;
+    if !traces.is_empty() || (offset == 0 && damage.fault != Fault::SegmentHeader) {
+        location = Some(Location { file: reader.file, offset: offset.into() });
     }
+    let mut vouched = manifest.vouched_frame.max(newest_vouched(&traces));
     for (distance, later) in segments[1..].iter().enumerate() {
         let start = SegmentStart::read(io, geometry, later).await?;
         if start.first_frame.is_none() && later.end == 0 {
@@ -61,21 +70,32 @@ pub(super) async fn classify(
             damage = Fault::SegmentHeader.at(later.file.name(), 0u32);
         }
         let mut reader = Reader::new(io, later.file.name(), geometry, geometry.segment_bytes);
-        newest = newest.max(start.first_frame).max(newest_frame(&mut reader, later, 0, geometry).await?);
+        let later_traces = frame_headers(&mut reader, later, 0, geometry).await?;
+        let before_segment = start.first_frame.map_or(0, |first| first.saturating_sub(1));
+        vouched = vouched.max(before_segment).max(newest_vouched(&later_traces));
     }
-    if newest > Some(frame) || manifest.vouched_frame >= frame { Err(damage.into()) } else { Ok(trace) }
+    if vouched >= frame {
+        return Err(damage.into());
+    }
+    let stranded = traces.into_iter().map(|(at, _)| at).filter(|&at| at > frame_offset(offset)).collect();
+    Ok(TornTail { location, stranded })
 }
 
-/// The highest frame number in a segment from `offset` on. Damage can be of any length, so every block is tried.
-async fn newest_frame(
+/// The frame headers in a segment from `offset` on, with their offsets. Damage can be of any length, so every block is
+/// tried.
+async fn frame_headers(
     reader: &mut Reader,
     segment: &ListedSegment,
     offset: u32,
     geometry: Geometry,
-) -> Result<Option<u64>, JournalError> {
-    let mut newest = None;
+) -> Result<Vec<(u32, FrameHeader)>, JournalError> {
+    let mut headers = Vec::new();
     for block in (frame_offset(offset)..geometry.segment_bytes).step_by(BLOCK_BYTES as usize) {
-        newest = newest.max(reader.frame_header(segment.key, block).await?.map(|(header, _)| header.number));
+        headers.extend(reader.frame_header(segment.key, block).await?.map(|(header, _)| (block, header)));
     }
-    Ok(newest)
+    Ok(headers)
+}
+
+fn newest_vouched(headers: &[(u32, FrameHeader)]) -> u64 {
+    headers.iter().map(|(_, header)| header.vouches_for()).max().unwrap_or(0)
 }

@@ -1,8 +1,9 @@
 //! Opens a partition's directory: replays what it holds, makes that durable, and yields the journal.
 //!
-//! A log frame is written only once the frame before it is durable. So a crash can tear the last frame alone, and any
-//! sign of a later frame *vouches* for a frame: it proves that the frame was once durable. The manifest vouches too,
-//! for the frames that were durable when it was written. Each case below has a test named after its label.
+//! A few log frames are written at once, so a crash can tear any of the last few. Each frame names the newest that was
+//! durable when its own write began, and so *vouches* for that one and all before it: it proves that they were once
+//! durable. The manifest vouches too, for the frames that were durable when it was written. The log ends at the first
+//! bad frame, unless something vouches for it. Each case below has a test named after its label.
 //!
 //! | Case | Found | Cause | Decision |
 //! |---|---|---|---|
@@ -11,10 +12,11 @@
 //! | L3 | part of a segment's first write, nothing vouches | a power cut during that write | torn tail; the segment is dropped |
 //! | L4 | frames with another salt | the file was recycled | as L1 |
 //! | L5 | a whole last frame | perhaps a kill before its flush | accepted, then synced |
-//! | L6 | a bad frame, and a later one in its segment | damage | corruption |
+//! | L6 | a bad frame that a later one in its segment vouches for | damage | corruption |
 //! | L7 | a bad frame, and a later segment that was begun after it | damage | corruption |
 //! | L8 | a bad frame that the manifest vouches for | damage | corruption |
 //! | L9 | a bad segment header, and a second frame | damage | corruption |
+//! | L10 | a bad frame, and later ones that do not vouch for it | a power cut during their writes | torn tail: all are dropped |
 //! | S1 | a listed segment is missing or short | damage | corruption |
 //! | S2 | an unlisted segment file | a power cut while preparing or recycling | a spare; removed if short |
 //! | C1 | a bad frame in the published checkpoint | damage | corruption |
@@ -151,7 +153,7 @@ async fn make_durable(
     manifest: &Manifest,
     replayed: &Replayed,
 ) -> Result<(), JournalError> {
-    // A killed process can leave writes that we have read but that a power cut would still undo: the last frame, a
+    // A killed process can leave writes that we have read but that a power cut would still undo: the last frames, a
     // manifest, a new file. The manifest below must not vouch for them, or overwrite the other copy, before a sync.
     let head = manifest.segments.iter().find(|segment| segment.key.id == replayed.end.segment);
     for file in head.map(|head| &head.file).into_iter().chain(&manifest.spares) {
@@ -164,6 +166,11 @@ async fn make_durable(
         let offset = replayed.end.offset;
         let parts = vec![vec![0; (frame_offset(offset) + BLOCK_BYTES - offset) as usize].into()];
         io.run(DiskOp::Write { file: head.file.name(), offset: offset.into(), parts }).await?;
+        // The log could otherwise grow up to one of these, and a later recovery would take it for the next frame.
+        for &offset in &replayed.stranded {
+            let parts = vec![vec![0; BLOCK_BYTES as usize].into()];
+            io.run(DiskOp::Write { file: head.file.name(), offset: offset.into(), parts }).await?;
+        }
     }
     directory.write_manifest(io, manifest).await?;
     directory.remove_unfinished(io, manifest).await

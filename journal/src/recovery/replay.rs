@@ -96,7 +96,8 @@ impl Replay<'_> {
                 continue;
             }
             let frame = self.state.end.frame;
-            self.state.torn_tail = log_end::classify(io, manifest, segments, (reader, offset), frame, damage).await?;
+            let torn = log_end::classify(io, manifest, segments, (reader, offset), frame, damage).await?;
+            (self.state.torn_tail, self.state.stranded) = (torn.location, torn.stranded);
             return Ok(ends);
         }
     }

@@ -20,6 +20,8 @@ pub(super) struct Walk<'a> {
     yields_data: bool,
     /// The log's last index before the present place, if it is known.
     last_index: Option<u64>,
+    /// The number of the last frame found in the present segment, or 0.
+    last_frame: u64,
     /// Damage in the log. It is reported once the next intact thing shows which entries it took.
     unresolved: Vec<Damage>,
     frames: u64,
@@ -28,7 +30,15 @@ pub(super) struct Walk<'a> {
 
 impl<'a> Walk<'a> {
     pub(super) fn new(events: &'a EventSink<ScanEvent>, yields_data: bool) -> Self {
-        Self { events, yields_data, last_index: None, unresolved: Vec::new(), frames: 0, damaged_ranges: 0 }
+        Self {
+            events,
+            yields_data,
+            last_index: None,
+            last_frame: 0,
+            unresolved: Vec::new(),
+            frames: 0,
+            damaged_ranges: 0,
+        }
     }
 
     pub(super) fn finish(mut self) -> ScanEvent {
@@ -62,6 +72,7 @@ impl<'a> Walk<'a> {
         let limit = if plan.may_go_on { geometry.segment_bytes } else { plan.known_end };
         let mut reader = Reader::new(io, plan.file, geometry, limit).tolerant();
         let mut offset = 0;
+        self.last_frame = 0;
         while offset < limit {
             offset = match reader.frame(plan.key, offset).await? {
                 Ok(frame) => {
@@ -95,20 +106,25 @@ impl<'a> Walk<'a> {
         let header = reader.frame_header(plan.key, start).await?.map(|(header, _)| header);
         let header = header.filter(|header| start + header.length <= rest.end);
         let after = start + header.map_or(BLOCK_BYTES, |header| header.padded_length());
-        let mut next_frame = None;
+        let number = header.map_or(self.last_frame.saturating_add(1), |header| header.number);
+        let (mut next_frame, mut is_vouched) = (None, plan.known_end > start);
         for block in (after..rest.end).step_by(BLOCK_BYTES as usize) {
-            if reader.frame_header(plan.key, block).await?.is_some() {
-                next_frame = Some(block);
-                break;
+            if let Some((later, _)) = reader.frame_header(plan.key, block).await? {
+                next_frame.get_or_insert(block);
+                is_vouched |= later.vouches_for() >= number;
+                if is_vouched {
+                    break;
+                }
             }
         }
         // What nothing vouches for is never searched: it may be the remains of a tail that a recovery dropped.
-        let Some(vouched_end) = next_frame.or((plan.known_end > start).then_some(plan.known_end)) else {
-            if header.is_some() || (rest.start == 0 && fault != Fault::SegmentHeader) {
+        if !is_vouched {
+            if header.is_some() || next_frame.is_some() || (rest.start == 0 && fault != Fault::SegmentHeader) {
                 self.events.emit(ScanEvent::TornTail(Location { file: plan.file, offset: rest.start.into() }));
             }
             return Ok(rest.end);
-        };
+        }
+        let vouched_end = next_frame.unwrap_or(plan.known_end);
         if fault == Fault::SegmentHeader {
             self.report(damage(plan, 0..BLOCK_BYTES, fault));
             return Ok(BLOCK_BYTES);
@@ -178,6 +194,7 @@ impl<'a> Walk<'a> {
     }
 
     fn frame_ended(&mut self, plan: &Plan, header: &FrameHeader, offset: u32) {
+        self.last_frame = header.number;
         if plan.key.kind == SegmentKind::Log {
             self.reached(plan, header.last_index, offset);
         }

@@ -67,6 +67,7 @@ impl Run {
         options.preallocate = rng.u8(..8) == 0;
         options.spare_linger = rng.u64(..50) * MILLISECOND;
         options.write_interval_min = rng.u64(..2) * MILLISECOND;
+        options.overlap_writes = rng.bool();
         options.checkpoint_estimate = 60_000;
         let mut disk = FakeDisk::new(seed);
         while rng.bool() && recover_within(&mut disk, &options, OpenMode::New, rng.usize(..20)).is_none() {

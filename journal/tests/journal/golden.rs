@@ -89,7 +89,7 @@ fn a_member_file_that_is_cut_or_flipped_is_damaged_and_never_newer() {
 fn a_newer_member_file_is_refused() {
     let mut newer = bytes(MEMBER);
     newer[16] = 2;
-    let checksum = crc32c::crc32c(&newer[12..]);
+    let checksum = crc_fast::crc32_iscsi(&newer[12..]);
     newer[8..12].copy_from_slice(&checksum.to_le_bytes());
     assert_eq!(MemberFile::decode(&newer), Err(FormatError::NewerVersion(2)));
 }

@@ -5,27 +5,61 @@ use tickspool_journal::*;
 use crate::rig::*;
 
 fn quiet_rig() -> Rig {
-    let mut rig = Rig::new();
+    quiet(Rig::new())
+}
+
+fn quiet(mut rig: Rig) -> Rig {
     rig.write(1);
     rig.wait(SECOND);
     rig
 }
 
 #[test]
-fn entries_that_arrive_during_a_write_share_the_next_frame() {
-    let mut rig = quiet_rig();
-    let before = rig.journal.counters();
-    for _ in 0..10 {
+fn entries_that_arrive_while_no_write_may_start_share_the_next_frame() {
+    for (mut rig, in_flight_max) in [(quiet_rig(), 1), (quiet(Rig::with_overlapping_writes()), 3)] {
+        let (before, frames) = (rig.journal.counters(), in_flight_max as u64 + 1);
+        for count in 1..=10 {
+            rig.append(100);
+            rig.submit();
+            assert_eq!((rig.disk.in_flight().len(), rig.journal.durable().index), (count.min(in_flight_max), 1));
+        }
+        assert_eq!(rig.journal.unwritten_bytes(), frames * 88 + 10 * 140);
+        rig.settle();
+        let after = rig.journal.counters();
+        assert_eq!((rig.journal.durable().index, rig.journal.unwritten_bytes()), (11, 0));
+        assert_eq!((after.frames - before.frames, after.bytes - before.bytes), (frames, frames * BLOCK));
+        assert_eq!(after.padding_bytes - before.padding_bytes, frames * (BLOCK - 88) - 10 * 140);
+    }
+}
+
+#[test]
+fn a_frame_is_durable_only_once_those_before_it_are() {
+    let mut rig = quiet(Rig::with_overlapping_writes());
+    for _ in 0..3 {
         rig.append(100);
         rig.submit();
-        assert_eq!((rig.disk.in_flight().len(), rig.journal.durable().index), (1, 1));
     }
-    assert_eq!(rig.journal.unwritten_bytes(), 2 * 88 + 10 * 140);
-    rig.settle();
-    let after = rig.journal.counters();
-    assert_eq!((rig.journal.durable().index, rig.journal.unwritten_bytes()), (11, 0));
-    assert_eq!((after.frames - before.frames, after.bytes - before.bytes), (2, 2 * BLOCK));
-    assert_eq!(after.padding_bytes - before.padding_bytes, 2 * BLOCK - 2 * 88 - 10 * 140);
+    let writes = Vec::from_iter(rig.disk.in_flight().iter().map(|request| request.id));
+    for (write, durable) in [(2, 1), (0, 2), (1, 4)] {
+        rig.journal.handle_completion(writes[write], rig.disk.complete(writes[write]));
+        assert_eq!(rig.journal.durable().index, durable);
+    }
+}
+
+#[test]
+fn the_first_frame_of_a_segment_is_written_alone() {
+    let mut rig = quiet(Rig::with_overlapping_writes());
+    for length in [100, rig.journal.entry_bytes_max() - 4 * BLOCK as usize, 4 * BLOCK as usize, 100] {
+        rig.append(length);
+        rig.submit();
+    }
+    // The large entry may still fit the first segment, so find the write that begins the second.
+    while !rig.disk.in_flight().iter().any(|request| FakeDisk::segment_begun_by(&request.op).is_some()) {
+        assert!(rig.step_unless(|_| false));
+        rig.submit();
+    }
+    let is_frame = |request: &&DiskRequest| matches!(request.op, DiskOp::Write { file: FileName::Segment(_), .. });
+    assert_eq!(rig.disk.in_flight().iter().filter(is_frame).count(), 1);
 }
 
 #[test]
@@ -203,7 +237,8 @@ fn zeros_are_small_and_paced_beside_a_log_and_stop_beside_a_saturated_one() {
         }
         rig.journal.counters().zero_bytes - before
     };
-    assert!((64 << 10..=10 * (64 << 10)).contains(&zeros_during(100)));
+    // They draw ahead of the log's 100 blocks, at about twice its pace.
+    assert!((100 * BLOCK..=250 * BLOCK).contains(&zeros_during(100)));
     assert_eq!(zeros_during(200_000), 0);
 }
 

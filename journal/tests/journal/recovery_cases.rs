@@ -15,13 +15,27 @@ fn three_frames() -> (Rig, [Location; 3]) {
     (rig, frames)
 }
 
+/// A durable frame, and then three whose writes were in flight together and have all completed.
+fn overlapping_frames() -> (Rig, [Location; 3]) {
+    let mut rig = Rig::with_overlapping_writes();
+    rig.write(10);
+    let positions = [(); 3].map(|()| {
+        let position = rig.append(10_000);
+        rig.submit();
+        position
+    });
+    rig.settle();
+    let frames = positions.map(|position| rig.journal.locate(position).unwrap());
+    (rig, frames.map(|data| Location { offset: data.offset - data.offset % BLOCK, ..data }))
+}
+
 /// Rewrites a field of both manifests, with a valid checksum.
 fn patch_manifests(rig: &mut Rig, offset: usize, value: u32) {
     for file in [ManifestA, ManifestB] {
         let mut bytes = rig.disk.contents(file, 0..BLOCK).to_vec();
         bytes[offset..offset + 4].copy_from_slice(&value.to_le_bytes());
         let length = u32::from_le_bytes(bytes[12..16].try_into().unwrap()) as usize;
-        let checksum = crc32c::crc32c(&bytes[12..length]);
+        let checksum = crc_fast::crc32_iscsi(&bytes[12..length]);
         bytes[8..12].copy_from_slice(&checksum.to_le_bytes());
         rig.disk.overwrite(file, 0, &bytes);
     }
@@ -114,6 +128,34 @@ fn l6_an_idle_journal_vouches_for_its_last_frame() {
     rig.without_manifest_update(|rig| rig.wait(100 * MILLISECOND));
     rig.disk.flip_bit(last.file, last.offset + 200, 0);
     assert_eq!(rig.corruption(), (last.file, last.offset + 88, Fault::Entry));
+}
+
+#[test]
+fn l6_a_frame_vouches_for_all_that_were_durable_before_it_began() {
+    for damaged in 0..3 {
+        let (mut rig, frames) = overlapping_frames();
+        rig.without_manifest_update(|rig| rig.wait(100 * MILLISECOND));
+        rig.zero(frames[damaged], 0, BLOCK);
+        assert_eq!(rig.corruption(), (frames[0].file, frames[damaged].offset, Fault::Frame));
+    }
+}
+
+#[test]
+fn l10_frames_that_were_written_beside_a_torn_one_are_dropped_with_it() {
+    for (torn, block) in [(0, 0), (0, 1), (1, 0), (1, 2)] {
+        let (mut rig, frames) = overlapping_frames();
+        rig.zero(frames[torn], block * BLOCK, 512);
+        let scan = run_scan(&mut rig.disk, Scan::verify(&member(SEGMENT), 3));
+        assert!(scan.iter().any(|event| matches!(event, ScanEvent::TornTail(at) if *at == frames[torn])), "{scan:?}");
+        assert!(matches!(scan.last(), Some(ScanEvent::Finished { damaged_ranges: 0, .. })), "{scan:?}");
+        let (found, kept) = (rig.restart(), torn as u64 + 1);
+        assert_eq!((found.indexes(), found.torn_tail), (Vec::from_iter(1..=kept), Some(frames[torn])));
+
+        // The new frame ends just where a dropped one begins.
+        rig.write(10_000);
+        let found = rig.restart();
+        assert_eq!((found.indexes(), found.torn_tail), (Vec::from_iter(1..=kept + 1), None));
+    }
 }
 
 #[test]

@@ -126,6 +126,12 @@ impl Rig {
         Self::with(FakeDisk::new(1), options())
     }
 
+    pub(crate) fn with_overlapping_writes() -> Self {
+        let mut options = options();
+        options.overlap_writes = true;
+        Self::with(FakeDisk::new(1), options)
+    }
+
     pub(crate) fn with(mut disk: FakeDisk, options: Options) -> Self {
         let (journal, _) = recover(&mut disk, &options, OpenMode::New).unwrap();
         Self { disk, journal, options, now: SECOND, events: Vec::new() }

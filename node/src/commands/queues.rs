@@ -127,7 +127,7 @@ pub(super) async fn count_in_pages(
         }
         Ok(count)
     };
-    join_all(located.into_iter().map(|located| count_on(located))).await.into_iter().sum()
+    join_all(located.into_iter().map(count_on)).await.into_iter().sum()
 }
 
 /// Asks the leader of the partition that holds a queue.

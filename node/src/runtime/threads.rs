@@ -85,7 +85,7 @@ pub(super) fn plan_replicas(
     let history_bytes_max = config.deduplication_bytes.min(budget_bytes / HISTORY_SHARE_OF_BUDGET);
     let plan = |id: PartitionId| {
         let mut journal = Options::new(&member, id.0.into(), budget_bytes, machine::random()? as u64);
-        journal.preallocate = config.preallocate;
+        (journal.preallocate, journal.overlap_writes) = (config.preallocate, config.overlap_writes);
         journal.write_interval_min = config.write_interval_min.as_nanos() as u64;
         Ok(PartitionPlan {
             id,

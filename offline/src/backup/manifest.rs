@@ -40,7 +40,7 @@ pub(super) struct FileDigest {
 impl FileDigest {
     pub(super) fn add(&mut self, bytes: &[u8]) {
         self.bytes += bytes.len() as u64;
-        self.checksum = crc32c::crc32c_append(self.checksum, bytes);
+        self.checksum = tickspool_wire::crc32c_append(self.checksum, bytes);
     }
 }
 
@@ -89,7 +89,7 @@ impl Manifest {
     }
 
     fn checksum_now(&self) -> u32 {
-        crc32c::crc32c(&serde_json::to_vec(self).expect("it is plain data"))
+        tickspool_wire::crc32c(&serde_json::to_vec(self).expect("it is plain data"))
     }
 }
 

@@ -114,6 +114,9 @@ pub(super) struct Settings {
     #[arg(long, value_name = "TIME")]
     #[serde(deserialize_with = "as_flag")]
     write_interval: Option<Span<0, 1000>>,
+    /// Keep up to three small writes of a journal in flight. It helps only on a drive that syncs them side by side
+    #[arg(long)]
+    overlap_writes: bool,
     /// Each partition's memory for messages that are also on disk [default: 128MiB]
     #[arg(long, value_name = "SIZE")]
     #[serde(deserialize_with = "as_flag")]
@@ -194,6 +197,7 @@ impl Settings {
             journal_bytes: self.journal_bytes.or(fallback.journal_bytes),
             preallocate: self.preallocate || fallback.preallocate,
             write_interval: self.write_interval.or(fallback.write_interval),
+            overlap_writes: self.overlap_writes || fallback.overlap_writes,
             cache_bytes: self.cache_bytes.or(fallback.cache_bytes),
             deduplication_bytes: self.deduplication_bytes.or(fallback.deduplication_bytes),
             accept_clock: self.accept_clock,
@@ -260,6 +264,7 @@ impl Settings {
             partitions: self.partitions.map(|count| count.0),
             journal_bytes: self.journal_bytes.unwrap_or(ByteSize::gib(16)).as_u64(),
             preallocate: self.preallocate,
+            overlap_writes: self.overlap_writes,
             write_interval_min: self.write_interval.map_or(Duration::ZERO, |span| span.0),
             cache_bytes: self.cache_bytes.unwrap_or(ByteSize::mib(128)).as_u64(),
             deduplication_bytes: deduplication_bytes.as_u64(),

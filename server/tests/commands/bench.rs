@@ -330,7 +330,7 @@ fn bad_flags_are_explained() {
         ("--svg same --hdr same", "two flags name it"),
         ("--keys 0", "number of keys"),
         ("--keys 5 --property sym=A", "the one for the keys"),
-        ("--keys 5 --key-property _id", "properties cannot be sent"),
+        ("--keys 5 --key-property _id", "must start with a letter or digit"),
         ("--last-values", "--keys"),
         ("--property qty", "NAME=VALUE"),
         ("--property qty=1 --subscription qty>", "the subscription is not valid"),

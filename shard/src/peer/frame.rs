@@ -30,7 +30,7 @@ const _: () = assert!(HEADER_BYTES == 12);
 impl Header {
     fn new(length: u32, body_checksum: u32, offset: u64) -> Self {
         let covered = u128::from(offset) << 64 | u128::from(body_checksum) << 32 | u128::from(length);
-        let header_checksum = crc32c::crc32c(&covered.to_le_bytes());
+        let header_checksum = tickspool_wire::crc32c(&covered.to_le_bytes());
         Self { length: length.into(), body_checksum: body_checksum.into(), header_checksum: header_checksum.into() }
     }
 }
@@ -55,7 +55,7 @@ pub(super) fn write(body: &impl Serialize, offset: u64, output: &mut BytesMut) {
 }
 
 pub(super) fn header_for(body: &[u8], offset: u64) -> [u8; HEADER_BYTES] {
-    zerocopy::transmute!(Header::new(body.len() as u32, crc32c::crc32c(body), offset))
+    zerocopy::transmute!(Header::new(body.len() as u32, tickspool_wire::crc32c(body), offset))
 }
 
 /// Looks at the frame that starts `input`, and that should lie at `offset` in its stream.
@@ -66,7 +66,7 @@ pub(super) fn parse(input: &[u8], offset: u64) -> Parsed<'_> {
         return Parsed::Altered;
     }
     match rest.get(..length as usize) {
-        Some(body) if crc32c::crc32c(body) == body_checksum => Parsed::Whole(body),
+        Some(body) if tickspool_wire::crc32c(body) == body_checksum => Parsed::Whole(body),
         Some(_) => Parsed::Altered,
         None => Parsed::Partial(length as usize),
     }
@@ -82,7 +82,7 @@ mod tests {
         write(b"123456789", 7, &mut bytes);
         // The body's checksum is CRC-32C's published check value.
         let fields = [9, 0, 0, 0, 0x83, 0x92, 0x06, 0xe3];
-        let header_checksum = crc32c::crc32c(&[fields, 7u64.to_le_bytes()].concat());
+        let header_checksum = tickspool_wire::crc32c(&[fields, 7u64.to_le_bytes()].concat());
         assert_eq!(bytes, [&fields[..], &header_checksum.to_le_bytes(), b"123456789"].concat());
         assert!(matches!(parse(&bytes, 7), Parsed::Whole(b"123456789")));
         assert!(matches!(parse(&bytes, 8), Parsed::Altered));

@@ -8,7 +8,6 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use bytes::Bytes;
 use glommio::GlommioError;
 use glommio::io::{Directory, DmaFile, OpenOptions};
 use rustix::fs::{Advice, FallocateFlags};
@@ -17,23 +16,11 @@ use tickspool_journal::{DiskOp, DiskReply, FileName};
 
 use super::ring::Transfer;
 
-/// How a write is made durable.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Syncing {
-    /// O_DSYNC: one request, and the faster on a core that sleeps.
-    WithEachWrite,
-    /// `fdatasync`. On a core that spins, an O_DSYNC write can wait a whole scheduler tick for a kernel worker.
-    AfterEachWrite,
-}
-
 /// One partition's directory.
 pub(super) struct Disk {
     path: PathBuf,
-    syncing: Syncing,
     /// Files stay open, because opening one makes blocking calls.
     files: RefCell<BTreeMap<FileName, Rc<DmaFile>>>,
-    /// A second handle on the file that is being zeroed, without O_DSYNC. Syncing zeros would keep the log waiting.
-    zeroing: RefCell<Option<(FileName, Rc<DmaFile>)>>,
 }
 
 /// How far a request has come.
@@ -49,19 +36,16 @@ pub(super) fn os_error(error: GlommioError<()>) -> io::Error {
 }
 
 impl Disk {
-    pub(super) fn new(path: PathBuf, syncing: Syncing) -> Self {
-        Self { path, syncing, files: RefCell::default(), zeroing: RefCell::default() }
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path, files: RefCell::default() }
     }
 
     /// The transfer that `op` comes to, if it is a read or a write of a file that is open. Any other is handed back.
     pub(super) fn transfer(&self, op: DiskOp) -> Result<Transfer<DmaFile>, DiskOp> {
-        let open = match op {
-            DiskOp::WriteZeros { file, .. } => self.opened_for_zeros(file),
-            _ => op.file().and_then(|file| self.opened(file)),
-        };
+        let open = op.file().and_then(|file| self.opened(file));
         Ok(match (op, open) {
             (DiskOp::Read { offset, length, .. }, Some(file)) => Transfer::read(file, offset, length),
-            (DiskOp::Write { offset, parts, .. }, Some(file)) => self.durable_write(file, offset, parts),
+            (DiskOp::Write { offset, parts, .. }, Some(file)) => Transfer::write(file, offset, parts),
             (DiskOp::WriteZeros { offset, length, .. }, Some(file)) => Transfer::zeros(file, offset, length),
             (op, _) => return Err(op),
         })
@@ -74,10 +58,10 @@ impl Disk {
                 return Ok(Progress::Ready(Transfer::read(self.open(file, false).await?, offset, length)));
             }
             DiskOp::Write { file, offset, parts } => {
-                return Ok(Progress::Ready(self.durable_write(self.open(file, false).await?, offset, parts)));
+                return Ok(Progress::Ready(Transfer::write(self.open(file, false).await?, offset, parts)));
             }
             DiskOp::WriteZeros { file, offset, length } => {
-                return Ok(Progress::Ready(Transfer::zeros(self.open_for_zeros(file).await?, offset, length)));
+                return Ok(Progress::Ready(Transfer::zeros(self.open(file, false).await?, offset, length)));
             }
             DiskOp::Create { file, size } => {
                 let (path, file) = (self.path.join(file.to_string()), self.open(file, true).await?);
@@ -88,8 +72,7 @@ impl Disk {
             DiskOp::Remove { file } => {
                 // Closing a file that is already unlinked frees its blocks on this thread, which takes milliseconds.
                 let open = self.files.borrow_mut().remove(&file);
-                let zeroing = self.zeroing.borrow_mut().take_if(|(name, _)| *name == file).map(|(_, open)| open);
-                for open in open.into_iter().chain(zeroing) {
+                if let Some(open) = open {
                     open.close_rc().await.map_err(os_error)?;
                 }
                 glommio::io::remove(self.path.join(file.to_string())).await.map_err(os_error)?;
@@ -110,43 +93,22 @@ impl Disk {
     }
 
     pub(super) async fn close(&self) {
-        for file in self.files.take().into_values().chain(self.zeroing.take().map(|(_, file)| file)) {
+        for file in self.files.take().into_values() {
             // Every write that matters was durable when it completed, so there is nothing for a close to report.
             let _ = file.close_rc().await;
         }
-    }
-
-    fn durable_write(&self, file: Rc<DmaFile>, offset: u64, parts: Vec<Bytes>) -> Transfer<DmaFile> {
-        Transfer::write(file, offset, parts, self.syncing == Syncing::AfterEachWrite)
     }
 
     fn opened(&self, name: FileName) -> Option<Rc<DmaFile>> {
         self.files.borrow().get(&name).cloned()
     }
 
-    fn opened_for_zeros(&self, name: FileName) -> Option<Rc<DmaFile>> {
-        self.zeroing.borrow().as_ref().filter(|(open, _)| *open == name).map(|(_, file)| Rc::clone(file))
-    }
-
-    async fn open_for_zeros(&self, name: FileName) -> io::Result<Rc<DmaFile>> {
-        if let Some(file) = self.opened_for_zeros(name) {
-            return Ok(file);
-        }
-        let path = self.path.join(name.to_string());
-        let file = Rc::new(OpenOptions::new().write(true).dma_open(path).await.map_err(os_error)?);
-        if let Some((_, previous)) = self.zeroing.replace(Some((name, Rc::clone(&file)))) {
-            previous.close_rc().await.map_err(os_error)?;
-        }
-        Ok(file)
-    }
-
     async fn open(&self, name: FileName, create: bool) -> io::Result<Rc<DmaFile>> {
         if let Some(file) = self.opened(name) {
             return Ok(file);
         }
-        let flags = if self.syncing == Syncing::WithEachWrite { libc::O_DSYNC } else { 0 };
         let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).custom_flags(flags).mode(0o600);
+        options.read(true).write(true).create(create).mode(0o600);
         let file = Rc::new(options.dma_open(self.path.join(name.to_string())).await.map_err(os_error)?);
         // Another request may have opened it meanwhile.
         let kept = Rc::clone(self.files.borrow_mut().entry(name).or_insert_with(|| Rc::clone(&file)));

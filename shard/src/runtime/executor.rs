@@ -16,7 +16,7 @@ use glommio::{LocalExecutorBuilder, Placement, PoolPlacement};
 use rustix::event::{EventfdFlags, eventfd};
 use tickspool_journal::DiskRequest;
 
-use super::disk::{Disk, Progress, Syncing, os_error};
+use super::disk::{Disk, Progress, os_error};
 use super::doorbell::Doorbells;
 use super::ring::Ring;
 use super::socket::{Readiness, Socket};
@@ -59,14 +59,13 @@ impl ShardThread {
     }
 
     async fn serve(self) -> io::Result<()> {
-        let Self { config, partitions, links, doorbells, spins, .. } = self;
-        let syncing = if spins { Syncing::AfterEachWrite } else { Syncing::WithEachWrite };
-        let (plans, disks): (_, Vec<_>) =
-            partitions.into_iter().map(|(plan, path)| (plan, Disk::new(path, syncing))).unzip();
+        let Self { config, partitions, links, doorbells, spins, core, .. } = self;
+        let (plans, disks): (_, Vec<_>) = partitions.into_iter().map(|(plan, path)| (plan, Disk::new(path))).unzip();
         let doorbell = &doorbells.of(config.node)[usize::from(config.shard.0)];
         let mut sockets = Sockets::new()?;
         sockets.wake_on(doorbell)?;
         let mut ring = Ring::new()?;
+        ring.keep_workers_on(core);
         sockets.wake_on(&ring)?;
         let mut any_event = Signal::new(sockets.as_fd().try_clone_to_owned()?)?;
         // The reactor runs only while every task waits. Waiting for what is always there lets it run once.

@@ -10,6 +10,7 @@ mod ring;
 mod socket;
 mod sockets;
 mod system;
+mod transfer_buffers;
 
 pub use self::disk::list_files;
 pub use self::doorbell::{Doorbell, Doorbells};

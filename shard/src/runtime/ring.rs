@@ -2,6 +2,9 @@
 //!
 //! glommio's reactor submits only once its task waits, and arms and cancels timers on every pass. Here a write starts
 //! the moment that it is decided, and its completion ends a plain sleep in epoll.
+//!
+//! A durable write is a write with an `fdatasync` linked to it. O_DSYNC would be one request, but the kernel syncs that
+//! in a worker on the CPU that takes the drive's interrupt, where a thread that spins holds it up for milliseconds.
 
 use std::collections::VecDeque;
 use std::io;
@@ -9,16 +12,22 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::rc::Rc;
 
 use bytes::Bytes;
+use io_uring::squeue::{Entry, Flags};
 use io_uring::types::{Fd, FsyncFlags};
 use io_uring::{IoUring, opcode};
+use memmap2::MmapMut;
 use slab::Slab;
 use tickspool_journal::{BLOCK_BYTES, DiskReply};
+
+use super::transfer_buffers::TransferBuffers;
 
 const BLOCK: usize = BLOCK_BYTES as usize;
 /// The most transfers that the kernel has at once, so neither of its queues can overflow. Others wait their turn.
 const IN_FLIGHT_MAX: usize = 128;
-/// The most memory that is kept in buffers between transfers.
-const SPARE_BYTES_MAX: usize = 8 << 20;
+/// A transfer has at most this many requests: a write and its sync.
+const REQUESTS_PER_TRANSFER: usize = 2;
+/// Marks the completion of a sync.
+const SYNC: u64 = 1 << 63;
 
 /// A read or a write of whole blocks.
 pub(super) struct Transfer<File> {
@@ -27,28 +36,28 @@ pub(super) struct Transfer<File> {
     length: usize,
     /// What a write starts with. The rest of it is zeros.
     parts: Vec<Bytes>,
-    step: Step,
+    kind: Kind,
 }
 
-#[derive(Clone, Copy)]
-enum Step {
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
     Read,
-    Write { then_sync: bool },
-    Sync,
+    Write,
+    DurableWrite,
 }
 
 impl<File> Transfer<File> {
     pub(super) fn read(file: Rc<File>, offset: u64, length: usize) -> Self {
-        Self { file, offset, length, parts: Vec::new(), step: Step::Read }
+        Self { file, offset, length, parts: Vec::new(), kind: Kind::Read }
     }
 
-    pub(super) fn write(file: Rc<File>, offset: u64, parts: Vec<Bytes>, then_sync: bool) -> Self {
+    pub(super) fn write(file: Rc<File>, offset: u64, parts: Vec<Bytes>) -> Self {
         let length = parts.iter().map(Bytes::len).sum::<usize>().next_multiple_of(BLOCK);
-        Self { file, offset, length, parts, step: Step::Write { then_sync } }
+        Self { file, offset, length, parts, kind: Kind::DurableWrite }
     }
 
     pub(super) fn zeros(file: Rc<File>, offset: u64, length: usize) -> Self {
-        Self { file, offset, length, parts: Vec::new(), step: Step::Write { then_sync: false } }
+        Self { file, offset, length, parts: Vec::new(), kind: Kind::Write }
     }
 }
 
@@ -57,23 +66,54 @@ pub(super) struct Ring<File, Tag> {
     ring: IoUring,
     started: Slab<Started<File, Tag>>,
     waiting: VecDeque<(Tag, Transfer<File>)>,
-    spares: Vec<Buffer>,
-    spare_bytes: usize,
+    buffers: TransferBuffers,
 }
 
 /// Keeps the file open and the buffer alive for as long as the kernel may use them.
 struct Started<File, Tag> {
     tag: Tag,
+    #[expect(dead_code, reason = "it is only kept open")]
     file: Rc<File>,
-    buffer: Buffer,
+    buffer: MmapMut,
     length: usize,
-    step: Step,
+    kind: Kind,
+    /// The results of its read or write and of its sync, as far as they have come.
+    count: Option<io::Result<usize>>,
+    synced: Option<io::Result<usize>>,
+}
+
+impl<File, Tag> Started<File, Tag> {
+    fn is_finished(&self) -> bool {
+        self.count.is_some() && (self.synced.is_some() || self.kind != Kind::DurableWrite)
+    }
+
+    /// A failed or short write cancels its sync, so the write's result is the one to tell.
+    fn take_reply(&mut self) -> io::Result<DiskReply> {
+        let count = self.count.take().expect("the transfer is finished")?;
+        if self.kind == Kind::Read {
+            return Ok(DiskReply::Data(Bytes::copy_from_slice(&self.buffer[..count])));
+        }
+        if count < self.length {
+            return Err(io::Error::other(format!("only {count} of {} bytes were written", self.length)));
+        }
+        self.synced.take().transpose().map(|_| DiskReply::Done)
+    }
 }
 
 impl<File: AsRawFd, Tag> Ring<File, Tag> {
     pub(super) fn new() -> io::Result<Self> {
-        let ring = IoUring::new(IN_FLIGHT_MAX as u32)?;
-        Ok(Self { ring, started: Slab::new(), waiting: VecDeque::new(), spares: Vec::new(), spare_bytes: 0 })
+        let ring = IoUring::new((IN_FLIGHT_MAX * REQUESTS_PER_TRANSFER) as u32)?;
+        Ok(Self { ring, started: Slab::new(), waiting: VecDeque::new(), buffers: TransferBuffers::default() })
+    }
+
+    /// Has the kernel's workers that sync run on `core`. It is the one core on which no client can be spinning.
+    pub(super) fn keep_workers_on(&self, core: usize) {
+        // SAFETY: `cpu_set_t` is an array of integers, for which zeros are valid.
+        let mut cores = unsafe { std::mem::zeroed() };
+        // SAFETY: `CPU_SET` is plain Rust, and checks its index.
+        unsafe { libc::CPU_SET(core, &mut cores) };
+        // Linux before 5.14 refuses, which costs only speed.
+        let _ = self.ring.submitter().register_iowq_aff(&cores);
     }
 
     /// Whether the kernel has a transfer.
@@ -89,7 +129,7 @@ impl<File: AsRawFd, Tag> Ring<File, Tag> {
     /// Starts what is queued. It makes no system call if there is nothing.
     pub(super) fn submit(&mut self) -> io::Result<()> {
         while let Some((tag, transfer)) = self.waiting.pop_front_if(|_| self.started.len() < IN_FLIGHT_MAX) {
-            self.prepare(tag, transfer);
+            self.prepare(tag, transfer)?;
         }
         while !self.ring.submission().is_empty() {
             match self.ring.submit() {
@@ -103,57 +143,51 @@ impl<File: AsRawFd, Tag> Ring<File, Tag> {
         Ok(())
     }
 
-    /// A transfer that has finished. Follow the last with [`submit`](Self::submit), as others may go on then.
-    pub(super) fn next_finished(&mut self) -> Option<(Tag, io::Result<DiskReply>)> {
-        loop {
-            let completion = self.ring.completion().next()?;
-            let key = completion.user_data() as usize;
-            let count = usize::try_from(completion.result());
-            let started = &mut self.started[key];
-            let result = match (started.step, count) {
-                (_, Err(_)) => Err(io::Error::from_raw_os_error(-completion.result())),
-                (Step::Read, Ok(count)) => Ok(DiskReply::Data(Bytes::copy_from_slice(started.buffer.front(count)))),
-                (Step::Write { .. }, Ok(count)) if count < started.length => {
-                    Err(io::Error::other(format!("only {count} of {} bytes were written", started.length)))
-                }
-                (Step::Write { then_sync: true }, _) => {
-                    started.step = Step::Sync;
-                    let sync = opcode::Fsync::new(Fd(started.file.as_raw_fd())).flags(FsyncFlags::DATASYNC);
-                    self.enqueue(key, sync.build());
-                    continue;
-                }
-                (Step::Write { .. } | Step::Sync, _) => Ok(DiskReply::Done),
-            };
-            let Started { tag, buffer, .. } = self.started.remove(key);
-            if self.spare_bytes + buffer.capacity() <= SPARE_BYTES_MAX {
-                self.spare_bytes += buffer.capacity();
-                self.spares.push(buffer);
-            }
-            return Some((tag, result));
-        }
-    }
-
-    fn prepare(&mut self, tag: Tag, Transfer { file, offset, length, parts, step }: Transfer<File>) {
-        let spare = self.spares.pop().inspect(|spare| self.spare_bytes -= spare.capacity());
-        let mut buffer = spare.filter(|spare| spare.capacity() >= length).unwrap_or_else(|| Buffer::new(length));
-        let (descriptor, bytes) = (Fd(file.as_raw_fd()), buffer.front(length));
+    fn prepare(&mut self, tag: Tag, Transfer { file, offset, length, parts, kind }: Transfer<File>) -> io::Result<()> {
+        let mut buffer = self.buffers.take(length, kind != Kind::Read)?;
+        let (descriptor, bytes) = (Fd(file.as_raw_fd()), &mut buffer[..length]);
         let count = u32::try_from(length).expect("a transfer lies within a segment");
-        let entry = if let Step::Read = step {
+        let entry = if kind == Kind::Read {
             opcode::Read::new(descriptor, bytes.as_mut_ptr(), count).offset(offset).build()
         } else {
             join(&parts, bytes);
             opcode::Write::new(descriptor, bytes.as_ptr(), count).offset(offset).build()
         };
-        let key = self.started.insert(Started { tag, file, buffer, length, step });
-        self.enqueue(key, entry);
+        let key = self.started.insert(Started { tag, file, buffer, length, kind, count: None, synced: None }) as u64;
+        if kind == Kind::DurableWrite {
+            let sync = opcode::Fsync::new(descriptor).flags(FsyncFlags::DATASYNC).build();
+            self.enqueue(&[entry.flags(Flags::IO_LINK).user_data(key), sync.user_data(key | SYNC)]);
+        } else {
+            self.enqueue(&[entry.user_data(key)]);
+        }
+        Ok(())
     }
 
-    /// `entry` may refer only to the file and the buffer of `self.started[key]`.
-    fn enqueue(&mut self, key: usize, entry: io_uring::squeue::Entry) {
-        // SAFETY: `started[key]` owns the file and the buffer, whose bytes are on the heap and do not move. It is
-        // neither touched nor removed until this entry's completion has been taken, here or in `drop`.
-        let pushed = unsafe { self.ring.submission().push(&entry.user_data(key as u64)) };
-        pushed.expect("the queue has a place for each started transfer");
+    /// `entries` may refer only to the file and the buffer of the started transfer whose key they carry.
+    fn enqueue(&mut self, entries: &[Entry]) {
+        // SAFETY: that transfer owns the file and the buffer, whose mapping does not move. It is neither touched nor
+        // removed until the completions of all its entries have been taken, by `next_finished`.
+        let pushed = unsafe { self.ring.submission().push_multiple(entries) };
+        pushed.expect("the queue has places for each started transfer");
+    }
+}
+
+impl<File, Tag> Ring<File, Tag> {
+    /// A transfer that has finished. Follow the last with [`submit`](Self::submit), as others may go on then.
+    pub(super) fn next_finished(&mut self) -> Option<(Tag, io::Result<DiskReply>)> {
+        loop {
+            let completion = self.ring.completion().next()?;
+            let (key, result) = ((completion.user_data() & !SYNC) as usize, completion.result());
+            let started = &mut self.started[key];
+            let slot = if completion.user_data() & SYNC == 0 { &mut started.count } else { &mut started.synced };
+            *slot = Some(usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result)));
+            if started.is_finished() {
+                let reply = started.take_reply();
+                let Started { tag, buffer, .. } = self.started.remove(key);
+                self.buffers.give_back(buffer);
+                return Some((tag, reply));
+            }
+        }
     }
 }
 
@@ -171,29 +205,8 @@ impl<File, Tag> Drop for Ring<File, Tag> {
             if self.ring.submit_and_wait(1).is_err_and(|error| error.kind() != io::ErrorKind::Interrupted) {
                 return std::mem::forget(std::mem::take(&mut self.started));
             }
-            for completion in self.ring.completion() {
-                self.started.remove(completion.user_data() as usize);
-            }
+            while self.next_finished().is_some() {}
         }
-    }
-}
-
-/// Memory that starts on a block boundary, as O_DIRECT needs.
-struct Buffer(Vec<u8>);
-
-impl Buffer {
-    /// The size is rounded up, so that slowly growing transfers seldom need a new one.
-    fn new(length: usize) -> Self {
-        Self(vec![0; length.next_power_of_two() + BLOCK])
-    }
-
-    fn capacity(&self) -> usize {
-        self.0.len() - BLOCK
-    }
-
-    fn front(&mut self, length: usize) -> &mut [u8] {
-        let start = self.0.as_ptr().addr().wrapping_neg() % BLOCK;
-        &mut self.0[start..][..length]
     }
 }
 
@@ -217,8 +230,9 @@ mod tests {
         Rc::new(tempfile::tempfile().unwrap())
     }
 
-    fn write(file: &Rc<File>, block: usize, text: Vec<u8>, then_sync: bool) -> Transfer<File> {
-        Transfer::write(Rc::clone(file), (block * BLOCK) as u64, vec![text.into()], then_sync)
+    fn write(file: &Rc<File>, block: usize, text: Vec<u8>, is_durable: bool) -> Transfer<File> {
+        let kind = if is_durable { Kind::DurableWrite } else { Kind::Write };
+        Transfer { kind, ..Transfer::write(Rc::clone(file), (block * BLOCK) as u64, vec![text.into()]) }
     }
 
     fn carry_out(ring: &mut Ring<File, ()>, transfers: Vec<Transfer<File>>) -> Vec<io::Result<DiskReply>> {
@@ -254,7 +268,7 @@ mod tests {
     #[test]
     fn dropping_the_ring_waits_for_what_has_started() {
         let (mut ring, file) = (Ring::new().unwrap(), scratch_file());
-        ring.push((), write(&file, 0, vec![1], false));
+        ring.push((), write(&file, 0, vec![1], true));
         ring.submit().unwrap();
         drop(ring);
         assert_eq!((Rc::strong_count(&file), file.metadata().unwrap().len()), (1, BLOCK as u64));

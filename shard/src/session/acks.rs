@@ -45,7 +45,7 @@ struct Batch {
 }
 
 impl AckRecord {
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(self, handle: u32, refusal: Option<AckCause>, tells_causes: bool, writer: &mut EventWriter) {
         let status = refusal.map_or(AckStatus::Success, AckCause::status);
         if self.is_wanted || status != AckStatus::Success {
@@ -71,7 +71,7 @@ impl PendingAcks {
     }
 
     /// Adds a message to the batch that is being gathered.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, record: AckRecord) {
         self.records.push_back(record);
     }

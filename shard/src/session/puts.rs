@@ -172,7 +172,7 @@ impl Puts {
     }
 
     /// A compressed payload is expanded once here, so that no message is ACKed which a consumer could not read.
-    #[inline]
+    #[inline(always)]
     fn check(&mut self, put: &Put<'_>, client: &Identity, transcoder: &mut Transcoder) -> Result<(), Refusal> {
         put.validate_from(&client.profile.features)?;
         if put.format.compression != Compression::None && !put.format.hides_properties() {
@@ -192,7 +192,7 @@ impl Puts {
         expanded
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, put: &Put<'_>, batch: &mut OpenBatch) {
         batch.count += 1;
         self.acks.push(match &mut self.next_tick {

@@ -45,6 +45,7 @@ pub(crate) struct MemberPlan {
     pub(crate) cache_bytes: u64,
     pub(crate) preallocates: bool,
     pub(crate) write_interval_min: u64,
+    pub(crate) overlaps_writes: bool,
     pub(crate) spare_linger: u64,
     pub(crate) ring_slots: usize,
     pub(crate) heartbeat_interval: u64,
@@ -289,6 +290,7 @@ fn draw_member(rng: &mut Rng) -> MemberPlan {
         cache_bytes: pick(rng, &[32 << 10, 256 << 10, 2 << 20]),
         preallocates: rng.u8(..8) == 0,
         write_interval_min: pick(rng, &[0, 0, 500 * MICROSECOND]),
+        overlaps_writes: rng.bool(),
         // Without one, a segment that is recycled too early is removed at once, and a power cut shows that.
         spare_linger: pick(rng, &[0, 100 * MILLISECOND, 30 * SECOND]),
         ring_slots: pick(rng, &[1, 4, 1024]),

@@ -27,6 +27,10 @@ pub(crate) enum Count {
     CutsInCheckpoint,
     CutsInPublication,
     CutsInCompaction,
+    /// Power cuts while several of one log's writes were in flight.
+    CutsInOverlappingWrites,
+    /// Writes of a log that completed ahead of an earlier one.
+    ReorderedWrites,
     Kills,
     CleanStops,
     StopsForDiskError,

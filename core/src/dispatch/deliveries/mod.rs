@@ -55,7 +55,7 @@ impl Delivery {
 }
 
 impl Deliveries {
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, sequence: Sequence, delivery: Delivery) {
         if self.by_sequence.insert(sequence, delivery)
             && let Some(by_guid) = &mut self.by_guid
@@ -69,7 +69,7 @@ impl Deliveries {
         self.by_sequence.get_mut(sequence)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, sequence: Sequence) {
         if let Some(delivery) = self.by_sequence.remove(sequence) {
             unindex(&mut self.by_guid, delivery.guid, sequence);

@@ -4,6 +4,7 @@
 //! empty move to a hash map.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
@@ -65,9 +66,15 @@ impl<V> SequenceMap<V> {
     }
 
     /// Returns whether the key is new.
-    #[inline]
+    #[inline(always)]
     pub(in crate::dispatch) fn insert(&mut self, key: Sequence, value: V) -> bool {
-        let Some(place) = self.place_of(key) else { return self.stragglers.insert(key, value).is_none() };
+        let Some(place) = self.place_of(key) else {
+            // The map's own `insert` is a call, for which every value would first be built in memory.
+            let entry = self.stragglers.entry(key);
+            let is_new = matches!(entry, Entry::Vacant(_));
+            entry.insert_entry(value);
+            return is_new;
+        };
         if let Some(slot) = self.ring.get_mut(place) {
             let is_new = slot.replace(value).is_none();
             self.in_ring += usize::from(is_new);
@@ -81,7 +88,7 @@ impl<V> SequenceMap<V> {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(in crate::dispatch) fn remove(&mut self, key: Sequence) -> Option<V> {
         let Some(place) = self.place_of(key) else { return self.stragglers.remove(&key) };
         let value = self.ring.get_mut(place)?.take()?;

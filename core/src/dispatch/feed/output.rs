@@ -105,7 +105,7 @@ impl ReaderOutput {
     }
 
     /// A message that cannot be put in a form that the client reads is counted as lost.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, posted: &Posted<'_>, subscription: u32, feed: FeedFlags, round: &mut Round<'_>) {
         let (epoch, sequence, arrival_ns) = (posted.epoch.0, posted.sequence.0, posted.arrival.0);
         self.note_sending(round.clients);

@@ -129,7 +129,7 @@ impl Selection {
     }
 
     /// Decides on the message at the reader's place.
-    #[inline]
+    #[inline(always)]
     pub(super) fn choose(&mut self, message: &Message<'_>) -> Option<Choice> {
         let matched = self.catch_all().or_else(|| first_match(self.current(), message));
         let choice = matched.map(|subscription| Choice { subscription, has_left: false });

@@ -173,15 +173,19 @@ impl History {
     }
 
     /// `slot` is the producer's, and is filled in if the producer is new.
-    #[inline]
+    #[inline(always)]
     fn add_serial(&mut self, id: ProducerId, slot: &mut Option<Slot>, serial: Serial, expiry_ms: u64) {
         match *slot {
-            Some(slot) => self.change_producer(slot, |producer| producer.remember(serial, expiry_ms)),
+            Some(slot) => self.change_producer(
+                slot,
+                #[inline(always)]
+                |producer| producer.remember(serial, expiry_ms),
+            ),
             None => *slot = Some(self.add_producer(id, Span::of(serial, expiry_ms))),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn change_producer(&mut self, slot: Slot, change: impl FnOnce(&mut Producer)) {
         let producer = self.producers.get_mut(slot);
         let before = producer.older_len();
@@ -204,7 +208,7 @@ pub(crate) struct BatchHistory<'a> {
 
 impl BatchHistory<'_> {
     /// A GUID can come again from another connection than made it, so it is looked for among both kinds.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn judge(&self, guid: Guid) -> Verdict {
         let history = &*self.history;
         let is_live = |slot| history.keys.get(slot).due_ms() > self.now_ms;
@@ -212,7 +216,8 @@ impl BatchHistory<'_> {
             return Verdict::Repeat;
         }
         let slot = if self.is_key(guid) { history.find_producer(guid.client_id()) } else { self.own };
-        slot.map_or(Verdict::New, |slot| history.producers.get(slot).judge(Serial::of(guid), self.now_ms))
+        let Some(slot) = slot else { return Verdict::New };
+        history.producers.get(slot).judge(Serial::of(guid), self.now_ms)
     }
 
     #[inline]
@@ -226,7 +231,7 @@ impl BatchHistory<'_> {
         self.own.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remember(&mut self, guid: Guid) {
         if self.is_key(guid) {
             self.history.add_key(Key::new(guid, self.expiry_ms));

@@ -97,7 +97,7 @@ impl Producer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remember(&mut self, serial: Serial, expiry_ms: u64) {
         if self.newest.extend(serial, expiry_ms) {
             return;

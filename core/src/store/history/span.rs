@@ -13,8 +13,7 @@ pub(crate) struct Serial {
 impl Serial {
     #[inline]
     pub(crate) fn of(guid: Guid) -> Self {
-        let [a, b, c, ..] = guid.0;
-        Self { tick: guid.tick(), counter: u32::from_be_bytes([0, a, b, c]) }
+        Self { tick: guid.tick(), counter: (u128::from_be_bytes(guid.0) >> 104) as u32 }
     }
 }
 

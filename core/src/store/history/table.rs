@@ -118,7 +118,7 @@ impl<T: Item> Table<T> {
     }
 
     /// The item's hash must not change.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, slot: Slot) -> &mut T {
         &mut Rc::make_mut(&mut self.buckets[slot.bucket].1).items[slot.item]
     }

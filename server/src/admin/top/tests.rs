@@ -33,6 +33,7 @@ fn sample(at: Instant, busy_seconds: f64, acks: &[(u64, u64)], queues: Vec<Queue
             "partition": 0, "budget_bytes": 100, "allocated_bytes": 50, "live_bytes": 10,
             "retained_bytes": 40, "writes": 0, "leader": leader,
             "written_bytes": 0, "padding_bytes": 0, "checkpoints": 0, "no_quorum_nacks": 0, "deduplication": [],
+            "domains": [],
         }],
     });
     Sample { at, shards: vec![from_value(shard).unwrap()], queues }

@@ -78,7 +78,7 @@ impl LogChecksums {
         let Some(before) = self.checksum else { return };
         let kind_and_data = u64::from(entry.kind) << 32 | u64::from(data_checksum);
         let fields = [entry.index, entry.term, entry.time, kind_and_data].map(u64::to_le_bytes);
-        let checksum = crc32c::crc32c_append(before, fields.as_flattened());
+        let checksum = tickspool_wire::crc32c_append(before, fields.as_flattened());
         self.checksum = Some(checksum);
         match self.spans.back_mut().filter(|span| span.term == entry.term) {
             Some(span) => span.last_index = entry.index,
@@ -124,8 +124,10 @@ mod tests {
     /// Adds entries from index `first`, each a term and its data.
     fn extend(mut checksums: LogChecksums, first: u64, entries: &[(u64, &'static str)]) -> LogChecksums {
         for (&(term, data), index) in entries.iter().zip(first..) {
-            checksums
-                .push(&Entry { index, term, data: data.into(), ..Entry::default() }, crc32c::crc32c(data.as_bytes()));
+            checksums.push(
+                &Entry { index, term, data: data.into(), ..Entry::default() },
+                tickspool_wire::crc32c(data.as_bytes()),
+            );
         }
         checksums
     }

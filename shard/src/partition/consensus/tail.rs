@@ -103,7 +103,7 @@ impl Tail {
     /// Adds the next entry. One that a recovery has found is on disk already, and is not kept in memory.
     pub(super) fn push(&mut self, entry: &tickspool_journal::Entry, position: Position, is_recovered: bool) {
         let &tickspool_journal::Entry { index, term, kind, version, time, ref data } = entry;
-        let (length, checksum) = (data.len() as u32, if self.is_shared() { crc32c::crc32c(data) } else { 0 });
+        let (length, checksum) = (data.len() as u32, if self.is_shared() { tickspool_wire::crc32c(data) } else { 0 });
         let log_bytes = self.log_bytes_through(index - 1) + u64::from(length) + ENTRY_OVERHEAD_BYTES;
         let data = (self.is_shared() && !is_recovered).then(|| data.clone());
         if data.is_none() {
@@ -185,7 +185,7 @@ impl Tail {
             let Some(slot) = self.slot(index) else { continue };
             let offset = (slot.position.to_bits() - start.to_bits()) as usize;
             let data = bytes.slice(offset..offset + slot.length as usize);
-            if crc32c::crc32c(&data) != slot.checksum {
+            if tickspool_wire::crc32c(&data) != slot.checksum {
                 return Err(slot.position);
             }
             self.set_data(index, Some(data));

@@ -201,7 +201,8 @@ impl Stream {
                 return None;
             }
             let data = self.unsent.split_to(self.unsent.len().min(CHUNK_BYTES_MAX)).freeze();
-            let checksum = crc32c::crc32c_append(self.last_chunk.as_ref().map_or(0, |chunk| chunk.checksum), &data);
+            let checksum =
+                tickspool_wire::crc32c_append(self.last_chunk.as_ref().map_or(0, |chunk| chunk.checksum), &data);
             self.sent_bytes += data.len() as u64;
             let is_last = is_all_read && self.unsent.is_empty();
             self.last_chunk = Some(BackupChunk { data: StoredData(data), checksum, is_last });

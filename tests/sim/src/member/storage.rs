@@ -57,6 +57,7 @@ impl Storage {
             let mut journal = Options::new(&self.file, id.into(), plan.budget_bytes, env.rng.u64(..));
             journal.preallocate = plan.preallocates;
             journal.write_interval_min = plan.write_interval_min;
+            journal.overlap_writes = plan.overlaps_writes;
             journal.spare_linger = plan.spare_linger;
             PartitionPlan {
                 id: PartitionId(id),

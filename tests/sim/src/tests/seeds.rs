@@ -80,6 +80,8 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::CutsInCheckpoint,
         Count::CutsInPublication,
         Count::CutsInCompaction,
+        Count::CutsInOverlappingWrites,
+        Count::ReorderedWrites,
         Count::Kills,
         Count::StopsForDiskError,
         Count::StopsForDamage,

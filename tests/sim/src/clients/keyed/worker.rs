@@ -169,10 +169,10 @@ impl Worker {
         self.driver.protocol.reject(delivery).expect(ATTACHED);
         ledger.rejected(self.shift, got);
         if let State::Open(queue) = self.state {
-            // The REJECT leaves first, since the client would send a post ahead of it.
+            // The client sends a post ahead of a REJECT that it still has, as it does while its socket is full.
             self.driver.give_output(env);
-            let id = env.rng.u64(1 << 32..);
-            message::post(&mut self.driver, queue, (id, got.key), false, Some(got.sequence));
+            let (id, has_left) = (env.rng.u64(1 << 32..), !self.driver.protocol.has_output());
+            message::post(&mut self.driver, queue, (id, got.key), false, has_left.then_some(got.sequence));
         }
         while self.driver.protocol.next_ack().is_some() {}
     }

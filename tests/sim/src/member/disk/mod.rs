@@ -175,8 +175,11 @@ impl Disk {
         }
     }
 
-    pub(super) fn take_completion(&mut self, env: &Env) -> Option<(RequestId, DiskResult)> {
-        let id = self.pending.remove(self.pending.iter().position(|pending| pending.done_at <= env.now)?).id;
+    pub(super) fn take_completion(&mut self, env: &mut Env) -> Option<(RequestId, DiskResult)> {
+        let index = self.pending.iter().position(|pending| pending.done_at <= env.now)?;
+        let Pending { id, activity, .. } = self.pending.remove(index);
+        let overtakes = activity == Activity::Log && self.pending[..index].iter().any(|it| it.activity == activity);
+        env.tally.add(Count::ReorderedWrites, overtakes.into());
         let is_read = |request: &DiskRequest| request.id == id && matches!(request.op, DiskOp::Read { .. });
         let fails = self.fails_next_read && self.fake.in_flight().iter().any(is_read);
         let mut result = self.fake.complete(id);
@@ -196,6 +199,8 @@ impl Disk {
 
     pub(super) fn process_ended(&mut self, loses_power: bool, env: &mut Env) {
         if loses_power {
+            let log_writes = self.pending.iter().filter(|pending| pending.activity == Activity::Log).count();
+            env.tally.add(Count::CutsInOverlappingWrites, (log_writes > 1).into());
             self.fake.power_cut()
         } else {
             self.fake.kill()
