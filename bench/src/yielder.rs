@@ -8,8 +8,8 @@ const BUSY_STRETCH_MAX: Duration = Duration::from_micros(50);
 
 /// Yields a polling loop's core whenever it is idle, and at short intervals while it is busy.
 ///
-/// The server may share the core. Even if it does not, the kernel may finish a server's synced write on the core that
-/// takes the disk's interrupt, and a loop that never yields there then holds up each write for a scheduler slice.
+/// The server may share the core. Even if it does not, the kernel may need that core to finish the write of a server other
+/// than Tickspool, or of the disk's floor.
 pub struct Yielder {
     never_yields: bool,
     yielded_at: Instant,

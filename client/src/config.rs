@@ -155,7 +155,8 @@ impl Config {
     /// s.
     ///
     /// With several Tickspool nodes to choose from, the default is 250 ms while posts wait and about 1 s otherwise. With
-    /// one it is the broker's limit. Other brokers also fall silent under back-pressure, so a short timeout can drop a healthy one.
+    /// one it is the broker's limit. Other brokers also fall silent under back-pressure, so a short timeout can drop a
+    /// healthy one.
     pub fn silence_timeout(self, timeout: Duration) -> Self {
         Self { silence_timeout: Some(timeout.clamp(Duration::from_millis(100), TIMEOUT_MAX)), ..self }
     }

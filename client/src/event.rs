@@ -55,3 +55,13 @@ pub enum Event {
     /// After `SlowConsumer`: no more than 50 messages wait to be taken.
     CaughtUp,
 }
+
+impl Event {
+    /// What becomes of a feed's event for an application that takes only messages.
+    pub(crate) fn passed_over(queue: Queue, event: FeedEvent) -> Self {
+        match event {
+            FeedEvent::Lost { .. } => Self::Gap { queue, lost: event.lost_count() },
+            _ => Self::Feed(queue, event),
+        }
+    }
+}

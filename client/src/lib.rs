@@ -22,7 +22,7 @@
 //! |---|---|---|
 //! | [`Client`] | ordinary blocking code | one that writes while your code is busy |
 //! | [`PollClient`] | busy loops, and many connections on one thread | none |
-//! | `AsyncClient` | Tokio, with the `tokio` feature | one that writes while your code is busy |
+//! | `AsyncClient` | Tokio, with the `tokio` feature. It splits into a `Producer` to share and a `Reader` stream | one that writes while your code is busy |
 //! | [`protocol::Protocol`] | your own I/O, or a simulator | none, and no socket or clock either |
 //!
 //! All four share one state machine. It batches posts and confirms, resolves each post to one [`Ack`], and survives a
@@ -49,14 +49,14 @@ mod stats;
 
 pub use config::Config;
 #[cfg(feature = "tokio")]
-pub use driver::AsyncClient;
+pub use driver::{AsyncClient, Confirmer, PendingAck, Producer, Reader, Received, ReceivedUpdate};
 pub use driver::{Client, PollClient};
 pub use error::Error;
 pub use event::Event;
 pub use feed::{FeedEvent, Start, Until};
 pub use message::{Delivery, Message, Update};
 pub use post::{Ack, Post, Token};
-pub use queue::{Queue, QueueOptions, Subscription};
+pub use queue::{Extent, Queue, QueueOptions, Subscription};
 pub use stats::{Counters, QueueStats};
 pub use tickspool_wire::control::StatusCategory;
 pub use tickspool_wire::{

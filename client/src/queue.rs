@@ -1,8 +1,9 @@
 //! The handle of an open queue, and the options to open one with.
 
+use tickspool_wire::control::{Backlog, FeedOpened, OpenQueueResponse};
 use tickspool_wire::{self as wire, FeedRequest};
 
-use crate::{Start, Until, Uri};
+use crate::{Position, Start, Until, Uri};
 
 const PRIORITIES: std::ops::Range<i32> = -(1 << 30)..1 << 30;
 /// With these two limits a configure request fits a control event.
@@ -22,6 +23,38 @@ impl Queue {
     #[inline]
     pub fn index(self) -> usize {
         self.slot as usize
+    }
+}
+
+/// What a queue held for a reader at its last open, so that the reader can tell when it has had all of that.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Extent {
+    /// The sequence number of the queue's newest message, or 0.
+    pub end: u64,
+    /// For a reader of a stored feed: the position just before its start. For a start at a time it may be earlier, since
+    /// the broker finds the exact message only as it reads.
+    pub after: Option<Position>,
+    /// For a consumer: how many messages its app had yet to confirm.
+    pub pending: u64,
+    /// For a consumer: the sequence number of the newest of those, or 0.
+    pub newest_pending: u64,
+    /// For a consumer: whether an earlier open had asked to [`keep`](QueueOptions::keep) the queue.
+    pub was_kept: bool,
+}
+
+impl Extent {
+    pub(crate) fn of(response: &OpenQueueResponse) -> Option<Self> {
+        let of_feed =
+            |feed: &FeedOpened| Self { end: feed.end, after: feed.after.as_ref().map(Into::into), ..Self::default() };
+        let of_app = |&Backlog { messages, newest, end, was_kept }: &Backlog| Self {
+            end,
+            after: None,
+            pending: messages,
+            newest_pending: newest,
+            was_kept,
+        };
+        response.feed.as_ref().map(of_feed).or(response.backlog.as_ref().map(of_app))
     }
 }
 

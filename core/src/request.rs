@@ -11,7 +11,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use tickspool_wire::admin::ClientAddress;
 use tickspool_wire::admin::{CommandError, Usage};
-use tickspool_wire::control::Status;
+use tickspool_wire::control::{Backlog, Status};
 use tickspool_wire::{
     AckCause, Features, FeedRequest, Format, Guid, Position, Progress, PutIter, Receipt, Step, Until, Uri,
 };
@@ -111,8 +111,15 @@ pub enum Unresolved {
 pub enum Reply {
     /// Where the queue lives.
     Resolved { handle: u32, outcome: Result<Arc<Declaration>, Unresolved> },
-    /// The roles are taken up, under these settings. The progress is that of the producer which the roles name.
-    Opened { handle: u32, outcome: Result<Arc<Domain>, Status>, progress: Option<Progress>, placed: Option<Placed> },
+    /// The roles are taken up, under these settings. The progress is that of the producer which the roles name, and the
+    /// backlog that of their consumer's app.
+    Opened {
+        handle: u32,
+        outcome: Result<Arc<Domain>, Status>,
+        progress: Option<Progress>,
+        placed: Option<Placed>,
+        backlog: Option<Backlog>,
+    },
     /// The queue was collected after it was resolved. Resolve it again.
     Retired { handle: u32 },
     /// The subscriptions are replaced, or else the old ones stand.

@@ -9,8 +9,9 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::Duration;
 
+use futures_lite::StreamExt;
 use serde_json::json;
-use tickspool_client::{Client, Post, Queue, QueueOptions, Start, Subscription, Value};
+use tickspool_client::{AsyncClient, Client, Post, Producer, Queue, QueueOptions, Reader, Start, Subscription, Value};
 use tickspool_node::runtime::{Broker, allowed_cores};
 use tickspool_node::{Access, BrokerConfig};
 use tickspool_tests::Domain;
@@ -68,6 +69,17 @@ fn circulate(client: &mut Client, queue: Queue, rounds: u64, batch: u64) {
     }
 }
 
+async fn circulate_through_handles(producer: &Producer, reader: &mut Reader, queue: Queue, rounds: u64) {
+    for _ in 0..rounds {
+        for _ in 0..BATCH {
+            producer.post(queue, Post::new(&[7; 128]).properties(&[("size", Value::Int64(300))])).await.unwrap();
+        }
+        for _ in 0..BATCH {
+            reader.try_next().await.unwrap().unwrap().confirm();
+        }
+    }
+}
+
 #[test]
 fn messages_cost_no_allocation_in_the_steady_state() {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
@@ -114,6 +126,17 @@ fn messages_cost_no_allocation_in_the_steady_state() {
     println!("replay: (client, broker) {replayed:?} for {} messages", ROUNDS * BATCH);
     assert!(replayed.0 < ROUNDS * BATCH / 50 && replayed.1 < ROUNDS * BATCH / 10, "{replayed:?}");
     client.close().unwrap();
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let mut client = runtime.block_on(AsyncClient::connect(address.to_string())).unwrap();
+    let queue = runtime.block_on(client.open("bmq://memory/handles", QueueOptions::read_write())).unwrap();
+    let (producer, mut reader) = runtime.block_on(async { client.split() });
+    let mut circulate = |rounds| runtime.block_on(circulate_through_handles(&producer, &mut reader, queue, rounds));
+    circulate(ROUNDS / 4);
+    let (through_handles, _) = allocations(|| circulate(ROUNDS));
+    println!("Tokio handles: {through_handles} in {ROUNDS} batches");
+    assert!(through_handles < ROUNDS * BATCH / 50, "{through_handles}");
+    runtime.block_on(producer.close()).unwrap();
     stopper.stop();
     host.join().unwrap();
 }

@@ -4,6 +4,7 @@ mod access;
 mod acks;
 mod admin;
 mod aliases;
+mod asynchronous;
 mod backup;
 mod bad_input;
 mod broadcast;

@@ -19,6 +19,7 @@ mod disturbance;
 #[path = "../compare/drivers/mod.rs"]
 #[expect(dead_code, reason = "the comparison uses the rest")]
 mod drivers;
+mod drivers_compared;
 mod feeds;
 mod history;
 mod idle;
@@ -199,6 +200,21 @@ enum Scenario {
     },
     /// A live queue's latency beside 500 TLS handshakes a second, and without them
     TlsHandshakes(RoundsOf<2>),
+    /// The highest rate of the Tokio handles, from one task and from eight, beside PollClient's
+    Tokio {
+        #[command(flatten)]
+        rounds: Rounds,
+        /// How many messages each run has
+        #[arg(long, default_value_t = 3_000_000)]
+        messages: usize,
+    },
+    /// The rate at which the Rust client replays a feed of a running broker
+    ReplayRate {
+        /// The broker's address
+        broker: String,
+        /// The feed
+        uri: String,
+    },
 }
 
 #[derive(clap::Args)]
@@ -237,7 +253,11 @@ fn main() -> anyhow::Result<()> {
     let load = match scenario {
         Scenario::Tls { .. } => "messages of 128 bytes and of 1 KiB",
         Scenario::TlsHandshakes(_) => "128-byte messages in memory",
-        Scenario::SharedMemory { .. } | Scenario::IpcCrowd(_) | Scenario::IpcIdle(_) => "128-byte messages",
+        Scenario::SharedMemory { .. }
+        | Scenario::IpcCrowd(_)
+        | Scenario::IpcIdle(_)
+        | Scenario::Tokio { .. }
+        | Scenario::ReplayRate { .. } => "128-byte messages",
         _ => "128-byte messages at quorum",
     };
     println!("{load}{}\n", if cfg!(debug_assertions) { "; a debug build" } else { "" });
@@ -277,6 +297,8 @@ fn main() -> anyhow::Result<()> {
         Scenario::IpcCrowd(Rounds { rounds }) => shared_memory::beside_live_queue(&rig, rounds),
         Scenario::IpcIdle(length) => shared_memory::cpu_time(&rig, length.duration()),
         Scenario::Tls { size, no_rivals } => tls::compare(&rig, size.count.rounds, size.length.duration(), !no_rivals),
+        Scenario::Tokio { rounds, messages } => drivers_compared::tokio_beside_polling(&rig, rounds.rounds, messages),
+        Scenario::ReplayRate { broker, uri } => drivers_compared::replay_rate(&broker, &uri),
         Scenario::TlsHandshakes(size) => tls::beside_handshakes(&rig, size.count.rounds, size.length.duration()),
     }
 }

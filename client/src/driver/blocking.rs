@@ -170,9 +170,7 @@ impl Client {
     /// Writes what is buffered, and leaves to the flusher what the socket does not take.
     #[inline]
     pub(crate) fn write(&mut self) {
-        if self.engine.protocol.has_output() {
-            self.engine.write(self.engine.now());
-        }
+        self.engine.write_output();
     }
 
     /// Reads until `messages` wait to be taken, or the socket has no more.

@@ -253,7 +253,15 @@ impl Engine {
         true
     }
 
-    pub(super) fn write(&mut self, now: Duration) -> bool {
+    /// Writes the protocol's output if it has any, without a whole turn.
+    #[inline]
+    pub(super) fn write_output(&mut self) {
+        if self.protocol.has_output() {
+            self.write(self.now());
+        }
+    }
+
+    fn write(&mut self, now: Duration) -> bool {
         let Some(connection) = self.connection.as_mut().filter(|c| c.established) else { return false };
         connection.sender.write(&mut self.protocol, now)
     }

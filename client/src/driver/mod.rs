@@ -6,6 +6,8 @@ mod blocking;
 mod dialler;
 mod engine;
 mod flusher;
+#[cfg(feature = "tokio")]
+mod handles;
 mod pending;
 mod polling;
 mod send_buffer;
@@ -16,6 +18,8 @@ mod steps;
 #[cfg(feature = "tokio")]
 pub use asynchronous::AsyncClient;
 pub use blocking::Client;
+#[cfg(feature = "tokio")]
+pub use handles::{Confirmer, PendingAck, Producer, Reader, Received, ReceivedUpdate};
 pub use polling::PollClient;
 
 /// The methods that never wait or touch the socket, and so are the same in every driver.
@@ -71,6 +75,11 @@ macro_rules! shared_methods {
         /// queue was opened, or else what the latest post [reaches](crate::Post::reaching). Other queues give `None`.
         pub fn progress(&self, queue: $crate::Queue) -> Option<$crate::Progress> {
             self.engine.protocol.progress(queue)
+        }
+
+        /// What a queue held for this reader when it was last opened. Only a Tickspool broker reports it.
+        pub fn extent(&self, queue: $crate::Queue) -> Option<$crate::Extent> {
+            self.engine.protocol.extent(queue)
         }
 
         /// The statistics of a queue, while its handle is valid.

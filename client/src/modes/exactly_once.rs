@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
+use super::offer::Offer;
 use super::{Log, LogFault, Source, run_until, shared_methods, start};
 use crate::protocol::Ledger;
 use crate::{Client, Config, Error, Message};
-
-/// A batch ends with the message that takes it to this size.
-const BATCH_BYTES_MAX: usize = 16 << 20;
 
 /// Applies each message's effect once and in order, whoever crashes.
 ///
@@ -33,24 +31,9 @@ const BATCH_BYTES_MAX: usize = 16 << 20;
 #[derive(Debug)]
 pub struct ExactlyOnce<L> {
     client: Client,
-    progress: Progress,
+    offer: Offer,
     log: L,
     messages: Vec<Message>,
-}
-
-#[derive(Debug)]
-struct Progress {
-    ledger: Ledger,
-    stage: Stage,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    Offering,
-    /// The messages have been acknowledged.
-    Committed,
-    /// A commit has failed, and only a fresh look at the log can tell whether it took effect.
-    InDoubt,
 }
 
 /// Messages, and the transaction for their effects. If it is dropped, the effects are undone and the next
@@ -62,7 +45,7 @@ pub struct Batch<'a, L: Log + 'a> {
     /// Where their effects go.
     pub transaction: L::Transaction<'a>,
     client: &'a mut Client,
-    progress: &'a mut Progress,
+    offer: &'a mut Offer,
 }
 
 impl<L: Log> ExactlyOnce<L> {
@@ -72,40 +55,25 @@ impl<L: Log> ExactlyOnce<L> {
         let record = log.load().map_err(|error| LogFault::failed(error).of(&name))?;
         let mut ledger = Ledger::new(&source, &name, record.as_deref())?;
         let client = start(config.into(), &source, |protocol| ledger.poll(protocol))?;
-        Ok(Self { client, progress: Progress { ledger, stage: Stage::Offering }, log, messages: Vec::new() })
+        Ok(Self { client, offer: Offer::new(ledger), log, messages: Vec::new() })
     }
 
     /// The messages that have arrived, up to `messages_max`, or `None` if none comes within `timeout`. A batch that
     /// was not acknowledged is offered again whole.
     pub fn receive(&mut self, messages_max: usize, timeout: Duration) -> Result<Option<Batch<'_, L>>, Error> {
-        let Self { client, progress, log, messages } = self;
-        match progress.stage {
-            Stage::InDoubt => return Err(progress.ledger.fault(LogFault::Interrupted)),
-            Stage::Committed => messages.clear(),
-            Stage::Offering => {}
-        }
-        progress.stage = Stage::Offering;
+        let Self { client, offer, log, messages } = self;
+        offer.renew(messages)?;
         client.read_ahead(messages_max);
-        let mut bytes: usize = messages.iter().map(|message| message.data.len()).sum();
-        let has_messages = run_until(client, timeout, |protocol| {
-            progress.ledger.poll(protocol)?;
-            while messages.len() < messages_max && bytes < BATCH_BYTES_MAX {
-                let Some(message) = progress.ledger.next_message(protocol)? else { break };
-                bytes += message.data.len();
-                messages.push(message);
-            }
-            Ok(!messages.is_empty())
-        })?;
-        if !has_messages {
+        if !run_until(client, timeout, |protocol| offer.gather(protocol, messages, messages_max))? {
             return Ok(None);
         }
-        let transaction = log.begin().map_err(|error| progress.ledger.fault(LogFault::failed(error)))?;
-        Ok(Some(Batch { messages, transaction, client, progress }))
+        let transaction = log.begin().map_err(|error| offer.ledger.fault(LogFault::failed(error)))?;
+        Ok(Some(Batch { messages, transaction, client, offer }))
     }
 
     /// How many messages have been acknowledged, in all runs on this log.
     pub fn total(&self) -> u64 {
-        self.progress.ledger.total()
+        self.offer.ledger.total()
     }
 
     /// The log, to read what has been committed there.
@@ -116,7 +84,7 @@ impl<L: Log> ExactlyOnce<L> {
     /// Waits until the broker has removed every acknowledged message, and tells whether that came within `timeout`.
     /// If the log is deleted before then, some of those messages may be processed again.
     pub fn settle(&mut self, timeout: Duration) -> Result<bool, Error> {
-        let ledger = &mut self.progress.ledger;
+        let ledger = &mut self.offer.ledger;
         run_until(&mut self.client, timeout, |protocol| ledger.poll(protocol).map(|_| ledger.is_settled()))
     }
 
@@ -133,11 +101,9 @@ impl<L: Log> Batch<'_, L> {
     ///
     /// After a failure the consumer does nothing more. Open it again, and it goes on from whatever was committed.
     pub fn acknowledge(self) -> Result<(), Error> {
-        let Progress { ledger, stage } = self.progress;
-        *stage = Stage::InDoubt;
-        L::commit(self.transaction, &ledger.record()).map_err(|error| ledger.fault(LogFault::failed(error)))?;
-        *stage = Stage::Committed;
-        ledger.committed(self.client.protocol());
+        let committed = L::commit(self.transaction, &self.offer.begin_commit());
+        committed.map_err(|error| self.offer.ledger.fault(LogFault::failed(error)))?;
+        self.offer.committed(self.client.protocol());
         self.client.write();
         Ok(())
     }

@@ -11,18 +11,25 @@
 //! Each has one connection and one queue, blocks like a [`Client`], and survives a broker's restart. A timeout of
 //! [`Duration::MAX`] waits for ever. End with `close`: to the broker, a consumer that is merely dropped has crashed.
 //!
-//! Their logic, without I/O, is in [`protocol`](crate::protocol).
+//! With the `tokio` feature, each has an async form, such as `AsyncExactlyOnce`. Their logic, without I/O, is in [`protocol`](crate::protocol).
 
+#[cfg(feature = "tokio")]
+mod asynchronous;
 mod at_least_once;
 mod at_most_once;
 mod checkpointed;
 mod exactly_once;
 mod file_log;
 mod log;
+mod offer;
 mod output_file;
 
 use std::time::Duration;
 
+#[cfg(feature = "tokio")]
+pub use asynchronous::{
+    AsyncAtLeastOnce, AsyncAtMostOnce, AsyncBatch, AsyncCheckpointed, AsyncExactlyOnce, AsyncLog, BlockingLog, Effects,
+};
 pub use at_least_once::AtLeastOnce;
 pub use at_most_once::AtMostOnce;
 pub use checkpointed::Checkpointed;

@@ -240,7 +240,6 @@ impl Inbox {
         if let Content::Message(message, _) = self.pop()? { Some(message) } else { None }
     }
 
-    #[inline]
     pub(super) fn next_update(&mut self) -> Option<Result<Update, Error>> {
         Some(match self.pop()? {
             Content::Message(message, None) if message.format.compression == Compression::None => {

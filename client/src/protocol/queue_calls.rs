@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::queue_state::Goal;
 use super::timers::Timer;
 use super::{EXPIRY_INTERVAL, Protocol};
-use crate::{Error, Progress, Queue, QueueOptions, QueueStats, Subscription, Uri};
+use crate::{Error, Extent, Progress, Queue, QueueOptions, QueueStats, Subscription, Uri};
 
 impl Protocol {
     /// Starts to open a queue, creating it if need be. The handle works once [`Event::Completed`] says so.
@@ -62,6 +62,11 @@ impl Protocol {
         self.queues.get(queue)?.progress
     }
 
+    /// What a queue held for this reader when it was last opened. Only a Tickspool broker reports it.
+    pub fn extent(&self, queue: Queue) -> Option<Extent> {
+        self.queues.get(queue)?.extent
+    }
+
     /// The statistics of a queue, while its handle is valid.
     pub fn stats(&self, queue: Queue) -> Option<QueueStats> {
         self.queues.get(queue).map(|state| state.meter.stats())
@@ -83,5 +88,25 @@ impl Protocol {
         self.timers.set_by(Timer::Expiry, self.now + EXPIRY_INTERVAL);
         self.advance_connection();
         Ok(())
+    }
+}
+
+/// What the task behind the Tokio handles asks.
+#[cfg(feature = "tokio")]
+impl Protocol {
+    /// The queue that is open or opening for posts to `uri`, and whether it is open.
+    pub(crate) fn writer_of(&self, uri: &Uri) -> Option<(Queue, bool)> {
+        self.queues.writer_of(uri).filter(|state| !state.is_closing()).map(|state| (state.handle, state.is_usable()))
+    }
+
+    /// The queues that are read, each with whether it is written too.
+    pub(crate) fn readers(&self) -> Vec<(Queue, bool)> {
+        self.queues.iter().filter(|state| state.options.read).map(|state| (state.handle, state.options.write)).collect()
+    }
+
+    /// Whether the queue's messages come again unless they are confirmed.
+    #[inline]
+    pub(crate) fn needs_confirms(&self, queue: Queue) -> bool {
+        self.queues.get(queue).is_some_and(|state| state.bound() == super::backlog::Bound::Window)
     }
 }

@@ -11,7 +11,7 @@ use tickspool_wire::{Features, FeedRequest, Mark, Stamp};
 use super::backlog::Bound;
 use super::feed_reader::FeedReader;
 use crate::stats::Meter;
-use crate::{Error, FeedEvent, Position, Progress, Queue, QueueOptions, Subscription, Uri};
+use crate::{Error, Extent, FeedEvent, Position, Progress, Queue, QueueOptions, Subscription, Uri};
 
 /// What the application has asked of a queue, and not yet heard back about.
 #[derive(Debug)]
@@ -60,6 +60,7 @@ pub(super) struct QueueState {
     pub(super) durability: Option<DurabilityLevel>,
     /// What the next resumable post follows on from, once the broker has reported it.
     pub(super) progress: Option<Progress>,
+    pub(super) extent: Option<Extent>,
     pub(super) unacked: usize,
     pub(super) meter: Meter,
     /// For a listener or a replaying reader, once a broker with FEED has opened it.
@@ -101,6 +102,7 @@ impl QueueState {
             deduplication_time: Duration::ZERO,
             durability: None,
             progress: None,
+            extent: None,
             unacked: 0,
             meter: Meter::default(),
             feed: None,
@@ -238,7 +240,7 @@ impl QueueState {
     pub(super) fn opened(&mut self, response: &OpenQueueResponse) {
         self.attached = true;
         self.attachments = self.attachments.wrapping_add(1);
-        self.durability = response.durability;
+        (self.durability, self.extent) = (response.durability, Extent::of(response));
         self.broadcast = response.routing_configuration.flags & RoutingConfiguration::AT_MOST_ONCE != 0;
         self.deduplication_time = Duration::from_millis(response.deduplication_time_ms.max(0) as u64);
         let (request, is_stored) = (self.options.feed.unwrap_or_default(), self.is_stored());

@@ -51,6 +51,12 @@ impl Queues {
         self.get_mut(*self.readers.get(&(queue_id, sub_id))?)
     }
 
+    #[cfg(feature = "tokio")]
+    pub(super) fn writer_of(&self, uri: &Uri) -> Option<&QueueState> {
+        let mut states = self.shared_ids.get(uri.canonical())?.handles.iter().map(|it| &self.states[it.index()]);
+        states.find(|state| state.uri == *uri && state.options.write)
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = &QueueState> {
         self.states.iter().map(|(_, state)| state)
     }

@@ -2,7 +2,7 @@
 
 use super::Protocol;
 use super::requests::Requests;
-use crate::{Ack, Error, Event, FeedEvent, Message, Queue, Token, Update};
+use crate::{Ack, Error, Event, Message, Queue, Token, Update};
 
 impl Protocol {
     /// The next result of a post. Those of one queue come in the broker's order.
@@ -28,9 +28,13 @@ impl Protocol {
         }
     }
 
-    /// The next message or [`FeedEvent`] of any queue, in the broker's order. Taking it may leave output to send.
-    #[inline]
+    /// The next message or [`FeedEvent`](crate::FeedEvent) of any queue, in the broker's order. Taking it may leave output to send.
+    #[inline(always)]
     pub fn next_update(&mut self) -> Option<Result<Update, Error>> {
+        if let Some(message) = self.inbox.next_plain_message() {
+            self.pace_feeds();
+            return Some(Ok(Update::Message(message)));
+        }
         let update = self.inbox.next_update()?;
         self.pace_feeds();
         Some(update)
@@ -86,10 +90,7 @@ impl Protocol {
         loop {
             match self.next_update()? {
                 Ok(Update::Message(message)) => return Some(Ok(message)),
-                Ok(Update::Event(queue, event @ FeedEvent::Lost { .. })) => {
-                    self.inbox.notify(Event::Gap { queue, lost: event.lost_count() });
-                }
-                Ok(Update::Event(queue, event)) => self.inbox.notify(Event::Feed(queue, event)),
+                Ok(Update::Event(queue, event)) => self.inbox.notify(Event::passed_over(queue, event)),
                 Err(error) => return Some(Err(error)),
             }
         }

@@ -391,12 +391,13 @@ impl Dispatcher {
         let outcome = judged.and_then(|placement| live.check_open(roles, placement.as_ref(), queue));
         let placed = placement.map(|placement| placement.answer(queue));
         let progress = roles.producer.map(|producer| queue.history.progress(producer).unwrap_or_default());
+        let backlog = roles.reader.as_ref().filter(|_| !is_feed).map(|reader| queue.backlog_of(&reader.app));
         let must_stand = progress.is_some() || (is_feed && queue.settings().is_journaled() && !roles.is_repeated);
         if outcome.is_ok() {
             let attach = |target| live.attach(target, roles, placement.as_ref(), proposer);
             self.clients.add_roles(client, profile, handle, id, roles, attach);
         }
-        let opened = Output::Reply(client, Reply::Opened { handle, outcome, progress, placed });
+        let opened = Output::Reply(client, Reply::Opened { handle, outcome, progress, placed, backlog });
         if !must_stand {
             return proposer.outputs.push_back(opened);
         }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rangemap::{RangeMap, RangeSet};
 use tickspool_wire::Position;
 pub(crate) use tickspool_wire::admin::Usage;
+use tickspool_wire::control::Backlog;
 
 use super::archive::Archive;
 use super::history::History;
@@ -240,6 +241,17 @@ impl Queue {
     pub(crate) fn is_foreign(&self, position: Position, end: Sequence) -> bool {
         let sequence = Sequence(position.sequence);
         sequence >= end || self.epoch_of(sequence).is_some_and(|epoch| epoch != Epoch(position.epoch))
+    }
+
+    /// An app that the domain does not list has none.
+    pub(crate) fn backlog_of(&self, app: &str) -> Backlog {
+        let pending = self.slot_of(app).map(|slot| &self.apps[usize::from(slot)].pending);
+        Backlog {
+            messages: pending.map_or(0, count_of),
+            newest: pending.and_then(Sequences::last).map_or(0, |range| range.end.0 - 1),
+            end: self.next.0 - 1,
+            was_kept: self.is_kept,
+        }
     }
 
     /// The oldest message that any app has pending.

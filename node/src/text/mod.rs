@@ -9,7 +9,7 @@ mod words;
 use serde_json::json;
 use tickspool_wire::admin::{Answer, Command, CommandError};
 
-pub use self::output::Output;
+use self::output::Output;
 pub use self::peek::describe_message;
 pub use self::render::render;
 pub use self::words::{Encoding, View};
@@ -43,14 +43,14 @@ pub fn reply(outcome: Result<Answer, CommandError>, style: Style) -> String {
     match style {
         Style::Typed => serde_json::to_string(&outcome).expect("answers have text for keys") + "\n",
         Style::Words(encoding, view) => {
-            bounded(outcome.map(|answer| render(&answer, view)), encoding, ANSWER_BYTES_MAX)
+            bounded(outcome.map(|answer| render(&answer, view, encoding)), encoding, ANSWER_BYTES_MAX)
         }
     }
 }
 
-fn bounded(outcome: Result<Output, CommandError>, encoding: Encoding, bytes_max: usize) -> String {
+fn bounded(outcome: Result<String, CommandError>, encoding: Encoding, bytes_max: usize) -> String {
     let failure = |error: CommandError| Output::new(format!("error: {error}"), &json!({ "error": error.to_string() }));
-    let answer = outcome.unwrap_or_else(failure).encode(encoding);
+    let answer = outcome.unwrap_or_else(|error| failure(error).encode(encoding));
     // A session that speaks JSON escapes the answer once more.
     let escaped_bytes = |byte: u8| match byte {
         b'"' | b'\\' | b'\n' => 2,
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn an_answer_that_no_event_could_hold_becomes_an_error() {
         const { assert!(ANSWER_BYTES_MAX + 4096 <= tickspool_wire::DATA_EVENT_BYTES_MAX) };
-        let encoded = |text: String| bounded(Ok(Output::new(text, &0)), Encoding::Text, 1 << 20);
+        let encoded = |text: String| bounded(Ok(text), Encoding::Text, 1 << 20);
         assert_eq!(encoded("x".repeat(1 << 20)).len(), 1 << 20);
         for text in ["x".repeat((1 << 20) + 1), "\"".repeat(1 << 20), "\0".repeat(1 << 18)] {
             assert!(encoded(text).starts_with("error: the limit is 1 MiB in one answer"));

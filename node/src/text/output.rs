@@ -1,22 +1,24 @@
 //! An answer in the two forms that are printed.
 
-use comfy_table::{Table, presets};
+use std::io::Write;
+
 use serde::Serialize;
 use serde_json::Value as Json;
+use tabwriter::TabWriter;
 
 use super::words::Encoding;
 
 /// An answer, ready to be printed.
-pub struct Output {
+pub(super) struct Output {
     /// For people.
-    pub text: String,
+    pub(super) text: String,
     /// For scripts.
-    pub json: Json,
+    pub(super) json: Json,
 }
 
 impl Output {
     /// The text in one form.
-    pub fn encode(self, encoding: Encoding) -> String {
+    pub(super) fn encode(self, encoding: Encoding) -> String {
         match encoding {
             Encoding::Text => self.text,
             Encoding::JsonCompact => self.json.to_string(),
@@ -31,10 +33,11 @@ impl Output {
 
 /// Lines up columns under their headings.
 pub(super) fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(headings).add_rows(rows);
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+    const IN_MEMORY: &str = "a table is text in memory";
+    let mut table = TabWriter::new(Vec::new()).minwidth(0).padding(2);
+    for row in std::iter::once(headings.map(String::from)).chain(rows) {
+        writeln!(table, "{}", row.map(|cell| cell.replace(['\t', '\n'], " ")).join("\t")).expect(IN_MEMORY);
     }
-    table.trim_fmt() + "\n"
+    let text = String::from_utf8(table.into_inner().expect(IN_MEMORY)).expect(IN_MEMORY);
+    text.lines().flat_map(|line| [line.trim_end(), "\n"]).collect()
 }

@@ -14,14 +14,25 @@ use tickspool_wire::printable;
 
 use super::output::{Output, table};
 use super::peek;
-use super::words::{HELP, View};
+use super::words::{Encoding, HELP, View};
 
 macro_rules! row {
     ($($cell:expr),* $(,)?) => { [$($cell.to_string()),*] };
 }
 
-/// Lays an answer out.
-pub fn render(answer: &Answer, view: View) -> Output {
+/// An answer in one form.
+pub fn render(answer: &Answer, view: View, encoding: Encoding) -> String {
+    // To make both forms, and the JSON as a tree, would take most of the time of a list of 100,000 queues.
+    let (Answer::Queues(all), View::Usual) = (answer, view) else { return lay_out(answer, view).encode(encoding) };
+    let text = match encoding {
+        Encoding::Text => Ok(queues(all)),
+        Encoding::JsonCompact => serde_json::to_string(all),
+        Encoding::JsonPretty => serde_json::to_string_pretty(all),
+    };
+    text.expect("answers have text for keys")
+}
+
+fn lay_out(answer: &Answer, view: View) -> Output {
     let result = |text: String| Output::new(text.clone(), &json!({ "result": text }));
     match (answer, view) {
         (_, View::Help) => Output::new(HELP, &json!({ "help": HELP })),
@@ -45,7 +56,7 @@ pub fn render(answer: &Answer, view: View) -> Output {
         (Answer::Removed { name, purged, .. }, _) => {
             Output::new(format!("Purged {purged} message(s), and removed {name}"), &json!({ "purged": purged }))
         }
-        (Answer::Queues(all), _) => queues(all),
+        (Answer::Queues(all), _) => Output::new(queues(all), all),
         (Answer::Queue(detail), _) => queue(detail),
         (Answer::Messages(page), View::PeekRest(sequence, bytes)) => peek::answer(page, Some((sequence, bytes))),
         (Answer::Messages(page), _) => peek::answer(page, None),
@@ -259,12 +270,12 @@ fn domain(domain: &DomainInfo, its_queues: &[QueueSummary]) -> Output {
         usage +=
             &format!("outside its quota it retains {} messages, of {}\n", retained.messages, ByteSize(retained.bytes));
     }
-    let mut output = Output::new([usage, settings(&domain.settings), queues(its_queues).text].join("\n"), domain);
+    let mut output = Output::new([usage, settings(&domain.settings), queues(its_queues)].join("\n"), domain);
     output.json["queues"] = json!(its_queues);
     output
 }
 
-fn queues(queues: &[QueueSummary]) -> Output {
+fn queues(queues: &[QueueSummary]) -> String {
     let rows = queues.iter().map(|it| {
         let unconfirmed = it.apps.iter().map(|app| app.unconfirmed).sum::<u64>();
         row![
@@ -279,7 +290,7 @@ fn queues(queues: &[QueueSummary]) -> Output {
         ]
     });
     let headings = ["QUEUE", "PARTITION", "MESSAGES", "BYTES", "UNCONFIRMED", "OLDEST", "PRODUCERS", "CONSUMERS"];
-    Output::new(table(headings, rows) + &feeds(queues), &queues)
+    table(headings, rows) + &feeds(queues)
 }
 
 /// A second table, for the queues that have a feed's figures.
@@ -302,7 +313,7 @@ fn feeds(queues: &[QueueSummary]) -> String {
 }
 
 fn queue(detail: &QueueDetail) -> Output {
-    let mut parts = vec![queues(std::slice::from_ref(&detail.summary)).text];
+    let mut parts = vec![queues(std::slice::from_ref(&detail.summary))];
     let apps = detail.summary.apps.iter().map(|app| row![app.name, app.backlog, app.unconfirmed, app.consumers]);
     parts.extend((apps.len() > 0).then(|| table(["APP", "BACKLOG", "UNCONFIRMED", "CONSUMERS"], apps)));
     let windows = detail.consumers.iter().flat_map(|consumer| {

@@ -53,7 +53,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
     match args.action {
         Action::Status { json } => {
             let answer = admin.run(&Command::ClusterStatus)?;
-            print(&render(&answer, View::Usual).encode(if json { Encoding::JsonCompact } else { Encoding::Text }))?;
+            print(&render(&answer, View::Usual, if json { Encoding::JsonCompact } else { Encoding::Text }))?;
             ensure!(matches!(answer, Answer::Cluster(status) if status.healthy), "the cluster is not healthy");
             Ok(())
         }

@@ -26,8 +26,7 @@ impl Request {
     }
 
     pub(super) fn print(&self, answer: &Answer) -> anyhow::Result<()> {
-        let output = render(answer, View::Usual);
-        print(&output.encode(if self.json { Encoding::JsonPretty } else { Encoding::Text }))
+        print(&render(answer, View::Usual, if self.json { Encoding::JsonPretty } else { Encoding::Text }))
     }
 }
 

@@ -39,5 +39,5 @@ pub(crate) fn run(args: Args) -> anyhow::Result<()> {
             args.request.broker.connect_admin()?.run(&command)?
         }
     };
-    print(&text::render(&answer, view).encode(if args.request.json { Encoding::JsonPretty } else { encoding }))
+    print(&text::render(&answer, view, if args.request.json { Encoding::JsonPretty } else { encoding }))
 }

@@ -180,11 +180,16 @@ impl Entry {
 /// The answer to a request that a partition has carried out.
 fn success(handle: &mut Handle, request: Body, reply: Reply, profile: &Profile) -> Body {
     match (request, reply) {
-        (Body::OpenQueue(open), Reply::Opened { outcome: Ok(domain), progress, placed, .. }) => {
+        (Body::OpenQueue(open), Reply::Opened { outcome: Ok(domain), progress, placed, backlog, .. }) => {
             handle.count_open(&open.handle_parameters);
             let feed = placed.filter(|_| profile.features.feed);
             let feed = feed.map(|placed| FeedOpened { after: placed.after.map(Into::into), end: placed.end });
-            Body::OpenQueueResponse(OpenQueueResponse { feed, ..open_response(open, &domain, progress, profile) })
+            let backlog = backlog.filter(|_| profile.features.feed);
+            Body::OpenQueueResponse(OpenQueueResponse {
+                feed,
+                backlog,
+                ..open_response(open, &domain, progress, profile)
+            })
         }
         (Body::ConfigureStream(request), _) => Body::ConfigureStreamResponse(ConfigureStreamResponse { request }),
         (Body::ConfigureQueueStream(request), _) => {
@@ -199,6 +204,7 @@ fn open_response(open: OpenQueue, domain: &Domain, progress: Option<Progress>, p
         original_request: open,
         progress,
         feed: None,
+        backlog: None,
         routing_configuration: match domain.settings.mode {
             Mode::Priority => RoutingConfiguration::PRIORITY,
             Mode::Fanout => RoutingConfiguration::FANOUT,

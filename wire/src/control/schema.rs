@@ -178,6 +178,17 @@ sequences! {
         30 "durability" durability: Option<DurabilityLevel>,
         29 "progress" progress: Option<Progress>,
         28 "feed" feed: Option<FeedOpened>,
+        27 "backlog" backlog: Option<Backlog>,
+    }
+
+    /// What a consumer's app had yet to confirm at the open, with the FEED extension: the count of those messages, and the
+    /// sequence of the newest or 0. `end` is the sequence of the queue's newest message, and `was_kept` tells whether an
+    /// earlier open had asked for the queue to be kept.
+    Backlog {
+        0 "messages" messages: u64,
+        1 "newest" newest: u64,
+        2 "end" end: u64,
+        3 "wasKept" was_kept: bool,
     }
 
     /// A [`FeedRequest`](crate::FeedRequest) as it travels.
