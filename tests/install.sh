@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Checks what a new user gets: `cargo install` from a path and from git, and the packaged client in a crate of its own.
-# It takes the last commit for git, makes two release builds, and so is not part of .ci/run.
+# Checks what a new user gets: `cargo install` from a path and from git, the packaged client in a crate of its own, and
+# the Python package from a wheel and from git. It takes the last commit for git, makes four release builds, and so is not
+# part of .ci/run.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 checkout=$PWD
@@ -55,4 +56,18 @@ exec 3< <(exec "${as_user[@]}" "$outside/path/bin/tickspool" serve --listen 127.
 broker=$!
 read -r _ _ address <&3
 [[ $("$CARGO_TARGET_DIR/debug/user" "$address") == 'VOD.L 300 @ 101.25' ]]
-echo 'both installations run, and so does a crate that uses the packaged client'
+
+first_block() {
+    awk -v fence="\`\`\`$1" '$0 == fence { inside = 1; next } inside && $0 == "```" { exit } inside' "$checkout/docs/python.md"
+}
+export CARGO_TARGET_DIR="$CARGO_TARGET_DIR/python"
+python3 -m pip wheel --quiet --no-deps --wheel-dir "$outside/wheels" "$checkout/connectors/python"
+from_git="git+file://$checkout@$(git -C "$checkout" rev-parse HEAD)#subdirectory=connectors/python"
+for source in "$outside"/wheels/*.whl "$from_git"; do
+    python3 -m venv --clear "$outside/venv"
+    "$outside/venv/bin/pip" install --quiet "$source" pyarrow
+    # Each run needs a feed of its own.
+    first_block python | sed "s/127.0.0.1:30114/$address/; s/ticks/ticks$RANDOM/" >quick_start.py
+    diff <("$outside/venv/bin/python" quick_start.py) <(first_block text)
+done
+echo 'both installations run, and so do a crate that uses the packaged client, and both installations of the Python package'

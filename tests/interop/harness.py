@@ -58,6 +58,11 @@ class Broker:
             reload = [self.program, "domain", "reload", name, "--yes", "--broker", self.address]
             subprocess.run(reload, check=True, stdout=subprocess.DEVNULL)
 
+    def define_built_in(self):
+        """A broker that has domain files lacks these two, which the examples use."""
+        self.define("local.priority")
+        self.define("local.feed", mode={"broadcast": {}}, retention={}, key="sym", lastValue=True)
+
     def start(self):
         command = [self.program, "serve", "--listen", self.address, "--journal-bytes", "256MiB"]
         command += ["--admin-listen", self.http_address, "--shutdown-timeout", "0s"]

@@ -14,6 +14,9 @@ from harness import PATIENCE, Broker, free_port
 
 URI = "bmq://priority/q"
 
+ACCESS = '[access.users.desk]\npassword = "{hash}"\nread = ["*"]\nwrite = ["*"]'
+"""One user, whose password has this hash."""
+
 
 def wait_until(condition, what):
     deadline = time.monotonic() + PATIENCE
