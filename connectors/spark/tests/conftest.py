@@ -1,5 +1,5 @@
 """The fixtures of tests/interop: a real broker for each test, and sessions of the official SDK."""
 
-from interop.conftest import broker, connect, folder, programs
+from interop.conftest import authority, broker, connect, folder, programs, tls_broker
 
-__all__ = ["broker", "connect", "folder", "programs"]
+__all__ = ["authority", "broker", "connect", "folder", "programs", "tls_broker"]

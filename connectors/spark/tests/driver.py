@@ -33,12 +33,16 @@ def stop():
     query.stop()
 
 
-def drain(queue, name):
+def drain(queue, name, trigger="availableNow"):
     """Copies what the queue has now. Returns the error, if any."""
     try:
-        writer(queue, name).trigger(availableNow=True).start().awaitTermination()
+        writer(queue, name).trigger(**{trigger: True}).start().awaitTermination()
     except StreamingQueryException as error:
         return str(error)
+
+
+def count(queue, first):
+    return spark.read.format("tickspool").load(broker=broker, queue=queue, startingOffsets=first).count()
 
 
 def read(name):

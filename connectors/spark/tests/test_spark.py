@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,9 +13,10 @@ from pathlib import Path
 import pyspark
 import pytest
 
-from harness import Message
+import tickspool
 
 URI = "bmq://ticks/q"
+FEED = "bmq://local.feed/q"
 TOTAL = 100_000
 
 
@@ -91,13 +93,15 @@ def freeze_in_a_batch(driver, checkpoint):
 @pytest.mark.timeout(600)
 def test_the_sink_has_each_message_once_though_driver_and_broker_are_killed(broker, connect):
     broker.define("ticks", exposeSequence=True)
+    broker.define_built_in()
     checkpoint = Checkpoint(broker.folder / "ticks" / "checkpoint")
     guids = []
 
-    def post(count):
-        sdk, numbers = connect().writer(URI), range(len(guids), len(guids) + count)
-        guids.extend(sdk.send(URI, [Message(b"tick %d" % number, {"n": ("INT32", number)}) for number in numbers]))
-        sdk.session.stop()
+    def post(count, uri=URI):
+        with tickspool.connect(broker.address) as client:
+            numbers = range(len(guids), len(guids) + count)
+            acks = [client.post(uri, b"tick %d" % number, properties={"n": number}) for number in numbers]
+            guids.extend(ack.wait().guid for ack in acks)
 
     def expected():
         return [[number + 1, f"tick {number}", number, guid.hex()] for number, guid in enumerate(guids)]
@@ -127,9 +131,20 @@ def test_the_sink_has_each_message_once_though_driver_and_broker_are_killed(brok
         other.session.stop()
 
         assert driver.call("drain", URI, "ticks") is None
+        # This is several batches' worth, which `once` must take in one.
+        post(25_000)
+        assert driver.call("drain", URI, "ticks", "once") is None
         assert driver.call("read", "ticks") == expected()
 
         assert f"the checkpoint belongs to {URI}" in driver.call("drain", "bmq://ticks/other", "ticks")
         damaged = checkpoint.folder / "offsets" / str(checkpoint.last("offsets"))
         damaged.write_text("")
         assert f"offsets/{damaged.name}" in driver.call("drain", URI, "ticks")
+        shutil.rmtree(checkpoint.folder)
+        assert "an earlier one has read" in driver.call("drain", URI, "ticks")
+
+        guids.clear()
+        post(15_000, FEED)
+        assert driver.call("drain", FEED, "feed") is None
+        assert driver.call("read", "feed") == expected()
+        assert driver.call("count", FEED, 101) == 14_900

@@ -1,12 +1,9 @@
-"""The connection to the broker, and the messages that it has delivered and that are not yet confirmed."""
+"""The connection to the broker, and the messages of an app that it has delivered and that are not yet confirmed."""
 
-import logging
-import os
-import threading
+import contextlib
 import time
 
-import blazingmq
-from blazingmq import session_events
+import tickspool
 
 from ._delivery import Delivery
 from ._errors import TickspoolError
@@ -18,108 +15,98 @@ _PRIORITY = 2**30 - 1
 
 _WINDOW_MAX = 2**31 - 1
 
-_log = logging.getLogger(__package__)
+_POLL_SECONDS = 0.05
 
 
 class Inbox:
     """Holds what the present connection has delivered, which the broker's window bounds.
 
-    The broker honours a confirm only for a message that it has sent since it started. So when the connection is lost
-    everything is dropped, and each message is confirmed when it has come again.
+    When the connection is lost everything is dropped, and each message is confirmed when it has come again.
     """
 
-    def __init__(self, options: Options, window_messages: int, window_bytes: int) -> None:
+    def __init__(self, options: Options) -> None:
         self._options = options
-        self._window = blazingmq.QueueOptions(
-            max_unconfirmed_messages=min(window_messages, _WINDOW_MAX),
-            max_unconfirmed_bytes=min(window_bytes, _WINDOW_MAX),
-            consumer_priority=_PRIORITY,
-        )
-        self._lock = threading.Lock()
+        self._window = 0, 0
+        self._client: tickspool.Client | None = None
+        self._consumer: tickspool.Consumer | None = None
         self._held: dict[int, Delivery] = {}
         self.fault: TickspoolError | None = None
         """The error that stopped further messages from being accepted. Those received before it are valid."""
-        self.is_connected = False
-        self.active_at = 0.0
-        """When a message last came, or an open or a confirm last let the broker send one."""
-        self._open()
+        self.newest = 0
+        """The highest sequence number that the present connection has delivered."""
+        self.extent: tickspool.Extent | None = None
+        """What the app had at the last open."""
+
+    @property
+    def is_connected(self) -> bool:
+        return self._consumer is not None
 
     def deliveries(self) -> list[Delivery]:
         """All that is held, oldest first."""
-        with self._lock:
-            return [self._held[sequence] for sequence in sorted(self._held)]
+        return [self._held[sequence] for sequence in sorted(self._held)]
 
-    def confirm(self, committed: Offset) -> None:
-        """Confirms and drops all that `committed` covers. What cannot be sent now stays for the next call."""
-        for delivery in filter(committed.covers, self.deliveries()):
-            try:
-                self._session.confirm(delivery.message)
-            except blazingmq.Error:
-                return
-            with self._lock:
-                if self._held.get(delivery.sequence) is delivery:
-                    del self._held[delivery.sequence]
-            self.active_at = time.monotonic()
-
-    def reopen(self) -> None:
-        """Gives everything back, so that the broker sends what the app now has, from the oldest."""
-        self.close()
-        self._forget()
-        self._open()
-
-    def close(self) -> None:
-        self._session.stop()
-
-    def _open(self) -> None:
-        queue, broker, seconds = self._options.queue, self._options.broker, float(self._options.timeout_seconds)
-        # The SDK prefers this variable even to an explicit address. The process is this source's alone.
-        os.environ.pop("BMQ_BROKER_URI", None)
-        try:
-            self._session = blazingmq.Session(
-                self._on_event,
-                self._on_message,
-                broker=f"tcp://{broker}",
-                timeout=blazingmq.Timeouts(connect_timeout=seconds),
-                host_health_monitor=None,
-                # One thread keeps messages and the loss of their connection in order.
-                num_processing_threads=1,
-            )
-        except blazingmq.Error as error:
-            raise TickspoolError(f"cannot connect to the broker at {broker}: {error}") from None
-        self.is_connected = True
-        try:
-            self._session.open_queue(queue, read=True, options=self._window, timeout=seconds)
-        except blazingmq.Error as error:
+    def widen(self, messages: int, size: int) -> None:
+        """Makes the window at least this large."""
+        wanted = min(messages, _WINDOW_MAX), min(size, _WINDOW_MAX)
+        window = max(wanted[0], self._window[0]), max(wanted[1], self._window[1])
+        if window != self._window:
+            self._window = window
             self.close()
-            raise TickspoolError(f"cannot open {queue} at {broker}: {error}") from None
-        self.active_at = time.monotonic()
 
-    def _forget(self) -> None:
-        self.is_connected = False
-        self.fault = None
-        with self._lock:
-            self._held.clear()
+    def open(self) -> None:
+        """Gives everything back, so that the broker says what the app now has, and sends it from the oldest.
 
-    def _on_message(self, message: blazingmq.Message, _: blazingmq.MessageHandle) -> None:
-        if self.fault:
-            return
+        A broker that is away is an error only the first time.
+        """
+        self.close()
+        (messages, size), options = self._window, self._options
         try:
-            delivery = Delivery.of(message)
+            self._client = options.connect(reconnect=False)
+            self._consumer = self._client.consume(
+                options.queue, window=messages, window_bytes=size, priority=_PRIORITY, keep=True
+            )
+            self.extent = self._consumer.extent
+        except tickspool.RefusedError as error:
+            raise TickspoolError(f"cannot open {options.queue} at {options.broker}: {error}") from None
+        except (tickspool.ConnectError, tickspool.Timeout) as error:
+            if self.extent is None:
+                raise TickspoolError(f"cannot connect to the broker at {options.broker}: {error}") from None
+            time.sleep(_POLL_SECONDS)
+
+    def receive(self, count: int) -> bool:
+        """Takes up to `count` more messages, for as long as they keep coming. Returns whether it took any."""
+        taken, deadline = 0, time.monotonic() + 1
+        try:
+            while self._consumer and not self.fault and taken < count and time.monotonic() < deadline:
+                # Once some have come, a short pause shows that the rest are not on their way.
+                messages = self._consumer.receive_batch(count - taken, _POLL_SECONDS / (10 if taken else 1))
+                if not messages:
+                    break
+                for message in messages:
+                    delivery = Delivery.of(message, self._options.queue)
+                    self._held[delivery.sequence] = delivery
+                    if delivery.sequence > self.newest:
+                        self.newest = delivery.sequence
+                taken += len(messages)
         except TickspoolError as error:
             self.fault = error
-            return
-        with self._lock:
-            self._held[delivery.sequence] = delivery
-        self.active_at = time.monotonic()
+        except tickspool.DataError as error:
+            self.fault = TickspoolError(f"{self._options.queue}: {error}")
+        except tickspool.ConnectError:
+            self.close()
+        return taken > 0
 
-    def _on_event(self, event: session_events.SessionEvent) -> None:
-        match event:
-            case session_events.ConnectionLost():
-                self._forget()
-            case session_events.StateRestored():
-                self.active_at = time.monotonic()
-                self.is_connected = True
-            case session_events.QueueReopenFailed():
-                self.fault = TickspoolError(f"cannot open {self._options.queue} again: {event}")
-            case session_events.Error() | session_events.InterfaceError():
-                _log.warning("%s: %s", self._options.queue, event)
+    def confirm(self, committed: Offset) -> None:
+        """Confirms and drops all that `committed` covers."""
+        for sequence in [sequence for sequence in self._held if sequence <= committed.sequence]:
+            if committed.covers(self._held[sequence]):
+                self._held.pop(sequence).message.confirm()
+
+    def close(self) -> None:
+        if self._client:
+            # Whatever the broker has not heard a confirm for comes again.
+            with contextlib.suppress(tickspool.Error):
+                self._client.close()
+        self._client = self._consumer = self.fault = None
+        self._held.clear()
+        self.newest = 0

@@ -10,9 +10,42 @@ from ._errors import TickspoolError
 Json = dict[str, int | str]
 
 
+def _numbers(saved: Json, names: set[str], queue: str) -> dict[str, int]:
+    is_whole = isinstance(saved, dict) and saved.keys() == names
+    numbers = {name: it for name, it in saved.items() if type(it) is int and it >= 0} if is_whole else {}
+    if not is_whole or saved.keys() - numbers.keys() != {"queue"}:
+        raise TickspoolError(f"the checkpoint is damaged, or is another source's: offsets/ holds {saved!r}")
+    if saved["queue"] != queue:
+        raise TickspoolError(f"the checkpoint belongs to {saved['queue']}, not to {queue}")
+    return numbers
+
+
+@dataclass(frozen=True)
+class FeedOffset:
+    """Of a feed: every message up to `sequence` has been in a batch."""
+
+    queue: str
+    epoch: int
+    """That of the message `sequence`, by which a feed that was made anew is told from the old one."""
+    sequence: int
+    first: int = 0
+    """Where the batch begins, if that is not just after the last. Spark does not keep a query's initial offset."""
+
+    @staticmethod
+    def is_in(saved: Json) -> bool:
+        return isinstance(saved, dict) and "sequence" in saved and "messages" not in saved
+
+    @classmethod
+    def parse(cls, saved: Json, queue: str) -> Self:
+        return cls(queue, **_numbers(saved, {"queue", "epoch", "sequence"} | saved.keys() & {"first"}, queue))
+
+    def json(self) -> Json:
+        return {name: value for name, value in asdict(self).items() if name != "first" or value}
+
+
 @dataclass(frozen=True)
 class Offset:
-    """Every message of the app up to `sequence` has been in a batch, or is no longer in the queue."""
+    """Of an app: every message of it up to `sequence` has been in a batch, or is no longer in the queue."""
 
     queue: str
     epoch: int = 0
@@ -28,13 +61,7 @@ class Offset:
 
     @classmethod
     def parse(cls, saved: Json, queue: str) -> Self:
-        is_whole = isinstance(saved, dict) and saved.keys() == {field.name for field in fields(cls)}
-        numbers = {name: it for name, it in saved.items() if type(it) is int and it >= 0} if is_whole else {}
-        if not is_whole or saved.keys() - numbers.keys() != {"queue"}:
-            raise TickspoolError(f"the checkpoint is damaged, or is another source's: offsets/ holds {saved!r}")
-        if saved["queue"] != queue:
-            raise TickspoolError(f"the checkpoint belongs to {saved['queue']}, not to {queue}")
-        return cls(queue, **numbers)
+        return cls(queue, **_numbers(saved, {field.name for field in fields(cls)}, queue))
 
     def json(self) -> Json:
         return asdict(self)

@@ -1,4 +1,4 @@
-"""Messages as rows, on their way from the driver to the executors."""
+"""Messages as Spark's rows."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql import types
 from pyspark.sql.datasource import InputPartition
 
-from ._delivery import STAMPS, Delivery
+import tickspool
 
 SCHEMA = (
     types.StructType()
@@ -30,41 +30,30 @@ _ARROW_SCHEMA = pa.schema(
 _PARTITION_BYTES = 8 << 20
 """With the largest message on top, this is within the 128 MiB that Spark allows a task by default."""
 
-_ROW_OVERHEAD_BYTES = 44
+
+def batches_of(table: tickspool.Table) -> Iterator[pa.RecordBatch]:
+    """`table` has its properties as a map."""
+    for batch in pa.RecordBatchReader.from_stream(table):
+        # Spark's timestamps have no nanoseconds.
+        yield batch.select(_ARROW_SCHEMA.names).cast(_ARROW_SCHEMA, safe=False)
 
 
-def pack(batch: Sequence[Delivery]) -> list[InputPartition]:
-    """Puts the rows themselves into partitions: an executor that fetched its own would be a second reader."""
-    partitions, first, size = [], 0, 0
-    for end, delivery in enumerate(batch, start=1):
-        size += delivery.size + _ROW_OVERHEAD_BYTES
+class Packed(InputPartition):
+    """Rows that travel inside their task: an executor that fetched an app's own would be a second reader of it."""
+
+    def __init__(self, messages: Sequence[tickspool.Message]) -> None:
+        super().__init__([bytes(batch.serialize()) for batch in batches_of(tickspool.table(messages, as_map=True))])
+
+    def read(self) -> Iterator[pa.RecordBatch]:
+        return (pa.ipc.read_record_batch(batch, _ARROW_SCHEMA) for batch in self.value)
+
+
+def pack(batch: Sequence[tickspool.Message]) -> list[InputPartition]:
+    partitions: list[InputPartition] = []
+    first = size = 0
+    for end, message in enumerate(batch, start=1):
+        size += message.size
         if size >= _PARTITION_BYTES or end == len(batch):
-            partitions.append(InputPartition(_encode(batch[first:end])))
+            partitions.append(Packed(batch[first:end]))
             first, size = end, 0
     return partitions
-
-
-def unpack(partition: InputPartition) -> Iterator[pa.RecordBatch]:
-    yield pa.ipc.read_record_batch(partition.value, _ARROW_SCHEMA)
-
-
-def _encode(deliveries: Sequence[Delivery]) -> bytes:
-    messages = [delivery.message for delivery in deliveries]
-    columns = [
-        [message.data for message in messages],
-        [[(name, _text(value)) for name, value in it.properties.items() if name not in STAMPS] for it in messages],
-        [message.guid for message in messages],
-        [delivery.sequence for delivery in deliveries],
-        [delivery.arrival_ns // 1000 for delivery in deliveries],
-    ]
-    return bytes(pa.record_batch(columns, schema=_ARROW_SCHEMA).serialize())
-
-
-def _text(value: int | bytes | str) -> str:
-    match value:
-        case bool():
-            return "true" if value else "false"
-        case bytes():
-            return value.hex()
-        case _:
-            return str(value)

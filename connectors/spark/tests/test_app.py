@@ -1,104 +1,28 @@
-"""The reader against a real broker. `Query` stands in for Spark, whose JVM is too slow to start for each case."""
+"""The reader of an app, against a real broker."""
 
 import contextlib
 import shutil
+import signal
+import subprocess
 import time
 import urllib.request
 from datetime import UTC, datetime, timedelta
-from types import SimpleNamespace
 
 import pytest
 from blazingmq import QueueOptions
 from pyspark.sql.datasource import CaseInsensitiveDict
-from pyspark.sql.streaming.datasource import ReadAllAvailable
+from pyspark.sql.streaming.datasource import ReadAllAvailable, ReadMaxRows
 from pyspark.sql.types import StructType
+from query import URI, Query
 
 from harness import PATIENCE, Message, numbered
-from pyspark_tickspool import DefaultSource, TickspoolError, _reader, _rows
-from pyspark_tickspool._delivery import Delivery
-
-URI = "bmq://ticks/q"
-
-
-class Query:
-    """Makes the calls that Spark makes, in its order, and keeps its checkpoint and its sink."""
-
-    def __init__(self, broker):
-        self.options = {"queue": URI, "broker": broker.address, "maxMessagesPerBatch": 5}
-        self.reader, self.offsets, self.batches = None, [], []
-
-    def restart(self, **options):
-        self.close()
-        self.options |= options
-        source = DefaultSource(CaseInsensitiveDict({name: str(value) for name, value in self.options.items()}))
-        self.reader = source.streamReader(source.schema())
-        return self
-
-    def close(self):
-        if self.reader:
-            self.reader.stop()
-
-    def plan(self, commit=True):
-        """Returns whether there is a new batch."""
-        start = self.offsets[-1] if self.offsets else self.reader.initialOffset()
-        end = self.reader.latestOffset(start, ReadAllAvailable())
-        if end != start:
-            if self.offsets and commit:
-                self.reader.commit(start)
-            self.offsets.append(end)
-        return end != start
-
-    def fetch(self):
-        """The rows of the last batch that was planned."""
-        start, end = [self.reader.initialOffset(), *self.offsets][-2:]
-        partitions = self.reader.partitions(start, end)
-        return [row for partition in partitions for rows in self.reader.read(partition) for row in rows.to_pylist()]
-
-    def step(self):
-        is_due = len(self.batches) < len(self.offsets) or self.plan()
-        if is_due:
-            self.batches.append(self.fetch())
-        return is_due
-
-    def run_until(self, is_done):
-        deadline = time.monotonic() + PATIENCE
-        while not is_done():
-            assert time.monotonic() < deadline, f"stuck after {self.numbers}"
-            if not self.step():
-                time.sleep(0.01)
-
-    def read(self, total):
-        self.run_until(lambda: len(self.rows) >= total)
-        return self.numbers
-
-    def settle(self):
-        """Runs until the empty batch that follows the last messages."""
-        self.run_until(lambda: self.batches and not self.batches[-1])
-
-    def begin_batch(self, **how):
-        """Plans a batch and leaves it unfinished. Returns its rows."""
-        deadline = time.monotonic() + PATIENCE
-        while not self.plan(**how):
-            assert time.monotonic() < deadline
-        return self.fetch()
-
-    def fails(self, text):
-        with pytest.raises(TickspoolError, match=text):
-            self.run_until(lambda: False)
-
-    @property
-    def rows(self):
-        return [row for batch in self.batches for row in batch]
-
-    @property
-    def numbers(self):
-        return [int(row["payload"]) for row in self.rows]
+from pyspark_tickspool import DefaultSource, TickspoolError, _app
 
 
 @pytest.fixture
 def query(broker, connect, monkeypatch):
-    monkeypatch.setattr(_reader, "IDLE_SECONDS", 0.3)
-    monkeypatch.setattr(_reader, "REOPEN_SECONDS", 0.3)
+    monkeypatch.setattr(_app, "IDLE_SECONDS", 0.3)
+    monkeypatch.setattr(_app, "REOPEN_SECONDS", 0.3)
     broker.define("ticks", exposeSequence=True)
     query = Query(broker)
     yield query
@@ -171,7 +95,7 @@ def test_an_idle_stream_gets_one_empty_batch_which_confirms_the_last(query, post
     query.restart().read(3)
     query.restart().settle()
     for _ in range(3):
-        time.sleep(_reader.IDLE_SECONDS)
+        time.sleep(_app.IDLE_SECONDS)
         assert not query.step()
     query.close()
     assert (query.numbers, left()) == ([0, 1, 2], [])
@@ -217,14 +141,11 @@ def test_messages_that_overfill_the_window_all_come(query, post):
     assert max(map(len, query.batches)) == 1
 
 
-def test_a_large_batch_is_split_among_partitions():
-    def delivery(number):
-        message = SimpleNamespace(data=bytes([number]) * (3 << 20), properties={}, guid=bytes(16))
-        return Delivery(message, epoch=2, sequence=number, arrival_ns=0, previous=0, size=len(message.data))
-
-    partitions = _rows.pack([delivery(number) for number in range(7)])
-    sequences = [rows["sequence"].to_pylist() for partition in partitions for rows in _rows.unpack(partition)]
-    assert sequences == [[0, 1, 2], [3, 4, 5], [6]]
+def test_a_large_batch_is_split_among_partitions(query, post):
+    post([Message(b"%*d" % (3 << 20, number)) for number in range(5)])
+    query.restart().plan(limit=ReadAllAvailable())
+    partitions = query.reader.partitions(query.reader.initialOffset(), query.offsets[0])
+    assert [rows["sequence"].to_pylist() for it in partitions for rows in query.reader.read(it)] == [[1, 2, 3], [4, 5]]
 
 
 def test_gaps_from_an_app_subscription_are_passed_and_replayed(broker, query, post):
@@ -412,6 +333,67 @@ def test_available_now_reads_what_was_there_and_ends(query, post, left):
     assert (query.numbers, left()) == (list(range(50)), [50])
 
 
+def test_available_now_fails_if_the_broker_freezes_before_the_end(broker, query, post):
+    post(numbered(range(100)))
+    query.restart(timeoutSeconds=1).reader.prepareForTriggerAvailableNow()
+    query.step()
+    broker.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(TickspoolError, match=r"has been away|has not come"):
+        while query.step():
+            pass
+    broker.process.send_signal(signal.SIGCONT)
+    assert query.restart(timeoutSeconds=20).read(100) == list(range(100))
+
+
+def test_available_now_ends_when_the_last_messages_have_gone_from_the_app(broker, query, post):
+    post(numbered(range(30)))
+    query.restart().reader.prepareForTriggerAvailableNow()
+    query.step()
+    subprocess.run([broker.program, "queue", "purge", URI, "--yes", "--broker", broker.address], check=True)
+    while query.step():
+        pass
+    assert 5 <= len(query.rows) < 30
+
+
+def test_sparks_limit_decides_the_size_of_a_batch(query, post):
+    post(numbered(range(100)))
+    query.restart().reader.prepareForTriggerAvailableNow()
+    assert len(query.begin_batch(limit=ReadMaxRows(2))) == 2
+    assert len(query.begin_batch(limit=ReadAllAvailable())) == 98
+    post(numbered(range(100, 150)))
+    assert len(query.restart().begin_batch(limit=ReadAllAvailable())) == 50
+
+
+def test_a_new_checkpoint_takes_over_an_app_only_when_told_to(query, post):
+    post(numbered(range(3)))
+    query.restart().read(3)
+    query.settle()
+    post(numbered([3, 4]))
+    query.offsets, query.batches = [], []
+    query.restart().fails("an earlier one has read.*takeOverApp")
+    assert query.restart(takeOverApp=True).read(2) == [3, 4]
+
+
+def test_an_app_keeps_its_checkpoint_when_its_domain_gains_retention(broker, query, post, left):
+    post(numbered(range(3)))
+    query.restart().read(3)
+    broker.define("ticks", exposeSequence=True, retention={})
+    post(numbered([3]))
+    assert query.restart().read(4) == [0, 1, 2, 3]
+    query.settle()
+    query.close()
+    assert left() == []
+
+
+def test_a_checkpoint_of_the_first_release_goes_on(query, post):
+    post(numbered(range(5)))
+    third = query.restart(maxMessagesPerBatch=3).begin_batch(limit=ReadAllAvailable())[2]
+    epoch, arrival_ns = query.offsets[0]["epoch"], int(third["arrival"].timestamp() * 1e9) + 2000
+    saved = {"epoch": epoch, "sequence": 3, "arrival_ns": arrival_ns, "messages": 3, "bytes": 3, "flushes": 0}
+    query.offsets, query.batches = [{"queue": URI, **saved}], []
+    assert query.restart().read(5) == list(range(5))
+
+
 def test_a_checkpoint_that_is_damaged_or_another_queues_is_refused(query):
     good = query.restart().reader.initialOffset()
     damaged = [{}, [], 7, {"offset": 7}, good | {"more": 1}, good | {"queue": 1}]
@@ -433,6 +415,9 @@ def test_a_checkpoint_that_is_damaged_or_another_queues_is_refused(query):
         {"maxBytesPerBatch": "1MiB"},
         {"timeoutSeconds": "-1"},
         {"failOnDataLoss": "no"},
+        {"startingOffsets": "2026-03-02T09:30"},
+        {"endingOffsets": "earliest"},
+        {"user": "desk"},
         {"brokers": "127.0.0.1:1"},
     ],
 )
