@@ -20,6 +20,8 @@ fi
 
 cargo install --locked --root "$outside/git" --git "file://$checkout" --rev "$(git rev-parse HEAD)" tickspool
 cargo install --locked --root "$outside/path" --path server
+# The client builds without TLS too.
+cargo clippy --locked --package tickspool-client --no-default-features -- -D warnings
 cargo package --locked --allow-dirty --no-verify --package tickspool-wire --package tickspool-transport --package tickspool-client
 
 cd "$outside/home"

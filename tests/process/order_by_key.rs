@@ -1,11 +1,10 @@
 //! Order by key: consumers share a queue, and each key is with one of them at a time.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::process::Command;
 
 use tickspool_tests::{
-    Broker, Cluster, Delivery, Dialect, Domain, Draft, Endpoint, QUEUE, Role, Setup, Want, run, texts, tickspool,
+    Broker, Cluster, Delivery, Dialect, Domain, Draft, Endpoint, QUEUE, Role, Setup, Want, run, texts, tickspool_path,
 };
 
 use crate::assert_mentions;
@@ -151,7 +150,7 @@ fn the_example_in_the_manual_runs() {
     let broker = Setup::default().start();
     let folder = broker.path("example");
     std::fs::create_dir_all(&folder).unwrap();
-    let programs = Path::new(tickspool().get_program()).parent().unwrap().display().to_string();
+    let programs = tickspool_path().parent().unwrap().display().to_string();
     // The example's pauses suit a machine that is not busy, so here each waits for what it stands for.
     let pauses = r#"sleep() { $awaited; awaited=lines; }; awaited=workers
         workers() { until [ "$(tickspool queue describe bmq://fills/today --json | grep -o '"expression"' | wc -l)" = 2 ]; do :; done; }

@@ -44,7 +44,7 @@ pub use endpoint::Endpoint;
 pub use http::Metrics;
 pub use ledger::{Ledger, Load, drain};
 pub use message::{Delivery, Draft, texts};
-pub use programs::{examples, run, tickspool};
+pub use programs::{examples, run, tickspool, tickspool_path};
 pub use proxy::Proxy;
 pub use session::{Dialect, Handle, Role, Session, Want};
 pub use traffic::Traffic;

@@ -17,11 +17,19 @@ struct Programs {
 
 static PROGRAMS: LazyLock<Result<Programs, String>> = LazyLock::new(build);
 
+/// It ties a program to this thread, as `host::end_with_this_thread` does. That needs a fork, which is slow in a
+/// process as large as the tests', and they start the command thousands of times.
+const SETPRIV: &str = "/usr/bin/setpriv";
+
 /// The `tickspool` command.
 pub fn tickspool() -> Command {
-    let mut command = Command::new(&programs().tickspool);
-    host::end_with_this_thread(command.env_remove("BMQ_BROKER_URI"));
+    let mut command = Command::new(SETPRIV);
+    command.arg("--pdeathsig=KILL").arg(tickspool_path()).env_remove("BMQ_BROKER_URI");
     command
+}
+
+pub fn tickspool_path() -> &'static Path {
+    &programs().tickspool
 }
 
 /// The client's examples, by name.
@@ -35,7 +43,9 @@ pub fn run(command: &mut Command, input: &[u8]) -> Output {
     let mut files = [(); 3].map(|()| tempfile::tempfile_in(scratch_root()).unwrap());
     files[0].write_all(input).and_then(|()| files[0].rewind()).unwrap();
     let [stdin, stdout, stderr] = files.each_ref().map(|file| file.try_clone().unwrap());
-    host::end_with_this_thread(command);
+    if command.get_program() != SETPRIV {
+        host::end_with_this_thread(command);
+    }
     let mut child = command.stdin(stdin).stdout(stdout).stderr(stderr).spawn().unwrap();
     let status = wait_for(&format!("{command:?} to exit"), || child.try_wait().unwrap());
     let [_, stdout, stderr] = files.map(|mut file| {

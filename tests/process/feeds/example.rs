@@ -1,10 +1,9 @@
 //! The examples in `docs/feeds.md`: its first commands, and the three programs of `client/examples/market`.
 
-use std::path::Path;
 use std::process::Command;
 
 use tickspool_client::{Start, Update};
-use tickspool_tests::{Broker, PATIENCE, Setup, examples, run, tickspool};
+use tickspool_tests::{Broker, PATIENCE, Setup, examples, run, tickspool_path};
 
 use super::from;
 
@@ -50,7 +49,7 @@ fn the_first_commands_of_the_page_print_what_it_shows() {
     let script = String::from_iter(commands.iter().map(|command| format!("{}\n", &command[2..])));
     let broker = Setup::default().start();
     let mut shell = Command::new("/bin/sh");
-    shell.env("PATH", Path::new(tickspool().get_program()).parent().unwrap());
+    shell.env("PATH", tickspool_path().parent().unwrap());
     let output = run(shell.args(["-ec", &script]).env("BMQ_BROKER_URI", broker.address().to_string()), b"");
     assert!(output.status.success(), "{output:?}");
     assert_eq!(Vec::from_iter(str::from_utf8(&output.stdout).unwrap().lines()), shown);

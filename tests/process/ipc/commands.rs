@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use tickspool_tests::{Dialect, Domain, QUEUE, Report, Session, Setup, examples, run, tickspool};
+use tickspool_tests::{Dialect, Domain, QUEUE, Report, Session, Setup, examples, run, tickspool_path};
 
 use super::setup;
 use crate::assert_mentions;
@@ -16,7 +16,7 @@ fn the_commands_of_the_page_print_what_it_shows() {
     let (commands, shown): (Vec<_>, Vec<_>) = block.lines().partition(|line| line.starts_with("$ "));
     assert_eq!(commands[0], "$ tickspool serve --listen-ipc ./broker.sock &");
     let script = Vec::from_iter(commands[1..].iter().map(|line| &line[2..])).join("\n");
-    let script = script.replace("tickspool ", &format!("'{}' ", tickspool().get_program().display()));
+    let script = script.replace("tickspool ", &format!("'{}' ", tickspool_path().display()));
     let output =
         run(Command::new("sh").args(["-ec", &script]).current_dir(broker.socket_path().parent().unwrap()), b"");
     assert_eq!(Vec::from_iter(Report::of(output).success().lines()), shown);
