@@ -28,6 +28,7 @@ pub fn tickspool() -> Command {
     command
 }
 
+/// Where that program is, for a script that runs it.
 pub fn tickspool_path() -> &'static Path {
     &programs().tickspool
 }
