@@ -5,6 +5,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -107,14 +108,22 @@ impl Disk {
         if let Some(file) = self.opened(name) {
             return Ok(file);
         }
-        let mut options = OpenOptions::new();
-        options.read(true).write(true).create(create).mode(0o600);
-        let file = Rc::new(options.dma_open(self.path.join(name.to_string())).await.map_err(os_error)?);
+        let file = Rc::new(open_direct(&self.path.join(name.to_string()), create).await.map_err(os_error)?);
         // Another request may have opened it meanwhile.
         let kept = Rc::clone(self.files.borrow_mut().entry(name).or_insert_with(|| Rc::clone(&file)));
         file.close_rc().await.map_err(os_error)?;
         Ok(kept)
     }
+}
+
+/// glommio looks a direct file's path up again once it is open, and panics if the drive has gone meanwhile. So it gets the
+/// path of a descriptor, which cannot go.
+async fn open_direct(path: &Path, create: bool) -> glommio::Result<DmaFile, ()> {
+    let held = OpenOptions::new().read(true).write(true).create(create).mode(0o600).buffered_open(path).await?;
+    let direct =
+        OpenOptions::new().read(true).write(true).dma_open(format!("/proc/self/fd/{}", held.as_raw_fd())).await;
+    held.close().await?;
+    direct
 }
 
 /// Gives a file its blocks up to `size`, and keeps what it holds. This blocks.
@@ -144,4 +153,44 @@ pub fn list_files(path: &Path) -> io::Result<Vec<(FileName, u64)>> {
         }
     }
     Ok(files)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, thread};
+
+    use super::*;
+
+    #[test]
+    #[expect(clippy::disallowed_methods, reason = "the race needs a second thread, and this is no shard")]
+    fn a_folder_that_goes_while_a_file_opens_is_an_error_and_no_panic() {
+        let root = tempfile::tempdir_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let (here, away) = (root.path().join("here"), root.path().join("away"));
+        fs::create_dir(&here).unwrap();
+        let path = here.join("file");
+        let opening = thread::spawn(move || {
+            glommio::LocalExecutor::default().run(async {
+                let (mut opened, mut missed) = (0, 0);
+                while opened < 200 || missed < 200 {
+                    match open_direct(&path, true).await {
+                        Ok(file) => {
+                            file.close().await.unwrap();
+                            opened += 1;
+                        }
+                        Err(error) => {
+                            assert_eq!(os_error(error).kind(), io::ErrorKind::NotFound);
+                            missed += 1;
+                        }
+                    }
+                }
+            });
+        });
+        while !opening.is_finished() {
+            for (from, to) in [(&here, &away), (&away, &here)] {
+                fs::rename(from, to).unwrap();
+                thread::sleep(std::time::Duration::from_micros(50));
+            }
+        }
+        opening.join().unwrap();
+    }
 }
