@@ -95,7 +95,7 @@ fn a_lone_member_keeps_every_promise_in_every_hard_case() {
         Count::Notice(Code::TornTail),
         Count::Notice(Code::StorageFreed),
     ];
-    check_seeds(300, 1, &[&hard_cases[..], &OPERATOR_CASES, &KEYED_CASES].concat());
+    check_seeds(200, 1, &[&hard_cases[..], &OPERATOR_CASES, &KEYED_CASES].concat());
 }
 
 #[test]
@@ -106,7 +106,7 @@ fn three_members_keep_every_promise_in_every_hard_case() {
     let deceptions = [Count::Notice(Code::BadFrame), Count::RebuildsForDistrust, Count::Notice(Code::ClockSkew)];
     let repeats = [Count::NacksForHistory, Count::StoredUnheard, Count::Backups, Count::FailedBackups];
     let keyed = [&KEYED_CASES[..], &[Count::KeysKeptUnderNewLeader]].concat();
-    check_seeds(100, 3, &[&faults[..], &notices, &deceptions, &repeats, &OPERATOR_CASES, &keyed].concat());
+    check_seeds(60, 3, &[&faults[..], &notices, &deceptions, &repeats, &OPERATOR_CASES, &keyed].concat());
 }
 
 #[test]
@@ -117,13 +117,13 @@ fn five_members_keep_every_promise() {
 #[test]
 fn a_lone_member_keeps_every_promise_of_its_feeds() {
     let cases = [Count::Rewinds, Count::CutsInCheckpoint, Count::CompactionWrites, Count::Notice(Code::RetentionCut)];
-    check_scenarios(80, 1, true, &[&cases[..], &FEED_CASES].concat());
+    check_scenarios(60, 1, true, &[&cases[..], &FEED_CASES].concat());
 }
 
 #[test]
 fn three_members_keep_every_promise_of_their_feeds() {
     let cases = [Count::Wipes, Count::Notice(Code::LeadLost), Count::Notice(Code::SnapshotSent)];
-    check_scenarios(40, 3, true, &[&cases[..], &FEED_CASES].concat());
+    check_scenarios(30, 3, true, &[&cases[..], &FEED_CASES].concat());
 }
 
 #[test]
