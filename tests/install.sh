@@ -69,7 +69,7 @@ for source in "$outside"/wheels/*.whl "$from_git"; do
     python3 -m venv --clear "$outside/venv"
     "$outside/venv/bin/pip" install --quiet "$source" pyarrow
     # Each run needs a feed of its own.
-    first_block python | sed "s/127.0.0.1:30114/$address/; s/ticks/ticks$RANDOM/" >quick_start.py
+    first_block python | sed "s/127.0.0.1:30114/$address/; s|feed/ticks|&$RANDOM|" >quick_start.py
     diff <("$outside/venv/bin/python" quick_start.py) <(first_block text)
 done
 echo 'both installations run, and so do a crate that uses the packaged client, and both installations of the Python package'
