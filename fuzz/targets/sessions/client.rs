@@ -118,6 +118,7 @@ impl Handle {
             write_count: writers.get() as i32,
             admin_count: 0,
             producer: None,
+            feed: None,
         }
     }
 }
